@@ -1,0 +1,83 @@
+"""The values that pass between the layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+Metrics: TypeAlias = dict[str, float]
+StopReason: TypeAlias = Literal["eos", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One thing to try: a prompt, and what a reward needs to judge a reply to it."""
+
+    prompt: str | list[Message]
+    answer: str | None = None
+    images: Sequence[Any] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns."""
+    id: str = ""
+    origin: str = ""
+    """The file or generator that the task came from."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Token ids exactly as the model saw them. They are never decoded and encoded again."""
+
+    tokens: tuple[int, ...]
+    actions: tuple[int, ...]
+    """Rising indices into `tokens` of those that the policy chose. Never 0."""
+    sampler_logprobs: tuple[float, ...]
+    """One per action."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task."""
+
+    trajectories: tuple[Trajectory, ...]
+    messages: tuple[Message, ...]
+    reply: str
+    stop: StopReason
+    policy_version: int
+    """How many steps the policy that played it had learned."""
+    entropy: float = 0.0
+    """Of the sampled distribution, in nats, summed over the actions."""
+    reward: float | None = None
+    """None where the reward abstained or failed: the episode then teaches nothing."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def action_count(self) -> int:
+        return sum(len(trajectory.actions) for trajectory in self.trajectories)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A task and the attempts at it. They share a prompt, which is computed once."""
+
+    task: Task
+    episodes: tuple[Episode, ...]
+
+    @property
+    def informative(self) -> bool:
+        return len({episode.reward for episode in self.episodes} - {None}) > 1
+
+
+class Stateful(Protocol):
+    """Part of a checkpoint. State is a tree of dictionaries and lists over JSON values and tensors."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+class TaskSource(Stateful, Protocol):
+    """Chooses what is played next, and hears how it went."""
+
+    def take(self, count: int) -> list[Task]: ...
+
+    def observe(self, groups: Sequence[Group]) -> None: ...
