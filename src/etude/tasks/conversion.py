@@ -1,0 +1,139 @@
+"""Makes a task of a row, once the file's layout is known."""
+
+import os
+import re
+from typing import Any
+
+from etude.tasks.answers import as_text, gsm8k_value, read_answer
+from etude.tasks.columns import CONVERSATION_COLUMNS, MEDIA_COLUMNS, MISSING, fold, is_blank, look_up, spelling, unpack
+from etude.tasks.layouts import Layout, label_as_flag
+from etude.tasks.messages import TEXT_ONLY, is_conversation, read_history, read_messages
+from etude.tasks.rows import Findings, Row, RowError, UnusableRow
+from etude.types import Message, Task
+
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
+    """Raises `RowError` or `UnusableRow`. The task's id is `where`, so that later errors name the row."""
+    columns = row.columns
+    prompt_column = spelling(columns, layout.prompt) if layout.prompt else None
+    extra = {}
+    for name, value in columns.items():
+        if fold(name) in MEDIA_COLUMNS and name != prompt_column:
+            if not is_blank(unpack(value)):
+                raise RowError(f"the row has {name}, and {TEXT_ONLY} If the column is not needed, rename it.")
+        elif name != prompt_column:
+            extra[name] = value
+
+    prompt, reference = _read_prompt(columns, layout)
+    prompt = _with_context(prompt, extra)
+    _check_prompt(prompt)
+    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        note = "{rows}: the model continues a last assistant turn (with data.layout: messages, that is the answer)"
+        findings.row_notes.add(note, row)
+
+    if layout.answer and not (layout.prompt is None and layout.answer_is_reply):
+        reference = look_up(columns, layout.answer)
+    answer = read_answer(reference, row, findings)
+    if layout.answer_is_reply or layout.answer is None:
+        if (rejected := look_up(columns, "rejected_response")) not in (None, MISSING):
+            _check_pair(answer, as_text(rejected))
+        if answer is not None and label_as_flag(look_up(columns, "label")) is False:
+            findings.row_notes.add("{rows}: the label marks the reply as bad, so it is not used as the answer", row)
+            return Task(prompt, None, extra=extra, id=where)
+    if answer is None and layout.answer:
+        findings.row_warnings.add("{rows}: no answer, so a reward that needs one cannot judge the replies.", row)
+    elif answer is not None and layout.name == "gsm8k":
+        if (value := gsm8k_value(answer)) is None:
+            findings.row_warnings.add("{rows}: the answer does not end in #### and a value, so all of it is kept.", row)
+        answer = value or answer
+    return Task(prompt, answer, extra=extra, id=where)
+
+
+def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Message], Any]:
+    """The prompt, and the reference reply where the same column holds one."""
+    if layout.name == "preference":
+        chosen, rejected = look_up(columns, "chosen"), look_up(columns, "rejected")
+        if layout.prompt is None:
+            return _split_pair(chosen, rejected)
+        _check_pair(_side(chosen), _side(rejected))
+    assert layout.prompt is not None
+    value = look_up(columns, layout.prompt)
+    if value is MISSING:
+        names = ", ".join(name[:40] for name in list(columns)[:20]) or "none"
+        raise RowError(f"the row has no {layout.prompt}. Its columns are: {names}. Mend or remove it.")
+
+    if isinstance(value, list | dict) or is_conversation(value) or (layout.name == "messages" and not is_blank(value)):
+        messages = read_messages(value, layout.prompt)
+        if messages and messages[-1]["role"] == "assistant":
+            if layout.name == "messages" or (layout.name != "plain" and fold(layout.prompt) in CONVERSATION_COLUMNS):
+                return messages[:-1], messages[-1]["content"]
+            if not messages[-1]["content"]:
+                return messages[:-1], None
+        return messages, None
+    text = value if isinstance(value, str) else as_text(value) or ""
+    if layout.name == "alpaca" and not is_blank(details := look_up(columns, "input")):
+        details = details if isinstance(details, str) else as_text(details)
+        text = f"{text}\n{details}" if text else details
+    return text, None
+
+
+def _with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | list[Message]:
+    """Fold in the `system` and `history` columns."""
+    system, history = look_up(columns, "system"), unpack(look_up(columns, "history"))
+    if is_blank(system) and is_blank(history):
+        return prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    start = 1 if messages and messages[0]["role"] == "system" else 0
+    opening = messages[:start]
+    if not opening and not is_blank(system):
+        opening = [{"role": "system", "content": system if isinstance(system, str) else as_text(system)}]
+    return [*opening, *([] if is_blank(history) else read_history(history)), *messages[start:]]
+
+
+def _check_prompt(prompt: str | list[Message]) -> None:
+    if isinstance(prompt, str):
+        texts, asked = [prompt], prompt
+    else:
+        texts = [message["content"] for message in prompt]
+        asked = next((message["content"] for message in reversed(prompt) if message["role"] != "assistant"), "")
+    if is_blank(asked):
+        raise UnusableRow("the prompt is empty")
+    if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts):
+        raise RowError("the prompt holds half of a character, such as \\ud83d from an emoji cut in two. Remove it.")
+
+
+def _side(value: Any) -> Any:
+    """One side of a pair, in a form that compares, and is blank where its reply is."""
+    if not is_conversation(value):
+        return as_text(value)
+    messages = read_messages(value, "chosen or rejected")
+    return messages if messages[-1]["content"].strip() or "tool_calls" in messages[-1] else None
+
+
+def _check_pair(chosen: Any, rejected: Any) -> None:
+    if is_blank(chosen) or is_blank(rejected):
+        raise UnusableRow("one side of the pair is empty")
+    if chosen == rejected:
+        raise UnusableRow("the two sides of the pair are equal")
+
+
+def _split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any]:
+    """The start that two whole conversations or texts share, and the rest of the chosen one."""
+    good, bad = _side(chosen), _side(rejected)
+    _check_pair(good, bad)
+    if isinstance(good, list) and isinstance(bad, list):
+        shared = next((i for i, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b), min(len(good), len(bad)))
+        _check_pair(good[shared:], bad[shared:])
+        return good[:shared], good[shared:]
+    if not (isinstance(chosen, str) and isinstance(rejected, str) and type(good) is type(bad)):
+        raise RowError("chosen and rejected must both be text, or both be messages. Mend the row.")
+    start = os.path.commonprefix([chosen, rejected])
+    _check_pair(chosen[len(start) :], rejected[len(start) :])
+    # Both replies may begin alike, so end the prompt at the last speaker's cue, or at least between words.
+    if (cue := start.rfind("\nAssistant:")) >= 0:
+        start = start[: cue + len("\nAssistant:")]
+    elif words := re.match(r"(?s).*(?=\s)", start):
+        start = words.group()
+    return start, chosen[len(start) :]

@@ -1,0 +1,83 @@
+"""Reads the ways of writing a conversation into one: a list of `role` and `content`."""
+
+import re
+from typing import Any
+
+from etude.errors import did_you_mean
+from etude.tasks.columns import MISSING, is_blank, look_up, unpack
+from etude.tasks.rows import RowError
+from etude.types import Message
+
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"observation": "tool", "tool_response": "tool"}
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_EXAMPLE = '[{"role": "user", "content": "..."}]'
+
+TEXT_ONLY = "Etude trains on text only. Remove the rows that have them."
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages, or a cell that spells one out."""
+    if isinstance(value, str):
+        return _MESSAGES_AS_TEXT.match(value) is not None
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(look_up(first, key) is not MISSING for key in ("role", "from", "human"))
+
+
+def read_messages(value: Any, column: str) -> list[Message]:
+    turns = unpack(value)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise RowError(
+            f"{column} should hold text or messages like {_EXAMPLE}, but holds {str(value)[:60]!r}. "
+            "Write one task a row, or name another column in data.prompt_key."
+        )
+    return [message for turn in turns for message in _read_turn(turn, column)]
+
+
+def read_history(value: Any) -> list[Message]:
+    """Earlier turns, as pairs of a question and its reply, or as messages."""
+    if is_conversation(value):
+        return read_messages(value, "history")
+    pairs = unpack(value)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise RowError('history should hold pairs like [["question", "reply"]]. Mend it, or rename the column.')
+    return [
+        {"role": role, "content": _read_content(content, "history")}
+        for pair in pairs
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _read_turn(turn: dict[str, Any], column: str) -> list[Message]:
+    # Parquet gives every message the keys of all the others, as nulls.
+    fields = {key.strip().lower(): value for key, value in turn.items() if value is not None}
+    if "human" in fields:
+        sides = [(role, fields[key]) for key, role in (("human", "user"), ("assistant", "assistant")) if key in fields]
+        return [{"role": role, "content": _read_content(content, column)} for role, content in sides]
+    role = fields.pop("role", None) or fields.pop("from", None)
+    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    if not isinstance(role, str) or (content is None and _ROLES.get(role.strip().lower()) != "assistant"):
+        raise RowError(f"a message in {column} has no {'content' if role else 'role'}. Write it like {_EXAMPLE}.")
+    if role.strip().lower() not in _ROLES:
+        raise RowError(f"a message in {column} has the unknown role {role[:40]!r}. {did_you_mean(role, _ROLES)}")
+    return [{"role": _ROLES[role.strip().lower()], "content": _read_content(content, column), **fields}]
+
+
+def _read_content(content: Any, column: str) -> str:
+    if isinstance(content, str):
+        return content
+    if is_blank(content):
+        return ""
+    if isinstance(content, int | float):
+        return str(content)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in ("text", "input_text", "output_text"):
+            raise RowError(f"a message in {column} has {kind} parts, and {TEXT_ONLY}")
+        text = part.get("text") if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            raise RowError(f"the content of a message in {column} is not text. Write it like {_EXAMPLE}.")
+        texts.append(text)
+    return "".join(texts)

@@ -1,0 +1,118 @@
+"""Prepares one file: each row becomes a task, is measured, and is stored or counted as dropped."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from etude import text
+from etude.config.data import DataConfig
+from etude.errors import UserError
+from etude.tasks.cache import cached_store
+from etude.tasks.columns import is_blank
+from etude.tasks.conversion import convert
+from etude.tasks.layouts import Layout, detect_layout, sample_rows
+from etude.tasks.prompts import PromptRenderer
+from etude.tasks.readers import RowSource
+from etude.tasks.rows import Findings, Row, RowError, UnusableRow, count_of
+from etude.tasks.store import Store, StoreWriter
+from etude.types import Task
+
+_BATCH_ROWS = 256
+_READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
+
+
+def prepare(source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool) -> Store:
+    parts = [
+        _code_hash(),
+        source.digest,
+        renderer.fingerprint,
+        config.model_dump(include=_READING_SETTINGS),
+        validation,
+    ]
+    key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return cached_store(key, lambda writer: _Preparation(source, config, renderer, validation).write(writer))
+
+
+@cache
+def _code_hash() -> str:
+    """Stands in for a version number, which someone would forget to raise when a rule of reading changes."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _prompt_hash(task: Task) -> int:
+    """Equal for prompts that differ only in spacing, in the system message, or in being messages or a string."""
+    prompt = task.prompt
+    if not isinstance(prompt, str):
+        prompt = " ".join(message["content"] for message in prompt if message["role"] != "system") or str(prompt)
+    words = " ".join(unicodedata.normalize("NFC", prompt).split())
+    return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
+
+
+class _Preparation:
+    def __init__(self, source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool) -> None:
+        self._source = source
+        self._config = config
+        self._renderer = renderer
+        self._validation = validation
+        self._findings = Findings()
+        self._read = 0
+
+    def write(self, writer: StoreWriter) -> None:
+        source, findings = self._source, self._findings
+        sample = sample_rows(self._rows(Findings()), self._config)
+        if not sample:
+            raise UserError(f"{source.address} has no rows. Check that it was written or downloaded in full.")
+        layout = detect_layout(sample, self._config, source.address, findings)
+
+        kept = 0
+        tasks = self._tasks(self._rows(findings), layout)
+        while batch := list(islice(tasks, _BATCH_ROWS)):
+            lengths = self._renderer.measure([task for _, task in batch])
+            for (row, task), whole_length in zip(batch, lengths, strict=True):
+                if (length := self._fit(row, task, whole_length)) is not None:
+                    writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, _prompt_hash(task))
+                    kept += 1
+
+        warnings = [*dict.fromkeys(findings.warnings), *findings.row_warnings.lines()]
+        if not kept:
+            raise UserError("\n  ".join([f"{source.address}: no row is left.", *warnings]))
+        counts = f"kept {kept:,} of {count_of(self._read, 'row')}, dropped {self._read - kept:,}"
+        writer.finish(
+            [layout.describe(), *dict.fromkeys(findings.notes), counts, *findings.row_notes.lines()], warnings
+        )
+
+    def _rows(self, findings: Findings) -> Iterator[Row]:
+        return (row for row in self._source.rows(findings) if not all(map(is_blank, row.columns.values())))
+
+    def _tasks(self, rows: Iterable[Row], layout: Layout) -> Iterator[tuple[Row, Task]]:
+        for row in rows:
+            self._read += 1
+            where = self._source.describe(row)
+            try:
+                yield row, convert(row, layout, where, self._findings)
+            except UnusableRow as reason:
+                self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
+            except RowError as error:
+                raise UserError(f"{where}: {error}") from None
+
+    def _fit(self, row: Row, task: Task, length: int) -> int | None:
+        """The length at which the task is kept, or None where it is dropped."""
+        limit, tally = self._config.max_prompt_length, self._findings.row_warnings
+        if length <= limit:
+            return length
+        too_long = f"the prompt is longer than data.max_prompt_length ({limit:,} tokens)"
+        if self._config.overlong == "error":
+            raise self._renderer.overlong_error(task, length)
+        if self._config.overlong == "truncate":
+            tally.add(f"truncated {{rows}}: {too_long}.", row)
+            return len(self._renderer.truncate(task).tokens)
+        if self._validation:
+            tally.add(f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file.", row)
+            return length
+        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or set data.overlong to truncate.", row)
+        return None

@@ -1,0 +1,245 @@
+"""Turns a task into exactly the text and tokens that the model sees."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import jinja2
+from jinja2 import meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
+from etude.errors import UserError
+from etude.text import read_text
+from etude.types import Message, Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
+# Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
+_CHARACTERS_PER_TOKEN_BOUND = 256
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: tuple[Message, ...]
+    """After the system prompt, `format_prompt` and any truncation."""
+    text: str
+    tokens: tuple[int, ...]
+    """Of `text`, after one BOS where the model uses one. Never empty."""
+    prefill: str
+    """The start of the reply, where the prompt holds it: an open thinking tag, or an assistant message to continue."""
+
+
+class PromptRenderer:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self._config = config
+        self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
+        self._format = None if self._format_source is None else self._compile_format(self._format_source)
+        self._own_template = None
+        if config.chat_template not in CHAT_TEMPLATE_MODES:
+            self._own_template = _read_setting("chat_template", config.chat_template)
+        self._has_template = bool(self._own_template or tokenizer.chat_template)
+        if config.chat_template not in ("auto", "off") and not self._has_template:
+            raise UserError(
+                f"data.chat_template is {config.chat_template}, but that gives no chat template. "
+                "Name a Jinja file that holds one, or set it to auto."
+            )
+        self._bos = _bos_in_use(tokenizer)
+
+    def render(self, task: Task) -> Prompt:
+        """Under `overlong: drop` a long prompt comes back whole: dropping it is up to the caller."""
+        prompt = self._prompt(task, _messages_of(task))
+        limit = self._config.max_prompt_length
+        if len(prompt.tokens) <= limit or self._config.overlong == "drop":
+            return prompt
+        if self._config.overlong == "truncate":
+            return self.truncate(task)
+        raise self.overlong_error(task, len(prompt.tokens))
+
+    def overlong_error(self, task: Task, length: int) -> UserError:
+        return _task_error(
+            task,
+            f"the prompt has {length:,} tokens, and data.max_prompt_length is {self._config.max_prompt_length:,}. "
+            "Raise it, or set data.overlong to drop or truncate.",
+        )
+
+    def measure(self, tasks: Sequence[Task]) -> list[int]:
+        """Each prompt's length before truncation. For one that is far beyond the limit, a lower bound."""
+        limit = self._config.max_prompt_length
+        bound = max(limit, 1024) * _CHARACTERS_PER_TOKEN_BOUND
+        texts = [self._text(task, self._dress(task, _messages_of(task))) for task in tasks]
+        encoded = self._encode([text[:bound] for text in texts])
+        return [
+            len(tokens) if len(text) <= bound else max(len(tokens), limit + 1)
+            for text, tokens in zip(texts, encoded, strict=True)
+        ]
+
+    def truncate(self, task: Task) -> Prompt:
+        """Cut the ends off the longest messages until the prompt fits. The templates' own text stays whole."""
+        messages = _messages_of(task)
+        limit = self._config.max_prompt_length
+        longest = max(len(message["content"]) for message in messages)
+        for spared_role in ("system", None):
+            best = None
+            fits, too_long = 0, min(longest, limit * _CHARACTERS_PER_TOKEN_BOUND) + 1
+            while too_long - fits > 1:
+                size = (fits + too_long) // 2
+                cut = [m if m["role"] == spared_role else {**m, "content": m["content"][:size]} for m in messages]
+                prompt = self._prompt(task, cut)
+                if len(prompt.tokens) <= limit:
+                    best, fits = prompt, size
+                else:
+                    too_long = size
+            if best:
+                return best
+        raise _task_error(
+            task, f"the templates leave no room for the content within {limit:,} tokens. Raise data.max_prompt_length."
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the tokens of a prompt."""
+        tokenizer, config = self._tokenizer, self._config
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        parts = [
+            type(tokenizer).__name__,
+            backend.to_str() if backend is not None else tokenizer.get_vocab(),
+            tokenizer.special_tokens_map,
+            self._bos,
+            self._own_template or tokenizer.chat_template,
+            config.chat_template == "off",
+            self._format_source,
+            config.model_dump(include={"system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong"}),
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
+        messages = self._dress(task, own_messages)
+        text = self._text(task, messages)
+        return Prompt(tuple(messages), text, tuple(self._encode([text])[0]), _prefill(messages, text))
+
+    def _dress(self, task: Task, own_messages: list[Message]) -> list[Message]:
+        """Apply `format_prompt` and the system prompt."""
+        messages = list(own_messages)
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if self._format and users:
+            try:
+                content = self._format.render(content=messages[users[-1]]["content"])
+            except Exception as error:  # A template is the user's code, and can raise anything.
+                raise _task_error(task, f"data.format_prompt failed: {error}. Mend the template.") from None
+            messages[users[-1]] = {**messages[users[-1]], "content": content}
+        if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        return messages
+
+    def _text(self, task: Task, messages: list[Message]) -> str:
+        if not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str)):
+            if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+                raise _task_error(
+                    task,
+                    "the prompt has several turns, but the model has no chat template. "
+                    "Set data.chat_template to a Jinja file, or use a chat model.",
+                )
+            return "\n\n".join(message["content"] for message in messages if message["content"])
+        continues = messages[-1]["role"] == "assistant"
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=self._own_template,
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **self._config.chat_template_kwargs,  # type: ignore[arg-type]
+            )
+        except Exception as error:  # Templates raise whatever they like at roles that they do not take.
+            reason = str(error).partition("\n")[0][:300].rstrip(".")
+            raise _task_error(
+                task,
+                f"the chat template failed: {reason}. Check the messages, data.system_prompt and data.chat_template.",
+            ) from None
+        return cast(str, text)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        return [self._with_start(tokens) for tokens in encoded["input_ids"]]
+
+    def _with_start(self, tokens: list[int]) -> list[int]:
+        if self._bos is not None:
+            start = next((index for index, token in enumerate(tokens) if token != self._bos), len(tokens))
+            return [self._bos, *tokens[start:]]
+        if tokens:
+            return tokens
+        # The first sampled token needs one before it, and a document boundary is what the model saw in pretraining.
+        for boundary in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if boundary is not None:
+                return [boundary]
+        raise UserError("A prompt has no tokens, and the tokenizer has no BOS or EOS to start from. Give it some text.")
+
+    def _compile_format(self, source: str) -> jinja2.Template:
+        where = f"data.format_prompt: {self._config.format_prompt}"
+        environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+        try:
+            variables = meta.find_undeclared_variables(environment.parse(source))
+            template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"{where}, line {error.lineno}: {error.message} "
+                "(literal double braces go between {% raw %} and {% endraw %})."
+            ) from None
+        if unknown := sorted(variables - {"content"}):
+            raise UserError(f"{where} uses {unknown[0]}, but the only variable is content.")
+        if not variables:
+            raise UserError(f"{where} would make every prompt the same. Put {{{{ content }}}} where the prompt goes.")
+        return template
+
+
+def _task_error(task: Task, problem: str) -> UserError:
+    return UserError(f"{task.id or task.origin or 'A task'}: {problem}")
+
+
+def _read_setting(key: str, path: str) -> str:
+    try:
+        return read_text(Path(path).expanduser())
+    except UserError as error:
+        raise UserError(f"data.{key} names a Jinja file: {error}") from None
+
+
+def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
+    """Many tokenizers name a BOS that their model never sees. One is in use if the tokenizer or template adds it."""
+    bos: int | None = tokenizer.bos_token_id
+    adds_it = tokenizer("a", add_special_tokens=True)["input_ids"][:1] == [bos]
+    return bos if adds_it or "bos_token" in str(tokenizer.chat_template) else None
+
+
+def _messages_of(task: Task) -> list[Message]:
+    """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
+    if task.images:
+        raise _task_error(task, "the task has images, and Etude trains on text only. Leave it out.")
+    messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+    if not messages or not all(
+        isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+        for message in messages
+    ):
+        raise _task_error(task, 'a prompt must be text, or a list like [{"role": "user", "content": "text"}].')
+    return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
+
+
+def _prefill(messages: list[Message], text: str) -> str:
+    begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+    if not text.endswith(begun):  # The template trimmed it.
+        begun = begun.strip()
+    opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
+    return (opened.group() if opened else "") + begun

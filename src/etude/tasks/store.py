@@ -1,0 +1,131 @@
+"""Keeps a file's tasks on disk, so that memory holds a few numbers a row, and a second run need not read it again.
+
+A store is one file: a JSON line per task, the index, a JSON summary, the sizes of the first two, and a checksum.
+"""
+
+import base64
+import datetime
+import hashlib
+import json
+import os
+import struct
+import threading
+import weakref
+from array import array
+from collections.abc import Callable
+from decimal import Decimal
+from typing import IO, Any
+
+import numpy as np
+
+from etude.tasks.columns import is_blank, look_up
+from etude.types import Task
+
+_SIZES = struct.Struct("<QQ")
+_CHECKSUM_BYTES = 32
+_TAG = "\0type"
+# What Parquet can hold and JSON cannot. datetime is a kind of date, so it comes first.
+_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    "decimal": (Decimal, str, Decimal),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "duration": (datetime.timedelta, datetime.timedelta.total_seconds, lambda value: datetime.timedelta(0, value)),
+}
+
+
+def _tag(value: Any) -> Any:
+    for name, (kind, write, _) in _TAGGED.items():
+        if isinstance(value, kind):
+            return {_TAG: [name, write(value)]}
+    return str(value)
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    match value.get(_TAG):
+        case [str(name), written] if name in _TAGGED:
+            return _TAGGED[name][2](written)
+    return value
+
+
+_encode = json.JSONEncoder(default=_tag, separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder(object_hook=_untag).decode
+
+
+class DamagedStore(Exception):
+    pass
+
+
+class StoreWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._checksum = hashlib.sha256()
+        self._content = hashlib.sha256()
+        self._index = array("Q")
+        self._size = 0
+
+    def add(self, task: Task, key: str, length: int, prompt_hash: int) -> None:
+        """`key` follows the file's name in the task's id. It is no part of the content, as lines may move."""
+        content = _encode([task.prompt, task.answer, task.extra]).encode()
+        self._content.update(content)
+        self._write(b"[%b,%b]\n" % (_encode(key).encode(), content))
+        self._index.extend((self._size, length, prompt_hash))
+
+    def finish(self, notes: list[str], warnings: list[str]) -> None:
+        body_size = self._size
+        self._write(np.asarray(self._index, dtype="<u8").tobytes())
+        index_size = self._size - body_size
+        self._write(_encode({"content": self._content.hexdigest(), "notes": notes, "warnings": warnings}).encode())
+        self._write(_SIZES.pack(body_size, index_size))
+        self._file.write(self._checksum.digest())
+        self._file.flush()
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._checksum.update(data)
+        self._size += len(data)
+
+
+class Store:
+    """Owns `file` and keeps it open, so it outlives the removal or replacement of its name in the cache."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        weakref.finalize(self, file.close)
+        end = _verify(file) - _SIZES.size
+        body_size, index_size = _SIZES.unpack(self._read(end, end + _SIZES.size))
+        index = np.frombuffer(self._read(body_size, body_size + index_size), dtype="<u8").reshape(-1, 3)
+        summary = json.loads(self._read(body_size + index_size, end))
+        self._ends, self.lengths, self.prompt_hashes = index.T
+        self.content_hash: str = summary["content"]
+        self.notes: list[str] = summary["notes"]
+        self.warnings: list[str] = summary["warnings"]
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def task(self, index: int, name: str) -> Task:
+        """A fresh copy, as a row of the file called `name`."""
+        line = self._read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
+        key, (prompt, answer, extra) = _decode(line.decode())
+        source = look_up(extra, "data_source")
+        return Task(prompt, answer, extra=extra, id=name + key, origin=name if is_blank(source) else str(source))
+
+    def _read(self, start: int, end: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(end - start)
+
+
+def _verify(file: IO[bytes]) -> int:
+    """The size of all that the checksum covers."""
+    size = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
+    file.seek(0)
+    checksum = hashlib.sha256()
+    for start in range(0, size, 1 << 20):
+        checksum.update(file.read(min(1 << 20, size - start)))
+    if size < _SIZES.size or file.read() != checksum.digest():
+        raise DamagedStore
+    return size
