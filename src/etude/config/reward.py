@@ -1,0 +1,104 @@
+"""What scores a reply."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
+
+from etude.config.section import Section
+from etude.user_code import named_file
+
+
+class RewardConfig(Section):
+    # A refused setting may hold a secret.
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    path: str | SkipJsonSchema[Callable[..., Any]]
+    """A built-in name, `file.py:function`, `file.py`, `package.module:function` or, from Python, a callable."""
+    name: str | None = Field(None, min_length=1)
+    """What the reward is logged as. Null: the name of the built-in, function or file."""
+    weight: float = 1.0
+    """An episode's reward is the weighted sum of the rewards listed."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Extra keywords for the function, or for the constructor of a class."""
+    convention: Literal["auto", "etude", "verl", "easyr1", "trl", "swift"] = "auto"
+    """How the function is called. `auto` tells from its signature."""
+    timeout: float | None = Field(None, gt=0)
+    """Seconds that one call may take. Null: 30, and 1 more for each further reply in a batch; 300 if async."""
+    concurrency: int | None = Field(None, ge=1, le=1024)
+    """Calls at once. Null: 1 for a plain function, where each takes a process, and 32 for an async one."""
+    in_process: bool = False
+    """Run in the trainer's process, for a reward that holds a model or changes shared state. It cannot be killed."""
+    as_messages: bool = False
+    """Give a TRL reward message lists even where the data's prompts are strings."""
+
+    @property
+    def file(self) -> Path | None:
+        return named_file(self.path) if isinstance(self.path, str) else None
+
+    @property
+    def label(self) -> str:
+        if self.name is not None:
+            return self.name
+        if not isinstance(self.path, str):
+            return _qualified_name(self.path).rpartition(".")[2].strip("<>")
+        if self.file is not None and self.path.endswith(".py"):
+            return self.file.stem
+        return self.path.rpartition(":")[2]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) or callable(value) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _check_path(cls, value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value)
+        if not callable(value) and not (isinstance(value, str) and value):
+            raise ValueError("expected a built-in name such as math, or file.py:function")
+        return value
+
+    @model_validator(mode="after")
+    def _keep_secrets_out(self) -> Self:
+        """The config is saved with the run, so a key is refused before it can be written."""
+        if self.path == "judge" and ("api_key" in self.kwargs or "@" in urlsplit(str(self.kwargs.get("url"))).netloc):
+            raise ValueError("the judge takes its key from the environment: set OPENAI_API_KEY or kwargs.api_key_env")
+        return self
+
+    @field_serializer("path", when_used="json")
+    def _write_path(self, path: str | Callable[..., Any]) -> str:
+        return path if isinstance(path, str) else f"<callable {_qualified_name(path)}>"
+
+
+def _qualified_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path | Mapping | RewardConfig) or callable(value) else value
+
+
+def _check_list(rewards: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
+    if not rewards:
+        raise ValueError("list at least one reward")
+    return rewards
+
+
+Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_list), AfterValidator(_check_list)]

@@ -1,0 +1,92 @@
+"""Gives each episode its reward."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, Self
+
+from etude.config.reward import RewardConfig
+from etude.rewards.calls import Progress, Sample, Verdict
+from etude.rewards.monitor import Monitor
+from etude.rewards.panel import RESERVED_NAMES, Panel
+from etude.rewards.probe import probe
+from etude.seeds import derive_seed
+from etude.types import Group, Metrics, Task
+
+
+class Grader:
+    """Loads the rewards as it is built, so that a mistake in one is a `UserError` before any weights load.
+
+    `total_steps` is only passed on, as `trainer_state.max_steps`, to rewards that follow a schedule.
+    """
+
+    def __init__(self, rewards: Sequence[RewardConfig], seed: int, *, total_steps: int | None = None) -> None:
+        self._seed, self._total_steps = seed, total_steps
+        self._panel = Panel(rewards, seed)
+        self._monitor = Monitor()
+
+    def grade(self, groups: Sequence[Group], step: int, *, validation: bool = False) -> tuple[list[Group], Metrics]:
+        """The groups with `reward` and `scores` filled in, and their metrics. Raises `RunError` if errors persist.
+
+        Training step 1 is graded before the first update, and validation at step 1 after it.
+        """
+        episodes = [(index, group.task, episode) for index, group in enumerate(groups) for episode in group.episodes]
+        samples = [
+            Sample(
+                task=task,
+                reply=episode.reply,
+                token_ids=[turn.tokens[action] for turn in episode.trajectories for action in turn.actions],
+                stop=episode.stop,
+                group=index,
+                seed=derive_seed(self._seed, step, validation, position),
+            )
+            for position, (index, task, episode) in enumerate(episodes)
+        ]
+        rows = self._panel.judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
+        errors = [{name: verdict.error for name, verdict in row.items() if verdict.error is not None} for row in rows]
+        scores = [_scores(row) for row in rows]
+        if rows:
+            self._monitor.record_errors(errors, "validation" if validation else "training")
+            if not validation:
+                self._monitor.record_scores(scores, list(self._panel.configs))
+
+        graded = (
+            replace(episode, reward=self._panel.total(row), scores=by_part)
+            for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
+        )
+        metrics = {"reward/errors": float(sum(map(bool, errors)))}
+        for part in dict.fromkeys(part for by_part in scores for part in by_part):
+            metrics[f"reward/{part}"] = fmean(by_part[part] for by_part in scores if part in by_part)
+        return [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups], metrics
+
+    def probe(self, task: Task) -> list[str]:
+        """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""
+        return probe(self._panel, task, self._seed, Progress(0, self._total_steps or 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._monitor.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        self._monitor = Monitor(**deepcopy(state))
+
+    def close(self) -> None:
+        self._panel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _scores(verdicts: Mapping[str, Verdict]) -> dict[str, float]:
+    """Unweighted scores by part. The details of a lone reward need no prefix."""
+    scores = {}
+    for name, verdict in verdicts.items():
+        if verdict.score is not None:
+            scores[name] = verdict.score
+        for key, value in verdict.details.items():
+            bare = len(verdicts) == 1 and key not in (name, *RESERVED_NAMES)
+            scores[key if bare else f"{name}/{key}"] = value
+    return scores

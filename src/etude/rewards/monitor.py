@@ -1,0 +1,80 @@
+"""Watches for the two ways that a reward fails quietly: it keeps raising, or it never varies."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from etude.errors import RunError
+
+logger = logging.getLogger("etude")
+
+_FAILING_SHARE = 0.5
+_FAILING_BATCHES = 3
+_CONSTANT_BATCHES = 3
+
+
+@dataclass
+class Monitor:
+    first_errors: dict[str, str] = field(default_factory=dict)
+    """By reward."""
+    batches: dict[str, int] = field(default_factory=dict)
+    """By phase. Training and validation are counted apart, so that a sound one cannot hide a broken one."""
+    failing_streaks: dict[str, list[str]] = field(default_factory=dict)
+    """By phase, the first error of each batch in the present run of failing batches."""
+    values: dict[str, list[float]] = field(default_factory=dict)
+    """By part, its first two different scores."""
+
+    def record_errors(self, errors: Sequence[Mapping[str, str]], phase: str) -> None:
+        """Takes each episode's errors by reward. Shows a reward's first, and raises if they persist."""
+        failed = [by_reward for by_reward in errors if by_reward]
+        self.batches[phase] = self.batches.get(phase, 0) + 1
+        streak = self.failing_streaks.setdefault(phase, [])
+        if len(failed) < _FAILING_SHARE * len(errors):
+            streak.clear()
+        else:
+            name, error = next(iter(failed[0].items()))
+            streak.append(f"The first error, from {name}:\n{error}")
+        if self.batches[phase] == 1 and len(failed) == len(errors):
+            raise RunError(f"The reward failed on every episode of the first {phase} batch. {streak[0]}")
+        if len(streak) >= _FAILING_BATCHES:
+            first = streak[0]
+            streak.clear()  # A run that is mended and resumed starts with a clean record.
+            raise RunError(
+                f"The reward failed on at least half the episodes of {_FAILING_BATCHES} {phase} batches in a row. {first}"
+            )
+        for by_reward in failed:
+            for name, error in by_reward.items():
+                if name not in self.first_errors:
+                    self.first_errors[name] = error
+                    logger.warning(
+                        "Reward %s failed. Such episodes teach nothing, and are counted in reward/errors. "
+                        "The first error:\n%s",
+                        name,
+                        error,
+                    )
+
+    def record_scores(self, scores: Sequence[Mapping[str, float]], rewards: Sequence[str]) -> None:
+        """Takes the scores of a training batch's episodes. Says once which parts have not varied."""
+        if self.batches["training"] > _CONSTANT_BATCHES:
+            return
+        for name in rewards:
+            self.values.setdefault(name, [])
+        for by_part in scores:
+            for part, score in by_part.items():
+                seen = self.values.setdefault(part, [])
+                if len(seen) < 2 and score not in seen:
+                    seen.append(score)
+        if self.batches["training"] == _CONSTANT_BATCHES:
+            for part, seen in self.values.items():
+                if len(seen) < 2:
+                    logger.warning(
+                        "Reward part %s never varies: it gave %s in the first %d batches, so it teaches nothing yet. "
+                        "Compare what it expects with the replies in the run's episodes folder.",
+                        part,
+                        f"every episode {seen[0]:g}" if seen else "no score",
+                        _CONSTANT_BATCHES,
+                    )
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,85 @@
+"""Tries the rewards on a right and a wrong answer, before any model has written one."""
+
+import re
+from collections.abc import Mapping
+
+from etude.errors import UserError
+from etude.rewards.calls import Progress, Sample, Verdict
+from etude.rewards.extraction import gold_answer
+from etude.rewards.panel import Panel
+from etude.seeds import derive_seed
+from etude.types import Task
+
+# A reward may insist on any one of the usual forms.
+_WRAPPINGS = (
+    "%s",
+    "The answer is $\\boxed{%s}$.",
+    "#### %s",
+    "Answer: %s",
+    "<think>Let me see.</think> <answer>%s</answer>",
+    "<think>\nLet me see.\n</think>\n<answer>\n%s\n</answer>",
+    "<think>Let me see.</think> \\boxed{%s}",
+    "<think>Let me see.</think> <answer>\\boxed{%s}</answer>",
+    "<reasoning>\nLet me see.\n</reasoning>\n<answer>\n%s\n</answer>\n",
+)
+_SHOWN_LENGTH = 80
+
+
+def probe(panel: Panel, task: Task, seed: int, progress: Progress) -> list[str]:
+    if task.answer is None:
+        replies = ["This is a reply."]
+    else:
+        gold = gold_answer(task)
+        replies = [wrapping % answer for wrapping in _WRAPPINGS for answer in (gold, _wrong_answer(gold))]
+    # No tokenizer is loaded, so words stand in for tokens.
+    samples = [
+        Sample(task, reply, range(len(reply.split())), "eos", group=0, seed=derive_seed(seed, "probe", position))
+        for position, reply in enumerate(replies)
+    ]
+    rows = panel.judge(samples, progress)
+    for reply, row in zip(replies, rows, strict=True):
+        for name, verdict in row.items():
+            if verdict.error is not None:
+                raise UserError(f"Reward {name} failed on the trial reply {_shown(reply)}:\n{verdict.error}")
+
+    lines = [
+        f"{name}: {panel.styles[name].convention} convention, weight {config.weight:g}"
+        for name, config in panel.configs.items()
+    ]
+    if task.answer is None:
+        return [*lines, f"the task has no gold answer; {_describe(panel, replies[0], rows[0])}"]
+    totals = [panel.total(row) or 0.0 for row in rows]
+    best = max(range(0, len(rows), 2), key=lambda at: (round(totals[at] - totals[at + 1], 6), totals[at]))
+    lines.append(f"gold answer {_describe(panel, replies[best], rows[best])}")
+    lines.append(f"wrong answer {_describe(panel, replies[best + 1], rows[best + 1])}")
+    if totals[best] <= totals[best + 1]:
+        tied = totals[0::2] == totals[1::2]
+        lines.append(
+            f"warning: {'the gold answer and a wrong one tie' if tied else 'a wrong answer beats the gold one'}, "
+            "whether plain, boxed, after #### or in tags. If the reward should check answers, see that it reads the "
+            "right column and that the prompt asks for the form it expects."
+        )
+    return lines
+
+
+def _wrong_answer(gold: str) -> str:
+    """Of the same kind as `gold`, so that a reward which parses it does not raise."""
+    if re.fullmatch(r"[A-Za-z]", gold):
+        return {"A": "B", "a": "b"}.get(gold, "A" if gold.isupper() else "a")
+    if re.search(r"[0-9]", gold):
+        return re.sub(r"[0-9]", lambda digit: str(int(digit[0]) % 9 + 1), gold, count=1)
+    return "something else" if gold != "something else" else "nothing"
+
+
+def _describe(panel: Panel, reply: str, verdicts: Mapping[str, Verdict]) -> str:
+    parts = ", ".join(f"{name} {_number(verdict.score)}" for name, verdict in verdicts.items())
+    return f"{_shown(reply)} scores {_number(panel.total(verdicts))}" + (f" ({parts})" if len(verdicts) > 1 else "")
+
+
+def _number(score: float | None) -> str:
+    return "nothing" if score is None else f"{score:g}"
+
+
+def _shown(reply: str) -> str:
+    text = reply.replace("\n", "\\n")
+    return f'"{text}"' if len(text) <= _SHOWN_LENGTH else f'"{text[:_SHOWN_LENGTH]}..."'

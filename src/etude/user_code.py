@@ -1,0 +1,129 @@
+"""Loads objects from the user's own files and modules, and explains why one does not load."""
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from etude.errors import UserError, did_you_mean
+
+_FRAMEWORKS = {"verl": "verl or EasyR1", "swift": "ms-swift", "trl": "TRL", "open_r1": "Open R1"}
+_SWIFT_SCAFFOLDING = {"ORM", "AsyncORM", "orms"}
+
+
+def named_file(spec: str) -> Path | None:
+    """The file in `file.py` or `file.py:name`."""
+    source = spec if spec.endswith(".py") else spec.rpartition(":")[0]
+    return Path(source).expanduser() if source.endswith(".py") else None
+
+
+def load_object(spec: str) -> object:
+    """The object that `file.py:name` or `package.module:name` names. The name may be dotted."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name or spec.endswith(".py"):
+        raise UserError(f"{spec} names no object. Write file.py:name or package.module:name.")
+    found: object = load_module(source)
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            known = [key for key in dir(found) if not key.startswith("_") and callable(getattr(found, key, None))]
+            advice = did_you_mean(attribute, known) if known else "It defines no function or class."
+            raise UserError(f"{source} has no {name}. {advice}")
+        found = getattr(found, attribute)
+    return found
+
+
+def load_module(source: str) -> ModuleType:
+    """A `.py` file or an importable module."""
+    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    if file is not None and not file.is_file():
+        neighbours = [path.name for path in file.parent.glob("*.py")]
+        advice = f" {did_you_mean(file.name, neighbours)}" if neighbours else ""
+        raise UserError(f"There is no file {file}.{advice}")
+    # Last on the path, so that the user's helpers are found and their math.py or random.py shadows nothing.
+    folder = str(Path.cwd() if file is None else file.parent)
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(source) if file is None else _run_file(file)
+    except SyntaxError as error:
+        raise UserError(f"{error.filename or source}, line {error.lineno}: syntax error: {error.msg}.") from error
+    except ModuleNotFoundError as error:
+        raise UserError(_explain_missing_module(source, file, error)) from error
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{source} failed as it was loaded:\n{user_traceback(error)}") from error
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not Etude's own or the import system's."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent / "_")[:-1], str(Path(importlib.__file__).parent), "<frozen importlib")
+    while report.stack and report.stack[0].filename.startswith(ours):
+        del report.stack[0]
+    return "".join(report.format()).rstrip()
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Runs a file once for each version of its text, as part of a private package so that relative imports work."""
+    code = file.read_bytes()
+    package = f"_etude_user_{_digest(bytes(file.parent))}"
+    name = f"{package}.{file.stem.replace('.', '_')}_{_digest(code)}"
+    if name in sys.modules:
+        return sys.modules[name]
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(file.parent)]
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Not through the loader, whose bytecode cache misses an edit made within the same second.
+        exec(compile(code, str(file), "exec"), module.__dict__)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=6).hexdigest()
+
+
+def _explain_missing_module(source: str, file: Path | None, error: ModuleNotFoundError) -> str:
+    missing = error.name or ""
+    package = missing.partition(".")[0]
+    if file is None and f"{source}.".startswith(f"{missing}."):
+        return f"There is no module {missing}. Install it, or give the path of a .py file."
+    if not missing or missing.startswith("_etude_user_"):
+        return f"{source} imports a module that is not beside it:\n{user_traceback(error)}"
+    if package not in _FRAMEWORKS:
+        return f"{source} needs the module {missing}, which is not installed. Install it, or remove the import."
+    cause = f"{source} imports {package} ({_FRAMEWORKS[package]}), its old framework, which is not installed here."
+    edits = _edits_that_drop_swift(file.read_bytes()) if file is not None and package == "swift" else []
+    if edits:
+        return "\n  ".join(
+            [f"{cause} Etude needs no base class or registry. Name the class as file.py:Class, and", *edits]
+        )
+    return f"{cause} Copy the helpers that it uses into the file and remove the import, or install the framework."
+
+
+def _edits_that_drop_swift(code: bytes) -> list[str]:
+    """The edits that free a plugin of ms-swift, or none if it uses more than a base class, registry and logger."""
+    edits = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import) and any(alias.name.partition(".")[0] == "swift" for alias in node.names):
+            return []
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "swift":
+            if any(alias.asname or alias.name not in {*_SWIFT_SCAFFOLDING, "get_logger"} for alias in node.names):
+                return []
+            edits.append((node.lineno, f"delete `{ast.unparse(node)}`"))
+        elif isinstance(node, ast.Assign) and ast.unparse(node).startswith("orms["):
+            edits.append((node.lineno, f"delete `{ast.unparse(node)}`"))
+        elif isinstance(node, ast.ClassDef):
+            bases = _SWIFT_SCAFFOLDING.intersection(map(ast.unparse, node.bases))
+            edits += [(node.lineno, f"delete the base class `{base}` of {node.name}") for base in sorted(bases)]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "get_logger":
+            edits.append((node.lineno, "use `logging.getLogger()` for `get_logger()`"))
+    return [f"line {line}: {edit}" for line, edit in sorted(edits)]

@@ -1,0 +1,54 @@
+import textwrap
+
+import pytest
+from pydantic import TypeAdapter
+
+from etude.config.reward import Rewards
+from etude.rewards.grader import Grader
+from etude.types import Episode, Group, Task, Trajectory
+
+
+@pytest.fixture
+def make_grader():
+    graders = []
+
+    def make(rewards, seed=0, **options):
+        graders.append(Grader(TypeAdapter(Rewards).validate_python(rewards), seed, **options))
+        return graders[-1]
+
+    yield make
+    for grader in graders:
+        grader.close()
+
+
+@pytest.fixture
+def group():
+    """Builds a group from replies. Each word is a token, with ids from 100."""
+
+    def make(*replies, prompt="What is 3 + 4?", answer="7", **extra):
+        episodes = []
+        for reply in replies:
+            count = len(reply.split())
+            trajectory = Trajectory((1, 2, *range(100, 100 + count)), tuple(range(2, 2 + count)), (0.0,) * count)
+            episodes.append(Episode((trajectory,), (), reply, "eos", policy_version=0))
+        return Group(Task(prompt, answer, extra=extra), tuple(episodes))
+
+    return make
+
+
+@pytest.fixture
+def rewards_of():
+    def grade(grader, *groups, step=1, **options):
+        graded, _ = grader.grade(groups, step, **options)
+        return [episode.reward for group in graded for episode in group.episodes]
+
+    return grade
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(source, name="rewards.py"):
+        (tmp_path / name).write_text(textwrap.dedent(source).lstrip("\n"))
+        return str(tmp_path / name)
+
+    return write_file
