@@ -89,7 +89,7 @@ class Reward:
         parameters, convention = self.parameters, self.style.convention
         by_position = parameters.names[: self._positional_count]
         for keyword in self.kwargs:
-            if keyword in by_position:
+            if keyword in by_position or (convention, keyword) == ("etude", "task"):
                 raise UserError(f"kwargs sets {keyword}, which Etude passes itself.")
             if not parameters.takes(keyword):
                 others = parameters.names[len(by_position) :]
@@ -230,7 +230,7 @@ def _numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
     return {str(key): number for key, value in values.items() if (number := _finite(value)) is not None}
 
 
-# Rows are copied on their way in: a task is shared by a group, and rewards written elsewhere often edit their arguments.
+# Rows are copied on their way in: a group shares its task, and a reward may edit its arguments.
 
 
 def _verl_keywords(task: Task, reply: str) -> dict[str, Any]:

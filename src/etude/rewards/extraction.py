@@ -23,7 +23,7 @@ _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?=\s+[^\W\d_]|\s*$)|。|\n", re.IGNORECASE)
 _RETRACTION = re.compile(
     r"\b(?:wait|no|not|wrong|mistakes?|error|incorrect|correct\w*|actually|oops|sorry|but|however|instead|"
-    r"re-?check\w*|final(?:ly)?|therefore|thus|hence|so|then)\b",
+    r"re-?check\w*|final(?:ly)?|therefore|thus|hence|so|then|sum|total|product)\b",
     re.IGNORECASE,
 )
 _ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps|possibly)\b", re.IGNORECASE)

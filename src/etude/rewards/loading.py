@@ -92,7 +92,9 @@ def _find(source: str) -> Callable[..., Any]:
 
 def _only_entry(file: str) -> Callable[..., Any]:
     module = load_module(file)
-    callables = {name: value for name, value in vars(module).items() if callable(value) and not name.startswith("_")}
+    callables: dict[str, Callable[..., Any]] = {
+        name: value for name, value in vars(module).items() if callable(value) and not name.startswith("_")
+    }
     own = [name for name, value in callables.items() if getattr(value, "__module__", None) == module.__name__]
     entries = [name for name in _ENTRY_NAMES if name in callables] or own
     if len(entries) > 1:

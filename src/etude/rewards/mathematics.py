@@ -11,8 +11,9 @@ from etude.types import Task
 
 _LONGEST_ANSWER = 1000
 _SEARCHED_TAIL = 4000
-_CLOCK = re.compile(r"0?(\d{1,2}):(\d\d) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
+_CLOCK = re.compile(r"0?(\d{1,2}):(\d\d) *(?:([ap])\.? ?m)?", re.IGNORECASE)
 _OPTION = re.compile(r"\(([A-J])\)(?: (?!.*(?:\([A-J]\)|\b(?:or|and)\b)).*)?|([A-J])(?:[.:)] (?!.*\b[A-J]\b).*|\))?")
+_IN_A_BASE = re.compile(r"([0-9A-F.]+)(?:_\{?(\d+)\}?)?")
 _WORDS = re.compile(r"(?:[^\W\d_]|[ ,.'-])+")
 _RELATION = re.compile(r"[=<>]|\\(?:[lgn]eq?|in)(?![a-zA-Z])")
 _LISTS_SEVERAL = re.compile(r"[,;]|\\pm|\\cup|\b(?:and|or)\b")
@@ -50,12 +51,12 @@ def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:
         return [whole]
     if _is_words(gold) or _OPTION.fullmatch(as_words(gold)):
         return [re.split(r",? (?:because|since|as|which)\b", whole)[0].rstrip("!")]
-    has_prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}|\b(?:is|or|so|to|of|it)\b", re.sub(r"\{[^{}]*\}", "", whole))
-    if not has_prose and "\n" not in text and read_quantity(gold) is None:
+    has_prose = re.search(
+        r"(?<![\\a-zA-Z])[a-zA-Z]{3,}|\b(?:is|or|so|to|of|it)\b", re.sub(r"\{[^{}]*\}|\band\b", "", whole)
+    )
+    if not has_prose and "\n" not in text and (statement.mark == "tags" or read_quantity(gold) is None):
         return [whole]
     values = first_values(text) if statement.mark in ("hashes", "phrase") else last_values(text)
-    if statement.mark == "tags" and not has_prose and "\n" not in text:
-        return [whole]
     return [normalize(value) for value in values] or [whole]
 
 
@@ -69,6 +70,9 @@ def _equal(answer: str, gold: str) -> bool:
     if (time := _CLOCK.fullmatch(as_words(gold))) and (given_time := _CLOCK.fullmatch(as_words(answer))):
         halves = {half.lower() for half in (time[3], given_time[3]) if half}
         return time.group(1, 2) == given_time.group(1, 2) and len(halves) < 2
+    digits, given_digits = _IN_A_BASE.fullmatch(gold), _IN_A_BASE.fullmatch(answer)
+    if digits and given_digits and (bases := {digits[2], given_digits[2]} - {None}) and gold[0].isdigit():
+        return digits[1] == given_digits[1] and len(bases) == 1
     answer, gold = _result_of(answer, gold), _result_of(gold, answer) if re.match(r"[a-zA-Z] ?=", gold) else gold
     given, expected = read_quantity(_in_digits(answer)), read_quantity(_in_digits(gold))
     if given and expected:

@@ -41,7 +41,7 @@ class Monitor:
             first = streak[0]
             streak.clear()  # A run that is mended and resumed starts with a clean record.
             raise RunError(
-                f"The reward failed on at least half the episodes of {_FAILING_BATCHES} {phase} batches in a row. {first}"
+                f"The reward failed on half or more episodes of {_FAILING_BATCHES} {phase} batches in a row. {first}"
             )
         for by_reward in failed:
             for name, error in by_reward.items():

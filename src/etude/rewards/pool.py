@@ -113,7 +113,7 @@ class _Lane:
             process.connection.send((self._seed, self._packed))
             if not process.connection.poll(_LOAD_TIMEOUT):
                 raise UserError(f"The rewards ({names}) did not finish loading in {_LOAD_TIMEOUT:g} s.")
-            answer = process.connection.recv()
+            answer: dict[str, Style] | str = process.connection.recv()
         except (EOFError, ConnectionError):
             raise UserError(f"The process that was loading the rewards ({names}) died: {process.stop()}.") from None
         if isinstance(answer, str):

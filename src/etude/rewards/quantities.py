@@ -33,6 +33,7 @@ _CHANGES_THE_VALUE = re.compile(
     r"sin|cos|tan|log|ln|exp)\b"
 )
 _SUFFIX = re.compile(r"(?:[^\W\d_]|[ ./'-]|(?<=[a-z])\^\{-?[123]\})+")
+_METRES = ("m", "m^{2}", "m^{3}", "m/s")
 _ROUNDED_DIGITS = 6
 
 
@@ -99,7 +100,7 @@ def is_unit(suffix: str) -> bool:
     if "\\text{" in suffix:
         return suffix.lstrip(" /").startswith("\\text{")
     if len(first[1]) == 1 and first[1].isascii():
-        return suffix.startswith(" ") and words.startswith(first[1]) and first[1] in _UNITS
+        return words.startswith(first[1]) and first[1] in _UNITS and (suffix[0] == " " or words in _METRES)
     if _known_unit(first[1]) or first[1] in ("st", "nd", "rd", "th", "sq", "of", "per") or not first[1].isascii():
         return not re.match("[α-ω]", first[1])
     return len(first[1]) > 2 and (suffix[0] in " /-" or len(first[1]) > 3)
@@ -117,6 +118,6 @@ def _value(match: re.Match[str]) -> Fraction:
     if match["decimal"]:
         return part("decimal") * Fraction(10) ** int(part("power", "power_of_ten"))
     if match["repeating"]:
-        tail = part("repeating") / (10 ** len(match["repeating"]) - 1)
+        tail = part("repeating") / (Fraction(10) ** len(match["repeating"]) - 1)
         return part("integer") + (part("fixed") + tail) / Fraction(10) ** len(match["fixed"])
     return part("whole", "whole_before_slash") + part("top", "above") / part("bottom", "below")
