@@ -12,7 +12,8 @@ from etude.tasks.rows import Findings, Row
 
 _WHOLE_WITH_POINT = re.compile(r"-?(?:0|[1-9][0-9]*)\.0")
 _DOUBTFUL_CELLS = {
-    re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})"): "an answer like 2,5 was kept as written. If it means 2.5, use a point.",
+    re.compile(r"-?\d+(?:[.\s]\d{3})*,(?:\d{1,2}|\d{4,})"): "an answer like 2,5 is kept. If it means 2.5, use a point.",
+    re.compile(r"\(\d+(?:\.\d+)?\)|[\d,.]+-"): "an answer like (5) or 5- is kept. If it means -5, write that.",
     re.compile(r"-?\d(?:[.,]\d+)?E\+\d\d"): "an answer like 1.2E+11 may have lost digits. Format the column as text.",
     re.compile(r"\d\d?-[A-Z][a-z]{2}"): "an answer like 2-Jan may once have been 1/2. Format the column as text.",
     re.compile(r"#(?:N/A|[A-Z/0]+[!?])"): "the answer is a spreadsheet's error, like #N/A. Mend the cell.",
@@ -22,7 +23,7 @@ _SWALLOWED_BACKSLASH = re.compile(r"\x08[a-z]|\x0c[a-z]|\t(?:imes|ext\{|heta|fra
 
 def as_text(value: Any) -> str | None:
     """7, 7.0 and "7" are "7"; "007" stays; a reply written as messages is its last message; blank is None."""
-    if is_blank(value):
+    if is_blank(value) and value != []:
         return None
     if is_conversation(value):
         return as_text(read_messages(value, "the answer")[-1]["content"])

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from etude.tasks.answers import as_text, gsm8k_value, read_answer
-from etude.tasks.columns import CONVERSATION_COLUMNS, MEDIA_COLUMNS, MISSING, fold, is_blank, look_up, spelling, unpack
+from etude.tasks.columns import MEDIA_COLUMNS, MISSING, fold, is_blank, look_up, spelling, unpack
 from etude.tasks.layouts import Layout, label_as_flag
 from etude.tasks.messages import TEXT_ONLY, is_conversation, read_history, read_messages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow
@@ -64,19 +64,23 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
         names = ", ".join(name[:40] for name in list(columns)[:20]) or "none"
         raise RowError(f"the row has no {layout.prompt}. Its columns are: {names}. Mend or remove it.")
 
-    if isinstance(value, list | dict) or is_conversation(value) or (layout.name == "messages" and not is_blank(value)):
+    spelled_out = layout.ends_in_reference and isinstance(value, str) and value.lstrip().startswith("[")
+    if isinstance(value, list | dict) or spelled_out or is_conversation(value):
         messages = read_messages(value, layout.prompt)
         if messages and messages[-1]["role"] == "assistant":
-            if layout.name == "messages" or (layout.name != "plain" and fold(layout.prompt) in CONVERSATION_COLUMNS):
+            if layout.ends_in_reference:
                 return messages[:-1], messages[-1]["content"]
             if not messages[-1]["content"]:
                 return messages[:-1], None
         return messages, None
-    text = value if isinstance(value, str) else as_text(value) or ""
-    if layout.name == "alpaca" and not is_blank(details := look_up(columns, "input")):
-        details = details if isinstance(details, str) else as_text(details)
-        text = f"{text}\n{details}" if text else details
+    text = _verbatim(value)
+    if layout.appends_input and not is_blank(details := look_up(columns, "input")):
+        text = "\n".join(filter(None, (text, _verbatim(details))))
     return text, None
+
+
+def _verbatim(value: Any) -> str:
+    return value if isinstance(value, str) else as_text(value) or ""
 
 
 def _with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | list[Message]:
@@ -88,7 +92,7 @@ def _with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str |
     start = 1 if messages and messages[0]["role"] == "system" else 0
     opening = messages[:start]
     if not opening and not is_blank(system):
-        opening = [{"role": "system", "content": system if isinstance(system, str) else as_text(system)}]
+        opening = [{"role": "system", "content": _verbatim(system)}]
     return [*opening, *([] if is_blank(history) else read_history(history)), *messages[start:]]
 
 
@@ -107,7 +111,7 @@ def _check_prompt(prompt: str | list[Message]) -> None:
 def _side(value: Any) -> Any:
     """One side of a pair, in a form that compares, and is blank where its reply is."""
     if not is_conversation(value):
-        return as_text(value)
+        return None if is_blank(value) else as_text(value)
     messages = read_messages(value, "chosen or rejected")
     return messages if messages[-1]["content"].strip() or "tool_calls" in messages[-1] else None
 
@@ -129,11 +133,11 @@ def _split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any]:
         return good[:shared], good[shared:]
     if not (isinstance(chosen, str) and isinstance(rejected, str) and type(good) is type(bad)):
         raise RowError("chosen and rejected must both be text, or both be messages. Mend the row.")
-    start = os.path.commonprefix([chosen, rejected])
-    _check_pair(chosen[len(start) :], rejected[len(start) :])
+    start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     # Both replies may begin alike, so end the prompt at the last speaker's cue, or at least between words.
     if (cue := start.rfind("\nAssistant:")) >= 0:
         start = start[: cue + len("\nAssistant:")]
     elif words := re.match(r"(?s).*(?=\s)", start):
         start = words.group()
+    _check_pair(chosen[len(start) :], rejected[len(start) :])
     return start, chosen[len(start) :]

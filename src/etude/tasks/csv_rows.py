@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO, TypeAlias
 
 from etude.config.data import DataConfig
 from etude.errors import UserError
@@ -17,6 +17,9 @@ from etude.tasks.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Findings, Row, count
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _HEADER_SEARCH_ROWS = 50
 _NOT_A_ROW = re.compile(r"```\w*|\x1a|\|?(?: *:?-{3,}:? *\|)+(?: *:?-{3,}:? *)?")  # A fence, DOS's end mark, a rule.
+_TOTAL = re.compile(r"(?:grand )?totals?:?", re.IGNORECASE)
+
+_Record: TypeAlias = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,10 @@ class _Table:
     delimiter: str
     quoted: bool = True
 
-    def records(self) -> Iterator[tuple[int, list[str]]]:
+    def records(self) -> Iterator[_Record]:
         """The cells of each row that has any, with the line that it starts on."""
         with self.path.open(encoding=self.encoding) as file:
-            quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+            quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
             reader = csv.reader(
                 _bounded_lines(file), delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=True
             )
@@ -73,7 +76,7 @@ def read_csv_rows(path: Path, encoding: str, config: DataConfig, findings: Findi
 
     header: list[str] = []
     needed = 0
-    for line, cells in table.records():
+    for line, cells in _without_total(table.records(), findings):
         if line < header_line:
             continue
         if not header:
@@ -90,6 +93,18 @@ def read_csv_rows(path: Path, encoding: str, config: DataConfig, findings: Findi
                     "or remove the line."
                 )
             yield Row(_columns(path, line, header, cells), str(line), f"line {line}", untyped=True)
+
+
+def _without_total(records: Iterator[_Record], findings: Findings) -> Iterator[_Record]:
+    last = None
+    for record in records:
+        if last:
+            yield last
+        last = record
+    if last and _TOTAL.fullmatch(next(filter(None, last[1]))):
+        findings.warnings.append(f"line {last[0]} was skipped as a row of totals. If it is a task, move it up.")
+    elif last:
+        yield last
 
 
 def _find_header(table: _Table, known: set[str]) -> tuple[tuple[int, int], int]:

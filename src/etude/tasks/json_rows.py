@@ -120,7 +120,7 @@ class _Scanner:
             cause = "a backslash must be doubled, as in \\\\sqrt"
         elif "control character" in error.msg:
             cause = "a quote is not closed, or a line break or tab inside text is not written \\n or \\t"
-        elif after[0] in "}]" and before.rstrip().endswith(",") or "trailing comma" in error.msg:
+        elif (after[0] in "}]" and before.rstrip().endswith(",")) or "trailing comma" in error.msg:
             cause = "a comma follows the last item"
         elif after[0] in "'“”‘’":
             cause = 'keys and text need straight double quotes (")'

@@ -1,7 +1,9 @@
 """Works out from a sample of a file's rows where its prompts and answers are."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from etude.config.data import DataConfig, LayoutName
@@ -11,6 +13,7 @@ from etude.tasks.columns import (
     ANSWER_COLUMNS,
     CONVERSATION_COLUMNS,
     FALLBACK_PROMPT_COLUMNS,
+    MEDIA_COLUMNS,
     MISSING,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
@@ -18,7 +21,8 @@ from etude.tasks.columns import (
     is_blank,
     look_up,
 )
-from etude.tasks.rows import Findings, Row
+from etude.tasks.messages import read_messages
+from etude.tasks.rows import Findings, Row, RowError
 
 _SAMPLE_ROWS = 200
 _VERL_ANSWER = "reward_model.ground_truth"
@@ -39,14 +43,23 @@ class Layout:
     answer_is_reply: bool = False
     """The answer is a whole reply, which a false `label` marks as a bad one."""
 
+    @cached_property
+    def ends_in_reference(self) -> bool:
+        """Whether a last assistant turn is a reference reply. Otherwise the model is to continue it."""
+        return self.name == "messages" or (self.name != "plain" and fold(self.prompt or "") in CONVERSATION_COLUMNS)
+
+    @cached_property
+    def appends_input(self) -> bool:
+        return self.name == "alpaca" or (self.name != "plain" and fold(self.prompt or "") == "instruction")
+
     def describe(self) -> str:
         prompt = self.prompt or "the shared start of chosen and rejected"
-        if self.name == "alpaca":
+        if self.appends_input:
             prompt += " and input"
         answer = f"answer from {self.answer}" if self.answer else "no answer column"
         if self.name == "gsm8k":
             answer += ", after ####"
-        elif self.name == "messages" and not self.answer:
+        elif self.ends_in_reference and not self.answer:
             answer = "answer from a last assistant turn"
         return f"{self.name} layout, prompt from {prompt}, {answer}"
 
@@ -117,7 +130,18 @@ def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, finding
     }.get(name)
     if lacks:
         raise UserError(f"data.layout is {name}, but {address} has no {lacks}. Leave data.layout out to detect it.")
-    return Layout(name, prompt, answer, answer_is_reply=config.answer_key is None and answer in REPLY_COLUMNS)
+    layout = Layout(name, prompt, answer, answer_is_reply=config.answer_key is None and answer in REPLY_COLUMNS)
+    _note_other_columns(sample, layout, findings)
+    return layout
+
+
+def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings) -> None:
+    """Say what the model will not see, since a question without its choices or context trains without complaint."""
+    read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *MEDIA_COLUMNS}
+    if layout.appends_input:
+        read.add("input")
+    if others := [name[:40] for name in sample.names if fold(name) not in read]:
+        findings.notes.append(f"other columns, which only rewards see: {', '.join(others[:20])}")
 
 
 def _remedy(rows: Sequence[Row]) -> str:
@@ -149,13 +173,19 @@ def _find_answer(sample: _Sample, layout: LayoutName | None, prompt: str | None,
     if not found:
         found = filled(REPLY_COLUMNS)
         # Beside a reply, a label of true or false judges that reply. Anywhere else it is the answer.
-        has_reply = bool(found) or fold(prompt or "") in CONVERSATION_COLUMNS
+        has_reply = bool(found) or (prompt is not None and any(map(_ends_with_reply, sample.values(prompt))))
         labels = sample.values("label") if prompt != "label" else []
         if labels and not (has_reply and all(label_as_flag(label) is not None for label in labels)):
             found.append("label")
     return _first_of(
         found or [key for key in ANSWER_COLUMNS[1:] if key != prompt and sample.has(key)], "answer", findings
     )
+
+
+def _ends_with_reply(prompt: Any) -> bool:
+    with suppress(RowError):  # Reported with its line when the row is converted.
+        return [message["role"] for message in read_messages(prompt, "")[-1:]] == ["assistant"]
+    return False
 
 
 def _first_of(columns: list[str], what: str, findings: Findings) -> str | None:

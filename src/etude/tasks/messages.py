@@ -11,22 +11,29 @@ from etude.types import Message
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"observation": "tool", "tool_response": "tool"}
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?s)\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:\s*["'](?:system|user|human|assistant|gpt)["']).*\}\s*\]\s*"""
+)
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 
 TEXT_ONLY = "Etude trains on text only. Remove the rows that have them."
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether a value is a list of messages, or a cell that spells one out."""
+    """Whether a value is a message, a list of them, or a cell that spells such a list out."""
     if isinstance(value, str):
-        return _MESSAGES_AS_TEXT.match(value) is not None
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(look_up(first, key) is not MISSING for key in ("role", "from", "human"))
+        return _MESSAGES_AS_TEXT.fullmatch(value) is not None
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    return any(
+        str(look_up(first, speaker)).strip().lower() in _ROLES and look_up(first, words) is not MISSING
+        for speaker, words in (("role", "content"), ("from", "value"))
+    )
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
-    turns = unpack(value)
+    turns = [value] if isinstance(value, dict) and is_conversation(value) else unpack(value)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise RowError(
             f"{column} should hold text or messages like {_EXAMPLE}, but holds {str(value)[:60]!r}. "

@@ -4,6 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -21,7 +22,7 @@ from etude.tasks.rows import Findings, Row, RowError, UnusableRow, count_of
 from etude.tasks.store import Store, StoreWriter
 from etude.types import Task
 
-_BATCH_ROWS = 256
+_BATCH_ROWS = 512
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
 
 
@@ -70,13 +71,10 @@ class _Preparation:
         layout = detect_layout(sample, self._config, source.address, findings)
 
         kept = 0
-        tasks = self._tasks(self._rows(findings), layout)
-        while batch := list(islice(tasks, _BATCH_ROWS)):
-            lengths = self._renderer.measure([task for _, task in batch])
-            for (row, task), whole_length in zip(batch, lengths, strict=True):
-                if (length := self._fit(row, task, whole_length)) is not None:
-                    writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, _prompt_hash(task))
-                    kept += 1
+        for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
+            if (length := self._fit(row, task, whole_length)) is not None:
+                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, _prompt_hash(task))
+                kept += 1
 
         warnings = [*dict.fromkeys(findings.warnings), *findings.row_warnings.lines()]
         if not kept:
@@ -99,6 +97,19 @@ class _Preparation:
                 self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
             except RowError as error:
                 raise UserError(f"{where}: {error}") from None
+
+    def _measured(self, tasks: Iterator[tuple[Row, Task]]) -> Iterator[tuple[tuple[Row, Task], int]]:
+        """A fast tokenizer releases the GIL, so one batch is counted while the next is read and rendered."""
+        batch: list[tuple[Row, Task]] = []
+        texts: list[str] = []
+        with ThreadPoolExecutor(1) as thread:
+            while True:
+                lengths = thread.submit(self._renderer.count_tokens, texts)
+                next_batch = list(islice(tasks, _BATCH_ROWS))
+                texts = [self._renderer.whole_text(task) for _, task in next_batch]
+                yield from zip(batch, lengths.result(), strict=True)
+                if not (batch := next_batch):
+                    return
 
     def _fit(self, row: Row, task: Task, length: int) -> int | None:
         """The length at which the task is kept, or None where it is dropped."""

@@ -72,11 +72,14 @@ class PromptRenderer:
             "Raise it, or set data.overlong to drop or truncate.",
         )
 
-    def measure(self, tasks: Sequence[Task]) -> list[int]:
-        """Each prompt's length before truncation. For one that is far beyond the limit, a lower bound."""
+    def whole_text(self, task: Task) -> str:
+        """The text of the prompt before any truncation."""
+        return self._text(task, self._dress(task, _messages_of(task)))
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        """The length of each rendered text. For one that is far beyond the limit, a lower bound."""
         limit = self._config.max_prompt_length
         bound = max(limit, 1024) * _CHARACTERS_PER_TOKEN_BOUND
-        texts = [self._text(task, self._dress(task, _messages_of(task))) for task in tasks]
         encoded = self._encode([text[:bound] for text in texts])
         return [
             len(tokens) if len(text) <= bound else max(len(tokens), limit + 1)

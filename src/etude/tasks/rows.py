@@ -37,7 +37,7 @@ class UnusableRow(Exception):
 
 @dataclass
 class Tally:
-    """Counts the rows that something is true of, and remembers the first."""
+    """Counts the rows that something is true of, and remembers the first. Descriptions hold `{rows}`."""
 
     entries: dict[str, tuple[int, str]] = field(default_factory=dict)
 
@@ -47,7 +47,7 @@ class Tally:
 
     def lines(self) -> list[str]:
         return [
-            description.format(rows=f"1 row ({first})" if count == 1 else f"{count:,} rows (first: {first})")
+            description.replace("{rows}", f"1 row ({first})" if count == 1 else f"{count:,} rows (first: {first})")
             for description, (count, first) in self.entries.items()
         ]
 

@@ -17,6 +17,7 @@ from decimal import Decimal
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etude.tasks.columns import is_blank, look_up
 from etude.types import Task
@@ -98,7 +99,9 @@ class Store:
         body_size, index_size = _SIZES.unpack(self._read(end, end + _SIZES.size))
         index = np.frombuffer(self._read(body_size, body_size + index_size), dtype="<u8").reshape(-1, 3)
         summary = json.loads(self._read(body_size + index_size, end))
-        self._ends, self.lengths, self.prompt_hashes = index.T
+        self._ends: NDArray[np.uint64] = index[:, 0]
+        self.lengths: NDArray[np.uint64] = index[:, 1]
+        self.prompt_hashes: NDArray[np.uint64] = index[:, 2]
         self.content_hash: str = summary["content"]
         self.notes: list[str] = summary["notes"]
         self.warnings: list[str] = summary["warnings"]
