@@ -4,8 +4,11 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -13,6 +16,29 @@ from etude.errors import UserError, did_you_mean
 
 _FRAMEWORKS = {"verl": "verl or EasyR1", "swift": "ms-swift", "trl": "TRL", "open_r1": "Open R1"}
 _SWIFT_SCAFFOLDING = {"ORM", "AsyncORM", "orms"}
+
+# A file runs as etude.user_code._<its folder, in hex>.<its stem>@<a digest of its text>. The name shadows nothing and
+# makes relative imports work. It also says where the file is, so a process pool that the file starts can import it.
+__path__: list[str] = []
+_PREFIX = f"{__name__}._"
+
+
+class _UserFileFinder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        encoded_folder, _, leaf = name.removeprefix(_PREFIX).partition(".")
+        if not name.startswith(_PREFIX) or (leaf and "@" not in leaf):
+            return None
+        folder = os.fsdecode(bytes.fromhex(encoded_folder))
+        if leaf:
+            stem = leaf.rpartition("@")[0].replace(":", ".")
+            return importlib.util.spec_from_file_location(name, Path(folder, f"{stem}.py"))
+        package = ModuleSpec(name, None)
+        package.submodule_search_locations = [folder]
+        return package
+
+
+sys.meta_path.append(_UserFileFinder)
 
 
 def named_file(spec: str) -> Path | None:
@@ -68,13 +94,12 @@ def user_traceback(error: BaseException) -> str:
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Runs a file once for each version of its text, as part of a private package so that relative imports work."""
+    """Runs a file once for each version of its text."""
     code = file.read_bytes()
-    package = f"_etude_user_{_digest(bytes(file.parent))}"
-    name = f"{package}.{file.stem.replace('.', '_')}_{_digest(code)}"
+    package = importlib.import_module(_PREFIX + bytes(file.parent).hex())
+    name = f"{package.__name__}.{file.stem.replace('.', ':')}@{hashlib.blake2b(code, digest_size=6).hexdigest()}"
     if name in sys.modules:
         return sys.modules[name]
-    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(file.parent)]
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -87,16 +112,12 @@ def _run_file(file: Path) -> ModuleType:
     return module
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=6).hexdigest()
-
-
 def _explain_missing_module(source: str, file: Path | None, error: ModuleNotFoundError) -> str:
     missing = error.name or ""
     package = missing.partition(".")[0]
     if file is None and f"{source}.".startswith(f"{missing}."):
         return f"There is no module {missing}. Install it, or give the path of a .py file."
-    if not missing or missing.startswith("_etude_user_"):
+    if not missing or missing.startswith(_PREFIX):
         return f"{source} imports a module that is not beside it:\n{user_traceback(error)}"
     if package not in _FRAMEWORKS:
         return f"{source} needs the module {missing}, which is not installed. Install it, or remove the import."

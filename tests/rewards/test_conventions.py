@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +68,13 @@ def test_easyr1_batch_in_a_file_called_math(prefix, write, make_grader, group):
     """
     grader = make_grader({"path": write(source, "math.py"), "kwargs": {"weight": 3}})
     assert scores_of(grader, group("it must be 7", "8")) == [{"math": 3, "size": 2}, {"math": 0, "size": 1}]
+
+
+def test_verl_batch_manager(make_grader, group, rewards_of):
+    def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
+        return [{"score": said == gold} for said, gold in zip(solution_strs, ground_truths, strict=True)]
+
+    assert rewards_of(make_grader(compute_score), group("7", "8")) == [1, 0]
 
 
 def test_easyr1_sequential(write, make_grader, group, rewards_of):
@@ -213,3 +222,12 @@ def test_a_file_with_several_rewards_must_say_which(write, make_grader):
 def test_a_call_that_does_not_fit_is_explained(function, message, make_grader, group):
     with pytest.raises(RunError, match=message):
         make_grader({"path": function, "in_process": True}).grade([group("7", "8")], 1)
+
+
+def test_the_manual_shows_a_working_file_for_each_convention(write, make_grader, group, rewards_of):
+    manual = (Path(__file__).parents[2] / "docs" / "rewards.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    grader = make_grader([write(source, f"example_{index}.py") for index, source in enumerate(examples)])
+    conventions = [line.split()[1] for line in grader.probe(group(prompt=CHAT).task)[:-2]]
+    assert conventions == ["etude", "verl", "easyr1", "trl", "swift"]
+    assert rewards_of(grader, group("7", "8", prompt=CHAT)) == pytest.approx([5.1, -0.9])

@@ -160,6 +160,12 @@ def test_the_config_loads_back_equal_and_names_a_callable():
     assert RewardConfig(path=json.loads).model_dump(mode="json")["path"] == "<callable json.loads>"
 
 
+def test_an_object_among_the_kwargs_is_saved_by_name_and_must_be_passed_again(make_grader):
+    saved = RewardConfig(path="math", kwargs={"require_marked": object()}).model_dump(mode="json")
+    with pytest.raises(UserError, match=r"<object builtins\.object>.*again from Python"):
+        make_grader(saved)
+
+
 def test_the_config_knows_its_file():
     paths = ["x/a.py:f", "x/a.py", "C:/x/a.py", "math", "package.py_tools:f", len]
     assert [str(RewardConfig(path=path).file) for path in paths] == ["x/a.py", "x/a.py", "C:/x/a.py", *["None"] * 3]

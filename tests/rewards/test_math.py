@@ -34,6 +34,8 @@ SAME = [
     ("1.414214", r"\sqrt{2}"),
     (r"1.5 \times 10^{-3}", "0.0015"),
     ("1e3", "1000"),
+    ("2,5", "2.5"),
+    (r"1 - \frac{1}{\mathrm{e}}", "1 - e^{-1}"),
     ("3 million", "3,000,000"),
     ("four", "4"),
     ("４２", "42"),
@@ -104,7 +106,6 @@ DIFFERENT = [
     ("2i", "2"),
     (r"2\pi", "2"),
     ("5 squared", "5"),
-    ("5!", "5"),
     ("1/0", "1"),
     ("7 or 8", "7"),
     ("7, 8", "8"),
@@ -120,7 +121,7 @@ DIFFERENT = [
     ("(A) or (B)", "A"),
     ("52_9", "52_8"),
     ("9^{9^{9^{9}}}", "7"),
-    ("(10^{10})!", "7"),
+    ("(10^{10})! + 1", "7"),
     ("1e999999999", "7"),
 ]
 RIGHT_REPLIES = [
@@ -136,6 +137,8 @@ RIGHT_REPLIES = [
     ("The answer is 7. It took 2 steps.", "7"),
     ("**Answer:** 7 apples in 2 bags", "7"),
     ("The answer is **7**.", "7"),
+    ("Final Answer: The sum of the first 2 values of $n$ is 7.", "7"),
+    ("The answer is 7, which is 2 more than before.", "7"),
     ("The answer is that she keeps $7 of her $10.", "7"),
     ("The answer is 3 cats + 4 dogs = 7 pets.", "7"),
     ("The answer is 0.5 or 1/2.", "0.5"),
@@ -171,6 +174,7 @@ RIGHT_REPLIES = [
 ]
 WRONG_REPLIES = [
     ("", "0"),
+    ("\\boxed{5!}", "5"),
     ("I do not know.", "0"),
     ("\\boxed{7} or \\boxed{8}", "7"),
     ("\\boxed{8} or \\boxed{7}", "7"),
@@ -215,7 +219,7 @@ def test_two_ways_of_writing_one_value_match(answer, gold):
 @pytest.mark.parametrize(("answer", "gold"), DIFFERENT)
 def test_different_values_do_not_match(answer, gold):
     assert score(f"So $\\boxed{{{answer}}}$.", gold) == 0.0
-    assert score(f"The answer is {answer}", gold) == 0.0 or answer.endswith("!")
+    assert score(f"The answer is {answer}", gold) == 0.0
 
 
 @pytest.mark.parametrize(("reply", "gold"), RIGHT_REPLIES)

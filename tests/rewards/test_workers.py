@@ -139,6 +139,21 @@ def test_concurrency_spreads_plain_calls_over_processes(make_grader, group):
     assert len({episode.scores["pid"] for episode in graded.episodes} - {os.getpid()}) == 2
 
 
+def test_a_reward_file_may_start_a_process_pool_of_its_own(write, make_grader, group, rewards_of):
+    source = """
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        def double(text):
+            return 2 * int(text)
+
+        def reward(reply, task):
+            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+                return pool.submit(double, reply).result()
+    """
+    assert rewards_of(make_grader(write(source, "math.v2.py")), group("4")) == [8]
+
+
 def test_prints_go_to_standard_error(write, make_grader, group, rewards_of, capfd):
     path = write("import os\nprint('loading')\ndef reward(reply, task):\n    return os.write(1, b'grading')")
     assert rewards_of(make_grader(path), group("a")) == [7]

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import to_jsonable_python
 
 from etude.config.section import Section
 from etude.user_code import named_file
@@ -82,6 +83,10 @@ class RewardConfig(Section):
     @field_serializer("path", when_used="json")
     def _write_path(self, path: str | Callable[..., Any]) -> str:
         return path if isinstance(path, str) else f"<callable {_qualified_name(path)}>"
+
+    @field_serializer("kwargs", when_used="json")
+    def _write_kwargs(self, kwargs: dict[str, Any]) -> Any:
+        return to_jsonable_python(kwargs, fallback=lambda value: f"<object {_qualified_name(value)}>")
 
 
 def _qualified_name(function: Callable[..., Any]) -> str:

@@ -56,7 +56,7 @@ def detect(function: Callable[..., Any], parameters: Parameters) -> str | None:
         # Objects are ms-swift's form. TRL's own have a name, or ask for what only TRL passes.
         from_trl = hasattr(function, "__name__") or type(function).__module__.startswith(("trl.", "functools"))
         return "trl" if from_trl or names & {"prompts", "completion_ids"} else "swift"
-    if "solution_str" in names or "data_source" in names or positional[1:2] == ["ground_truth"]:
+    if names & {"solution_str", "solution_strs", "data_source"} or positional[1:2] == ["ground_truth"]:
         return "verl"
     if positional[1:2] == ["ground_truths"]:
         return "easyr1"
@@ -98,7 +98,8 @@ class Reward:
         if convention in ("etude", "easyr1") and not self._positional_count:
             raise UserError(f"it takes no positional argument, so it cannot be called in the {convention} convention.")
         if convention not in ("trl", "swift"):
-            passed = {*by_position, *(_VERL_NAMES if convention == "verl" else ())}
+            plural = "s" if self.style.batched else ""
+            passed = {*by_position, *(name + plural for name in _VERL_NAMES if convention == "verl")}
             if missing := [name for name in parameters.required if name not in passed]:
                 raise UserError(
                     f"it needs {', '.join(missing)}, which the {convention} convention does not pass. "
@@ -134,7 +135,10 @@ class Reward:
                 columns = ([one[key] for one in inputs] for key in ("response", "ground_truth"))
                 return self.function(*columns, **self.kwargs)
             return self.function(inputs if self.style.batched else inputs[0], **self.kwargs)
-        if self.style.convention == "verl":
+        if self.style.convention == "verl" and self.style.batched:
+            rows = [_verl_keywords(sample.task, sample.reply) for sample in samples]
+            offered, first = {f"{name}s": [row[name] for row in rows] for name in _VERL_NAMES}, "solution_strs"
+        elif self.style.convention == "verl":
             offered, first = _verl_keywords(task, reply), "solution_str"
         else:
             offered, first = self._batch_keywords(call, logged), "completions"

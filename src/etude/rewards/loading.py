@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ BUILT_IN = {
     "json_schema": "etude.rewards.json_schema:JsonSchema",
     "judge": "etude.rewards.judge:Judge",
 }
+_WAS_AN_OBJECT = re.compile(r"<(?:callable|object) \S+>")
 _ENTRY_NAMES = ("compute_score", "reward")
 _FACTORY_PREFIXES = ("get_", "make_", "build_", "create_")
 
@@ -45,6 +47,9 @@ def declared_type(function: Callable[..., Any]) -> str | None:
 
 
 def _load(spec: RewardSpec) -> Reward:
+    for value in (spec.source, *spec.kwargs.values()):
+        if isinstance(value, str) and _WAS_AN_OBJECT.fullmatch(value):
+            raise UserError(f"{value} stands for what a saved config cannot hold. Pass it again from Python.")
     function = _find(spec.source) if isinstance(spec.source, str) else spec.source
     kwargs = dict(spec.kwargs)
     if inspect.isclass(function) or _is_factory(function, kwargs):
@@ -56,7 +61,7 @@ def _load(spec: RewardSpec) -> Reward:
             f"its signature {parameters.signature} does not say how to call it. "
             f"Use one of these, or set convention:\n{SIGNATURES}"
         )
-    batched = convention in ("trl", "swift")
+    batched = convention in ("trl", "swift") or (convention == "verl" and "solution_strs" in parameters.names)
     if convention == "easyr1":
         batched = not _is_sequential(spec.declared_type or declared_type(function), parameters)
     inner = innermost(function)
@@ -75,8 +80,6 @@ def _is_sequential(declared: str | None, parameters: Parameters) -> bool:
 
 
 def _find(source: str) -> Callable[..., Any]:
-    if source.startswith("<callable "):
-        raise UserError(f"{source} was a Python object, which a saved config cannot hold. Pass it again from Python.")
     if source.endswith(".py"):
         return _only_entry(source)
     if source not in BUILT_IN and ":" not in source:

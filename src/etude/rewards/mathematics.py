@@ -75,6 +75,8 @@ def _equal(answer: str, gold: str) -> bool:
         return digits[1] == given_digits[1] and len(bases) == 1
     answer, gold = _result_of(answer, gold), _result_of(gold, answer) if re.match(r"[a-zA-Z] ?=", gold) else gold
     given, expected = read_quantity(_in_digits(answer)), read_quantity(_in_digits(gold))
+    if expected and not given and re.fullmatch(r"-?\d+,\d+", answer):  # A decimal comma, since no list is expected.
+        given = read_quantity(answer.replace(",", "."))
     if given and expected:
         return given.matches(expected)
     if _is_words(gold) or (expected and not re.search(r"[\d\\]", answer)):

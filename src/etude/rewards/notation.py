@@ -26,6 +26,7 @@ _REWRITES = [
         (r"\\(?:mathbf|boldsymbol|bm) ?\{([^{}]*)\}", r"\1"),
         (_TEXT_COMMAND, r"\\text{"),
         (r"\\text\{ ?\}", ""),
+        (r"\\text\{([ei])\}", r" \1"),
         (r"(?<=\d)\^(?:\{\\text\{(st|nd|rd|th)\}\}|\\text\{(st|nd|rd|th)\}|\{(st|nd|rd|th)\})", r"\1\2\3"),
         (r"\\text\{ ?([-+]?\d[^{}]*|[,;]|and|or|\\?%) ?\}", r" \1 "),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})(?: ?(?:[CF]\b|\\text\{ ?[CF]\}))?|\\degree", " degrees"),

@@ -25,6 +25,7 @@ _CONTINUES_A_NUMBER = re.compile(
 )
 _OR = re.compile(r"(?:\W*\w+){0,2}?\W*\bor\b(?:\W*\b(?:maybe|perhaps|possibly|even|it is|it's))?\W*")
 _AND = re.compile(r"[ ,;]*(?:and )?")
+_COPULA = re.compile(r"\b(?:is|are|was|were|be|equals)(?: about| approximately| equal to)?\W*$")
 _DENIAL = re.compile(r"(?:\bnot|n't|\b(?:less|more|greater|fewer) than)\W*$")
 
 
@@ -39,6 +40,10 @@ def first_values(sentence: str) -> list[str]:
     """The value that a sentence opens with, along with any that it lists or offers instead."""
     sentence = _CALCULATOR_NOTE.sub(" ", sentence)
     pieces = [piece for piece in _pieces(sentence) if not _DENIAL.search(sentence[: piece.start][-20:])]
+    # In "the sum of the first 5 terms is 30" the value comes late, and in "30, which is 5 more" it comes first.
+    if pieces and len(sentence[: pieces[0].start].split()) > 1:
+        stated = (index for index, piece in enumerate(pieces) if _COPULA.search(sentence[: piece.start][-30:]))
+        pieces = pieces[next(stated, 0) :]
     # In "5 cats + 3 dogs = 8 pets" the words cut one sum into three pieces.
     if len(pieces) > 1 and _IS_OPERATOR.match(pieces[1].text):
         results = [index for index, piece in enumerate(pieces) if "=" in piece.text]

@@ -24,7 +24,7 @@ _UNITS = {
         *("in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram"),
         *("lb pound", "oz ounce", "ml milliliter millilitre", "l liter litre", "gal gallon", "mph", "kph"),
         *("s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year", "am", "pm"),
-        *("dollar usd", "cent", "deg degree", "rad radian"),
+        *("dollar usd", "cent", "deg degree", "rad radian", "kb kilobyte", "mb megabyte", "gb gigabyte"),
     )
     for spelling in spellings.split()
 }
