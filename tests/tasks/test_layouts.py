@@ -41,6 +41,7 @@ CASES = {
     "messages, class": ({"messages": [user("Q")], "label": 1}, "messages", [user("Q")], "1"),
     "parts": ({"messages": [user([{"type": "text", "text": "Q"}])]}, "messages", [user("Q")], None),
     "spelled out": ({"prompt": str([user("Q")]), "answer": "7"}, "plain", [user("Q")], "7"),
+    "as numpy prints it": ({"prompt": f"[{SYSTEM}\n {user('Q')}]"}, "plain", [SYSTEM, user("Q")], None),
     "sharegpt": ({"conversations": SHAREGPT}, "messages", [SYSTEM, user("Q")], "A"),
     "rounds": (
         {"system": "S", "conversation": [{"human": "Q", "assistant": "A"}]},
@@ -143,6 +144,10 @@ def test_two_readings_are_named_with_the_setting(write, load):
         "train.jsonl: the answer could be answer or solution, and answer was taken. Set data.answer_key to choose.",
     ]
     assert load(path, prompt_key="question", answer_key="answer").warnings == []
+
+
+def test_a_label_with_other_values_than_true_and_false_is_no_verdict(write, pairs):
+    assert pairs(write([{"prompt": "Q", "response": "A", "label": label} for label in (0, 2)])) == [("Q", "A")] * 2
 
 
 def test_columns_that_the_model_will_not_see_are_listed(write, load):

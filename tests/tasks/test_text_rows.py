@@ -27,6 +27,7 @@ SAVED = {
     "utf16.jsonl": JSONL.replace("\n", "\r\n").encode("utf-16"),
     "cp1252.jsonl": JSONL.encode("cp1252"),
     "lines.json": JSONL,
+    "misnamed.csv": JSONL,
     "array.jsonl": json.dumps(ROWS),
     "indented.JSON": json.dumps(ROWS, indent=2),
     "pretty_objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),

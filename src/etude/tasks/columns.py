@@ -70,7 +70,9 @@ def unpack(value: Any) -> Any:
             return value
     try:
         with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+            # NumPy puts a line break between the items of an array, and no comma.
+            literal = ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+            return json.loads(json.dumps(literal))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
 

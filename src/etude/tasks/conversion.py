@@ -39,7 +39,7 @@ def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
     if layout.answer_is_reply or layout.answer is None:
         if (rejected := look_up(columns, "rejected_response")) not in (None, MISSING):
             _check_pair(answer, as_text(rejected))
-        if answer is not None and label_as_flag(look_up(columns, "label")) is False:
+        if answer is not None and layout.label_is_verdict and label_as_flag(look_up(columns, "label")) is False:
             findings.row_notes.add("{rows}: the label marks the reply as bad, so it is not used as the answer", row)
             return Task(prompt, None, extra=extra, id=where)
     if answer is None and layout.answer:

@@ -41,7 +41,9 @@ class Layout:
     answer: str | None
     """None: a conversation's last assistant turn, if there is one."""
     answer_is_reply: bool = False
-    """The answer is a whole reply, which a false `label` marks as a bad one."""
+    """The answer is a whole reference reply, not a gold value."""
+    label_is_verdict: bool = False
+    """`label` says whether the row's reply is a good one."""
 
     @cached_property
     def ends_in_reference(self) -> bool:
@@ -130,7 +132,8 @@ def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, finding
     }.get(name)
     if lacks:
         raise UserError(f"data.layout is {name}, but {address} has no {lacks}. Leave data.layout out to detect it.")
-    layout = Layout(name, prompt, answer, answer_is_reply=config.answer_key is None and answer in REPLY_COLUMNS)
+    answer_is_reply = config.answer_key is None and answer in REPLY_COLUMNS
+    layout = Layout(name, prompt, answer, answer_is_reply, _labels_are_flags(sample))
     _note_other_columns(sample, layout, findings)
     return layout
 
@@ -174,12 +177,15 @@ def _find_answer(sample: _Sample, layout: LayoutName | None, prompt: str | None,
         found = filled(REPLY_COLUMNS)
         # Beside a reply, a label of true or false judges that reply. Anywhere else it is the answer.
         has_reply = bool(found) or (prompt is not None and any(map(_ends_with_reply, sample.values(prompt))))
-        labels = sample.values("label") if prompt != "label" else []
-        if labels and not (has_reply and all(label_as_flag(label) is not None for label in labels)):
+        if filled(["label"]) and not (has_reply and _labels_are_flags(sample)):
             found.append("label")
     return _first_of(
         found or [key for key in ANSWER_COLUMNS[1:] if key != prompt and sample.has(key)], "answer", findings
     )
+
+
+def _labels_are_flags(sample: _Sample) -> bool:
+    return all(label_as_flag(label) is not None for label in sample.values("label"))
 
 
 def _ends_with_reply(prompt: Any) -> bool:

@@ -1,6 +1,7 @@
 """Gives files, folders and hub data sets one face: a name, a hash of the content, and rows."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from etude.tasks.json_rows import read_json_rows
 from etude.tasks.locations import ARROW_SUFFIXES, CSV_SUFFIXES, HubId, LocalData, choose_split
 from etude.tasks.rows import Findings, Row
 from etude.text import detect_encoding, unreadable
+
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ def _read_file(path: Path, config: DataConfig, findings: Findings) -> Iterator[R
     encoding = detect_encoding(path, config.encoding, "Save it as UTF-8, or set data.encoding.")
     if encoding.guessed:
         findings.warnings.append("not UTF-8, so read as Windows-1252. If accents look wrong, set data.encoding.")
-    if path.suffix.lower() in CSV_SUFFIXES:
+    with path.open(encoding=encoding.name) as file:
+        holds_json = _JSON_START.match(file.read(256))
+    if path.suffix.lower() in CSV_SUFFIXES and not holds_json:
         return read_csv_rows(path, encoding.name, config, findings)
     return read_json_rows(path, encoding.name)
 
