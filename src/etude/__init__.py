@@ -1,0 +1,40 @@
+"""Reinforcement-learning post-training for language models.
+
+Names are imported when first used, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from etude import rewards
+    from etude.config.tree import Config
+    from etude.errors import RunError, UserError
+    from etude.launch import train
+    from etude.model.base import Model
+    from etude.optim.plateau import PlateauSchedule
+    from etude.types import Task
+
+__all__ = ["Config", "Model", "PlateauSchedule", "RunError", "Task", "UserError", "rewards", "train"]
+
+_HOMES = {
+    "Config": "config.tree",
+    "Model": "model.base",
+    "PlateauSchedule": "optim.plateau",
+    "RunError": "errors",
+    "Task": "types",
+    "UserError": "errors",
+    "train": "launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "rewards":
+        return import_module("etude.rewards")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'etude' has no attribute {name!r}")
+    return getattr(import_module(f"etude.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -17,7 +17,7 @@ class Task:
     answer: str | None = None
     images: Sequence[Any] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """The row's other columns."""
+    """The row's columns, apart from the prompt."""
     id: str = ""
     origin: str = ""
     """The file or generator that the task came from."""
@@ -67,6 +67,15 @@ class Group:
         return len({episode.reward for episode in self.episodes} - {None}) > 1
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """What an algorithm made of a step's groups."""
+
+    advantages: Sequence[Sequence[float]]
+    """By group, then by episode."""
+    metrics: Metrics
+
+
 class Stateful(Protocol):
     """Part of a checkpoint. State is a tree of dictionaries and lists over JSON values and tensors."""
 
@@ -81,3 +90,9 @@ class TaskSource(Stateful, Protocol):
     def take(self, count: int) -> list[Task]: ...
 
     def observe(self, groups: Sequence[Group]) -> None: ...
+
+
+class Algorithm(Stateful, Protocol):
+    """Defines the loss, and takes a step's updates."""
+
+    def learn(self, groups: Sequence[Group], step: int) -> Lesson: ...

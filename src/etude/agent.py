@@ -1,0 +1,44 @@
+"""An agent samples, predicts and learns, and keeps its sampler's weights equal to its policy's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etude.config.tree import Config
+from etude.engines.interface import Sampling
+from etude.model.policy import Policy
+from etude.rollout import Rollout
+from etude.seeds import derive_seed
+from etude.types import Algorithm, Group, Lesson, Task
+
+
+class Agent:
+    def __init__(self, policy: Policy, algorithm: Algorithm, rollout: Rollout, config: Config) -> None:
+        self._policy, self._algorithm, self._rollout, self._config = policy, algorithm, rollout, config
+        asked = config.rollout
+        self._sampling = Sampling(asked.max_new_tokens, asked.temperature, asked.top_k, asked.top_p, asked.stop)
+        self._sampler_is_stale = True
+
+    def sample(self, tasks: Sequence[Task], step: int) -> list[Group]:
+        """A group of attempts at each task, for `step` to learn from."""
+        seed, samples, turn = self._config.run.seed, range(self._config.rollout.group_size), 0
+        seeds = [tuple(derive_seed(seed, step, slot, sample, turn) for sample in samples) for slot in range(len(tasks))]
+        return self._fresh_rollout().play(tasks, seeds, self._sampling, policy_version=step - 1)
+
+    def predict(self, tasks: Sequence[Task], step: int) -> list[Group]:
+        """One greedy attempt at each task, after `step`."""
+        greedy, size = replace(self._sampling, temperature=0), self._config.data.val_batch_size
+        size = len(tasks) if size == -1 else size
+        batches = (tasks[start : start + size] for start in range(0, len(tasks), size))
+        rollout = self._fresh_rollout()
+        return [group for batch in batches for group in rollout.play(batch, [(0,)] * len(batch), greedy, step)]
+
+    def learn(self, groups: Sequence[Group], step: int) -> Lesson:
+        self._sampler_is_stale = True
+        self._rollout.engine.release_weights()
+        return self._algorithm.learn(groups, step)
+
+    def _fresh_rollout(self) -> Rollout:
+        if self._sampler_is_stale:
+            self._rollout.engine.refresh(self._policy)
+            self._sampler_is_stale = False
+        return self._rollout

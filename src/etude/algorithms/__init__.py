@@ -1,0 +1,1 @@
+"""Each algorithm wires objectives to a learner."""

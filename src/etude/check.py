@@ -1,0 +1,74 @@
+"""Finds mistakes before they cost a night: `etude check`, and the cheap part of it that every run starts with."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from etude.config.tuner import LoraConfig
+from etude.model.decoder import why_unfit
+from etude.model.memory import GB, Estimate, count_parameters, estimate
+from etude.preflight import Plan
+from etude.rewards.grader import Grader
+
+log = logging.getLogger("etude")
+
+
+def rows(plan: Plan) -> Iterator[dict[str, Any]]:
+    for task in plan.data.train_tasks():
+        yield {"prompt": plan.renderer.render(task).text, "answer": task.answer, "images": []}
+
+
+def report(plan: Plan, grader: Grader) -> Iterator[str]:
+    config, task = plan.config, plan.first_task()
+    prompt = plan.renderer.render(task)
+    yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
+    yield plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
+    yield f"\nIts answer: {task.answer}"
+    yield from grader.probe(task)
+
+    reason = why_unfit(plan.architecture) if config.model.fast_path else "model.fast_path is false"
+    path = f"the plain path, since {reason}" if reason else "the fast path"
+    yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
+    batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
+    yield f"Run: {config.run.steps} steps of {batch}, {config.tuner.kind} at a rate of {config.optim.lr:g}"
+    yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
+    need, free = _memory(plan), plan.backend.memory()[0]
+    parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
+    passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
+    yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free"
+    if shortage := _shortage(need, free):
+        yield f"warning: {shortage}"
+
+
+def warn_before_training(plan: Plan, grader: Grader) -> None:
+    for line in grader.probe(plan.first_task()):
+        if line.startswith("warning:"):
+            log.warning(line.removeprefix("warning:").strip())
+    if shortage := _shortage(_memory(plan), plan.backend.memory()[0]):
+        log.warning(shortage)
+
+
+def _memory(plan: Plan) -> Estimate:
+    config = plan.config
+    assert config.optim.micro_batch_tokens is not None
+    prompts, reply = config.data.rollout_batch_size, config.rollout.max_new_tokens
+    step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
+    validation_tokens = min(len(plan.validation), config.rollout.engine.max_batch) * (plan.longest_prompt + reply)
+    return estimate(
+        count_parameters(plan.architecture, config.tuner.rank if isinstance(config.tuner, LoraConfig) else None),
+        plan.backend,
+        plan.per_token,
+        cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),
+        update_tokens=max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
+        has_reference=config.algorithm.kl_coef > 0,
+    )
+
+
+def _shortage(need: Estimate, free: int) -> str | None:
+    if need.peak <= free:
+        return None
+    return (
+        f"This run needs about {need.peak / GB:.1f} GB, and {free / GB:.1f} GB is free. Try "
+        "optim.activation_checkpointing=true, a lower optim.micro_batch_tokens or rollout.engine.cache_gb, "
+        "or a smaller model."
+    )

@@ -1,0 +1,24 @@
+"""Prints what `etude check` finds."""
+
+import json
+
+from etude.config.tree import Config
+from etude.rewards.grader import Grader
+from etude.runs.display import notes_on_stderr, plain
+from etude.tasks.loading import check_files_exist
+
+
+def print_check(config: Config, *, rows_only: bool) -> None:
+    check_files_exist(config.data)
+    from etude.check import report, rows  # these import torch, which a missing file should not wait for
+    from etude.preflight import make_plan
+
+    with notes_on_stderr():
+        plan = make_plan(config)
+        if rows_only:
+            for row in rows(plan):
+                print(json.dumps(row))
+            return
+        with Grader(config.reward, config.run.seed, total_steps=plan.config.run.steps) as grader:
+            for line in report(plan, grader):
+                print(plain(line), flush=True)

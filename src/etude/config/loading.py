@@ -1,0 +1,128 @@
+"""A YAML file, a recipe, a run folder or a dictionary, with `key=value` overrides, becomes a Config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+
+from etude.config.paths import anchor_paths
+from etude.config.schema import explain, locate
+from etude.config.section import Section
+from etude.config.tree import Config
+from etude.config.yaml_text import parse_value, parse_yaml
+from etude.errors import UserError, did_you_mean
+from etude.text import read_text
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_LISTS = {("reward",), ("data", "train_files"), ("data", "val_files")}
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+
+
+def load_config(source: ConfigSource | None = None, overrides: Sequence[str] = ()) -> Config:
+    folders = [Path.cwd()]
+    if isinstance(source, str | os.PathLike):
+        file, tree = _read(Path(source).expanduser())
+        folders.append(file.parent.absolute())
+    else:
+        tree = as_tree(source or {})
+    changes = [_parse_override(text) for text in overrides]
+    # A change of kind drops settings of the old kind, which must not take the user's new ones with them.
+    for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
+        _override(tree, keys, value)
+    anchor_paths(tree, folders)
+    return validate(tree)
+
+
+def validate(tree: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate({key: value for key, value in tree.items() if value is not None})
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+
+
+def replace(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A checked copy with some dotted keys changed."""
+    tree = as_tree(config)
+    for key, value in changes.items():
+        _put(tree, key.split("."), value)
+    return validate(tree)
+
+
+def as_tree(value: Any) -> Any:
+    """A copy in plain dictionaries and lists. Callables stay as they are."""
+    if isinstance(value, Section | Mapping):
+        return {key: as_tree(inner) for key, inner in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [as_tree(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _read(path: Path) -> tuple[Path, dict[str, Any]]:
+    is_run = (path / "config.yaml").is_file()
+    if is_run:
+        file = path / "config.yaml"
+    elif path.is_file():
+        file = path
+    elif str(path) in recipes():
+        file = recipes()[str(path)]
+    elif path.is_dir():
+        raise UserError(f"{path} is not a run folder: it has no config.yaml. For a model, write model.path={path}.")
+    elif path.suffix or len(path.parts) > 1:
+        raise UserError(f"There is no config file or run folder at {path}.")
+    else:
+        raise UserError(f"{path} is not a file, a run folder or a recipe. {did_you_mean(str(path), recipes())}")
+    tree = parse_yaml(read_text(file), str(file)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{file} must hold sections such as `model:` and `data:`, not a list or plain text.")
+    tree = as_tree(tree)  # aliases share objects, and an override must change only one place
+    if is_run:
+        _put(tree, ["run", "dir"], str(path))  # the folder may have moved
+    return file, tree
+
+
+def _parse_override(text: str) -> tuple[list[str], Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UserError(f"Cannot read {text!r}. A setting is written key=value with no spaces, as in run.steps=20.")
+    return key.split("."), parse_value(value, key)
+
+
+def _override(tree: dict[str, Any], keys: list[str], value: Any) -> None:
+    section = _put(tree, keys, value)
+    if keys == ["run", "steps"]:
+        section.pop("epochs", None)
+    if keys[-1] == "kind" and len(variants := locate([*keys[:-1], str(value)])[1]) == 1:
+        every_kind = {name for variant in locate(keys[:-1])[1] for name in variant.model_fields}
+        for name in every_kind - set(variants[0].model_fields):
+            section.pop(name, None)
+
+
+def _put(tree: dict[str, Any], keys: list[str], value: Any) -> Any:
+    """Sets a value, opening short forms such as `reward: math` on the way. Returns what holds the value."""
+    holder: Any = tree
+    for depth, key in enumerate(keys):
+        place: Any = key
+        if isinstance(holder, list):
+            if not key.isdecimal() or int(key) >= len(holder):
+                parent = ".".join(keys[:depth])
+                raise UserError(f"{parent} is a list of {len(holder)}. Pick an entry from 0 on, as in {parent}.0.")
+            place = int(key)
+        if depth == len(keys) - 1:
+            holder[place] = value
+            break
+        inner = holder[place] if isinstance(holder, list) else holder.get(key, "math" if key == "reward" else None)
+        if tuple(keys[: depth + 1]) in _LISTS and inner is not None:
+            entries = inner if isinstance(inner, list) else [inner]
+            inner = entries[0] if len(entries) == 1 and not keys[depth + 1].isdecimal() else entries
+        if not isinstance(inner, dict | list):
+            in_list = any(tuple(keys[: len(known)]) == known for known in _LISTS)
+            inner = {} if inner is None else {"path" if in_list else "kind": inner}
+        holder[place] = inner
+        holder = inner
+    return holder

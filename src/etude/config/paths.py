@@ -1,0 +1,48 @@
+"""Makes the paths in a config absolute, so that a saved run resumes from any folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_PATH_KEYS = [
+    ("model", "path"),
+    ("data", "train_files"),
+    ("data", "val_files"),
+    ("data", "format_prompt"),
+    ("data", "chat_template"),
+]
+
+
+def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
+    """Looks for each relative path in `folders`, in order. What is found nowhere may be a hub id, and is left."""
+    for section, key in _PATH_KEYS:
+        if isinstance(tree.get(section), dict) and key in tree[section]:
+            tree[section][key] = _anchor(tree[section][key], folders, r"(.*)(@[^@/\\]+)", whole=True)
+    if "reward" in tree:
+        tree["reward"] = _anchor(tree["reward"], folders, r"(.*\.py)(:[\w.]+|)", whole=False)
+    if isinstance(tree.get("run"), dict) and isinstance(folder := tree["run"].get("dir"), str) and folder:
+        tree["run"]["dir"] = _absolute(Path(folder).expanduser())
+
+
+def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool) -> Any:
+    """`pattern` splits a path from its suffix. With `whole`, text that has no suffix is a path too."""
+    if isinstance(value, list):
+        return [_anchor(item, folders, pattern, whole=whole) for item in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": _anchor(value["path"], folders, pattern, whole=whole)}
+    if not isinstance(value, str) or not value:
+        return value
+    readings = [(value, "")] if whole else []
+    if match := re.fullmatch(pattern, value):
+        readings.append((match[1], match[2]))
+    for folder in folders:
+        for name, suffix in readings:
+            path = folder / os.path.expanduser(name)  # noqa: PTH111 - this one leaves an unknown ~user as it is
+            if os.path.exists(path):  # noqa: PTH110 - this one takes a name too long for the system as absent
+                return _absolute(path) + suffix
+    return value
+
+
+def _absolute(path: Path) -> str:
+    return os.path.abspath(path)  # noqa: PTH100 - resolving links would lose a file's name and extension

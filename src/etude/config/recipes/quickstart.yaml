@@ -1,0 +1,13 @@
+# Teach a 135M model short word problems, in about three minutes on a laptop's CPU.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  generator: {kind: word_problems, val_size: 128}
+  rollout_batch_size: 8
+rollout:
+  group_size: 8
+  max_new_tokens: 32
+reward: math
+run:
+  steps: 20
+  eval_every: 20

@@ -1,0 +1,90 @@
+"""Looks keys up in the config tree, and explains in its terms what pydantic refused."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from etude.config.section import Section
+from etude.config.tree import Config
+from etude.errors import did_you_mean
+
+
+def sections_in(annotation: Any) -> list[type[Section]]:
+    """The sections that a field of this type can hold."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for inner in get_args(annotation) for section in sections_in(inner)]
+
+
+def kinds_of(section: type[Section]) -> tuple[str, ...]:
+    kind = section.model_fields.get("kind")
+    return get_args(kind.annotation) if kind else ()
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in sections_in(field.annotation):
+            yield from all_keys(inner, f"{prefix}{name}.")
+
+
+def locate(place: Sequence[str | int]) -> tuple[list[str], list[type[Section]]]:
+    """The keys in one of pydantic's locations, without its labels for variants, and the sections that they reach."""
+    keys: list[str] = []
+    sections: list[type[Section]] = [Config]
+    for part in place:
+        if isinstance(part, int):
+            keys.append(str(part))
+        elif variants := [section for section in sections if part in kinds_of(section)]:
+            sections = variants
+        elif fields := [section.model_fields[part] for section in sections if part in section.model_fields]:
+            keys.append(part)
+            sections = [inner for field in fields for inner in sections_in(field.annotation)]
+    return keys, sections
+
+
+def explain(error: ValidationError) -> str:
+    """A line for each key at fault."""
+    by_key: dict[str, str] = {}
+    for detail in error.errors():
+        key, message = _explain_one(detail)
+        by_key.setdefault(key, message)  # a field that takes several forms fails once for each
+    return "\n".join(by_key.values())
+
+
+def _explain_one(detail: ErrorDetails) -> tuple[str, str]:
+    problem, given = detail["type"], detail["input"]
+    if problem == "extra_forbidden":
+        return _unknown_key(detail["loc"])
+    keys, sections = locate(detail["loc"])
+    key = ".".join(keys)
+    if problem == "missing":
+        key = "model.path" if key == "model" else key
+        return key, f"{key} is required. Set it in the config, or add {key}=... to the command."
+    if problem == "union_tag_invalid":
+        kinds = [kind for section in sections for kind in kinds_of(section)]
+        return key, f"{key}.kind: there is no kind {given['kind']!r}. {did_you_mean(str(given['kind']), kinds)}"
+    if problem == "value_error":
+        return key, f"{key or 'Config'}: {str(detail['ctx']['error']).rstrip('.')}."
+    if problem in ("model_type", "model_attributes_type") and sections:
+        example = next(iter(sections[0].model_fields))
+        return key, f"{key} is a section, not the value {given!r}. Set one of its keys, such as {key}.{example}."
+    return key, f"{key}: {detail['msg'].replace('Input should', 'must')}, not {given!r:.80}."
+
+
+def _unknown_key(place: Sequence[str | int]) -> tuple[str, str]:
+    parents, sections = locate(place[:-1])
+    name = str(place[-1])
+    key = ".".join([*parents, name])
+    elsewhere = sorted({known for known in all_keys() if known.rpartition(".")[2] == name})
+    if key in elsewhere:
+        return key, f"{key} is not a setting of {'.'.join(parents)}.kind {place[-2]}. Remove it, or change the kind."
+    siblings = [".".join([*parents, field]) for section in sections for field in section.model_fields]
+    if elsewhere:
+        return key, f"Unknown key {key}. Did you mean {' or '.join(elsewhere)}?"
+    hint = did_you_mean(name, [sibling.rpartition(".")[2] for sibling in siblings])
+    if hint.startswith("Did you mean") and parents:
+        hint = hint.replace("mean ", f"mean {'.'.join(parents)}.", 1)
+    return key, f"Unknown key {key}. {hint}"

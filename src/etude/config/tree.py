@@ -1,0 +1,100 @@
+"""The root of the config, and its smaller sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.config.algorithm import AlgorithmConfig, GrpoConfig
+from etude.config.data import DataConfig
+from etude.config.optim import Mode, OptimConfig
+from etude.config.reward import Rewards
+from etude.config.section import Section, default_kind, one_or_many
+from etude.config.tuner import LoraConfig, TunerConfig
+
+
+class ModelConfig(Section):
+    path: str = Field(min_length=1)
+    """A hub id or a folder."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of frozen weights and activations. auto: bfloat16 where the hardware is fast at it. What trains is float32."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """auto: the first of the others that is present."""
+    fast_path: bool = True
+    """false runs the model's own code on padded batches, as is done for a model that the fast path does not fit."""
+
+
+class EngineConfig(Section):
+    kind: Literal["native"] = "native"
+    cache_gb: float | None = Field(None, gt=0)
+    """The most memory for keys and values while sampling. null: chosen for the device."""
+    max_batch: int = Field(256, ge=1)
+    """The most replies that are decoded together."""
+
+
+class RolloutConfig(Section):
+    group_size: int = Field(8, ge=2)
+    """Replies to each prompt. They are compared with each other, so there must be two or more."""
+    max_new_tokens: int = Field(256, ge=1)
+    """A reply is cut off at this length."""
+    temperature: float = Field(1.0, gt=0)
+    """For training. Validation is greedy."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from only this many likeliest tokens."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from only the likeliest tokens that together hold this probability."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], one_or_many] = ()
+    """Strings that end a reply, and stay in it."""
+    max_logprob_gap: float = Field(0.5, gt=0)
+    """The run stops if `sampler/logprob_gap` passes this. About 0.03 is normal in bfloat16."""
+    engine: Annotated[EngineConfig, default_kind("native")] = EngineConfig()
+
+
+class RunConfig(Section):
+    dir: str | None = Field(None, min_length=1)
+    """The run folder. One that holds a run is resumed. null: a new folder under `runs/`."""
+    steps: int = Field(100, ge=1)
+    """Batches to learn from."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the training rows. When set, it decides `steps`."""
+    seed: int = 0
+    """Every random draw derives from it."""
+    eval_every: int = Field(10, ge=1)
+    """Steps between evaluations. The start and the last step are evaluated too."""
+    save_every: int = Field(10, ge=1)
+    """Steps between checkpoints. The last step and each new best are saved too."""
+    keep_last: int = Field(2, ge=1)
+    """Checkpoints to keep, beside the best."""
+    best_metric: str = "val/reward"
+    """Picks the best checkpoint, and drives early stopping."""
+    best_mode: Mode = "max"
+    """Whether higher or lower is better."""
+    early_stop_patience: int | None = Field(None, ge=1)
+    """End after this many evaluations in a row without a new best. null: never."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], one_or_many] = ()
+    """Where metrics go beside metrics.jsonl."""
+    processes: Literal[1] = 1
+    """One, for now."""
+
+
+class Config(Section):
+    """Everything that defines a run."""
+
+    model: ModelConfig
+    tuner: TunerConfig = LoraConfig()
+    algorithm: AlgorithmConfig = GrpoConfig()
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    reward: Rewards = Field("math", validate_default=True)  # type: ignore[assignment]
+    """A built-in name, `file.py:function`, `{path, weight, kwargs}`, or a list of them."""
+    optim: OptimConfig = OptimConfig()
+    run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if not self.data.train_files and self.data.generator is None:
+            raise ValueError("there are no tasks. Set data.train_files, or data.generator")
+        if self.run.epochs and not self.data.train_files:
+            raise ValueError("run.epochs counts passes over data.train_files, and there are none. Use run.steps")
+        if self.algorithm.minibatches > self.data.rollout_batch_size:
+            raise ValueError("algorithm.minibatches is above data.rollout_batch_size, so some would hold no group")
+        return self

@@ -1,0 +1,1 @@
+"""Samplers: token ids in; token ids, log-probs and a stop reason out."""

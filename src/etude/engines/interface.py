@@ -1,0 +1,74 @@
+"""What every engine takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from etude.model.policy import Policy
+from etude.types import StopReason
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    seeds: tuple[int, ...]
+    """One for each sample wanted. A sample's draws depend on its seed alone, not on what it is batched with."""
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Completion:
+    handle: int
+    sample: int
+    tokens: tuple[int, ...]
+    """With the token that stopped it, if one did."""
+    logprobs: tuple[float, ...]
+    """At the sampling temperature (1 if greedy), before any top-k or top-p cut."""
+    entropy: float
+    """Of those same distributions, summed."""
+    stop: StopReason
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The little that an engine knows of the tokenizer."""
+
+    stop_tokens: frozenset[int]
+    decode: Callable[[list[int]], str]
+
+
+class Engine(Protocol):
+    def refresh(self, policy: Policy) -> None:
+        """Samples from the policy's present weights from now on. Called only when nothing is in flight."""
+
+    def release_weights(self) -> None:
+        """Frees any copy of the weights, for the update to use its memory. `refresh` must come next."""
+
+    def submit(self, request: Request) -> int:
+        """Returns the handle that the request's completions will carry."""
+
+    def step(self) -> list[Completion]:
+        """Does some work, and returns what finished."""
+
+
+def complete(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
+    """Every request's samples, in order."""
+    handles = [engine.submit(request) for request in requests]
+    finished: dict[tuple[int, int], Completion] = {}
+    wanted = sum(len(request.seeds) for request in requests)
+    while len(finished) < wanted:
+        finished.update({(done.handle, done.sample): done for done in engine.step()})
+    return [
+        [finished[handle, sample] for sample in range(len(request.seeds))]
+        for handle, request in zip(handles, requests, strict=True)
+    ]

@@ -1,0 +1,83 @@
+"""Keys and values: a prompt's once, and each reply's own. Attention reads the two parts apart and joins them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from etude.engines.native.scheduler import Capacity, Moves
+from etude.model.attention import TreeAttention, attention_part, join
+from etude.model.decoder import Attend, Block
+from etude.model.packing import Tree
+
+_UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets weight 0 and not NaN
+
+
+class Cache:
+    def __init__(self, capacity: Capacity, layers: int, heads: int, width: int, like: Tensor) -> None:
+        self.capacity = capacity
+        # Zeros, not empty memory: a masked NaN is still NaN.
+        self._prompts = like.new_zeros(layers, 2, capacity.slots, heads, capacity.prompt_length, width)
+        self._replies = like.new_zeros(layers, 2, capacity.rows, heads, capacity.reply_length, width)
+
+    def move(self, moves: Moves, longest_reply: int) -> None:
+        for source, gap in moves.rows:
+            self._replies[:, :, gap, :, :longest_reply] = self._replies[:, :, source, :, :longest_reply]
+        for source, gap in moves.slots:
+            self._prompts[:, :, gap] = self._prompts[:, :, source]
+
+    def prefilling(self, slots: Sequence[int], lengths: Sequence[int]) -> Attend:
+        """Attention for whole prompts laid end to end, which stores each in its slot."""
+        runs = list(pairwise(accumulate(lengths, initial=0)))
+        attention = TreeAttention([Tree(range(start, stop)) for start, stop in runs])
+
+        def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            for store, states in zip(self._prompts[block.index], (key, value), strict=True):
+                for slot, (start, stop) in zip(slots, runs, strict=True):
+                    store[slot, :, : stop - start] = states[start:stop].transpose(0, 1)
+            return attention(query, key, value, block.scale, block.window)
+
+        return attend
+
+    def decoding(self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int]) -> Attend:
+        """Attention for one new token in each row, which stores it `offsets[row]` tokens into the reply."""
+        device, row_count, slot_count = self._replies.device, len(slots), max(slots) + 1
+        prompts = self._prompts[:, :, :slot_count, :, : max(prompt_lengths)]
+        replies = self._replies[:, :, :row_count, :, : max(offsets) + 1]
+        # A prompt's rows take seats side by side, and query its keys together.
+        taken: Counter[int] = Counter()
+        seats = []
+        for slot in slots:
+            seats.append(taken[slot])
+            taken[slot] += 1
+        row, slot_of, seat_of, prompt_length, offset = torch.tensor(
+            [range(row_count), slots, seats, prompt_lengths, offsets], device=device
+        )
+        seated = row.new_zeros(slot_count, max(taken.values())).index_put_((slot_of, seat_of), row)
+
+        @cache
+        def biases(window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
+            reach = window or self.capacity.prompt_length + self.capacity.reply_length
+            places = torch.arange(prompts.shape[4], device=device)
+            in_prompt = (places < prompt_length[:, None]) & (places > (prompt_length + offset - reach)[:, None])
+            places = torch.arange(replies.shape[4], device=device)
+            in_reply = (places <= offset[:, None]) & (places > (offset - reach)[:, None])
+            prompt_bias, reply_bias = (seen.logical_not().to(replies.dtype) * _UNSEEN for seen in (in_prompt, in_reply))
+            return prompt_bias[seated].repeat_interleave(heads_per_key, dim=1)[:, None], reply_bias[:, None, None]
+
+        def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            own_keys, own_values = replies[block.index]
+            own_keys[row, :, offset], own_values[row, :, offset] = key, value
+            # Heads that share a key head count as more queries, so that no key is ever repeated.
+            query = query.unflatten(1, (key.shape[1], -1))
+            prompt_bias, reply_bias = biases(block.window, query.shape[2])
+            own = attention_part(query, own_keys, own_values, reply_bias, block.scale)
+            together = query[seated].transpose(1, 2).flatten(2, 3)
+            shared = attention_part(together, *prompts[block.index].unbind(), prompt_bias, block.scale)
+            by_row = (part.unflatten(2, (-1, query.shape[2]))[slot_of, :, seat_of] for part in shared)
+            return join(*own, *by_row).flatten(1, 2)
+
+        return attend

@@ -1,0 +1,105 @@
+"""Joins the scheduler, the cache, the decoder and the sampler."""
+
+from functools import partial
+from itertools import accumulate, count
+
+import torch
+from torch import Tensor
+
+from etude.engines.draft import Draft
+from etude.engines.interface import Completion, Request, Vocabulary
+from etude.engines.native.cache import Cache
+from etude.engines.native.scheduler import Scheduler, plan_capacity
+from etude.engines.native.weights import fuse
+from etude.engines.sampler import extend
+from etude.model.backend import product_dtype
+from etude.model.decoder import Decoder, soft_cap
+from etude.model.policy import Policy
+
+_PREFILL_TOKENS = 1024
+
+
+class NativeEngine:
+    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
+        self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
+        self._scheduler = Scheduler()
+        self._handles = count()
+        self._cache: Cache | None = None
+        self._prompt_states: dict[int, Tensor] = {}
+        """By handle: the hidden state that predicts each sample's first token."""
+
+    @torch.inference_mode()
+    def refresh(self, policy: Policy) -> None:
+        self.release_weights()
+        dtype = product_dtype(policy.backend.device, policy.backend.dtype)
+        self._like = torch.empty(0, dtype=dtype, device=policy.backend.device)
+        self._head = fuse([policy.network.get_output_embeddings()], dtype)
+        self._decoder = Decoder(policy.network, dtype, partial(fuse, dtype=dtype))
+
+    def release_weights(self) -> None:
+        if self._scheduler.rows or self._scheduler.waiting:
+            raise RuntimeError("The weights cannot change while replies are in flight.")
+        if hasattr(self, "_decoder"):
+            del self._decoder, self._head
+
+    def submit(self, request: Request) -> int:
+        handle = next(self._handles)
+        self._scheduler.waiting += [Draft(handle, n, request, self._vocabulary) for n in range(len(request.seeds))]
+        return handle
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        """Adds a token to every running reply, and to those that there is now room for."""
+        scheduler = self._scheduler
+        if not scheduler.rows and not scheduler.waiting:
+            return []
+        cache = self._cache = self._cache or self._allocate()
+        running = len(scheduler.rows)
+        states = [self._decode(cache)] if running else []
+        self._prefill(cache, scheduler.admit(cache.capacity))
+        states += [self._prompt_states[draft.handle] for draft in scheduler.rows[running:]]
+        if states:
+            extend(scheduler.rows, soft_cap(self._head(torch.cat(states))[0], self._decoder.softcap))
+
+        finished, moves = scheduler.retire()
+        cache.move(moves, max((len(draft.tokens) for draft in scheduler.rows), default=0))
+        self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
+        if not scheduler.slots:
+            self._cache = None  # the update can use the memory
+        return [draft.completion() for draft in finished]
+
+    def _allocate(self) -> Cache:
+        capacity = plan_capacity(self._scheduler.waiting_requests(), self._cache_tokens, self._max_batch)
+        blocks = self._decoder.blocks
+        return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
+
+    def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
+        """Short prompts go through together, end to end."""
+        batches: list[dict[int, tuple[int, ...]]] = []
+        for slot, request in waiting.items():
+            if not batches or sum(map(len, batches[-1].values())) + len(request.prompt) > _PREFILL_TOKENS:
+                batches.append({})
+            batches[-1][slot] = request.prompt
+        for batch in batches:
+            lengths = [len(prompt) for prompt in batch.values()]
+            states = self._decoder(
+                self._ids([token for prompt in batch.values() for token in prompt]),
+                self._ids([position for length in lengths for position in range(length)]),
+                cache.prefilling(list(batch), lengths),
+                rows=self._ids([end - 1 for end in accumulate(lengths)]),
+            )
+            for slot, state in zip(batch, states.split(1), strict=True):
+                self._prompt_states[self._scheduler.slots[slot]] = state
+
+    def _decode(self, cache: Cache) -> Tensor:
+        drafts = self._scheduler.rows
+        prompt_lengths = [len(draft.request.prompt) for draft in drafts]
+        offsets = [len(draft.tokens) - 1 for draft in drafts]
+        return self._decoder(
+            self._ids([draft.tokens[-1] for draft in drafts]),
+            self._ids(prompt_lengths) + self._ids(offsets),
+            cache.decoding(self._scheduler.slot_of_each_row(), prompt_lengths, offsets),
+        )
+
+    def _ids(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._like.device)

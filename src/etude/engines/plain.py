@@ -1,0 +1,74 @@
+"""Sampling by the model's own code and cache, for any architecture, with the same draws as the native engine."""
+
+from itertools import count
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from etude.engines.draft import Draft
+from etude.engines.interface import Completion, Request, Vocabulary
+from etude.engines.sampler import extend
+from etude.model.policy import Policy
+
+
+class PlainEngine:
+    """Only prompts of equal length share a batch: padding on the left leaks through recurrent layers."""
+
+    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
+        self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
+        self._waiting: list[Draft] = []
+        self._handles = count()
+
+    def refresh(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def release_weights(self) -> None:
+        """It samples from the policy's own."""
+
+    def submit(self, request: Request) -> int:
+        handle = next(self._handles)
+        self._waiting += [Draft(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
+        return handle
+
+    def step(self) -> list[Completion]:
+        first = self._waiting[0].request
+        rows = min(self._max_batch, max(1, self._cache_tokens // (len(first.prompt) + first.sampling.max_new_tokens)))
+        alike = [
+            draft
+            for draft in self._waiting
+            if len(draft.request.prompt) == len(first.prompt) and draft.request.sampling == first.sampling
+        ]
+        self._generate(alike[:rows])
+        self._waiting = [draft for draft in self._waiting if not draft.stop]
+        return [draft.completion() for draft in alike[:rows]]
+
+    @torch.no_grad()
+    def _generate(self, drafts: list[Draft]) -> None:
+        network, device = self._policy.network, self._policy.backend.device
+
+        def force_our_choice(tokens: Tensor, logits: Tensor) -> Tensor:
+            live = [row for row, draft in enumerate(drafts) if not draft.stop]
+            extend([drafts[row] for row in live], logits[live])
+            chosen = torch.tensor([[draft.tokens[-1]] for draft in drafts], device=device)
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+        def all_done(tokens: Tensor, logits: Tensor, **_: object) -> Tensor:
+            return torch.full((len(drafts),), all(draft.stop for draft in drafts), device=device)
+
+        prompts = torch.tensor([draft.request.prompt for draft in drafts], device=device)
+        # `generate` fills every unset option from the model's own config: penalties, banned tokens and all.
+        inherited, network.generation_config = network.generation_config, GenerationConfig()
+        try:
+            with self._policy.own_precision():
+                network.generate(
+                    prompts,
+                    attention_mask=torch.ones_like(prompts),
+                    max_new_tokens=drafts[0].request.sampling.max_new_tokens,
+                    do_sample=False,
+                    use_cache=True,
+                    logits_processor=LogitsProcessorList([force_our_choice]),
+                    stopping_criteria=StoppingCriteriaList([all_done]),
+                )
+        finally:
+            network.generation_config = inherited

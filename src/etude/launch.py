@@ -1,0 +1,146 @@
+"""Starts or resumes a run in this process, and leaves its folder in order however it ends."""
+
+import logging
+import shlex
+import signal
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etude.config.loading import ConfigSource, load_config, replace
+from etude.config.tree import Config
+from etude.errors import RunError, UserError
+from etude.rewards.grader import Grader
+from etude.runs import resuming
+from etude.runs.advice import Advice
+from etude.runs.checkpoints import Checkpoints
+from etude.runs.curves import draw_curves
+from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
+from etude.runs.folder import RunFolder
+from etude.runs.stopping import StopRequest
+from etude.runs.trackers import Trackers
+from etude.tasks.loading import check_files_exist
+from etude.types import Metrics
+
+if TYPE_CHECKING:
+    from etude.run import Run
+
+log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class Result:
+    dir: Path
+    """The run folder."""
+    step: int
+    """The last step taken."""
+    metrics: list[Metrics]
+    """The lines of metrics.jsonl."""
+
+
+def train(config: ConfigSource) -> Result:
+    """Trains, or resumes if `run.dir` holds a run.
+
+    `config` is a `Config`, a dictionary, or the path of a YAML file or a run folder, or the name of a recipe. A mistake
+    in it raises `UserError`, and a run that cannot go on `RunError`. Ctrl-C and SIGTERM first finish the step and save.
+    """
+    settings = load_config(config)
+    check_files_exist(settings.data)
+    folder = RunFolder(Path(settings.run.dir) if settings.run.dir else _unused_folder(settings))
+    stop_request = StopRequest(folder.stop_file)
+    with notes_on_stderr(), folder.claimed(), ExitStack() as open_parts:
+        run = _start(replace(settings, {"run.dir": str(folder.path)}), folder, open_parts)
+        with stop_request.listening():
+            _carry_out(run, stop_request)
+        _say_how_it_ended(run)
+    if stop_request.signal is not None:
+        signal.raise_signal(stop_request.signal)  # it was meant for the whole program, and has only been put off
+    return Result(folder.path, run.step, folder.metrics())
+
+
+def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
+    """Writes nothing until every check has passed."""
+    checkpoint = Checkpoints(folder.checkpoints, config.run).newest_sound()
+    if checkpoint:
+        config = resuming.continued(config, checkpoint.origin["config"])
+        if not config.run.epochs and config.run.steps < checkpoint.step:
+            config = replace(config, {"run.steps": checkpoint.step})
+
+    # torch takes seconds to import, and the mistakes above should not wait for it.
+    from etude.build import build_run
+    from etude.check import warn_before_training
+    from etude.preflight import make_plan
+
+    plan = make_plan(config)
+    config = plan.config
+    if checkpoint:
+        resuming.check_fingerprint("data", plan.data_fingerprint, checkpoint.origin)
+    grader = open_parts.enter_context(Grader(config.reward, config.run.seed, total_steps=config.run.steps))
+    warn_before_training(plan, grader)
+    run = build_run(plan, grader, folder)
+    if checkpoint:
+        resuming.check_fingerprint("weights", run.origin["weights"], checkpoint.origin)
+        log.info(f"Resuming from step {checkpoint.step}.")
+        resuming.announce_changes(config, checkpoint.origin["config"])
+        run.restore(checkpoint)
+    elif folder.status():
+        log.info("The run in this folder ended before its first checkpoint, so it starts again.")
+    return run
+
+
+def _carry_out(run: "Run", stop_request: StopRequest) -> None:
+    from etude.loop import train_until_done
+
+    folder, steps = run.folder, run.config.run.steps
+    first_step = run.step + 1 if run.step else 0
+    try:
+        with ExitStack() as listeners:
+            folder.write_status("running", run.step, steps)
+            folder.write_config(run.config)
+            run.checkpoints.set_aside_after(run.step)
+            folder.cut_logs_after(first_step - 1)
+            for listener in (Trackers(folder.path, run.config, first_step), ProgressDisplay(run.step, steps), Advice()):
+                run.listeners.append(listeners.enter_context(closing(listener)))
+            train_until_done(run, stop_request)
+    except KeyboardInterrupt:
+        folder.write_status("stopped", run.step, steps)
+        raise
+    except Exception as error:
+        explained = isinstance(error, UserError | RunError)
+        with suppress(OSError):  # a full disk may be the cause
+            folder.write_status("failed", run.step, steps, str(error) if explained else repr(error))
+        _draw(folder)
+        if isinstance(error, OSError):
+            raise RunError(f"The run stopped on a file error: {error}. Its checkpoints are intact.") from error
+        raise
+    _draw(folder)
+    folder.write_status("finished" if run.done else "stopped", run.step, steps)
+
+
+def _draw(folder: RunFolder) -> None:
+    try:
+        draw_curves(folder.metrics(), folder.path / "curves.png")
+    except Exception as error:  # a picture is not worth a run
+        log.warning(f"curves.png was not drawn: {error}")
+
+
+def _say_how_it_ended(run: "Run") -> None:
+    settings = run.config.run
+    print_summary(run.folder)
+    if run.early_stopping.due:
+        log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
+    elif not run.done:
+        from_python = any(callable(reward.path) for reward in run.config.reward)
+        command = f"etude train {shlex.quote(str(run.folder.path))}"
+        log.info(
+            f"Stopped after step {run.step}. To continue: {'the same call, with this run.dir' if from_python else command}"
+        )
+
+
+def _unused_folder(config: Config) -> Path:
+    name = f"{Path(config.model.path).name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path.cwd() / "runs" / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,1 @@
+"""The forward pass: loading, packing, shared-prefix attention and log-probs."""

@@ -1,0 +1,60 @@
+"""Chooses the device and the precision, and knows what each device is good at."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import psutil
+import torch
+
+from etude.errors import UserError
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)
+        system = psutil.virtual_memory()
+        return system.available, system.total
+
+
+def choose_backend(device: str = "auto", dtype: str = "auto") -> Backend:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto":
+        device = next(name for name, found in present.items() if found)
+    elif not present[device]:
+        raise UserError(f"model.device is {device}, but torch finds no such device. Use model.device=auto.")
+    if dtype == "auto":
+        dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
+    return Backend(torch.device(device), getattr(torch, dtype))
+
+
+@cache
+def has_fast_bfloat16(device_type: str) -> bool:
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device_type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
+def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """What matrices of `dtype` are multiplied in.
+
+    A CPU without bfloat16 instructions emulates them four or more times slower than it multiplies float32. The
+    emulation also sums in float32, so widening the operands first gives the same numbers.
+    """
+    return torch.float32 if device.type == "cpu" and not has_fast_bfloat16("cpu") else dtype
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)

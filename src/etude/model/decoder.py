@@ -1,0 +1,120 @@
+"""One forward pass for the Llama-like families, shared by the trainer and the sampler.
+
+It reads the layers of a transformers model, and leaves two things to its caller: how linear layers are run (as they
+are, or merged and packed) and what attention looks at (a pack, or a cache). Hidden states are [rows, width].
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from etude.model.linear import apply_linear
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3")
+
+Projection: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
+Projector: TypeAlias = Callable[[Sequence[nn.Module]], Projection]
+"""Turns linear layers that read the same input into one function that gives all their outputs."""
+Attend: TypeAlias = Callable[["Block", Tensor, Tensor, Tensor], Tensor]
+Rotation: TypeAlias = tuple[Tensor, Tensor]
+
+
+def why_unfit(config: Any) -> str | None:
+    """Why a model with this config cannot take the fast path, as far as the config tells."""
+    text = config.get_text_config()
+    if text.model_type not in FAMILIES:
+        return f"{text.model_type} is not one of the fast families"
+    if any(f"'{kind}'" in str(text.rope_parameters) for kind in ("dynamic", "longrope")):
+        return "its rotary frequencies change with the length"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    return None
+
+
+def run_each(layers: Sequence[nn.Module]) -> Projection:
+    return lambda inputs: [apply_linear(layer, inputs) for layer in layers]
+
+
+class Block:
+    def __init__(self, index: int, layer: Any, config: Any, project: Projector) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        gemma = config.model_type == "gemma3_text"
+        self.index = index
+        self.scale: float = attention.scaling
+        self.window: int | None = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        # What the rotary embedding takes beside the positions.
+        self.rotary_arguments = (config.layer_types[index],) if gemma else ()
+        self.rotates = bool(getattr(attention, "use_rope", True))
+        self.head_width: int = attention.head_dim
+        self.key_heads: int = config.num_key_value_heads
+        self._qkv = project([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._out = project([attention.o_proj])
+        self._gate_up = project([mlp.gate_proj, mlp.up_proj])
+        self._down = project([mlp.down_proj])
+        self._activation = mlp.act_fn
+        self._before_attention = _norm(layer.input_layernorm, gemma)
+        self._query_norm = _norm(getattr(attention, "q_norm", None), gemma)
+        self._key_norm = _norm(getattr(attention, "k_norm", None), gemma)
+        self._after_attention = _norm(layer.post_attention_layernorm if gemma else None, gemma)
+        self._before_mlp = _norm(layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm, gemma)
+        self._after_mlp = _norm(layer.post_feedforward_layernorm if gemma else None, gemma)
+
+    def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
+        query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention(hidden)))
+        query, key = self._query_norm(query), self._key_norm(key)
+        if self.rotates:
+            query, key = _rotate(query, rotation), _rotate(key, rotation)
+        attended = attend(self, query, key, value).flatten(1)
+        if rows is not None:
+            hidden, attended = hidden.index_select(0, rows), attended.index_select(0, rows)
+        hidden = hidden + self._after_attention(self._out(attended)[0])
+        gate, up = self._gate_up(self._before_mlp(hidden))
+        return hidden + self._after_mlp(self._down(self._activation(gate) * up)[0])
+
+
+class Decoder:
+    def __init__(self, network: Any, dtype: torch.dtype, project: Projector = run_each) -> None:
+        self._body = network.get_decoder()
+        self._dtype = dtype
+        config = network.config.get_text_config()
+        self.blocks = [Block(index, layer, config, project) for index, layer in enumerate(self._body.layers)]
+        self._final_norm = _norm(self._body.norm, config.model_type == "gemma3_text")
+        self.softcap: float | None = getattr(network.config, "final_logit_softcapping", None)
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None, *, recompute: bool = False
+    ) -> Tensor:
+        """What the head reads, for `rows` alone if given: the last block does no more for the others than attend."""
+        hidden: Tensor = self._body.embed_tokens(tokens).to(self._dtype)
+        kinds = {block.rotary_arguments for block in self.blocks}
+        rotations = {kind: self._rotation(hidden, positions, kind) for kind in kinds}
+        for block in self.blocks:
+            arguments = (hidden, rotations[block.rotary_arguments], attend, rows if block is self.blocks[-1] else None)
+            hidden = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
+        return self._final_norm(hidden)
+
+    def _rotation(self, hidden: Tensor, positions: Tensor, arguments: tuple[str, ...]) -> Rotation:
+        cos, sin = (table[0, :, None] for table in self._body.rotary_emb(hidden, positions[None], *arguments))
+        first, second = sin.chunk(2, dim=-1)
+        return cos, torch.cat([-first, second], dim=-1)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, signed_sin = rotation
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+
+
+def _norm(module: Any, gemma: bool) -> Callable[[Tensor], Tensor]:
+    if module is None:
+        return lambda hidden: hidden
+    gain = module.weight.float() + 1 if gemma else module.weight.float()
+    epsilon = module.eps if gemma else module.variance_epsilon
+    return lambda hidden: functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)

@@ -1,0 +1,79 @@
+"""Finds a model's files, and loads them with errors that a user can act on."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from etude.errors import UserError
+from etude.model.backend import Backend, is_out_of_memory
+
+
+def load_architecture(path: str) -> Any:
+    """The model's config. No weights are read."""
+    if Path(path).is_absolute() and not (Path(path) / "config.json").is_file():
+        cause = "has no config.json" if Path(path).is_dir() else "is not a folder"
+        raise UserError(f"model.path: {path} {cause}. Give a folder that transformers saved, or a hub id.")
+    with _explained(path, "config"):
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
+        raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal language model.")
+    return config
+
+
+def load_tokenizer(path: str) -> Any:
+    with _explained(path, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    # With its files missing, transformers builds a tokenizer of the right class that knows no text.
+    if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
+        raise UserError(f"model.path: {path} has no usable tokenizer. Save the tokenizer's files beside the weights.")
+    return tokenizer
+
+
+def load_network(path: str, backend: Backend) -> Any:
+    """Every weight is frozen, until a tuner says otherwise."""
+    with _explained(path, "weights"):
+        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"model.path: {path} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
+            "They would be random. Give a whole causal language model."
+        )
+    return network.to(backend.device).requires_grad_(False).eval()
+
+
+def stop_tokens(network: Any, tokenizer: Any) -> frozenset[int]:
+    """A chat model often ends a turn with another token than the one that ends a document."""
+    sources = (tokenizer, network.generation_config, network.config.get_text_config())
+    named = [getattr(source, "eos_token_id", None) for source in sources]
+    return frozenset(token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
+
+
+def weights_fingerprint(network: Any) -> str:
+    """From a sample of each tensor: quick for any size, and any further training changes it."""
+    digest = hashlib.sha256()
+    for _, parameter in sorted(network.named_parameters()):
+        flat = parameter.detach().flatten()
+        digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _explained(path: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client, the file formats and transformers each have their own kinds
+        if is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        remedy = (
+            "" if Path(path).is_dir() else "\nNo folder has that name. For a hub id, check its spelling and access."
+        )
+        raise UserError(f"model.path: cannot load the {part} of {path}: {cause}{remedy}") from error

@@ -1,0 +1,58 @@
+"""Log-probs of chosen tokens, a chunk of rows at a time: a tokens x vocabulary tensor is never held."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from etude.model.backend import product_dtype
+from etude.model.decoder import soft_cap
+from etude.model.linear import apply_linear
+
+LOGITS_PER_CHUNK = 2**24
+
+
+def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def head_logprobs(hidden: Tensor, head: Any, tokens: Tensor, temperature: float, softcap: float | None) -> Tensor:
+    rows = max(1, LOGITS_PER_CHUNK // head.out_features)
+    if type(head) is nn.Linear and head.bias is None and not head.weight.requires_grad and softcap is None:
+        logprobs: Tensor = _FrozenHead.apply(hidden, head.weight, tokens, temperature, rows)
+        return logprobs
+
+    def chunk_logprobs(states: Tensor, chosen: Tensor) -> Tensor:
+        return pick_logprobs(soft_cap(apply_linear(head, states), softcap), chosen, temperature)
+
+    chunks = zip(hidden.split(rows), tokens.split(rows), strict=True)
+    return torch.cat([checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+class _FrozenHead(torch.autograd.Function):
+    """A log-prob's gradient in its hidden state is (W[token] - p W) / temperature, whatever the loss.
+
+    That is as small as the state, so it is taken while the probabilities are at hand, and no logit is computed twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int) -> Tensor:
+        weight = weight.to(product_dtype(hidden.device, hidden.dtype))
+        logprobs, slopes = [], []
+        for states, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
+            logits = (states.to(weight.dtype) @ weight.T).float()
+            every = (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+            del logits
+            logprobs.append(every.gather(1, chosen))
+            if ctx.needs_input_grad[0]:
+                # p - 1 is formed before any rounding, since a confident token's gradient is all in that difference.
+                excess = every.exp_().scatter_(1, chosen, logprobs[-1].expm1())
+                slopes.append(excess.to(weight.dtype) @ weight)
+        if slopes:
+            ctx.save_for_backward(torch.cat(slopes).float() / -temperature)
+        return torch.cat(logprobs)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None

@@ -1,0 +1,84 @@
+"""Lays groups out as one run of tokens, in which each group's shared start stands once.
+
+Two trajectories, `a b c | x y z` and `a b c | u v`, with actions after the bar, become
+
+    row        0 1 2   3 4   5
+    token      a b c   x y   u        a last token predicts nothing, so it is no input
+    position   0 1 2   3 4   3
+               stem    branches
+
+Rows 2 3 4 predict x y z, and rows 2 5 predict u v.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from etude.types import Trajectory
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Rows of a pack. A branch sees the stem and itself. The branches follow the stem, with no gaps."""
+
+    stem: range
+    branches: tuple[range, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: Tensor
+    positions: Tensor
+    trees: tuple[Tree, ...]
+    predictors: Tensor
+    """For each action, in order, the row that predicts it."""
+    actions: Tensor
+    """The actions' token ids."""
+
+
+def split_stem(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The inputs that all the trajectories start with, and the rest of each."""
+    inputs = [trajectory.tokens[: trajectory.actions[-1]] for trajectory in group]
+    stem = tuple(commonprefix(inputs))
+    return stem, [tokens[len(stem) :] for tokens in inputs]
+
+
+def packed_length(group: Sequence[Trajectory]) -> int:
+    stem, rests = split_stem(group)
+    return len(stem) + sum(map(len, set(rests)))
+
+
+def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
+    tokens: list[int] = []
+    positions: list[int] = []
+    trees: list[Tree] = []
+    predictors: list[int] = []
+
+    def append(run: tuple[int, ...], first_position: int) -> range:
+        tokens.extend(run)
+        positions.extend(range(first_position, first_position + len(run)))
+        return range(len(tokens) - len(run), len(tokens))
+
+    for group in groups:
+        stem, rests = split_stem(group)
+        stem_rows = append(stem, 0)
+        branches = {rest: append(rest, len(stem)) for rest in dict.fromkeys(rests)}  # equal replies share rows
+        for trajectory, rest in zip(group, rests, strict=True):
+            rows = [*stem_rows, *branches[rest]]
+            predictors += [rows[action - 1] for action in trajectory.actions]
+        if stem:
+            trees.append(Tree(stem_rows, tuple(rows for rows in branches.values() if rows)))
+        else:
+            trees += [Tree(rows) for rows in branches.values()]
+
+    actions = [trajectory.tokens[action] for group in groups for trajectory in group for action in trajectory.actions]
+    return Pack(
+        tokens=torch.tensor(tokens, device=device),
+        positions=torch.tensor(positions, device=device),
+        trees=tuple(trees),
+        predictors=torch.tensor(predictors, device=device),
+        actions=torch.tensor(actions, device=device),
+    )

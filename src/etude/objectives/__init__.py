@@ -1,0 +1,1 @@
+"""Pure functions: advantages, losses, KL estimates and token weights."""

@@ -1,0 +1,71 @@
+"""Learning-rate schedules. Each sets a torch optimiser's rates, and keeps each parameter group's own base rate."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from etude.config.optim import DecayConfig, WarmupConfig
+
+log = logging.getLogger("etude")
+
+
+class Schedule:
+    """Warm-up, then a constant rate. The optimiser always holds the rate for its next step."""
+
+    def __init__(self, optimizer: Optimizer, warmup: WarmupConfig) -> None:
+        self._optimizer, self._warmup = optimizer, warmup
+        self.steps = 0
+        self._apply()
+
+    def step(self) -> None:
+        """Call after each training step."""
+        self.steps += 1
+        self._apply()
+
+    def observe(self, metrics: Mapping[str, float] | float) -> None:
+        """Call after each scheduled evaluation."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self._apply()
+
+    def _rate(self, base: float) -> float:
+        return base
+
+    def _apply(self) -> None:
+        start, length = self._warmup.warmup_lr_init, self._warmup.warmup_steps
+        for group in self._optimizer.param_groups:
+            base = group.setdefault("initial_lr", group["lr"])
+            group["lr"] = start + (base - start) * self.steps / length if self.steps < length else self._rate(base)
+
+
+class DecaySchedule(Schedule):
+    """After warm-up, falls to `lr_min` in a line or half a cosine."""
+
+    def __init__(self, optimizer: Optimizer, config: DecayConfig, horizon: int) -> None:
+        self._config, self._horizon = config, horizon
+        super().__init__(optimizer, config)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"horizon": self._horizon}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["horizon"] != self._horizon:
+            log.warning(
+                f"The {self._config.kind} schedule keeps the {state['horizon']} steps that it started with. "
+                f"After them the rate stays at optim.schedule.lr_min, which is {self._config.lr_min:g}."
+            )
+        self._horizon = state["horizon"]
+        super().load_state_dict(state)
+
+    def _rate(self, base: float) -> float:
+        warmup, floor = self._config.warmup_steps, min(self._config.lr_min, base)
+        done = min(1.0, (self.steps - warmup) / max(1, self._horizon - warmup))
+        left = 1 - done if self._config.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return floor + (base - floor) * left

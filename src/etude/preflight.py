@@ -1,0 +1,129 @@
+"""Everything that can be known of a run without loading its weights."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etude.config.loading import replace
+from etude.config.optim import PlateauConfig
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.model.backend import Backend, choose_backend
+from etude.model.decoder import why_unfit
+from etude.model.loading import load_architecture, load_tokenizer
+from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
+from etude.tasks.generated import Alternating, GeneratedSource, held_out_tasks
+from etude.tasks.loading import Data, load_data
+from etude.tasks.prompts import PromptRenderer
+from etude.types import Task, TaskSource
+
+log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    """With every choice for the machine made."""
+    backend: Backend
+    architecture: Any
+    per_token: Footprint
+    tokenizer: Any
+    renderer: PromptRenderer
+    data: Data
+    validation: Sequence[Task]
+    longest_prompt: int
+
+    @property
+    def cache_tokens(self) -> int:
+        assert self.config.rollout.engine.cache_gb is not None
+        return int(self.config.rollout.engine.cache_gb * GB) // self.per_token.cache
+
+    @property
+    def data_fingerprint(self) -> str:
+        """Covers the templates too, through one prompt as the model sees it."""
+        settings = self.config.data
+        shown = self.renderer.render(self.first_task()).tokens
+        weights = [file.weight for file in settings.train_files]
+        return hashlib.sha256(repr((self.data.fingerprint, shown, weights)).encode()).hexdigest()
+
+    def first_task(self) -> Task:
+        return next(self.data.train_tasks()) if self.data.train_count else self.task_source().take(1)[0]
+
+    def task_source(self) -> TaskSource:
+        if self.config.data.generator is None:
+            return self.data.source()
+        made = GeneratedSource(self.config.data.generator, self.config.run.seed, self.validation)
+        return Alternating(self.data.source(), made) if self.data.train_count else made
+
+
+def make_plan(config: Config) -> Plan:
+    backend = choose_backend(config.model.device, config.model.dtype)
+    architecture, tokenizer = load_architecture(config.model.path), load_tokenizer(config.model.path)
+    renderer = PromptRenderer(tokenizer, config.data)
+    data = load_data(config.data, renderer, config.run.seed)
+    for line in data.report:
+        log.info(line)
+    for line in data.warnings:
+        log.warning(line)
+
+    validation, longest_prompt = data.validation, data.longest_prompt
+    if generator := config.data.generator:
+        validation = validation or held_out_tasks(generator)
+        examples = GeneratedSource(generator, config.run.seed, ()).take(64)
+        longest_prompt = max(longest_prompt, *(len(renderer.render(task).tokens) for task in examples))
+        if data.train_count:
+            log.info(f"Half of the tasks come from the generator {generator.kind}. For none, set data.generator=null.")
+
+    fast = config.model.fast_path and why_unfit(architecture) is None
+    per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
+    config = _resolved(config, backend, per_token, data.train_count)
+    plan = Plan(config, backend, architecture, per_token, tokenizer, renderer, data, validation, longest_prompt)
+    _check_lengths(plan)
+    _check_watched_metrics(plan)
+    return plan
+
+
+def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int) -> Config:
+    run, optim = config.run, config.optim
+    return replace(
+        config,
+        {
+            "model.dtype": backend.dtype_name,
+            "optim.lr": optim.lr or config.tuner.default_lr,
+            "optim.micro_batch_tokens": optim.micro_batch_tokens or default_micro_batch_tokens(per_token, backend),
+            "rollout.engine.cache_gb": config.rollout.engine.cache_gb or default_cache_gb(backend),
+            "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
+            "run.epochs": None,
+        },
+    )
+
+
+def _check_lengths(plan: Plan) -> None:
+    reply = plan.config.rollout.max_new_tokens
+    longest = plan.longest_prompt + reply
+    need = f"The longest prompt ({plan.longest_prompt} tokens) and rollout.max_new_tokens ({reply}) come to {longest}"
+    if longest > plan.cache_tokens:
+        raise UserError(f"{need}, and rollout.engine.cache_gb holds {plan.cache_tokens}. Raise it.")
+    text = plan.architecture.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if limit and longest > limit:
+        message = f"{need}, past the model's {limit} positions. Lower that, or data.max_prompt_length."
+        if not getattr(text, "rope_parameters", None):  # a table of positions simply ends
+            raise UserError(message)
+        log.warning(message)
+
+
+def _check_watched_metrics(plan: Plan) -> None:
+    run, schedule = plan.config.run, plan.config.optim.schedule
+    watched = {"optim.schedule.metric": schedule.metric} if isinstance(schedule, PlateauConfig) else {}
+    if run.early_stop_patience:
+        watched["run.best_metric"] = run.best_metric
+    for key, metric in watched.items():
+        if metric.startswith("val/") and not plan.validation:
+            raise UserError(
+                f"{key} is {metric}, but there is no validation data. "
+                f"Set data.val_files or data.val_fraction, or {key}=reward/mean."
+            )

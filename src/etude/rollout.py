@@ -1,0 +1,48 @@
+"""Plays tasks: messages become tokens, an engine samples, and what it sampled becomes episodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from etude.engines.interface import Completion, Engine, Request, Sampling, complete
+from etude.tasks.prompts import Prompt, PromptRenderer
+from etude.types import Episode, Group, Task, Trajectory
+
+
+class Rollout:
+    def __init__(self, engine: Engine, renderer: PromptRenderer, tokenizer: Any) -> None:
+        self.engine = engine
+        self._renderer, self._tokenizer = renderer, tokenizer
+
+    def play(
+        self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: Sampling, policy_version: int
+    ) -> list[Group]:
+        """A group for each task, with an episode for each of its seeds."""
+        prompts = [self._renderer.render(task) for task in tasks]
+        requests = [Request(prompt.tokens, own, sampling) for prompt, own in zip(prompts, seeds, strict=True)]
+        return [
+            Group(task, tuple(self._episode(prompt, sample, sampling, policy_version) for sample in samples))
+            for task, prompt, samples in zip(tasks, prompts, complete(self.engine, requests), strict=True)
+        ]
+
+    def _episode(self, prompt: Prompt, sample: Completion, sampling: Sampling, policy_version: int) -> Episode:
+        tokens = prompt.tokens + sample.tokens
+        trajectory = Trajectory(tokens, tuple(range(len(prompt.tokens), len(tokens))), sample.logprobs)
+        written = self._text(prompt, sample.tokens[:-1] if sample.stop == "eos" else sample.tokens)
+        if ends := [written.index(stop) + len(stop) for stop in sampling.stop if stop in written]:
+            written = written[: min(ends)]  # the last token may run on past the stop string
+        reply = prompt.prefill + written
+        asked = prompt.messages[:-1] if prompt.messages[-1]["role"] == "assistant" else prompt.messages
+        messages = (*asked, {"role": "assistant", "content": reply})
+        return Episode((trajectory,), messages, reply, sample.stop, policy_version, sample.entropy)
+
+    def _text(self, prompt: Prompt, tokens: tuple[int, ...]) -> str:
+        def decode(ids: tuple[int, ...]) -> str:
+            text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return text
+
+        if not prompt.prefill:
+            return decode(tokens)
+        # Some tokenizers drop a text's leading space, which here stands between the prefill and the rest.
+        last = prompt.tokens[-1:]
+        whole, start = decode(last + tokens), decode(last)
+        return whole.removeprefix(start) if whole.startswith(start) else decode(tokens)

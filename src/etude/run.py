@@ -1,0 +1,94 @@
+"""The parts of a run in progress, and its checkpoint: one named mapping of everything that has state."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from etude.agent import Agent
+from etude.config.tree import Config
+from etude.errors import RunError
+from etude.learner import Learner
+from etude.model.policy import TrainableWeights
+from etude.model.state_files import read_state, write_state
+from etude.optim.schedules import Schedule
+from etude.rewards.grader import Grader
+from etude.runs.checkpoints import Checkpoint, Checkpoints
+from etude.runs.folder import RunFolder
+from etude.runs.stopping import EarlyStopping
+from etude.runs.trackers import Tracker
+from etude.types import Algorithm, Metrics, Stateful, Task, TaskSource
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: RunFolder
+    checkpoints: Checkpoints
+    origin: dict[str, Any]
+    tasks: TaskSource
+    validation: Sequence[Task]
+    grader: Grader
+    agent: Agent
+    algorithm: Algorithm
+    learner: Learner
+    schedule: Schedule
+    early_stopping: EarlyStopping
+    listeners: list[Tracker] = field(default_factory=list)
+    last_line: Metrics = field(default_factory=lambda: {"step": 0})
+
+    @property
+    def step(self) -> int:
+        """The last one that was reported."""
+        return int(self.last_line["step"])
+
+    @property
+    def done(self) -> bool:
+        return self.step >= self.config.run.steps or self.early_stopping.due
+
+    def report(self, line: Metrics) -> None:
+        self.folder.log_metrics(line)
+        self.last_line = line
+        self.folder.write_status("running", self.step, self.config.run.steps)
+        for listener in self.listeners:
+            listener.log(line)
+
+    def save(self) -> None:
+        def write(folder: Path) -> None:
+            for name, part in self._stateful().items():
+                write_state(folder, name, part.state_dict())
+
+        if self.step:  # the config alone gives step 0
+            self.checkpoints.save(self.step, self.last_line, self.origin, write)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(read_state(checkpoint.path, name))
+        self.last_line = checkpoint.metrics
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """If a step fails before it moves a weight, puts back the little that it did change and saves the one before."""
+        states = [(part, copy.deepcopy(part.state_dict())) for part in (self.tasks, self.grader, self.learner.tally)]
+        updates = self.learner.tally.updates
+        try:
+            yield
+        except RunError:
+            if self.learner.tally.updates == updates:
+                for part, state in states:
+                    part.load_state_dict(state)
+                self.save()
+            raise
+
+    def _stateful(self) -> dict[str, Stateful]:
+        return {
+            "weights": TrainableWeights(self.learner.policy),
+            "optimizer": self.learner,
+            "schedule": self.schedule,
+            "algorithm": self.algorithm,
+            "tasks": self.tasks,
+            "grader": self.grader,
+            "early_stopping": self.early_stopping,
+        }

@@ -1,0 +1,37 @@
+"""Plain-language warnings, read off the last few lines of metrics."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from etude.types import Metrics
+
+log = logging.getLogger("etude")
+
+_STEPS = 5
+_SIGNS: dict[str, Callable[[Metrics], bool]] = {
+    "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
+    "or the reward cannot tell replies apart": lambda line: line["groups/informative"] == 0,
+    "nearly every reply was cut off. If replies need more room, raise rollout.max_new_tokens": lambda line: (
+        line["reply/cut_off"] > 0.9
+    ),
+}
+
+
+class Advice:
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Metrics] = deque(maxlen=_STEPS)
+        self._unsaid = dict(_SIGNS)
+
+    def log(self, line: Metrics) -> None:
+        if line["step"]:
+            self._recent.append(line)
+        for text, shows in list(self._unsaid.items()):
+            if len(self._recent) == _STEPS and all(map(shows, self._recent)):
+                del self._unsaid[text]
+                log.warning(f"For {_STEPS} steps {text}.")
+
+    def close(self) -> None:
+        """It holds nothing open."""

@@ -1,0 +1,133 @@
+"""Checkpoint folders: written whole or not at all, checksummed, and pruned by what is on disk."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from etude.config.tree import RunConfig
+from etude.errors import RunError, UserError
+from etude.runs.files import by_step, step_name, sync
+from etude.runs.folder import FORMAT, check_format
+from etude.types import Metrics
+
+log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    metrics: Metrics
+    """Its step's line of metrics.jsonl."""
+    origin: dict[str, Any]
+    """The config, and fingerprints of the data and the starting weights, that it was trained from."""
+    files: dict[str, str]
+    """SHA-256 by name."""
+
+    def damage(self) -> str | None:
+        for name, digest in self.files.items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if _sha256(self.path / name) != digest:
+                return f"{name} does not match its checksum"
+        return None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, config: RunConfig) -> None:
+        self._folder, self._config = folder, config
+        self._sign = 1 if config.best_mode == "max" else -1
+
+    def newest_sound(self) -> Checkpoint | None:
+        """The newest that passes its checksums. None only if there is no checkpoint at all."""
+        faults = []
+        for path in reversed(by_step(self._folder).values()):
+            checkpoint = _read(path)
+            fault = checkpoint.damage() if checkpoint else "manifest.json is missing or damaged"
+            if checkpoint and fault is None:
+                for earlier in faults:
+                    log.warning(f"Checkpoint {earlier}. Falling back to {path.name}.")
+                return checkpoint
+            faults.append(f"{path.name} is damaged: {fault}")
+        if faults:
+            raise UserError(
+                f"No checkpoint in {self._folder} can be used. {'. '.join(faults)}. "
+                "Restore one from a copy, or remove that folder to start again from step 0."
+            )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that a resume from `step` passed over, and clears unfinished work."""
+        for later_step, path in by_step(self._folder).items():
+            if later_step > step:
+                names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
+                path.rename(next(name for name in names if not name.exists()))
+        for leftover in self._folder.glob(".step-*"):
+            shutil.rmtree(leftover)
+        self._prune()
+
+    def save(self, step: int, metrics: Metrics, origin: dict[str, Any], write: Callable[[Path], None]) -> None:
+        final, partial = self._folder / step_name(step), self._folder / f".{step_name(step)}.partial"
+        if final.exists():
+            return
+        try:
+            partial.mkdir(parents=True)
+            write(partial)
+            files = {file.name: _sha256(file) for file in sorted(partial.iterdir())}
+            manifest = {"format": FORMAT, "step": step, "metrics": metrics, "origin": origin, "files": files}
+            sealed = json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2)
+            (partial / "manifest.json").write_text(sealed, encoding="utf-8")
+            for path in (*partial.iterdir(), partial):
+                sync(path)
+            partial.rename(final)
+            sync(self._folder)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            kept = [f" {path.name} is intact." for path in by_step(self._folder).values()][-1:]
+            raise RunError(
+                f"Cannot save step {step} in {self._folder}: {error.strerror or error}.{''.join(kept)} "
+                "Make room there, and start the run again."
+            ) from error
+        self._prune()
+
+    def best(self) -> Checkpoint | None:
+        """The earliest of equals."""
+        name = self._config.best_metric
+        readable = filter(None, map(_read, by_step(self._folder).values()))
+        scored = [checkpoint for checkpoint in readable if name in checkpoint.metrics]
+        return max(scored, key=lambda checkpoint: self._sign * checkpoint.metrics[name], default=None)
+
+    def would_be_best(self, metrics: Metrics) -> bool:
+        name, best = self._config.best_metric, self.best()
+        return name in metrics and (best is None or self._sign * metrics[name] > self._sign * best.metrics[name])
+
+    def _prune(self) -> None:
+        best = self.best()
+        for path in list(by_step(self._folder).values())[: -self._config.keep_last]:
+            if best is None or path != best.path:
+                shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
+
+
+def _read(path: Path) -> Checkpoint | None:
+    with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        if manifest.pop("sha256") == _seal(manifest) and path.name == step_name(manifest["step"]):
+            check_format(manifest["format"], path)
+            return Checkpoint(path, manifest["step"], manifest["metrics"], manifest["origin"], manifest["files"])
+    return None
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,103 @@
+"""What a person sees of a run: a live bar in a terminal, a line per step elsewhere, and a summary."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from etude.runs.folder import RunFolder
+from etude.types import Metrics
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_notes = Console(stderr=True, soft_wrap=True)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Users' and models' text is neither markup nor terminal commands."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        _notes.print(plain(("Warning: " if warning else "") + record.getMessage(), "yellow" if warning else ""))
+
+
+@contextmanager
+def notes_on_stderr() -> Iterator[None]:
+    """Shows Etude's log, unless the program has given that logger a handler or a level of its own."""
+    logger, handler = logging.getLogger("etude"), _Notes()
+    if logger.handlers or logger.level:
+        yield
+        return
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+
+
+class ProgressDisplay:
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._seconds_a_step: float | None = None
+        columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=_notes, disable=not _notes.is_terminal, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=steps, completed=step)
+        self._bar.start()
+
+    def log(self, line: Metrics) -> None:
+        step = int(line["step"])
+        if step:
+            took, usual = line["time/step"], self._seconds_a_step
+            self._seconds_a_step = took if usual is None else 0.7 * usual + 0.3 * took
+            left = timedelta(seconds=round(self._seconds_a_step * (self._steps - step)))
+            reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
+            text = f"reward {reward}  length {line['reply/length']:.0f}  {took:.1f} s a step  {left} left"
+            self._bar.update(self._task, completed=step, description=text)
+            if self._bar.disable:
+                _notes.print(plain(f"step {step}/{self._steps}  {text}"))
+        if "val/reward" in line:
+            sources = [f"{name.removeprefix('val/source/')} {line[name]:.3f}" for name in line if "val/source/" in name]
+            by_source = f" ({', '.join(sources)})" if sources else ""
+            _notes.print(plain(f"step {step}: held-out reward {line['val/reward']:.3f}{by_source}", "bold"))
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def print_summary(folder: RunFolder) -> None:
+    console = Console(soft_wrap=True)
+    evaluations = [line for line in folder.metrics() if "val/reward" in line]
+    if len(evaluations) > 1:
+        first, last = evaluations[0], evaluations[-1]
+        before, after = (folder.episodes("validation", int(line["step"])) for line in (first, last))
+        measure = "accuracy" if {episode["reward"] for episode in before + after} <= {0, 1} else "reward"
+        headline = f"{first['val/reward']:.3f} before, {last['val/reward']:.3f} after step {last['step']}"
+        console.print(plain(f"\nHeld-out {measure} on {len(after)} tasks: {headline}", "bold"))
+        if pairs := list(zip(before, after, strict=False)):
+            old, new = max(pairs, key=lambda pair: (pair[1]["reward"] or 0) - (pair[0]["reward"] or 0))
+            question = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
+            console.print(plain(f"\nThe task that gained most: {_shortened(question)}"))
+            console.print(plain(f"  Before ({_verdict(old)}): {_shortened(old['reply'])}"))
+            console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
+    console.print(plain(f"\nRun folder: {folder.path}"))
+
+
+def _verdict(episode: dict[str, Any]) -> str:
+    reward = "no reward" if episode["reward"] is None else f"reward {episode['reward']:.3g}"
+    return f"{reward}, cut off" if episode["stop"] == "length" else reward
+
+
+def _shortened(text: str, limit: int = 400) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,0 +1,134 @@
+"""A run folder: its lock, config, status and logs."""
+
+import json
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import filelock
+
+from etude.config.tree import Config
+from etude.config.yaml_text import dump_yaml
+from etude.errors import UserError
+from etude.runs.files import append, by_step, json_lines, step_name, write_whole
+from etude.types import Group, Metrics
+
+FORMAT = 1
+
+State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
+EpisodeLog: TypeAlias = Literal["episodes", "validation"]
+
+_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "episodes", "validation", "checkpoints")
+
+
+def check_format(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise UserError(f"{path} has format {found}, and this Etude reads up to {FORMAT}. Upgrade Etude.")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stop_file = path / "STOP"
+        self.checkpoints = path / "checkpoints"
+        self._metrics = path / "metrics.jsonl"
+        self._versions = {name: version(name) for name in ("etude", "torch", "transformers")}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The system drops the lock when its process dies. A new folder that was never written to is removed."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            holder = f"process {pid}" if (pid := self.status().get("pid")) else "another process"
+            raise UserError(f"run.dir: {self.path} is in use by {holder}. Stop it, or choose another folder.") from None
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            self._check_is_ours()
+            self.stop_file.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+            if created and not (self.path / "status.json").exists():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in created:
+                        folder.rmdir()
+
+    def status(self) -> dict[str, Any]:
+        """Empty if it cannot be read: everything that a resume needs is in the checkpoints."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.path / "status.json").read_bytes()))
+        return {}
+
+    def write_status(self, state: State, step: int, steps: int, error: str | None = None) -> None:
+        versions = self._versions | {"python": platform.python_version()}
+        status = {"format": FORMAT, "state": state, "step": step, "steps": steps, "pid": os.getpid()}
+        write_whole(self.path / "status.json", json.dumps(status | {"versions": versions, "error": error}, indent=2))
+
+    def write_config(self, config: Config) -> None:
+        write_whole(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
+
+    def metrics(self) -> list[Metrics]:
+        """Passes over a line that a kill left half written."""
+        lines = []
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else []:
+            with suppress(ValueError):
+                lines.append(json.loads(text))
+        return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+    def log_metrics(self, line: Metrics) -> None:
+        append(self._metrics, json_lines([line]))
+
+    def episodes(self, log: EpisodeLog, step: int) -> list[dict[str, Any]]:
+        file = self.path / log / f"{step_name(step)}.jsonl"
+        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+    def log_episodes(
+        self, log: EpisodeLog, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
+    ) -> None:
+        records = (
+            {
+                "group": index,
+                "task_id": group.task.id,
+                "origin": group.task.origin,
+                "prompt": group.task.prompt,
+                "answer": group.task.answer,
+                "reply": episode.reply,
+                "reward": episode.reward,
+                "scores": dict(episode.scores),
+                "advantage": advantages[index][sample] if advantages else None,
+                "stop": episode.stop,
+            }
+            for index, group in enumerate(groups)
+            for sample, episode in enumerate(group.episodes)
+        )
+        write_whole(self.path / log / f"{step_name(step)}.jsonl", json_lines(records))
+
+    def cut_logs_after(self, step: int) -> None:
+        """So that no step stands twice once the run goes on from `step`."""
+        write_whole(self._metrics, json_lines(line for line in self.metrics() if line["step"] <= step))
+        for log in ("episodes", "validation"):
+            for logged_step, file in by_step(self.path / log, ".jsonl").items():
+                if logged_step > step:
+                    file.unlink()
+
+    def _check_is_ours(self) -> None:
+        status = self.status()
+        if isinstance(status.get("format"), int):
+            check_format(status["format"], self.path)
+        elif not any(self.checkpoints.glob("step-*/manifest.json")):
+            taken = [name for name in _OWN_NAMES if (self.path / name).exists()]
+            if taken:
+                raise UserError(
+                    f"run.dir: {self.path} is not a run folder, and its {taken[0]} would be overwritten. "
+                    "Choose another folder."
+                )

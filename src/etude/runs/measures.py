@@ -1,0 +1,39 @@
+"""The metrics that describe a batch of episodes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from etude.types import Group, Metrics
+
+
+def training_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    tokens = sum(episode.action_count for episode in episodes)
+    return ({"reward/mean": fmean(rewards)} if rewards else {}) | {
+        "groups/informative": fmean(group.informative for group in groups),
+        "entropy": sum(episode.entropy for episode in episodes) / tokens,
+        "reply/length": tokens / len(episodes),
+        "reply/cut_off": fmean(episode.stop == "length" for episode in episodes),
+        "tokens/prompt": sum(group.episodes[0].trajectories[0].actions[0] for group in groups),
+        "tokens/completion": tokens,
+    }
+
+
+def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
+    """An episode with no reward is in no mean, so it is counted."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    by_source: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        by_source[group.task.origin] += [episode.reward for episode in group.episodes if episode.reward is not None]
+    rewards = [reward for source in by_source.values() for reward in source]
+    metrics = {"val/reward": fmean(rewards)} if rewards else {}
+    if len(by_source) > 1:
+        metrics |= {f"val/source/{source}": fmean(own) for source, own in by_source.items() if own}
+    return metrics | {
+        **{f"val/{name}": value for name, value in by_part.items()},
+        "val/unscored": len(episodes) - len(rewards),
+        "val/length": fmean(episode.action_count for episode in episodes),
+        "val/cut_off": fmean(episode.stop == "length" for episode in episodes),
+    }

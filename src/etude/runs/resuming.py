@@ -1,0 +1,63 @@
+"""Tells a change that a run can go on with from one that would make it another run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import UserError
+
+log = logging.getLogger("etude")
+
+# A key, or a section with all its keys.
+_DEFINING = (
+    *("model.path", "model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
+    *("data.generator", "data.shuffle"),
+)
+# Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
+_CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}
+_FINGERPRINTS = {
+    "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
+    "weights": "The weights at model.path have",
+}
+_REMEDY = "That would be a different run. Undo the change, or choose another run.dir."
+
+
+def continued(config: Config, saved: Mapping[str, Any]) -> Config:
+    """`config` with the earlier choices for the machine. `saved` is the run's dumped config."""
+    before, now = _flat(saved), _flat(config.model_dump(mode="json"))
+    chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if now[key] == unset}
+    changes = _changes(before, now | chosen)
+    if refused := [text for key, text in changes.items() if f"{key}.".startswith(tuple(f"{d}." for d in _DEFINING))]:
+        raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_REMEDY}")
+    return replace(config, chosen)
+
+
+def announce_changes(config: Config, saved: Mapping[str, Any]) -> None:
+    changes = _changes(_flat(saved), _flat(config.model_dump(mode="json")))
+    if told := [text for key, text in changes.items() if key != "run.dir"]:
+        log.info(f"Changed from here on: {'; '.join(told)}.")
+
+
+def check_fingerprint(name: str, fingerprint: str, origin: Mapping[str, Any]) -> None:
+    if origin[name] != fingerprint:
+        raise UserError(f"{_FINGERPRINTS[name]} changed since this run began. {_REMEDY}")
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """A key on one side only belongs to another kind, whose change is listed, or to a later release."""
+    return {
+        key: f"{key} was {before[key]}, and is now {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+    }
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in tree.items():
+        key = prefix + name
+        if isinstance(value, dict) and key not in ("data.generator", "data.chat_template_kwargs"):
+            flat |= _flat(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat

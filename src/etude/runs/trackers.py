@@ -1,0 +1,98 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases. One that fails is dropped, and the run goes on."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from etude.config.tree import Config
+from etude.types import Metrics
+
+log = logging.getLogger("etude")
+
+
+class Tracker(Protocol):
+    def log(self, line: Metrics) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+        from tensorboard.compat.proto import event_pb2, summary_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        self._writer = EventFileWriter(str(folder / "tensorboard"))
+        # Tells TensorBoard to forget what an earlier attempt wrote from this step on.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._writer.add_event(self._event(wall_time=time.time(), step=first_step, session_log=restart))
+
+    def log(self, line: Metrics) -> None:
+        values = [self._summary.Value(tag=name, simple_value=value) for name, value in line.items() if name != "step"]
+        summary = self._summary(value=values)
+        self._writer.add_event(self._event(wall_time=time.time(), step=int(line["step"]), summary=summary))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+        import wandb
+
+        id_file = folder / "wandb-id.txt"
+        if not first_step or not id_file.exists():
+            id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "etude"),
+            name=os.environ.get("WANDB_NAME", folder.name),
+            id=id_file.read_text(),
+            resume="allow",
+            dir=folder,
+            config=config.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", silent=True, login_timeout=30),
+        )
+        self._run.define_metric("*", step_metric="step")  # its own counter cannot go back after a resume
+
+    def log(self, line: Metrics) -> None:
+        self._run.log(dict(line))
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+KINDS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+class Trackers:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+        self._working: dict[str, Tracker] = {}
+        self._opened: dict[str, Tracker] = {}
+        for name in dict.fromkeys(config.run.trackers):
+            with self._dropped_on_failure(name):
+                self._opened[name] = self._working[name] = KINDS[name](folder, config, first_step)
+
+    def log(self, line: Metrics) -> None:
+        for name, tracker in list(self._working.items()):
+            with self._dropped_on_failure(name):
+                tracker.log(line)
+
+    def close(self) -> None:
+        for name, tracker in self._opened.items():
+            with self._dropped_on_failure(name):
+                tracker.close()
+
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._working.pop(name, None)
+            hint = f" Install it with: pip install {name}." if isinstance(error, ImportError) else ""
+            log.warning(f"The tracker {name} failed, and is dropped: {error}.{hint} metrics.jsonl has everything.")

@@ -1,0 +1,43 @@
+"""One-step arithmetic stories, each with a whole number as its answer."""
+
+import random
+
+from etude.types import Task
+
+_OWNERS = ("farmer", "teacher", "baker", "child", "shopkeeper", "sailor", "painter", "gardener", "cook", "student")
+_THINGS = (
+    *("apples", "pencils", "marbles", "books", "coins", "eggs", "stamps", "shells"),
+    *("cookies", "cards", "buttons", "oranges", "candles", "balloons", "stickers", "cups"),
+)
+_PLACES = ("box", "bag", "basket", "drawer", "jar", "crate")
+
+_SUMS = (
+    "A {owner} has {a} {things} and buys {b} more. How many {things} does the {owner} have now?",
+    "There are {a} {things} in a {place}. A {owner} puts in {b} more. How many {things} are in the {place} now?",
+    "A {owner} finds {a} {things} on Monday and {b} on Tuesday. How many {things} is that in total?",
+    "I have {a} {things}, and a {owner} gives me {b} more. How many {things} do I have?",
+    "One {place} holds {a} {things} and another holds {b}. How many {things} are there altogether?",
+)
+_DIFFERENCES = (
+    "A {owner} has {a} {things} and gives away {b}. How many {things} does the {owner} have left?",
+    "There are {a} {things} in a {place}. A {owner} takes out {b}. How many {things} are left in the {place}?",
+    "I had {a} {things} and lost {b} of them. How many {things} do I have now?",
+    "A shop had {a} {things} and sold {b}. How many {things} remain?",
+)
+_PRODUCTS = (
+    "Each {place} holds {b} {things}. How many {things} are in {a} of them?",
+    "A {owner} buys {a} packs of {things}, with {b} {things} in each pack. How many {things} is that in total?",
+    "A {owner} collects {b} {things} every day. How many {things} does the {owner} collect in {a} days?",
+)
+
+
+def word_problem(rng: random.Random) -> Task:
+    template = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS)
+    if template in _PRODUCTS:
+        a, b = rng.randint(2, 9), rng.randint(2, 9)
+        answer = a * b
+    else:
+        part, b = rng.randint(2, 20), rng.randint(2, 20)
+        a, answer = (part, part + b) if template in _SUMS else (part + b, part)
+    words = {"owner": rng.choice(_OWNERS), "things": rng.choice(_THINGS), "place": rng.choice(_PLACES)}
+    return Task(template.format(a=a, b=b, **words), str(answer))

@@ -1,0 +1,176 @@
+import copy
+import random
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from etude.config.tuner import LoraConfig
+from etude.model import attention, linear, logprobs
+from etude.model.packing import Tree, pack, packed_length
+from etude.model.verify import why_not_fast
+from etude.tuners.full import attach_full
+from etude.tuners.lora import attach_lora
+from etude.types import Trajectory
+
+
+def tuned(family, tuner, dtype="float32", **options):
+    model = tiny.network(family).to(getattr(torch, dtype))
+    attach_lora(model, LoraConfig(rank=2), seed=0) if tuner == "lora" else attach_full(model)
+    policy = tiny.policy(model, dtype, fast=family in tiny.FAST, **options)
+    tiny.disturb(policy.trainable().values(), 0.02)
+    return policy
+
+
+def gradient(policy, values):
+    weights = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
+    parts = torch.autograd.grad((values * weights).sum(), list(policy.trainable().values()), materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def assert_equals_plain_pass(policy, groups, temperature=0.7):
+    ours = policy.logprobs(groups, temperature)
+    plain = tiny.one_at_a_time(policy.network, tiny.flat(groups), temperature)
+    assert_close(ours, plain, atol=5e-5, rtol=1e-5)
+    ours, plain = gradient(policy, ours), gradient(policy, plain)
+    assert plain.norm() > 0.1
+    assert (ours - plain).norm() < 5e-5 * plain.norm()
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
+def test_logprobs_and_gradients_equal_a_plain_pass(family, tuner):
+    assert_equals_plain_pass(tuned(family, tuner), tiny.random_groups(0))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+def test_activation_checkpointing_keeps_less_and_changes_nothing(family):
+    def kept(policy):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            policy.logprobs(tiny.random_groups(0), 1.0)
+        return sum(sizes)
+
+    assert_equals_plain_pass(tuned(family, "lora", recompute=True), tiny.random_groups(0))
+    assert kept(tuned(family, "lora", recompute=True)) < kept(tuned(family, "lora")) / 2
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_shapes_with_repeats_and_gaps_between_actions(seed):
+    rng = random.Random(seed)
+
+    def path(start):
+        tokens = (*start, *(rng.randrange(1, 3) for _ in range(rng.randint(2, 9))))  # few tokens, so that starts agree
+        return Trajectory(tokens, tuple(sorted(rng.sample(range(1, len(tokens)), rng.randint(1, len(tokens) - 1)))), ())
+
+    starts = [[rng.randrange(tiny.VOCABULARY) for _ in range(rng.randint(0, 6))] for _ in range(3)]
+    groups = [[path(start) for _ in range(rng.randint(1, 5))] for start in starts]
+    groups[0].append(groups[0][0])
+    assert_equals_plain_pass(tuned(rng.choice(["llama", "mistral"]), "lora"), groups)
+
+
+def test_the_example_of_a_pack():
+    group = [tiny.trajectory([1, 2, 3], [24, 25, 26]), tiny.trajectory([1, 2, 3], [21, 22])]
+    packed = pack([group], torch.device("cpu"))
+    assert packed.tokens.tolist() == [1, 2, 3, 24, 25, 21]
+    assert packed.positions.tolist() == [0, 1, 2, 3, 4, 3]
+    assert packed.predictors.tolist() == [2, 3, 4, 2, 5]
+    assert packed.actions.tolist() == [24, 25, 26, 21, 22]
+    assert packed_length(group) == packed_length(group + group) == 6
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_final_token_that_equals_the_padding_is_still_scored(family):
+    group = [tiny.trajectory([5, 6], [9, tiny.END]), tiny.trajectory([5, 6], [9, 8, 7, 6])]
+    assert len(tuned(family, "lora").logprobs([group], 1.0)) == 6
+    assert_equals_plain_pass(tuned(family, "lora"), [group])
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
+    policy, groups, rows = tuned("llama", tuner), tiny.random_groups(0), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if "softmax" in function.__name__:
+                rows.append(len(result))
+            return result
+
+    with Watch():
+        policy.logprobs(groups, 1.0).sum().backward()
+    assert max(rows) == 5
+    assert_equals_plain_pass(policy, groups)
+
+
+def test_temperature_scales_the_logits():
+    picked = logprobs.pick_logprobs(torch.tensor([[0.0, 1.0]]), torch.tensor([1]), temperature=0.5)
+    assert picked.exp().item() == pytest.approx(0.881, abs=1e-3)
+
+
+@pytest.mark.parametrize("hardware", [True, False], ids=["native", "widened"])
+@pytest.mark.parametrize(
+    ("family", "tuner"), [("llama", "lora"), ("gemma3", "full"), ("gpt2", "lora"), ("gpt2", "full")]
+)
+def test_bfloat16_stays_near_float32(family, tuner, hardware, monkeypatch):
+    monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: hardware)
+    narrow, groups = tuned(family, tuner, "bfloat16"), tiny.random_groups(0)
+    wide = tiny.policy(copy.deepcopy(narrow.network).float(), fast=narrow.fast)
+    ours, exact = narrow.logprobs(groups, 1.0), wide.logprobs(groups, 1.0)
+    assert {parameter.dtype for parameter in narrow.trainable().values()} == {torch.float32}
+    assert (ours - exact).abs().mean() < 0.05
+    assert torch.cosine_similarity(gradient(narrow, ours), gradient(wide, exact), dim=0) > 0.99
+
+
+def test_a_widened_product_equals_the_bfloat16_one(monkeypatch):
+    monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: False)
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(9, 64).bfloat16(), torch.randn(16, 64).bfloat16()
+    assert_close(linear.linear(inputs, weight), inputs @ weight.T)
+
+
+def test_the_kernels_for_other_devices_equal_those_for_the_cpu():
+    torch.manual_seed(0)
+    trees = [Tree(range(4), (range(4, 9), range(9, 10))), Tree(range(10, 13))]
+    states = [torch.randn(13, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    split, plain = (
+        attention.TreeAttention(trees)(*states, 0.3, None),
+        attention.plain_attention(*states, trees, 0.3, None),
+    )
+    assert_close(split, plain)
+    grad = torch.randn_like(split)
+    assert_close(torch.autograd.grad(split, states, grad), torch.autograd.grad(plain, states, grad))
+
+    part = (torch.randn(3, 2, 4, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 1, 4, 6), 0.3)
+    assert_close(attention.attention_part(*part), attention.plain_attention_part(*part))
+
+
+@pytest.mark.parametrize("family", tiny.FAST)
+def test_the_listed_families_pass_the_check_at_load(family):
+    assert why_not_fast(tiny.policy(tiny.network(family))) is None
+
+
+@pytest.mark.parametrize("family", tiny.PLAIN)
+def test_other_models_are_given_a_reason(family):
+    assert why_not_fast(tiny.policy(tiny.network(family)))
+
+
+def test_a_model_that_computes_something_else_fails_the_check():
+    model = tiny.network()
+    model.model.layers[0].register_forward_hook(lambda layer, inputs, output: output * 1.2)
+    assert "differs from the model's own pass" in why_not_fast(tiny.policy(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_lora_starts_as_the_base_and_merges_to_the_same_map(family):
+    base, model, groups = tiny.network(family), tiny.network(family), tiny.flat(tiny.random_groups(0))
+    attach_lora(model, LoraConfig(rank=2), seed=0)
+    assert torch.equal(tiny.one_at_a_time(model, groups), tiny.one_at_a_time(base, groups))
+    tiny.disturb(parameter for parameter in model.parameters() if parameter.requires_grad)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            base.get_submodule(name).weight.data = layer.weight.detach()
+    assert_close(tiny.one_at_a_time(model, groups), tiny.one_at_a_time(base, groups), atol=1e-4, rtol=1e-4)
