@@ -133,11 +133,10 @@ def _say_how_it_ended(run: "Run") -> None:
     if run.early_stopping.due:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
-        from_python = any(callable(reward.path) for reward in run.config.reward)
         command = f"etude train {shlex.quote(str(run.folder.path))}"
-        log.info(
-            f"Stopped after step {run.step}. To continue: {'the same call, with this run.dir' if from_python else command}"
-        )
+        if any(callable(reward.path) for reward in run.config.reward):  # which a config file cannot hold
+            command = "the same call, with this run.dir"
+        log.info(f"Stopped after step {run.step}. To continue: {command}")
 
 
 def _unused_folder(config: Config) -> Path:

@@ -18,8 +18,7 @@ from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stopping import EarlyStopping
-from etude.runs.trackers import Tracker
-from etude.types import Algorithm, Metrics, Stateful, Task, TaskSource
+from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Run:
     learner: Learner
     schedule: Schedule
     early_stopping: EarlyStopping
-    listeners: list[Tracker] = field(default_factory=list)
+    listeners: list[Listener] = field(default_factory=list)
     last_line: Metrics = field(default_factory=lambda: {"step": 0})
 
     @property
@@ -70,7 +69,7 @@ class Run:
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        """If a step fails before it moves a weight, puts back the little that it did change and saves the one before."""
+        """If a step fails before it moves a weight, undoes the little that it did change and saves the one before."""
         states = [(part, copy.deepcopy(part.state_dict())) for part in (self.tasks, self.grader, self.learner.tally)]
         updates = self.learner.tally.updates
         try:

@@ -84,6 +84,14 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
 
 
+class Listener(Protocol):
+    """Hears each line of metrics: a tracker, or the display."""
+
+    def log(self, line: Metrics) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class TaskSource(Stateful, Protocol):
     """Chooses what is played next, and hears how it went."""
 

@@ -148,6 +148,21 @@ def test_the_kernels_for_other_devices_equal_those_for_the_cpu():
     assert_close(attention.attention_part(*part), attention.plain_attention_part(*part))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: True)
+    torch.manual_seed(0)
+    trees = [Tree(range(600), (range(600, 750), range(750, 890)))]
+    # A shared offset of 3 puts the scores near 40, where bfloat16 has steps of 0.25.
+    states = [(torch.randn(890, heads, 16) + offset).to(dtype) for heads, offset in ((4, 3), (2, 3), (2, 0))]
+    narrow, exact = ([state.to(kind).requires_grad_() for state in states] for kind in (dtype, torch.float64))
+    grad = torch.randn(890, 4, 16).to(dtype)
+    ours = torch.autograd.grad(attention.TreeAttention(trees)(*narrow, 0.3, None), narrow, grad)
+    plain = torch.autograd.grad(attention.plain_attention(*exact, trees, 0.3, None), exact, grad.double())
+    for found, wanted in zip(ours, plain, strict=True):
+        assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_the_listed_families_pass_the_check_at_load(family):
     assert why_not_fast(tiny.policy(tiny.network(family))) is None

@@ -122,7 +122,7 @@ class PolicyGradient:
                 losses = losses * mismatch_weights(old_part, sampler[part], config.mismatch_cap)
             if self._reference and self._kl_in_loss and ref is not None:
                 losses = losses + self._reference.coefficient * self._kl(logprobs, ref[part])
-            return (losses * weights[part]).sum()
+            return torch.sum(losses * weights[part])
 
         if self._kl_in_loss or advantages.any():
             logprobs = self._learner.backward(_batch(replies), loss)

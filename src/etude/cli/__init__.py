@@ -80,7 +80,6 @@ def main() -> None:
 def _config(arguments: list[str] | None) -> "Config":
     from etude.config.loading import load_config
 
-    first, *rest = arguments or [None]
-    if first is not None and "=" in first and not os.path.exists(first):  # noqa: PTH110 - a long value is no path
-        return load_config(None, [first, *map(str, rest)])
-    return load_config(first, list(map(str, rest)))
+    if not arguments or ("=" in arguments[0] and not os.path.exists(arguments[0])):  # noqa: PTH110 - takes long names
+        return load_config(None, arguments or [])
+    return load_config(arguments[0], arguments[1:])

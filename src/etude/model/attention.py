@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from etude.model.attention_gradient import attention_gradient, with_offset, with_ones
+from etude.model.backend import product_dtype
 from etude.model.packing import Tree
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class TreeAttention:
@@ -29,7 +30,7 @@ class TreeAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if query.device.type != "cpu" or (window is not None and window < self._longest):
             return plain_attention(query, key, value, self._trees, scale, window)
-        output: Tensor = _SplitAttention.apply(query, key, value, self._parts, scale)
+        output: Tensor = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
         return output
 
     @cached_property
@@ -73,7 +74,7 @@ class _Padded:
     def take(self, packed: Tensor) -> Tensor:
         batch = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[1:])
         batch.index_copy_(0, self._places, packed.index_select(0, self.rows))
-        return batch.unflatten(0, self.shape).transpose(1, 2)
+        return torch.unflatten(batch, 0, self.shape).transpose(1, 2)
 
     def flatten(self, batch: Tensor) -> Tensor:
         return batch.transpose(1, 2).flatten(0, 1).index_select(0, self._places)
@@ -94,8 +95,7 @@ def join(output: Tensor, logsumexp: Tensor, other_output: Tensor, other_logsumex
 class _SplitAttention(torch.autograd.Function):
     """Attends part by part, and joins the parts by their log-sum-exps.
 
-    Given the joined output and log-sum-exp, the kernel's backward pass yields each part's exact share of the
-    gradient. All of it runs in float32, in which that pass is several times faster on short runs.
+    Given the joined output and log-sum-exp, each part's backward pass yields its exact share of the gradient.
     """
 
     @staticmethod
@@ -116,15 +116,15 @@ class _SplitAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, logsumexp = (tensor.float() for tensor in ctx.saved_tensors)
-        wide_grad = grad.float().contiguous()
-        totals = [tensor.new_zeros(tensor.shape) for tensor in (q, k, v)]
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        dtype = product_dtype(query.device, query.dtype)
+        q, k, v = with_offset(query, logsumexp / ctx.scale, dtype), with_ones(key, dtype), with_ones(value, dtype)
+        g = with_offset(grad, (grad.float() * output).sum(-1), dtype)
+        totals = [torch.zeros(tensor.shape) for tensor in (query, key, value)]
         for part in ctx.parts:
             queries, keys = part.queries, part.keys
-            shares = _flash_backward(
-                *(queries.take(wide_grad), queries.take(q), keys.take(k), keys.take(v)),
-                *(queries.take(output), queries.take(logsumexp), 0.0, part.causal),
-                scale=ctx.scale,
+            shares = attention_gradient(
+                queries.take(q), keys.take(k), keys.take(v), queries.take(g), ctx.scale, part.causal
             )
             for total, share, side in zip(totals, shares, (queries, keys, keys), strict=True):
                 total[side.rows] += side.flatten(share)

@@ -16,7 +16,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """A linear map in the precision of `inputs`, whatever the weight is stored in."""
     if inputs.dtype == weight.dtype == product_dtype(inputs.device, inputs.dtype):
         return functional.linear(inputs, weight, None if bias is None else bias.to(inputs.dtype))
-    outputs: Tensor = _CastingProduct.apply(inputs, weight)
+    outputs: Tensor = _CastingProduct.apply(inputs, weight)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 

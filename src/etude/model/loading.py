@@ -28,7 +28,7 @@ def load_architecture(path: str) -> Any:
 
 def load_tokenizer(path: str) -> Any:
     with _explained(path, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     # With its files missing, transformers builds a tokenizer of the right class that knows no text.
     if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
         raise UserError(f"model.path: {path} has no usable tokenizer. Save the tokenizer's files beside the weights.")
@@ -37,10 +37,11 @@ def load_tokenizer(path: str) -> Any:
 
 def load_network(path: str, backend: Backend) -> Any:
     """Every weight is frozen, until a tuner says otherwise."""
-    with _explained(path, "weights"):
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+    with _explained(path, "weights"), _without_loading_bar():
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True
         )
+    network, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"model.path: {path} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
@@ -63,6 +64,16 @@ def weights_fingerprint(network: Any) -> str:
         flat = parameter.detach().flatten()
         digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.float32).numpy().tobytes())
     return digest.hexdigest()
+
+
+@contextmanager
+def _without_loading_bar() -> Iterator[None]:
+    """Bars for downloads stay."""
+    previous = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)
 
 
 @contextmanager

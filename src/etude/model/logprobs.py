@@ -11,6 +11,7 @@ from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear
 
 LOGITS_PER_CHUNK = 2**24
+_ROWS_IN_CPU_CACHE = 8
 
 
 def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -39,16 +40,23 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int) -> Tensor:
         weight = weight.to(product_dtype(hidden.device, hidden.dtype))
+        rows = min(rows, len(hidden))
+        few = min(rows, _ROWS_IN_CPU_CACHE) if hidden.device.type == "cpu" else rows
+        # Reused, because fresh memory of this size costs more in page faults than the arithmetic on it.
+        chunk = weight.new_empty(rows, len(weight))
+        scaled, normalised = weight.new_empty(2, few, len(weight), dtype=torch.float32)
         logprobs, slopes = [], []
         for states, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
-            logits = (states.to(weight.dtype) @ weight.T).float()
-            every = (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
-            del logits
-            logprobs.append(every.gather(1, chosen))
+            logits = torch.mm(states.to(weight.dtype), weight.T, out=chunk[: len(states)])
+            for part, picked in zip(logits.split(few), chosen.split(few), strict=True):
+                every = scaled[: len(part)].copy_(part).div_(temperature)
+                every = torch.log_softmax(every, -1, out=normalised[: len(part)])
+                logprobs.append(every.gather(1, picked))
+                if ctx.needs_input_grad[0]:
+                    # p - 1 is formed before any rounding: a confident token's gradient is all in that difference.
+                    part.copy_(every.exp_().scatter_(1, picked, logprobs[-1].expm1()))
             if ctx.needs_input_grad[0]:
-                # p - 1 is formed before any rounding, since a confident token's gradient is all in that difference.
-                excess = every.exp_().scatter_(1, chosen, logprobs[-1].expm1())
-                slopes.append(excess.to(weight.dtype) @ weight)
+                slopes.append(logits @ weight)
         if slopes:
             ctx.save_for_backward(torch.cat(slopes).float() / -temperature)
         return torch.cat(logprobs)[:, 0]

@@ -42,7 +42,7 @@ class Pack:
 def split_stem(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """The inputs that all the trajectories start with, and the rest of each."""
     inputs = [trajectory.tokens[: trajectory.actions[-1]] for trajectory in group]
-    stem = tuple(commonprefix(inputs))
+    stem = tuple(commonprefix(inputs))  # noqa: RUF071 - it compares any sequences item by item
     return stem, [tokens[len(stem) :] for tokens in inputs]
 
 

@@ -1,5 +1,7 @@
 """Estimates of KL(policy, reference) from sampled tokens, with d = log p - log p_ref."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 _MAX_DIFFERENCE = 20.0
@@ -21,4 +23,4 @@ def k3(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     return (-difference).expm1() + difference
 
 
-KL_ESTIMATORS = {"k1": k1, "k2": k2, "k3": k3}
+KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"k1": k1, "k2": k2, "k3": k3}

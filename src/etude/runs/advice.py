@@ -13,7 +13,7 @@ _SIGNS: dict[str, Callable[[Metrics], bool]] = {
     "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
     "or the reward cannot tell replies apart": lambda line: line["groups/informative"] == 0,
     "nearly every reply was cut off. If replies need more room, raise rollout.max_new_tokens": lambda line: (
-        line["reply/cut_off"] > 0.9
+        line["reply/cut_off"] > 0.95
     ),
 }
 

@@ -47,7 +47,7 @@ class Checkpoints:
 
     def newest_sound(self) -> Checkpoint | None:
         """The newest that passes its checksums. None only if there is no checkpoint at all."""
-        faults = []
+        faults: list[str] = []
         for path in reversed(by_step(self._folder).values()):
             checkpoint = _read(path)
             fault = checkpoint.damage() if checkpoint else "manifest.json is missing or damaged"

@@ -53,7 +53,7 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = prefix + name
         if isinstance(value, dict) and key not in ("data.generator", "data.chat_template_kwargs"):

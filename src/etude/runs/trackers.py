@@ -4,21 +4,14 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 
 from etude.config.tree import Config
-from etude.types import Metrics
+from etude.types import Listener, Metrics
 
 log = logging.getLogger("etude")
-
-
-class Tracker(Protocol):
-    def log(self, line: Metrics) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class TensorBoard:
@@ -67,13 +60,13 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-KINDS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+KINDS: dict[str, Callable[[Path, Config, int], Listener]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 class Trackers:
     def __init__(self, folder: Path, config: Config, first_step: int) -> None:
-        self._working: dict[str, Tracker] = {}
-        self._opened: dict[str, Tracker] = {}
+        self._working: dict[str, Listener] = {}
+        self._opened: dict[str, Listener] = {}
         for name in dict.fromkeys(config.run.trackers):
             with self._dropped_on_failure(name):
                 self._opened[name] = self._working[name] = KINDS[name](folder, config, first_step)

@@ -76,7 +76,8 @@ class Cache:
             prompt_bias, reply_bias = biases(block.window, query.shape[2])
             own = attention_part(query, own_keys, own_values, reply_bias, block.scale)
             together = query[seated].transpose(1, 2).flatten(2, 3)
-            shared = attention_part(together, *prompts[block.index].unbind(), prompt_bias, block.scale)
+            prompt_keys, prompt_values = prompts[block.index]
+            shared = attention_part(together, prompt_keys, prompt_values, prompt_bias, block.scale)
             by_row = (part.unflatten(2, (-1, query.shape[2]))[slot_of, :, seat_of] for part in shared)
             return join(*own, *by_row).flatten(1, 2)
 
