@@ -7,8 +7,11 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from etude.config.tuner import LoraConfig
 from etude.model.backend import choose_backend
 from etude.model.policy import Policy
+from etude.tuners.full import attach_full
+from etude.tuners.lora import attach_lora
 from etude.types import Trajectory
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
@@ -87,6 +90,15 @@ def save_model(folder, family="llama", **changes):
 
 def policy(model, dtype="float32", fast=True, **options):
     return Policy(model, choose_backend("cpu", dtype), fast=fast, **options)
+
+
+def tuned(family="llama", tuner="lora", dtype="float32", **options):
+    """A policy that has already moved from its start."""
+    model = network(family).to(getattr(torch, dtype))
+    attach_lora(model, LoraConfig(rank=2), seed=0) if tuner == "lora" else attach_full(model)
+    moved = policy(model, dtype, fast=family in FAST, **options)
+    disturb(moved.trainable().values(), 0.02)
+    return moved
 
 
 def disturb(parameters, size=0.05):

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from etude.config.tuner import LoraConfig
+from etude.errors import UserError
 from etude.model.decoder import why_unfit
 from etude.model.memory import GB, Estimate, count_parameters, estimate
 from etude.preflight import Plan
 from etude.rewards.grader import Grader
+from etude.rewards.loading import BUILT_IN
 
 log = logging.getLogger("etude")
 
@@ -41,7 +43,13 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
 
 
 def warn_before_training(plan: Plan, grader: Grader) -> None:
-    for line in grader.probe(plan.first_task()):
+    try:
+        lines = grader.probe(plan.first_task())
+    except UserError as error:
+        if all(reward.path in BUILT_IN for reward in plan.config.reward):
+            raise
+        lines = [f"warning: {error}"]  # a user's reward may expect a form that only the real replies have
+    for line in lines:
         if line.startswith("warning:"):
             log.warning(line.removeprefix("warning:").strip())
     if shortage := _shortage(_memory(plan), plan.backend.memory()[0]):

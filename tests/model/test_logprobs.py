@@ -11,17 +11,8 @@ from etude.config.tuner import LoraConfig
 from etude.model import attention, linear, logprobs
 from etude.model.packing import Tree, pack, packed_length
 from etude.model.verify import why_not_fast
-from etude.tuners.full import attach_full
 from etude.tuners.lora import attach_lora
 from etude.types import Trajectory
-
-
-def tuned(family, tuner, dtype="float32", **options):
-    model = tiny.network(family).to(getattr(torch, dtype))
-    attach_lora(model, LoraConfig(rank=2), seed=0) if tuner == "lora" else attach_full(model)
-    policy = tiny.policy(model, dtype, fast=family in tiny.FAST, **options)
-    tiny.disturb(policy.trainable().values(), 0.02)
-    return policy
 
 
 def gradient(policy, values):
@@ -42,7 +33,7 @@ def assert_equals_plain_pass(policy, groups, temperature=0.7):
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
 def test_logprobs_and_gradients_equal_a_plain_pass(family, tuner):
-    assert_equals_plain_pass(tuned(family, tuner), tiny.random_groups(0))
+    assert_equals_plain_pass(tiny.tuned(family, tuner), tiny.random_groups(0))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
@@ -53,8 +44,8 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(family):
             policy.logprobs(tiny.random_groups(0), 1.0)
         return sum(sizes)
 
-    assert_equals_plain_pass(tuned(family, "lora", recompute=True), tiny.random_groups(0))
-    assert kept(tuned(family, "lora", recompute=True)) < kept(tuned(family, "lora")) / 2
+    assert_equals_plain_pass(tiny.tuned(family, "lora", recompute=True), tiny.random_groups(0))
+    assert kept(tiny.tuned(family, "lora", recompute=True)) < kept(tiny.tuned(family, "lora")) / 2
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -68,7 +59,7 @@ def test_any_shapes_with_repeats_and_gaps_between_actions(seed):
     starts = [[rng.randrange(tiny.VOCABULARY) for _ in range(rng.randint(0, 6))] for _ in range(3)]
     groups = [[path(start) for _ in range(rng.randint(1, 5))] for start in starts]
     groups[0].append(groups[0][0])
-    assert_equals_plain_pass(tuned(rng.choice(["llama", "mistral"]), "lora"), groups)
+    assert_equals_plain_pass(tiny.tuned(rng.choice(["llama", "mistral"]), "lora"), groups)
 
 
 def test_the_example_of_a_pack():
@@ -84,14 +75,14 @@ def test_the_example_of_a_pack():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_final_token_that_equals_the_padding_is_still_scored(family):
     group = [tiny.trajectory([5, 6], [9, tiny.END]), tiny.trajectory([5, 6], [9, 8, 7, 6])]
-    assert len(tuned(family, "lora").logprobs([group], 1.0)) == 6
-    assert_equals_plain_pass(tuned(family, "lora"), [group])
+    assert len(tiny.tuned(family, "lora").logprobs([group], 1.0)) == 6
+    assert_equals_plain_pass(tiny.tuned(family, "lora"), [group])
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
     monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
-    policy, groups, rows = tuned("llama", tuner), tiny.random_groups(0), []
+    policy, groups, rows = tiny.tuned("llama", tuner), tiny.random_groups(0), []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -117,7 +108,7 @@ def test_temperature_scales_the_logits():
 )
 def test_bfloat16_stays_near_float32(family, tuner, hardware, monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: hardware)
-    narrow, groups = tuned(family, tuner, "bfloat16"), tiny.random_groups(0)
+    narrow, groups = tiny.tuned(family, tuner, "bfloat16"), tiny.random_groups(0)
     wide = tiny.policy(copy.deepcopy(narrow.network).float(), fast=narrow.fast)
     ours, exact = narrow.logprobs(groups, 1.0), wide.logprobs(groups, 1.0)
     assert {parameter.dtype for parameter in narrow.trainable().values()} == {torch.float32}

@@ -84,7 +84,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = GrpoConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
-    reward: Rewards = Field("math", validate_default=True)  # type: ignore[assignment]
+    reward: Rewards = Field("math", validate_default=True)
     """A built-in name, `file.py:function`, `{path, weight, kwargs}`, or a list of them."""
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()

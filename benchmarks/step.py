@@ -1,0 +1,145 @@
+"""One GRPO step in Etude and in TRL, on the same generated prompts.
+
+    python benchmarks/step.py [short] [long] [--steps 3] [--only etude|trl]
+
+A step is 4 prompts x 8 replies, with LoRA of rank 16 and no KL. The reward is noise, so that no group is skipped. Both
+trainers use the precision that is faster on this machine. The first step warms up, and is not counted.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+from watching import MODEL, etude, watch
+
+PROMPTS, REPLIES, RANK = 4, 8, 16
+LENGTHS = {"short": (100, 128), "long": (850, 32)}  # tokens of a prompt, and the limit of a reply
+# What `etude train` sets for itself. Without it, TRL loses much of its step to page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**28)}
+
+
+def noise(completions: list[object], **_: object) -> list[float]:
+    return [random.random() for _ in completions]
+
+
+def write_prompts(file: Path, count: int, length: int) -> None:
+    """Lists of word problems, which draw long replies. No two share more than the chat template's opening."""
+    from transformers import AutoTokenizer
+
+    from etude.tasks.word_problems import word_problem
+
+    tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
+
+    def chat(text: str) -> list[dict[str, str]]:
+        return [{"role": "user", "content": f"{text}\n\nSolve each problem above. Explain every step in detail."}]
+
+    room = length - len(tokenizer.apply_chat_template(chat(""), add_generation_prompt=True)["input_ids"])
+    with file.open("w") as rows:
+        for _ in range(count):
+            problems = "\n".join(str(word_problem(rng).prompt) for _ in range(length // 10))
+            print(json.dumps({"prompt": chat(tokenizer.decode(tokenizer.encode(problems)[:room]))}), file=rows)
+
+
+def run_trl(folder: Path, reply_length: int, steps: int) -> None:
+    """In the fastest set-up found for it: micro-batches of two, and no activation checkpointing."""
+    import datasets
+    import peft
+    import trl
+
+    from etude.model.backend import choose_backend
+
+    backend = choose_backend()
+
+    def logged_noise(completions: list[object], completion_ids: list[list[int]], **_: object) -> list[float]:
+        lengths.append(sum(map(len, completion_ids)))
+        return noise(completions)
+
+    class Trainer(trl.GRPOTrainer):
+        def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+            if "loss" in logs:
+                with (folder / "trl/metrics.jsonl").open("a") as lines:
+                    print(json.dumps({"tokens/completion": lengths[-1]}), file=lines)
+
+    lengths: list[int] = []
+    settings = trl.GRPOConfig(
+        str(folder / "trl"),
+        model_init_kwargs={"dtype": backend.dtype_name},
+        bf16=backend.dtype_name == "bfloat16",
+        use_cpu=backend.device.type == "cpu",
+        num_generations=REPLIES,
+        max_completion_length=reply_length,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=PROMPTS * REPLIES // 2,
+        gradient_checkpointing=False,
+        learning_rate=1e-6,
+        max_steps=steps,
+        shuffle_dataset=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    rows = datasets.Dataset.from_list(list(map(json.loads, (folder / "prompts.jsonl").read_text().splitlines())))
+    adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
+    Trainer(MODEL, logged_noise, settings, rows, peft_config=adapter).train()
+
+
+def commands(folder: Path, workload: str, steps: int) -> dict[str, list[str]]:
+    return {
+        "etude": etude(
+            "train",
+            *(f"model.path={MODEL}", f"tuner.rank={RANK}", "optim.lr=1e-6", f"reward={Path(__file__).resolve()}:noise"),
+            *(f"data.train_files={folder}/prompts.jsonl", f"data.rollout_batch_size={PROMPTS}", "data.shuffle=false"),
+            *(f"rollout.group_size={REPLIES}", f"rollout.max_new_tokens={LENGTHS[workload][1]}"),
+            *(f"run.steps={steps}", f"run.dir={folder}/etude"),
+        ),
+        "trl": [sys.executable, __file__, workload, f"--steps={steps}", f"--be-trl-in={folder}"],
+    }
+
+
+def time_steps(name: str, command: list[str], metrics: Path) -> float:
+    """By when each step's line appears, so that neither trainer is taken at its word."""
+    seen: list[tuple[float, int]] = []
+
+    def note_new_lines() -> None:
+        whole = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+        seen.extend((time.perf_counter(), json.loads(line)["tokens/completion"]) for line in whole[len(seen) :])
+
+    watched = watch(command, KEEP_FREED_MEMORY if name == "trl" else None, note_new_lines)
+    seconds, tokens = (seen[-1][0] - seen[0][0]) / (len(seen) - 1), fmean(count for _, count in seen[1:])
+    print(f"  {name:5} {seconds:6.1f} s a step, {tokens:,.0f} reply tokens, {watched.peak_gb:.1f} GB", flush=True)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", metavar="short|long", default=list(LENGTHS))
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--only", choices=["etude", "trl"])
+    parser.add_argument("--be-trl-in", type=Path, help=argparse.SUPPRESS)
+    asked = parser.parse_args()
+    if asked.steps < 2 or not LENGTHS.keys() >= set(asked.workloads):
+        parser.error("the workloads are short and long, and two steps or more are needed")
+    if asked.be_trl_in:
+        run_trl(asked.be_trl_in, LENGTHS[asked.workloads[0]][1], asked.steps)
+        return
+    for workload in asked.workloads:
+        print("{}: prompts of {} tokens, replies of up to {}".format(workload, *LENGTHS[workload]), flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            write_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps, LENGTHS[workload][0])
+            seconds = {
+                name: time_steps(name, command, folder / name / "metrics.jsonl")
+                for name, command in commands(folder, workload, asked.steps).items()
+                if asked.only in (None, name)
+            }
+        if not asked.only:
+            print(f"  Etude runs at {seconds['trl'] / seconds['etude']:.1f} times TRL's speed")
+
+
+if __name__ == "__main__":
+    main()

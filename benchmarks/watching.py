@@ -1,0 +1,46 @@
+"""Runs a trainer as a process of its own, and measures it from outside."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Watched:
+    seconds: float
+    peak_gb: float
+    """Resident memory of the process and all its children."""
+    output: str
+
+
+def etude(verb: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", "etude", verb, *map(str, arguments)]
+
+
+def watch(
+    command: Sequence[str], environment: Mapping[str, str] | None = None, poll: Callable[[], None] = lambda: None
+) -> Watched:
+    """Calls `poll` ten times a second, and once more at the end."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, env={**os.environ, **(environment or {})}, stdout=log, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+            poll()
+            time.sleep(0.1)
+        poll()
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        sys.exit(f"{output[-3000:]}\nThis failed: {' '.join(command)}")
+    return Watched(time.perf_counter() - started, peak / 2**30, output)

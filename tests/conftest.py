@@ -1,0 +1,54 @@
+import logging
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Prepared rows go to a folder of the test run's own. Downloaded models stay where they are."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def runs(tiny_model, tmp_path, monkeypatch):
+    """Tiny runs in this test's folder. They draw no curves, which would take most of their time."""
+    from tiny_runs import Runs
+
+    monkeypatch.setattr("etude.launch.draw_curves", lambda lines, file: None)
+    monkeypatch.chdir(tmp_path)
+    return Runs(tiny_model, tmp_path)
+
+
+@pytest.fixture
+def notes(caplog):
+    caplog.set_level(logging.INFO, "etude")
+    return caplog
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `etude` in this process. Returns its exit code, standard output and standard error."""
+    from etude import cli
+
+    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["etude", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,116 @@
+import json
+from statistics import fmean
+
+import pytest
+import tiny
+from tiny_runs import digits, saved_steps
+
+import etude
+from etude.config.generator import GeneratorConfig
+from etude.config.loading import load_config
+from etude.runs.curves import draw_curves
+from etude.tasks.generated import GeneratedSource, held_out_tasks
+
+
+@pytest.mark.parametrize(
+    ("family", "tuner"), [("llama", "lora"), ("gemma3", "full"), ("convolution-hybrid", "lora"), ("gpt2", "full")]
+)
+def test_the_reward_really_rises(family, tuner, runs, tmp_path, notes):
+    model = tiny.save_model(tmp_path / "model", family)
+    changes = {"model.path": model, "tuner": tuner, "optim.lr": 1e-2, "rollout.group_size": 8, "run.steps": 30}
+    start, *steps = runs.train(changes).metrics
+    assert fmean(line["reward/mean"] for line in steps[:3]) < 0.4
+    assert fmean(line["reward/mean"] for line in steps[-3:]) > 0.7
+    assert steps[-1]["val/reward"] > max(0.7, start["val/reward"])
+    assert max(line["sampler/logprob_gap"] for line in steps) < 1e-4
+    assert notes.text.count("plain padded path") == (family in tiny.PLAIN)
+
+
+@pytest.mark.real_model
+def test_the_real_model_learns_from_the_quickstart(tmp_path):
+    changes = ["run.steps=2", "data.generator.val_size=8", "data.rollout_batch_size=4", "algorithm.kl_coef=0.01"]
+    start, first, second = etude.train(load_config("quickstart", [*changes, f"run.dir={tmp_path}"])).metrics
+    assert 0 <= start["val/reward"] < 1
+    assert first["kl"] == 0 < second["kl"]
+    assert first["grad_norm"] > 0 < first["reward/mean"]
+    assert max(first["sampler/logprob_gap"], second["sampler/logprob_gap"]) < 0.08
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_run_folder_is_the_whole_record(runs):
+    result = runs.train({"run.eval_every": 2})
+    assert [(line["step"], "val/reward" in line) for line in result.metrics] == [
+        *((0, True), (1, False), (2, True), (3, True))
+    ]
+    assert result.metrics[1].keys() >= {
+        *("loss", "lr", "grad_norm", "entropy", "reward/mean", "groups/informative", "sampler/logprob_gap"),
+        *("tokens/prompt", "tokens/completion", "time/step", "time/rollout", "time/reward", "time/update"),
+    }
+    episodes = [json.loads(line) for line in (result.dir / "episodes/step-000001.jsonl").read_text().splitlines()]
+    assert [episode["group"] for episode in episodes] == [0] * 4 + [1] * 4
+    assert episodes[0].keys() >= {"task_id", "origin", "prompt", "reply", "reward", "scores", "advantage", "stop"}
+    assert [episode["reward"] for episode in episodes] == [digits(episode["reply"], None) for episode in episodes]
+    assert fmean(episode["reward"] for episode in episodes) == result.metrics[1]["reward/mean"]
+    assert len((result.dir / "validation/step-000003.jsonl").read_text().splitlines()) == 5
+    assert saved_steps(result.dir)[-1] == 3
+    assert {file.suffix for file in result.dir.glob("checkpoints/*/*")} == {".json", ".safetensors"}
+    status = json.loads((result.dir / "status.json").read_text())
+    assert (status["format"], status["state"], status["step"], status["error"]) == (1, "finished", 3, None)
+    saved = load_config(result.dir)
+    assert saved.optim.micro_batch_tokens and saved.rollout.engine.cache_gb
+    assert etude.train(saved).metrics == result.metrics
+    assert load_config(result.dir) == saved
+    draw_curves(result.metrics, result.dir / "curves.png")
+    assert (result.dir / "curves.png").stat().st_size > 10_000
+
+
+def test_a_closure_is_a_reward_and_a_dictionary_a_config(runs):
+    wanted = "7"
+    result = etude.train(
+        runs.base | {"reward": lambda reply, task: {"reward": reply.count(wanted), "long": len(reply)}}
+    )
+    assert result.dir.parent == runs.folder / "runs"
+    assert result.metrics[1]["reward/long"] > 0
+
+
+def test_a_seed_decides_the_run(runs):
+    def replies(seed, name):
+        return (runs.train({"run.seed": seed}, name).dir / "episodes/step-000003.jsonl").read_text()
+
+    assert replies(0, "a") == replies(0, "b") != replies(1, "c")
+
+
+def test_epochs_become_steps_and_five_rows_fill_a_batch_of_eight(runs):
+    changes = {"data.train_files": "val.jsonl", "data.val_files": None, "data.rollout_batch_size": 8, "run.epochs": 3}
+    result = runs.train(changes)
+    assert [line["step"] for line in result.metrics] == [1, 2]
+    assert len((result.dir / "episodes/step-000001.jsonl").read_text().splitlines()) == 8 * 4
+
+
+def test_validation_keeps_its_last_partial_batch_and_reports_each_source(runs):
+    files = {"data.val_files": ["val.jsonl", "train.jsonl"], "run.steps": 1}
+    whole, batched = (runs.train(files | {"data.val_batch_size": n}, f"by{n}").metrics[0] for n in (-1, 4))
+    assert whole == batched
+    by_source = 5 * whole["val/source/val.jsonl"] + 8 * whole["val/source/train.jsonl"]
+    assert whole["val/reward"] == pytest.approx(by_source / 13)
+
+
+def test_a_run_that_cannot_learn_says_so(runs, notes):
+    runs.train({"reward": lambda reply, task: 1.0, "run.steps": 6})
+    assert notes.text.count("no group has had unequal rewards") == 1
+
+
+def test_generated_tasks_are_right_and_never_the_held_out_ones():
+    config = GeneratorConfig(kind="word_problems", val_size=2000)
+    held_out = held_out_tasks(config)
+    drawn = GeneratedSource(config, 0, held_out).take(2000)
+    assert len({task.prompt for task in held_out}) == 2000
+    assert not {task.prompt for task in held_out} & {task.prompt for task in drawn}
+    for task in drawn:
+        first, second = (int(word.strip(".,")) for word in task.prompt.split() if word[0].isdigit())
+        if any(word in task.prompt for word in ("Each", "each", "every")):
+            assert int(task.answer) == first * second
+        elif any(word in task.prompt for word in ("left", "lost", "remain")):
+            assert int(task.answer) == first - second > 0
+        else:
+            assert int(task.answer) == first + second

@@ -1,0 +1,112 @@
+import json
+import shutil
+
+import pytest
+import tiny
+from safetensors.torch import load_file
+from tiny_runs import EVERYTHING, ROWS, record, saved_steps, write_rows
+
+import etude
+
+# A new tuner, algorithm or task source joins with a line here.
+CASES = {
+    "full tuning": {"tuner": "full"},
+    "bfloat16": {"model.dtype": "bfloat16"},
+    "the plain path": {"model.fast_path": False},
+    "kl in the reward, several updates": {"algorithm.kl_in": "reward", "algorithm.minibatches": 2},
+    "cosine": {"optim.schedule": {"kind": "cosine", "warmup_steps": 2, "warmup_lr_init": 1e-3, "lr_min": 1e-4}},
+    "files and a generator": {"data.generator": {"kind": "word_problems"}, "data.rollout_batch_size": 3},
+}
+
+
+def test_resume_is_exact_at_every_step_while_every_part_moves(runs):
+    lines = runs.assert_resumes_exactly({}).metrics[1:]
+    assert len({line["kl_coef"] for line in lines}) == 9
+    assert len({line["lr"] for line in lines}) >= 5
+    saved = runs.folder / "unbroken/checkpoints/step-000009"
+    assert json.loads((saved / "schedule.json").read_text())["record"]["scale"] == 0.5
+    assert load_file(saved / "algorithm.safetensors")
+    assert all("lora_" in name for name in load_file(saved / "weights.safetensors"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resume_is_exact(case, runs):
+    runs.assert_resumes_exactly(CASES[case])
+
+
+def test_extending_step_by_step_equals_one_long_run(runs):
+    whole = record(runs.train(EVERYTHING, "whole").dir)
+    for steps in (3, 4, 7, 9):
+        pieces = record(runs.train(EVERYTHING | {"run.steps": steps}, "pieces").dir)
+    assert pieces["state"] == whole["state"]
+    for ours, theirs in zip(pieces["metrics"], whole["metrics"], strict=True):
+        assert ours.items() >= theirs.items()  # each former last step keeps its evaluation
+
+
+def test_an_extended_schedule_keeps_its_horizon_and_says_so(runs, notes):
+    schedule = {"optim.schedule": {"kind": "linear", "lr_min": 1e-3}}
+    runs.train(schedule | {"run.steps": 2})
+    rates = [line["lr"] for line in runs.train(schedule | {"run.steps": 4}).metrics[1:]]
+    assert rates == pytest.approx([3e-3, 2e-3, 1e-3, 1e-3])
+    assert "keeps the 2 steps" in notes.text
+
+
+def test_a_moved_folder_resumes_by_its_name_alone(runs, command, notes):
+    whole = runs.train({"run.steps": 5, "run.eval_every": 1}, "whole")
+    moved = shutil.move(runs.train({"run.eval_every": 1}).dir, runs.folder / "else where")
+    assert command("train", moved, "run.steps=5", "run.keep_last=1")[0] == 0
+    assert record(moved) == record(whole.dir)
+    assert "run.keep_last was 2, and is now 1" in notes.text
+    assert not (runs.folder / "run").exists()
+
+
+def test_a_finished_run_is_left_as_it_is(runs):
+    first = runs.train()
+    assert runs.train().metrics == runs.train({"run.steps": 1}).metrics == first.metrics
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"tuner.rank": 4}, "tuner.rank was 8, and is now 4"),
+        ({"tuner": "full"}, "tuner.kind"),
+        ({"run.seed": 1}, "run.seed"),
+        ({"model.dtype": "bfloat16"}, "model.dtype"),
+        ({"data.system_prompt": "think"}, "content of the tasks"),
+        ({"data.train_files": "val.jsonl"}, "data.train_files"),
+    ],
+)
+def test_a_different_run_is_refused_by_name_and_nothing_is_touched(change, named, runs):
+    folder = runs.train().dir
+    before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    with pytest.raises(etude.UserError, match=named):
+        runs.train({"run.steps": 5} | change)
+    assert {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()} == before
+
+
+def test_content_decides_and_not_a_files_name(runs, tmp_path):
+    model = {"model.path": tiny.save_model(tmp_path / "model")}
+    runs.train(model)
+    shutil.copy("train.jsonl", "renamed.jsonl")
+    assert runs.train(model | {"data.train_files": "renamed.jsonl", "run.steps": 4}).step == 4
+    tiny.save_model(tmp_path / "model", seed=1)
+    with pytest.raises(etude.UserError, match=r"weights at model\.path"):
+        runs.train(model)
+    write_rows(tmp_path / "train.jsonl", [*ROWS[:7], ROWS[7] | {"answer": 99}])
+    with pytest.raises(etude.UserError, match="content of the tasks"):
+        runs.train(model)
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_the_last_few_checkpoints_and_the_best_are_kept(mode, runs):
+    changes = {"run.steps": 9, "run.save_every": 1, "run.best_metric": "entropy", "run.best_mode": mode}
+    result = runs.train(changes)
+    best = {"max": max, "min": min}[mode](result.metrics[1:], key=lambda line: line["entropy"])
+    assert saved_steps(result.dir) == sorted({best["step"], 8, 9})
+
+
+def test_early_stopping_counts_across_a_resume(runs, notes):
+    changes = {"run.eval_every": 1, "run.early_stop_patience": 3, "run.best_metric": "lr"}
+    runs.train(changes)
+    assert runs.train(changes | {"run.steps": 50}).step == 4
+    assert "Ended early" in notes.text

@@ -1,0 +1,47 @@
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from etude.runs import trackers
+
+
+def test_tensorboard_holds_each_step_once_after_a_resume(runs):
+    changes = {"run.trackers": "tensorboard", "run.save_every": 2}
+    folder = runs.train(changes).dir
+    (folder / "checkpoints/step-000003/tasks.json").unlink()
+    lines = runs.train(changes | {"run.steps": 4}).metrics[1:]
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Tensors("reward/mean")
+    assert [event.step for event in events] == [1, 2, 3, 4]
+    assert [event.tensor_proto.float_val[0] for event in events] == pytest.approx([x["reward/mean"] for x in lines])
+
+
+def test_weights_and_biases_keeps_one_run_offline(runs, monkeypatch, notes):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(runs.folder))
+    import wandb
+
+    try:
+        runs.train({"run.trackers": "wandb"})
+        folder = runs.train({"run.trackers": "wandb", "run.steps": 4}).dir
+    finally:
+        wandb.teardown()
+    files = list(folder.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{(folder / 'wandb-id.txt').read_text()}.wandb"}
+    assert all(b"sampler/logprob_gap" in file.read_bytes() for file in files)
+    assert "dropped:" not in notes.text
+
+
+@pytest.mark.parametrize("method", ["__init__", "log", "close"])
+def test_a_tracker_that_fails_never_stops_a_run(method, runs, monkeypatch, notes):
+    monkeypatch.setattr(trackers.TensorBoard, method, lambda *arguments: 1 / 0)
+    assert runs.train({"run.trackers": "tensorboard"}).step == 3
+    assert notes.text.count("The tracker tensorboard failed") == 1
+
+
+def test_a_tracker_that_is_not_installed_is_named(runs, monkeypatch, notes):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert runs.train({"run.trackers": "wandb"}).step == 3
+    assert "pip install wandb" in notes.text

@@ -1,0 +1,91 @@
+"""Whole runs of a tiny model, and the harness that holds any config to exact resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import etude
+from etude.config.loading import load_config, replace
+from etude.runs.files import by_step
+
+ROWS = [{"prompt": f"{a}+{b}?", "answer": a + b} for a in range(4) for b in range(4)]
+
+# Eight rows at two a step end an epoch at steps 4 and 8. Every part that has state moves.
+EVERYTHING = {
+    "run.steps": 9,
+    "run.eval_every": 2,
+    "algorithm.kl_coef": 0.1,
+    "algorithm.kl_target": 0.01,
+    "algorithm.reference": {"decay": 0.7, "every": 2},
+    "optim.schedule": {
+        **{"kind": "plateau", "patience": 1, "cooldown": 1, "threshold": 10, "decay_rate": 0.5},
+        **{"warmup_steps": 1, "warmup_lr_init": 1e-3, "noise_range": 3},
+    },
+}
+
+
+def digits(reply, task):
+    """Easy to learn, and seldom the same for a whole group."""
+    return sum(character.isdigit() for character in reply) / 6
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+class Runs:
+    def __init__(self, model, folder):
+        self.folder = folder
+        self.base = {
+            "model": {"path": model, "dtype": "float32", "device": "cpu"},
+            "data": {
+                "train_files": write_rows(folder / "train.jsonl", ROWS[:8]),
+                "val_files": write_rows(folder / "val.jsonl", ROWS[8:13]),
+                "rollout_batch_size": 2,
+            },
+            "rollout": {"group_size": 4, "max_new_tokens": 6},
+            "reward": {"path": f"{__file__}:digits", "in_process": True},
+            "optim": {"lr": 3e-3},
+            "run": {"steps": 3},
+        }
+
+    def config(self, changes=None, name="run"):
+        return replace(load_config(self.base), {"run.dir": str(self.folder / name)} | (changes or {}))
+
+    def train(self, changes=None, name="run"):
+        return etude.train(self.config(changes, name))
+
+    def yaml(self, changes=None, name="run"):
+        """The config as a file, for the command line."""
+        file = self.folder / f"{name}.yaml"
+        file.write_text(self.config(changes, name).model_dump_json())
+        return file
+
+    def assert_resumes_exactly(self, changes):
+        """Resumes from each step of an unbroken run, with that run's later logs still lying in the folder."""
+        unbroken = self.train(EVERYTHING | {"run.save_every": 1, "run.keep_last": 99} | changes, "unbroken")
+        assert len({record(unbroken.dir, step)["state"]["weights.safetensors"] for step in (1, 5, 9)}) == 3
+        for step in range(1, unbroken.step):
+            folder = shutil.copytree(unbroken.dir, self.folder / f"from-{step}")
+            for later, checkpoint in by_step(folder / "checkpoints").items():
+                if later > step:
+                    shutil.rmtree(checkpoint)
+            etude.train(replace(load_config(folder), {"run.save_every": 99}))
+            assert record(folder) == record(unbroken.dir), f"resumed from step {step}"
+        return unbroken
+
+
+def saved_steps(folder):
+    return list(by_step(Path(folder) / "checkpoints"))
+
+
+def record(folder, step=None):
+    """All that a run produced, times aside: its logs, and a checksum of each part of the last checkpoint."""
+    checkpoint = by_step(folder / "checkpoints")[step or saved_steps(folder)[-1]]
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {
+        "state": json.loads((checkpoint / "manifest.json").read_text())["files"],
+        "metrics": [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines],
+        "episodes": {str(file.relative_to(folder)): file.read_text() for file in folder.glob("*/step-*.jsonl")},
+    }
