@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+pytest.register_assert_rewrite("tiny", "tiny_runs", "kill_runs")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -6,12 +6,12 @@ import string
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch.testing import assert_close
 
-from etude.config.tuner import LoraConfig
+from etude.config.tree import Config
 from etude.model.backend import choose_backend
 from etude.model.policy import Policy
-from etude.tuners.full import attach_full
-from etude.tuners.lora import attach_lora
+from etude.policies import attach_tuner
 from etude.types import Trajectory
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
@@ -92,10 +92,14 @@ def policy(model, dtype="float32", fast=True, **options):
     return Policy(model, choose_backend("cpu", dtype), fast=fast, **options)
 
 
+def attach(model, tuner, seed=0, steps=10):
+    return attach_tuner(model, Config(model={"path": "tiny"}, tuner=tuner, run={"seed": seed, "steps": steps}))
+
+
 def tuned(family="llama", tuner="lora", dtype="float32", **options):
     """A policy that has already moved from its start."""
     model = network(family).to(getattr(torch, dtype))
-    attach_lora(model, LoraConfig(rank=2), seed=0) if tuner == "lora" else attach_full(model)
+    attach(model, {"rank": 2} if tuner == "lora" else tuner)
     moved = policy(model, dtype, fast=family in FAST, **options)
     disturb(moved.trainable().values(), 0.02)
     return moved
@@ -135,3 +139,18 @@ def one_at_a_time(model, trajectories, temperature=1.0):
 
 def flat(groups):
     return [path for group in groups for path in group]
+
+
+def gradient(policy, values):
+    weights = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
+    parts = torch.autograd.grad((values * weights).sum(), list(policy.trainable().values()), materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def assert_equals_plain_pass(policy, groups, temperature=0.7):
+    ours = policy.logprobs(groups, temperature)
+    plain = one_at_a_time(policy.network, flat(groups), temperature)
+    assert_close(ours, plain, atol=5e-5, rtol=1e-5)
+    ours, plain = gradient(policy, ours), gradient(policy, plain)
+    assert plain.norm() > 0.1
+    assert (ours - plain).norm() < 5e-5 * plain.norm()

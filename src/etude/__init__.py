@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from etude import rewards
     from etude.config.tree import Config
     from etude.errors import RunError, UserError
+    from etude.export import load
     from etude.launch import train
     from etude.model.base import Model
     from etude.optim.plateau import PlateauSchedule
     from etude.types import Task
 
-__all__ = ["Config", "Model", "PlateauSchedule", "RunError", "Task", "UserError", "rewards", "train"]
+__all__ = ["Config", "Model", "PlateauSchedule", "RunError", "Task", "UserError", "load", "rewards", "train"]
 
 _HOMES = {
     "Config": "config.tree",
@@ -24,6 +25,7 @@ _HOMES = {
     "RunError": "errors",
     "Task": "types",
     "UserError": "errors",
+    "load": "export",
     "train": "launch",
 }
 

@@ -3,19 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.config.tree import Config
+from etude.config.tree import Config, RolloutConfig
 from etude.engines.interface import Sampling
 from etude.model.policy import Policy
 from etude.rollout import Rollout
 from etude.seeds import derive_seed
+from etude.tuners.base import Tuner
 from etude.types import Algorithm, Group, Lesson, Task
 
 
+def sampling_of(asked: RolloutConfig) -> Sampling:
+    return Sampling(asked.max_new_tokens, asked.temperature, asked.top_k, asked.top_p, asked.stop)
+
+
 class Agent:
-    def __init__(self, policy: Policy, algorithm: Algorithm, rollout: Rollout, config: Config) -> None:
-        self._policy, self._algorithm, self._rollout, self._config = policy, algorithm, rollout, config
-        asked = config.rollout
-        self._sampling = Sampling(asked.max_new_tokens, asked.temperature, asked.top_k, asked.top_p, asked.stop)
+    def __init__(self, policy: Policy, tuner: Tuner, algorithm: Algorithm, rollout: Rollout, config: Config) -> None:
+        self._policy, self._tuner, self._algorithm = policy, tuner, algorithm
+        self._rollout, self._config = rollout, config
+        self._sampling = sampling_of(config.rollout)
         self._sampler_is_stale = True
 
     def sample(self, tasks: Sequence[Task], step: int) -> list[Group]:
@@ -35,7 +40,9 @@ class Agent:
     def learn(self, groups: Sequence[Group], step: int) -> Lesson:
         self._sampler_is_stale = True
         self._rollout.engine.release_weights()
-        return self._algorithm.learn(groups, step)
+        self._tuner.begin_step(step)
+        lesson = self._algorithm.learn(groups, step)
+        return replace(lesson, metrics=lesson.metrics | self._tuner.metrics())
 
     def _fresh_rollout(self) -> Rollout:
         if self._sampler_is_stale:

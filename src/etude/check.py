@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from etude.config.tuner import LoraConfig
 from etude.errors import UserError
 from etude.model.decoder import why_unfit
-from etude.model.memory import GB, Estimate, count_parameters, estimate
+from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
+from etude.policies import sketch_tuner
 from etude.preflight import Plan
 from etude.rewards.grader import Grader
 from etude.rewards.loading import BUILT_IN
@@ -32,9 +32,12 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     path = f"the plain path, since {reason}" if reason else "the fast path"
     yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
     batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
-    yield f"Run: {config.run.steps} steps of {batch}, {config.tuner.kind} at a rate of {config.optim.lr:g}"
+    yield f"Run: {config.run.steps} steps of {batch}"
+    count = _count(plan)
+    size = f"{count.trainable:,} of {count.total:,} parameters"
+    yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
     yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
-    need, free = _memory(plan), plan.backend.memory()[0]
+    need, free = _memory(plan, count), plan.backend.memory()[0]
     parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
     passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
     yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free"
@@ -52,18 +55,24 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
     for line in lines:
         if line.startswith("warning:"):
             log.warning(line.removeprefix("warning:").strip())
-    if shortage := _shortage(_memory(plan), plan.backend.memory()[0]):
+    if shortage := _shortage(_memory(plan, _count(plan)), plan.backend.memory()[0]):
         log.warning(shortage)
 
 
-def _memory(plan: Plan) -> Estimate:
+def _count(plan: Plan) -> Parameters:
+    """Also finds the tuner's mistakes, such as a target that matches nothing."""
+    tuner = sketch_tuner(plan.config, plan.backend.dtype)
+    return count_parameters(tuner.network, lambda: tuner.begin_step(1))
+
+
+def _memory(plan: Plan, count: Parameters) -> Estimate:
     config = plan.config
     assert config.optim.micro_batch_tokens is not None
     prompts, reply = config.data.rollout_batch_size, config.rollout.max_new_tokens
     step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
     validation_tokens = min(len(plan.validation), config.rollout.engine.max_batch) * (plan.longest_prompt + reply)
     return estimate(
-        count_parameters(plan.architecture, config.tuner.rank if isinstance(config.tuner, LoraConfig) else None),
+        count,
         plan.backend,
         plan.per_token,
         cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),

@@ -12,6 +12,7 @@ from etude.config.optim import OptimConfig
 from etude.errors import RunError
 from etude.model.backend import is_out_of_memory
 from etude.model.policy import Policy
+from etude.tuners.base import PendingUpdate, Tuner
 from etude.types import Trajectory
 
 log = logging.getLogger("etude")
@@ -72,9 +73,9 @@ class Tally:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: OptimConfig, temperature: float) -> None:
+    def __init__(self, policy: Policy, tuner: Tuner, config: OptimConfig, temperature: float) -> None:
         assert config.lr is not None and config.micro_batch_tokens is not None
-        self.policy = policy
+        self.policy, self.tuner = policy, tuner
         self._parameters = policy.trainable()
         self.optimizer = torch.optim.AdamW(
             self._parameters.values(), config.lr, config.betas, weight_decay=config.weight_decay, fused=True
@@ -91,11 +92,24 @@ class Learner:
 
     def backward(self, batch: Batch, loss: Loss) -> Tensor:
         """Accumulates the gradient of the whole batch's loss. Returns the log-probs."""
+
+        def slopes() -> Tensor:
+            logprobs = self.logprobs(batch).requires_grad_()
+            return torch.autograd.grad(loss(logprobs, slice(None)), logprobs)[0]
+
+        def backward_from(other: Batch, given: Tensor) -> None:
+            self._run(other, lambda logprobs, part: logprobs @ given[part])
+
+        self.tuner.before_gradient(PendingUpdate(batch, slopes, backward_from))
         return self._run(batch, loss)
 
     def step(self) -> float | None:
         """Applies the gradient, and returns its norm before clipping: None if it was not finite, and so dropped."""
-        parameters = list(self._parameters.values())
+        if (extra := self.tuner.extra_loss()) is not None:
+            torch.autograd.backward(extra)
+        parameters = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
+        for resting in self.optimizer.state.keys() - set(parameters):
+            del self.optimizer.state[resting]
         for parameter in parameters:
             if parameter.grad is None:  # Adam passes over a missing gradient, but not over one that is zero
                 parameter.grad = torch.zeros_like(parameter)
@@ -104,6 +118,7 @@ class Learner:
             if self._max_norm is not None:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm)
             self.optimizer.step()
+            self.tuner.after_update()
             self.optimizer.zero_grad()
             self.tally.updates += 1
             self.tally.skipped_in_a_row = 0
@@ -145,7 +160,7 @@ class Learner:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the failed pass's activations.
-            self.optimizer.zero_grad()
+            self.policy.zero_grad()
             self._halve_budget(batch)
 
     def _run_one(self, part: MicroBatch, loss: Loss | None) -> Tensor:

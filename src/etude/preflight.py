@@ -15,6 +15,7 @@ from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_unfit
 from etude.model.loading import load_architecture, load_tokenizer
 from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
+from etude.runs.opening import first_model
 from etude.tasks.generated import Alternating, GeneratedSource, held_out_tasks
 from etude.tasks.loading import Data, load_data
 from etude.tasks.prompts import PromptRenderer
@@ -42,6 +43,10 @@ class Plan:
         return int(self.config.rollout.engine.cache_gb * GB) // self.per_token.cache
 
     @property
+    def positions(self) -> int | None:
+        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+
+    @property
     def data_fingerprint(self) -> str:
         """Covers the templates too, through one prompt as the model sees it."""
         settings = self.config.data
@@ -59,9 +64,10 @@ class Plan:
         return Alternating(self.data.source(), made) if self.data.train_count else made
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, *, check_lengths: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
-    architecture, tokenizer = load_architecture(config.model.path), load_tokenizer(config.model.path)
+    source = first_model(config.model.path)
+    architecture, tokenizer = load_architecture(source), load_tokenizer(source)
     renderer = PromptRenderer(tokenizer, config.data)
     data = load_data(config.data, renderer, config.run.seed)
     for line in data.report:
@@ -81,7 +87,8 @@ def make_plan(config: Config) -> Plan:
     per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
     config = _resolved(config, backend, per_token, data.train_count)
     plan = Plan(config, backend, architecture, per_token, tokenizer, renderer, data, validation, longest_prompt)
-    _check_lengths(plan)
+    if check_lengths:
+        _check_lengths(plan)
     _check_watched_metrics(plan)
     return plan
 
@@ -108,7 +115,7 @@ def _check_lengths(plan: Plan) -> None:
     if longest > plan.cache_tokens:
         raise UserError(f"{need}, and rollout.engine.cache_gb holds {plan.cache_tokens}. Raise it.")
     text = plan.architecture.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None)
+    limit = plan.positions
     if limit and longest > limit:
         message = f"{need}, past the model's {limit} positions. Lower that, or data.max_prompt_length."
         if not getattr(text, "rope_parameters", None):  # a table of positions simply ends

@@ -1,6 +1,7 @@
 """Plays tasks: messages become tokens, an engine samples, and what it sampled becomes episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from etude.engines.interface import Completion, Engine, Request, Sampling, complete
@@ -14,11 +15,24 @@ class Rollout:
         self._renderer, self._tokenizer = renderer, tokenizer
 
     def play(
-        self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: Sampling, policy_version: int
+        self,
+        tasks: Sequence[Task],
+        seeds: Sequence[tuple[int, ...]],
+        sampling: Sampling,
+        policy_version: int,
+        watch: Callable[[str], None] | None = None,
     ) -> list[Group]:
-        """A group for each task, with an episode for each of its seeds."""
+        """A group for each task, with an episode for each of its seeds. `watch` sees each reply as it grows."""
+
+        def show(prompt: Prompt, tokens: tuple[int, ...]) -> None:
+            assert watch is not None
+            watch(prompt.prefill + self._text(prompt, tokens))
+
         prompts = [self._renderer.render(task) for task in tasks]
-        requests = [Request(prompt.tokens, own, sampling) for prompt, own in zip(prompts, seeds, strict=True)]
+        requests = [
+            Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None)
+            for prompt, own in zip(prompts, seeds, strict=True)
+        ]
         return [
             Group(task, tuple(self._episode(prompt, sample, sampling, policy_version) for sample in samples))
             for task, prompt, samples in zip(tasks, prompts, complete(self.engine, requests), strict=True)

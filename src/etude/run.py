@@ -84,6 +84,7 @@ class Run:
     def _stateful(self) -> dict[str, Stateful]:
         return {
             "weights": TrainableWeights(self.learner.policy),
+            "tuner": self.learner.tuner,
             "optimizer": self.learner,
             "schedule": self.schedule,
             "algorithm": self.algorithm,

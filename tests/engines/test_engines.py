@@ -6,14 +6,12 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from etude.config.tuner import LoraConfig
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
 from etude.engines.native import engine as native
 from etude.engines.plain import PlainEngine
 from etude.engines.sampler import choose
 from etude.errors import RunError, UserError
 from etude.model.loading import stop_tokens
-from etude.tuners.lora import attach_lora
 
 STOPS = frozenset({tiny.END, 7, 8, 9, 10})  # several, so that replies end at many lengths
 
@@ -27,7 +25,7 @@ def started(policy, kind=None, cache_tokens=10_000, max_batch=64, stops=STOPS):
 
 def adapted(family, dtype="float32"):
     model = tiny.network(family).to(getattr(torch, dtype))
-    attach_lora(model, LoraConfig(rank=2), seed=0)
+    tiny.attach(model, {"rank": 2})
     policy = tiny.policy(model, dtype, fast=family in tiny.FAST)
     tiny.disturb(policy.trainable().values(), 0.02)
     return policy

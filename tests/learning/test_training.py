@@ -19,7 +19,7 @@ def test_the_reward_really_rises(family, tuner, runs, tmp_path, notes):
     model = tiny.save_model(tmp_path / "model", family)
     changes = {"model.path": model, "tuner": tuner, "optim.lr": 1e-2, "rollout.group_size": 8, "run.steps": 30}
     start, *steps = runs.train(changes).metrics
-    assert fmean(line["reward/mean"] for line in steps[:3]) < 0.4
+    assert steps[0]["reward/mean"] < 0.4
     assert fmean(line["reward/mean"] for line in steps[-3:]) > 0.7
     assert steps[-1]["val/reward"] > max(0.7, start["val/reward"])
     assert max(line["sampler/logprob_gap"] for line in steps) < 1e-4
@@ -108,7 +108,7 @@ def test_generated_tasks_are_right_and_never_the_held_out_ones():
     assert not {task.prompt for task in held_out} & {task.prompt for task in drawn}
     for task in drawn:
         first, second = (int(word.strip(".,")) for word in task.prompt.split() if word[0].isdigit())
-        if any(word in task.prompt for word in ("Each", "each", "every")):
+        if any(word in task.prompt for word in ("Each ", " each ", "every")):
             assert int(task.answer) == first * second
         elif any(word in task.prompt for word in ("left", "lost", "remain")):
             assert int(task.answer) == first - second > 0

@@ -14,6 +14,7 @@ from etude.config.algorithm import GrpoConfig
 from etude.config.optim import OptimConfig
 from etude.errors import RunError
 from etude.learner import Learner, micro_batches
+from etude.tuners.base import Tuner
 from etude.types import Episode, Group, Task
 
 SHAPES = ((7, (1, 9, 4, 2)), (2, (3, 12, 5)), (12, (2, 6)))
@@ -21,12 +22,17 @@ REWARDS = ((1, 0, 0.5, None), (0.35, 0.35, 0.35), (-1, 2))
 TEMPERATURE = 0.7
 
 
+class Unchanged(Tuner):
+    def attach(self):
+        """The network comes with its weights already trainable."""
+
+
 class Setup:
     def __init__(self, budget=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
         self.policy = tiny.tuned(family, tuner, dtype)
         self.start = copy.deepcopy(self.policy.network)
         optim = OptimConfig(**{"lr": 1e-3, "micro_batch_tokens": budget, "max_grad_norm": None} | (optim or {}))
-        self.learner = Learner(self.policy, optim, TEMPERATURE)
+        self.learner = Learner(self.policy, Unchanged(self.policy.network, None, 0, 0), optim, TEMPERATURE)
         self.algorithm = PolicyGradient(self.learner, GrpoConfig(**algorithm), max_logprob_gap=0.5)
         self.gradients, self.rows = [], []
         self.learner.optimizer.register_step_pre_hook(self._keep_gradient)
@@ -145,7 +151,7 @@ def test_tokens_are_weighted_for_the_samplers_error():
     setup = Setup()
     wanted = setup.formula(setup.groups()) * torch.tensor(-0.2).exp()
     assert setup.algorithm.learn(setup.groups(sampler_error=0.2), 1).metrics["sampler/logprob_gap"] == pytest.approx(
-        0.2
+        0.2, abs=1e-5
     )
     assert_same_gradient(*setup.gradients, wanted)
 

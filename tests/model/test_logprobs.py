@@ -7,33 +7,16 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etude.config.tuner import LoraConfig
 from etude.model import attention, linear, logprobs
 from etude.model.packing import Tree, pack, packed_length
 from etude.model.verify import why_not_fast
-from etude.tuners.lora import attach_lora
 from etude.types import Trajectory
-
-
-def gradient(policy, values):
-    weights = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
-    parts = torch.autograd.grad((values * weights).sum(), list(policy.trainable().values()), materialize_grads=True)
-    return torch.cat([part.flatten() for part in parts])
-
-
-def assert_equals_plain_pass(policy, groups, temperature=0.7):
-    ours = policy.logprobs(groups, temperature)
-    plain = tiny.one_at_a_time(policy.network, tiny.flat(groups), temperature)
-    assert_close(ours, plain, atol=5e-5, rtol=1e-5)
-    ours, plain = gradient(policy, ours), gradient(policy, plain)
-    assert plain.norm() > 0.1
-    assert (ours - plain).norm() < 5e-5 * plain.norm()
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
 def test_logprobs_and_gradients_equal_a_plain_pass(family, tuner):
-    assert_equals_plain_pass(tiny.tuned(family, tuner), tiny.random_groups(0))
+    tiny.assert_equals_plain_pass(tiny.tuned(family, tuner), tiny.random_groups(0))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
@@ -44,7 +27,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(family):
             policy.logprobs(tiny.random_groups(0), 1.0)
         return sum(sizes)
 
-    assert_equals_plain_pass(tiny.tuned(family, "lora", recompute=True), tiny.random_groups(0))
+    tiny.assert_equals_plain_pass(tiny.tuned(family, "lora", recompute=True), tiny.random_groups(0))
     assert kept(tiny.tuned(family, "lora", recompute=True)) < kept(tiny.tuned(family, "lora")) / 2
 
 
@@ -59,7 +42,7 @@ def test_any_shapes_with_repeats_and_gaps_between_actions(seed):
     starts = [[rng.randrange(tiny.VOCABULARY) for _ in range(rng.randint(0, 6))] for _ in range(3)]
     groups = [[path(start) for _ in range(rng.randint(1, 5))] for start in starts]
     groups[0].append(groups[0][0])
-    assert_equals_plain_pass(tiny.tuned(rng.choice(["llama", "mistral"]), "lora"), groups)
+    tiny.assert_equals_plain_pass(tiny.tuned(rng.choice(["llama", "mistral"]), "lora"), groups)
 
 
 def test_the_example_of_a_pack():
@@ -76,7 +59,7 @@ def test_the_example_of_a_pack():
 def test_a_final_token_that_equals_the_padding_is_still_scored(family):
     group = [tiny.trajectory([5, 6], [9, tiny.END]), tiny.trajectory([5, 6], [9, 8, 7, 6])]
     assert len(tiny.tuned(family, "lora").logprobs([group], 1.0)) == 6
-    assert_equals_plain_pass(tiny.tuned(family, "lora"), [group])
+    tiny.assert_equals_plain_pass(tiny.tuned(family, "lora"), [group])
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
@@ -94,7 +77,7 @@ def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
     with Watch():
         policy.logprobs(groups, 1.0).sum().backward()
     assert max(rows) == 5
-    assert_equals_plain_pass(policy, groups)
+    tiny.assert_equals_plain_pass(policy, groups)
 
 
 def test_temperature_scales_the_logits():
@@ -113,7 +96,7 @@ def test_bfloat16_stays_near_float32(family, tuner, hardware, monkeypatch):
     ours, exact = narrow.logprobs(groups, 1.0), wide.logprobs(groups, 1.0)
     assert {parameter.dtype for parameter in narrow.trainable().values()} == {torch.float32}
     assert (ours - exact).abs().mean() < 0.05
-    assert torch.cosine_similarity(gradient(narrow, ours), gradient(wide, exact), dim=0) > 0.99
+    assert torch.cosine_similarity(tiny.gradient(narrow, ours), tiny.gradient(wide, exact), dim=0) > 0.99
 
 
 def test_a_widened_product_equals_the_bfloat16_one(monkeypatch):
@@ -173,7 +156,7 @@ def test_a_model_that_computes_something_else_fails_the_check():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_lora_starts_as_the_base_and_merges_to_the_same_map(family):
     base, model, groups = tiny.network(family), tiny.network(family), tiny.flat(tiny.random_groups(0))
-    attach_lora(model, LoraConfig(rank=2), seed=0)
+    tiny.attach(model, {"rank": 2})
     assert torch.equal(tiny.one_at_a_time(model, groups), tiny.one_at_a_time(base, groups))
     tiny.disturb(parameter for parameter in model.parameters() if parameter.requires_grad)
     for name, layer in model.named_modules():

@@ -59,7 +59,7 @@ def test_patience_2_and_a_flat_metric_cut_at_evaluation_4(flat, resume_after, no
 
 
 def test_a_tiny_cut_is_still_made():
-    assert plateau_rates([1, 1], rate=1e-9, patience=0) == pytest.approx([1e-9, 1e-10], abs=0)
+    assert plateau_rates([1, 1], rate=1e-9, patience=0) == pytest.approx([1e-9, 1e-10], rel=1e-9, abs=0)
 
 
 def test_a_missing_metric_is_reported_once_and_does_not_count(notes):

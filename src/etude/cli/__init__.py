@@ -1,8 +1,10 @@
 """The `etude` command. Each verb imports what it needs when it runs, so that help is instant."""
 
+import json
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -24,6 +26,11 @@ app = typer.Typer(
 Settings = Annotated[
     list[str] | None, typer.Argument(metavar="[CONFIG.yaml | RECIPE | RUN_DIR] [key=value ...]", show_default=False)
 ]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
+ModelOrRun = Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", show_default=False)]
+Which = Annotated[str | None, typer.Option("--checkpoint", help="last (the default), best, or a step's number.")]
+
+_CHAT_TOKENS = 256
 
 
 @app.command()
@@ -51,6 +58,85 @@ def check(
     print_check(config, rows_only=rows)
 
 
+@app.command("eval")
+def evaluate(
+    model: ModelOrRun,
+    settings: Overrides = None,
+    samples: Annotated[int, typer.Option(min=1, help="Replies to each task. One is greedy; more give pass@k.")] = 1,
+    passing: Annotated[float, typer.Option(help="The lowest reward that counts as a pass.")] = 1.0,
+    checkpoint: Which = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a model on held-out tasks, and a run against the model that it started from.
+
+    Example: etude eval runs/mine data.val_files=test.jsonl --samples 8
+    """
+    from etude.runs.display import notes_on_stderr
+    from etude.runs.opening import open_model_or_run
+    from etude.tasks.loading import check_files_exist
+
+    keep_freed_memory()
+    with notes_on_stderr():
+        config, chosen = open_model_or_run(model, checkpoint, settings or [])
+        if _is_set("rollout.group_size", settings):
+            samples = config.rollout.group_size
+        check_files_exist(config.data.model_copy(update={"train_files": ()}))
+        from etude import evaluation
+        from etude.cli.evaluating import print_scores
+
+        scores = evaluation.evaluate(config, chosen, samples, passing)
+    if as_json:
+        print(json.dumps({"model": model} | scores))
+    else:
+        print_scores(scores)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", show_default=False)],
+    out: Annotated[Path, typer.Argument(metavar="OUT_DIR", show_default=False)],
+    settings: Overrides = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter, not a whole model.")] = False,
+    checkpoint: Which = None,
+    dtype: Annotated[
+        Literal["bfloat16", "float32"] | None, typer.Option(help="By default the run's, and float32 for an adapter.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is in OUT_DIR.")] = False,
+) -> None:
+    """Write a run's model, with its tokenizer, as a folder that plain transformers opens."""
+    from etude.runs.display import notes_on_stderr
+    from etude.runs.opening import open_run
+
+    with notes_on_stderr():
+        config, chosen = open_run(run.expanduser(), checkpoint or "last", settings or [])
+        from etude.export import export as write
+
+        write(config, chosen, out.expanduser(), adapter=adapter, dtype=dtype, overwrite=overwrite)
+
+
+@app.command()
+def chat(
+    model: ModelOrRun,
+    settings: Overrides = None,
+    checkpoint: Which = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Answer each line of input with a line of JSON.")] = False,
+) -> None:
+    """Talk to a model or a run. Replies are greedy unless you set rollout.temperature."""
+    from etude.config.loading import replace
+    from etude.runs.display import notes_on_stderr
+    from etude.runs.opening import open_model_or_run
+
+    with notes_on_stderr():
+        config, chosen = open_model_or_run(model, checkpoint, settings or [])
+        if not _is_set("rollout.max_new_tokens", settings):
+            config = replace(config, {"rollout.max_new_tokens": max(config.rollout.max_new_tokens, _CHAT_TOKENS)})
+        from etude.chat import Chat
+        from etude.cli.chatting import answer_lines, converse
+
+        serve = answer_lines if as_json else converse
+        serve(Chat(config, chosen, greedy=not _is_set("rollout.temperature", settings)))
+
+
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print, as a config to copy.")] = None) -> None:
     """List the built-in configs, or print one."""
@@ -75,6 +161,10 @@ def main() -> None:
 
         print(f"Error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _is_set(key: str, overrides: list[str] | None) -> bool:
+    return any(text.startswith(f"{key}=") for text in overrides or [])
 
 
 def _config(arguments: list[str] | None) -> "Config":

@@ -24,7 +24,9 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource | None = None, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    source: ConfigSource | None = None, overrides: Sequence[str] = (), *, needs_tasks: bool = True
+) -> Config:
     folders = [Path.cwd()]
     if isinstance(source, str | os.PathLike):
         file, tree = _read(Path(source).expanduser())
@@ -36,7 +38,10 @@ def load_config(source: ConfigSource | None = None, overrides: Sequence[str] = (
     for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
         _override(tree, keys, value)
     anchor_paths(tree, folders)
-    return validate(tree)
+    config = validate(tree)
+    if needs_tasks and not config.data.train_files and config.data.generator is None:
+        raise UserError("Config: there are no tasks. Set data.train_files, or data.generator.")
+    return config
 
 
 def validate(tree: Mapping[str, Any]) -> Config:

@@ -1,12 +1,17 @@
 """Makes the paths in a config absolute, so that a saved run resumes from any folder."""
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from etude.errors import UserError
+
+_WITH_SPLIT = r"(.*)(@[^@/\\]+)"
 _PATH_KEYS = [
     ("model", "path"),
+    ("model", "adapter"),
     ("data", "train_files"),
     ("data", "val_files"),
     ("data", "format_prompt"),
@@ -18,11 +23,27 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     """Looks for each relative path in `folders`, in order. What is found nowhere may be a hub id, and is left."""
     for section, key in _PATH_KEYS:
         if isinstance(tree.get(section), dict) and key in tree[section]:
-            tree[section][key] = _anchor(tree[section][key], folders, r"(.*)(@[^@/\\]+)", whole=True)
+            tree[section][key] = _anchor(tree[section][key], folders, _WITH_SPLIT, whole=True)
+    if isinstance(model := tree.get("model"), dict) and not model.get("adapter"):
+        _split_off_adapter(model, folders)
     if "reward" in tree:
         tree["reward"] = _anchor(tree["reward"], folders, r"(.*\.py)(:[\w.]+|)", whole=False)
     if isinstance(tree.get("run"), dict) and isinstance(folder := tree["run"].get("dir"), str) and folder:
         tree["run"]["dir"] = _absolute(Path(folder).expanduser())
+
+
+def _split_off_adapter(model: dict[str, Any], folders: list[Path]) -> None:
+    """An adapter's folder given as the model stands for its base and itself."""
+    file = Path(str(model.get("path"))) / "adapter_config.json"
+    if not os.path.isfile(file) or file.with_name("config.json").exists():  # noqa: PTH113 - takes long names
+        return
+    try:
+        base = json.loads(file.read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, LookupError, TypeError):
+        base = None
+    if not base:
+        raise UserError(f"{file} names no base model. Set model.path to it, and model.adapter to {file.parent}.")
+    model.update(path=_anchor(base, folders, _WITH_SPLIT, whole=True), adapter=model["path"])
 
 
 def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool) -> Any:

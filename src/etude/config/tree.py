@@ -1,6 +1,6 @@
 """The root of the config, and its smaller sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,12 +9,14 @@ from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
 from etude.config.section import Section, default_kind, one_or_many
-from etude.config.tuner import LoraConfig, TunerConfig
+from etude.config.tuner import LoraConfig, TunerConfig, WithDropout
 
 
 class ModelConfig(Section):
     path: str = Field(min_length=1)
-    """A hub id or a folder."""
+    """A hub id, a model's folder, a run folder, or a PEFT adapter's folder."""
+    adapter: str | None = Field(None, min_length=1)
+    """A PEFT adapter of that model. With no `tuner`, it goes on training. With one, it is first merged in."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of frozen weights and activations. auto: bfloat16 where the hardware is fast at it. What trains is float32."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
@@ -89,10 +91,25 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _an_adapter_goes_on_training(cls, tree: Any) -> Any:
+        model = tree.get("model") if isinstance(tree, dict) else None
+        adapter = model.get("adapter") if isinstance(model, dict) else getattr(model, "adapter", None)
+        return {"tuner": "peft"} | tree if adapter else tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not self.data.train_files and self.data.generator is None:
-            raise ValueError("there are no tasks. Set data.train_files, or data.generator")
+        if self.tuner.kind == "peft" and not self.model.adapter:
+            raise ValueError("tuner.kind peft goes on training an existing adapter. Name it with model.adapter")
+        if isinstance(self.tuner, WithDropout) and self.tuner.dropout:
+            raise ValueError(
+                f"tuner.dropout must be 0 with {self.algorithm.kind}, which learns from the model's own samples: "
+                "with dropout, the policy that is trained is not the one that sampled"
+            )
+        pruning_waits = self.tuner.tinit + self.tuner.tfinal if self.tuner.kind == "adalora" else 0
+        if pruning_waits >= self.run.steps and not self.run.epochs:
+            raise ValueError("tuner.tinit and tuner.tfinal leave none of run.steps for pruning. Lower them")
         if self.run.epochs and not self.data.train_files:
             raise ValueError("run.epochs counts passes over data.train_files, and there are none. Use run.steps")
         if self.algorithm.minibatches > self.data.rollout_batch_size:

@@ -36,6 +36,13 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that either this loader or a YAML 1.1 one would read as something else."""
 
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = '"' if "\x85" in text else None  # in any other style it is read back as a line break
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
 
 for _tag, _pattern in _SCALARS.items():
     for _side in (_Loader, _Dumper):

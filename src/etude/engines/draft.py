@@ -29,6 +29,8 @@ class Draft:
             self.stop = "stop_string"
         elif len(self.tokens) == sampling.max_new_tokens:
             self.stop = "length"
+        elif self.request.watch:
+            self.request.watch(tuple(self.tokens))
 
     def completion(self) -> Completion:
         assert self.stop is not None

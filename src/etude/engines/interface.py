@@ -24,6 +24,8 @@ class Request:
     seeds: tuple[int, ...]
     """One for each sample wanted. A sample's draws depend on its seed alone, not on what it is batched with."""
     sampling: Sampling
+    watch: Callable[[tuple[int, ...]], None] | None = None
+    """Is shown a sample's tokens each time that it grows without finishing."""
 
 
 @dataclass(frozen=True)

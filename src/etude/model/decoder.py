@@ -62,6 +62,10 @@ class Block:
         self._after_attention = _norm(layer.post_attention_layernorm if gemma else None, gemma)
         self._before_mlp = _norm(layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm, gemma)
         self._after_mlp = _norm(layer.post_feedforward_layernorm if gemma else None, gemma)
+        # A tuner may hang this on a layer, to change each position's output by itself.
+        self._edit: Callable[[Tensor], Tensor] = (
+            layer.output_edit.prepared() if hasattr(layer, "output_edit") else _unchanged
+        )
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
         query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention(hidden)))
@@ -73,7 +77,7 @@ class Block:
             hidden, attended = hidden.index_select(0, rows), attended.index_select(0, rows)
         hidden = hidden + self._after_attention(self._out(attended)[0])
         gate, up = self._gate_up(self._before_mlp(hidden))
-        return hidden + self._after_mlp(self._down(self._activation(gate) * up)[0])
+        return self._edit(hidden + self._after_mlp(self._down(self._activation(gate) * up)[0]))
 
 
 class Decoder:
@@ -112,9 +116,13 @@ def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
 
 
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden
+
+
 def _norm(module: Any, gemma: bool) -> Callable[[Tensor], Tensor]:
     if module is None:
-        return lambda hidden: hidden
+        return _unchanged
     gain = module.weight.float() + 1 if gemma else module.weight.float()
     epsilon = module.eps if gemma else module.variance_epsilon
     return lambda hidden: functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)

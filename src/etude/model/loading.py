@@ -37,7 +37,7 @@ def load_tokenizer(path: str) -> Any:
 
 def load_network(path: str, backend: Backend) -> Any:
     """Every weight is frozen, until a tuner says otherwise."""
-    with _explained(path, "weights"), _without_loading_bar():
+    with _explained(path, "weights"), without_progress_bars():
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True
         )
@@ -50,6 +50,13 @@ def load_network(path: str, backend: Backend) -> Any:
     return network.to(backend.device).requires_grad_(False).eval()
 
 
+def set_precision(network: Any, dtype: torch.dtype) -> Any:
+    """Of the weights alone: buffers such as the rotary frequencies must stay in float32."""
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return network
+
+
 def stop_tokens(network: Any, tokenizer: Any) -> frozenset[int]:
     """A chat model often ends a turn with another token than the one that ends a document."""
     sources = (tokenizer, network.generation_config, network.config.get_text_config())
@@ -58,16 +65,16 @@ def stop_tokens(network: Any, tokenizer: Any) -> frozenset[int]:
 
 
 def weights_fingerprint(network: Any) -> str:
-    """From a sample of each tensor: quick for any size, and any further training changes it."""
+    """From a sample of each tensor: quick for any size, the same in any precision, and changed by training."""
     digest = hashlib.sha256()
     for _, parameter in sorted(network.named_parameters()):
         flat = parameter.detach().flatten()
-        digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.float32).numpy().tobytes())
+        digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()
 
 
 @contextmanager
-def _without_loading_bar() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """Bars for downloads stay."""
     previous = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:

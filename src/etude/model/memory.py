@@ -1,10 +1,8 @@
 """What a run will need in memory, from the model's config alone, and the budgets that follow from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-import transformers
 
 from etude.model.backend import Backend, product_dtype
 from etude.model.logprobs import LOGITS_PER_CHUNK
@@ -24,8 +22,9 @@ class Footprint:
 @dataclass(frozen=True)
 class Parameters:
     total: int
-    frozen: int
     trainable: int
+    active: int
+    """Trainable in any one step."""
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,15 @@ class Estimate:
         return self.weights + self.training_state + max(self.sampling, self.update)
 
 
-def count_parameters(architecture: Any, lora_rank: int | None) -> Parameters:
-    """With no rank, every weight trains."""
-    with torch.device("meta"):
-        network = transformers.AutoModelForCausalLM.from_config(architecture)
-    total = sum(parameter.numel() for parameter in network.parameters())
-    if lora_rank is None:
-        return Parameters(total, frozen=0, trainable=total)
-    matrices = [
-        p for p in network.parameters() if p.dim() == 2 and architecture.get_text_config().vocab_size not in p.shape
-    ]
-    return Parameters(total, frozen=total, trainable=sum(lora_rank * sum(matrix.shape) for matrix in matrices))
+def count_parameters(network: Any, begin_step: Callable[[], None]) -> Parameters:
+    """`begin_step` may rest some of the trainable weights."""
+
+    def requiring_gradients() -> int:
+        return sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+
+    total, trainable = sum(parameter.numel() for parameter in network.parameters()), requiring_gradients()
+    begin_step()
+    return Parameters(total, trainable, active=requiring_gradients())
 
 
 def estimate(
@@ -64,13 +61,13 @@ def estimate(
     update_tokens: int,
     has_reference: bool,
 ) -> Estimate:
-    trainable = count.trainable * _FLOAT32
+    trainable, active = count.trainable * _FLOAT32, count.active * _FLOAT32
     sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize
     return Estimate(
-        weights=count.frozen * backend.dtype.itemsize + trainable,
-        training_state=trainable * (3 if has_reference else 2),  # Adam's two moments, and the shadow
+        weights=(count.total - count.trainable) * backend.dtype.itemsize + trainable,
+        training_state=2 * active + (trainable if has_reference else 0),  # Adam's two moments, and the shadow
         sampling=sampler_weights + cache_tokens * per_token.cache,
-        update=trainable + update_tokens * per_token.activations + 3 * LOGITS_PER_CHUNK * _FLOAT32,
+        update=active + update_tokens * per_token.activations + 3 * LOGITS_PER_CHUNK * _FLOAT32,
     )
 
 

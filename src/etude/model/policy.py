@@ -29,6 +29,7 @@ class Policy(Model):
         self.backend = backend
         self.fast = fast
         self.recompute = recompute
+        self._trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
     def policy(self, tokens: Tensor, **options: Any) -> Tensor:
         """Logits by the model's own code, for [batch, length] tokens."""
@@ -94,7 +95,8 @@ class Policy(Model):
         return pick_logprobs(logits[rows, columns], actions, temperature)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
+        """What trains at some time in the run. A tuner may rest part of it, by clearing `requires_grad`."""
+        return self._trainable
 
     @contextmanager
     def _recomputing_layers(self) -> Iterator[None]:

@@ -19,6 +19,8 @@ from etude.types import Metrics
 
 log = logging.getLogger("etude")
 
+_NO_MANIFEST = "manifest.json is missing or damaged"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -50,7 +52,7 @@ class Checkpoints:
         faults: list[str] = []
         for path in reversed(by_step(self._folder).values()):
             checkpoint = _read(path)
-            fault = checkpoint.damage() if checkpoint else "manifest.json is missing or damaged"
+            fault = checkpoint.damage() if checkpoint else _NO_MANIFEST
             if checkpoint and fault is None:
                 for earlier in faults:
                     log.warning(f"Checkpoint {earlier}. Falling back to {path.name}.")
@@ -62,6 +64,26 @@ class Checkpoints:
                 "Restore one from a copy, or remove that folder to start again from step 0."
             )
         return None
+
+    def choose(self, which: str) -> Checkpoint:
+        """`last`, `best` or a step's number."""
+        paths = by_step(self._folder)
+        if not paths:
+            raise UserError(f"{self._folder.parent} has no checkpoint yet.")
+        if which == "last":
+            checkpoint = self.newest_sound()
+            assert checkpoint is not None
+            return checkpoint
+        if which == "best":
+            if (checkpoint := self.best()) is None:
+                raise UserError(f"No checkpoint has {self._config.best_metric}, so none is the best. Take the last.")
+        elif which.isdecimal() and int(which) in paths:
+            checkpoint = _read(paths[int(which)])
+        else:
+            raise UserError(f"There is no checkpoint {which}. Choose from: last, best, {', '.join(map(str, paths))}.")
+        if checkpoint is None or (fault := checkpoint.damage()):
+            raise UserError(f"Checkpoint {which} is damaged: {fault if checkpoint else _NO_MANIFEST}. Choose another.")
+        return checkpoint
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that a resume from `step` passed over, and clears unfinished work."""

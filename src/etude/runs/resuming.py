@@ -12,7 +12,7 @@ log = logging.getLogger("etude")
 
 # A key, or a section with all its keys.
 _DEFINING = (
-    *("model.path", "model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
+    *("model.path", "model.adapter", "model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
     *("data.generator", "data.shuffle"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.

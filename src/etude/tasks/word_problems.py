@@ -32,12 +32,10 @@ _PRODUCTS = (
 
 
 def word_problem(rng: random.Random) -> Task:
-    template = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS)
-    if template in _PRODUCTS:
-        a, b = rng.randint(2, 9), rng.randint(2, 9)
-        answer = a * b
-    else:
-        part, b = rng.randint(2, 20), rng.randint(2, 20)
-        a, answer = (part, part + b) if template in _SUMS else (part + b, part)
+    """The numbers are those of the sum and times tables, which a very small model knows by heart."""
+    template, a, b = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS), rng.randint(2, 9), rng.randint(2, 9)
+    answer = a * b if template in _PRODUCTS else a + b
+    if template in _DIFFERENCES:
+        a, answer = answer, a
     words = {"owner": rng.choice(_OWNERS), "things": rng.choice(_THINGS), "place": rng.choice(_PLACES)}
     return Task(template.format(a=a, b=b, **words), str(answer))

@@ -2,7 +2,16 @@
 
 from torch import nn
 
+from etude.tuners.base import Tuner
 
-def attach_full(network: nn.Module) -> None:
+
+class Full(Tuner):
+    def attach(self) -> None:
+        train_fully(self.network)
+
+
+def train_fully(module: nn.Module) -> None:
     """In float32, since a small step rounds away in bfloat16. Activations keep the run's precision."""
-    network.float().requires_grad_(True)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_(True)

@@ -1,49 +1,133 @@
-"""LoRA on every linear layer but the head: W + (alpha / rank) B A, with B starting at zero."""
+"""LoRA, W + s B A, with DoRA and rsLoRA, and with PiSSA's and OLoRA's starting factors."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from etude.config.tuner import LoraConfig
+from etude.config.tuner import LoraConfig, LowRankConfig
 from etude.errors import UserError
-from etude.model.linear import apply_linear, linear
-from etude.seeds import derive_seed
+from etude.tuners.adapters import AdapterTuner, LowRankLinear
+from etude.tuners.base import PeftFiles, PendingUpdate
 
 
-class LoraLinear(nn.Module):
-    def __init__(self, base: Any, config: LoraConfig, seed: int) -> None:
-        super().__init__()
-        self.base = base
-        self.scale = config.alpha / config.rank
-        self._transposed = isinstance(base, Conv1D)  # GPT-2 stores [in, out]
-        self.out_features, self.in_features = (base.weight.T if self._transposed else base.weight).shape
-        bound, generator = self.in_features**-0.5, torch.Generator().manual_seed(seed)
-        down = torch.empty(config.rank, self.in_features).uniform_(-bound, bound, generator=generator)
-        self.lora_A = nn.Parameter(down.to(base.weight.device))
-        self.lora_B = nn.Parameter(torch.zeros(self.out_features, config.rank, device=base.weight.device))
+class LoraLinear(LowRankLinear):
+    """B starts at 0."""
+
+    def __init__(self, base: Any, config: LowRankConfig) -> None:
+        super().__init__(base)
+        self.multiplier = config.multiplier
+        self.lora_A = self.new_parameter(torch.zeros(config.rank, self.in_features))
+        self.lora_B = self.new_parameter(torch.zeros(self.out_features, config.rank))
+        self.magnitude = self.new_parameter(_row_lengths(self.base_weight)) if config.use_dora else None
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.lora_B, self.lora_A
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return apply_linear(self.base, inputs) + linear(linear(inputs, self.lora_A) * self.scale, self.lora_B)
+        outputs = super().forward(inputs)
+        if self.magnitude is None:
+            return outputs
+        with torch.no_grad():
+            lengths = _row_lengths(super().merged()[0])
+        return self.rescaled(outputs, self.magnitude / lengths)
 
-    @property
-    def weight(self) -> Tensor:
-        """Merged, for the sampler, and for model code that reads a layer's weight instead of calling the layer."""
-        left, right = (self.lora_A.T, self.lora_B.T) if self._transposed else (self.lora_B, self.lora_A)
-        return torch.addmm(self.base.weight.float(), left, right, alpha=self.scale)
-
-    @property
-    def bias(self) -> Tensor | None:
-        bias: Tensor | None = self.base.bias
-        return bias
+    def merged(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = super().merged()
+        if self.magnitude is not None:
+            weight = weight * (self.magnitude / _row_lengths(weight.detach()))[:, None]
+        return weight, bias
 
 
-def attach_lora(network: Any, config: LoraConfig, seed: int) -> None:
-    head = network.get_output_embeddings()
-    # Exact types only: a subclass, such as some routers, has a forward pass of its own.
-    layers = {name: m for name, m in network.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
-    if not layers:
-        raise UserError("tuner.kind lora needs linear layers, and this model has none. Use tuner.kind=full.")
-    for name, layer in layers.items():
-        network.set_submodule(name, LoraLinear(layer, config, derive_seed(seed, "lora", name)))
+class OffsetLoraLinear(LoraLinear):
+    """W + s (B A - B0 A0), for factors that start at B0 and A0, with W left alone.
+
+    The parameters are B - B0 and A - A0. At 0 they give the base exactly, whatever the starts and the precision, so
+    the starts can be chosen late, and the KL reference need not know them.
+    """
+
+    start_A: Tensor
+    start_B: Tensor
+
+    def __init__(self, base: Any, config: LowRankConfig) -> None:
+        super().__init__(base, config)
+        self.register_buffer("start_A", torch.zeros_like(self.lora_A.data))
+        self.register_buffer("start_B", torch.zeros_like(self.lora_B.data))
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return torch.cat([self.lora_B, self.start_B], dim=1), torch.cat([self.start_A + self.lora_A, self.lora_A])
+
+    def start_from(self, up: Tensor, down: Tensor) -> None:
+        self.start_B.copy_(up)
+        self.start_A.copy_(down)
+
+
+class LowRankTuner(AdapterTuner[LoraLinear]):
+    config: LowRankConfig
+    started = False
+    """Whether offset layers have their starts. These are found once, and never again on a resume."""
+
+    def offset_layer(self, name: str, base: Any, directions: int) -> OffsetLoraLinear:
+        if directions > min(base.weight.shape):
+            raise UserError(
+                f"tuner.rank {self.config.rank} needs {directions} directions to start from, "
+                f"and {name} has {min(base.weight.shape)}. Lower it."
+            )
+        return OffsetLoraLinear(base, self.config)
+
+    def offset_layers(self) -> dict[str, OffsetLoraLinear]:
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, OffsetLoraLinear)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"started": self.started}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.started = state["started"]
+
+    def as_peft(self) -> PeftFiles:
+        """Offset layers become a LoRA of twice the rank, on the original weights."""
+        config, tensors = self.config, {}
+        for name, layer in self.layers.items():
+            tensors[name] = dict(zip(("lora_B.weight", "lora_A.weight"), layer.factors(), strict=True))
+            if layer.magnitude is not None:
+                tensors[name]["lora_magnitude_vector"] = layer.magnitude
+        size = {"r": config.rank, "lora_alpha": config.alpha, "use_rslora": config.use_rslora}
+        if self.offset_layers():
+            size = {"r": 2 * config.rank, "lora_alpha": 2 * config.rank * config.multiplier}
+        return self.peft_files({"peft_type": "LORA", "use_dora": config.use_dora} | size, tensors)
+
+
+class Lora(LowRankTuner):
+    config: LoraConfig
+
+    def adapt(self, name: str, base: Any, generator: torch.Generator) -> LoraLinear:
+        if self.config.init in ("pissa", "olora"):
+            return self.offset_layer(name, base, self.config.rank)
+        layer = LoraLinear(base, self.config)
+        down, bound = torch.empty(layer.lora_A.shape), layer.in_features**-0.5
+        if self.config.init == "gaussian":
+            layer.lora_A.data.copy_(down.normal_(std=1 / self.config.rank, generator=generator))
+        else:
+            layer.lora_A.data.copy_(down.uniform_(-bound, bound, generator=generator))
+        return layer
+
+    def before_gradient(self, update: PendingUpdate) -> None:
+        if self.started:
+            return
+        rank = self.config.rank
+        for layer in self.offset_layers().values():
+            weight = layer.base_weight.float()
+            if self.config.init == "pissa":
+                left, values, right = torch.linalg.svd(weight, full_matrices=False)
+                roots = (values[:rank] / layer.multiplier).sqrt()
+                layer.start_from(left[:, :rank] * roots, right[:rank] * roots[:, None])
+            else:
+                basis = torch.linalg.qr(weight[:, :rank]).Q  # the first columns of Q depend on those of W alone
+                layer.start_from(basis, basis.T @ weight)
+        self.started = True
+
+
+def _row_lengths(weight: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(weight.float().contiguous(), dim=1)
+    return lengths.clamp(min=1e-12)

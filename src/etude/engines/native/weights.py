@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.model.adapted import plain_weights
 from etude.model.decoder import Projection
 from etude.model.linear import PackedLinear
 
 
 def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
-    """An adapter's `weight` is its merged weight, built in float32. The trainer's tensors are never written to."""
-    weights = [layer.weight.to(dtype) for layer in layers]
+    """The trainer's tensors are never written to."""
+    parts = [(weight.to(dtype), bias) for weight, bias in map(plain_weights, layers)]
+    weights = [weight for weight, _ in parts]
     widths = [len(weight) for weight in weights]
     bias = None
-    if any(layer.bias is not None for layer in layers):
-        parts = zip(layers, weights, strict=True)
-        bias = torch.cat([w.new_zeros(len(w)) if layer.bias is None else layer.bias.to(dtype) for layer, w in parts])
+    if any(own is not None for _, own in parts):
+        bias = torch.cat([weight.new_zeros(len(weight)) if own is None else own.to(dtype) for weight, own in parts])
     product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
     def project(inputs: Tensor) -> Sequence[Tensor]:

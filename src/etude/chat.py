@@ -1,0 +1,44 @@
+"""`etude chat`: replies from a model or a run, prompted as in training and sampled by the same engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace as with_fields
+
+from etude.agent import sampling_of
+from etude.build import build_rollout
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.policies import load_trained, load_untuned
+from etude.preflight import make_plan
+from etude.runs.checkpoints import Checkpoint
+from etude.seeds import derive_seed
+from etude.types import Episode, Message, Task
+
+
+class Chat:
+    def __init__(self, config: Config, checkpoint: Checkpoint | None, *, greedy: bool) -> None:
+        no_tasks = dict.fromkeys(("data.train_files", "data.val_files", "data.generator"))
+        self._plan = plan = make_plan(replace(config, no_tasks | {"data.overlong": "drop"}), check_lengths=False)
+        if checkpoint:
+            policy = load_trained(plan.config, plan.backend, checkpoint).policy
+        else:
+            policy = load_untuned(plan.config, plan.backend)
+        self._rollout = build_rollout(policy, plan)
+        self._rollout.engine.refresh(policy)
+        self._sampling = with_fields(
+            sampling_of(config.rollout), temperature=0 if greedy else config.rollout.temperature
+        )
+        self._replies = 0
+
+    def reply(self, messages: Sequence[Message], watch: Callable[[str], None] | None = None) -> Episode:
+        """`watch` is shown the reply so far, after each token."""
+        plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
+        task = Task(messages[0]["content"] if lone else list(messages), id="chat")
+        limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
+        room = limit - len(plan.renderer.render(task).tokens)
+        if room < 1:
+            raise UserError(f"The conversation fills all {limit:,} tokens that there is room for. Start a new one.")
+        sampling = with_fields(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
+        self._replies += 1
+        seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]
+        return self._rollout.play([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]

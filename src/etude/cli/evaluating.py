@@ -1,0 +1,38 @@
+"""Prints what `etude eval` finds."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from etude.runs.display import plain
+
+
+def print_scores(scores: dict[str, Any]) -> None:
+    paired, console = "difference" in scores, Console()
+    columns = [f"step {scores['step']}", "start", "difference"] if paired else ["score"]
+    table = Table("source", "tasks", "measure", *columns, box=None, pad_edge=False)
+    sources = scores["sources"]
+    for source, own in [*([("all", scores)] if len(sources) > 1 else []), *sources.items()]:
+        for row, name in enumerate(name for name in own if name == "reward" or name.startswith("pass@")):
+            cells = [_shown(own[name])]
+            if paired:
+                cells += [_shown(own["start"][name]), _shown(own["difference"][name], sign="+")]
+            table.add_row(*(["", ""] if row else [plain(source), f"{own['tasks']:,}"]), name, *cells)
+    console.width = max(console.width, 120) if not console.is_terminal else console.width
+    console.print(table)
+    drawn = f"{scores['samples']} samples a task at temperature {scores['temperature']:g}"
+    notes = [
+        f"{drawn if scores['samples'] > 1 else 'Greedy; add --samples 8 for pass@k'}. Brackets hold 95% intervals.",
+        f"A reward of {scores['passing']:g} or more passes. {scores['cut_off']:.0%} of replies were cut off.",
+    ]
+    if scores["unscored"]:
+        notes.append(f"{scores['unscored']:,} replies got no reward, and are left out.")
+    print("", *notes, sep="\n")
+
+
+def _shown(interval: dict[str, float | None] | None, sign: str = "") -> str:
+    if interval is None:
+        return "none"
+    bounds = "" if interval["low"] is None else f" ({interval['low']:{sign}.3f}, {interval['high']:{sign}.3f})"
+    return f"{interval['mean']:{sign}.3f}{bounds}"

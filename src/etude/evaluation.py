@@ -1,0 +1,72 @@
+"""`etude eval`: a model's reward on held-out tasks, and for a run the gain over the model that it started from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace as with_fields
+from typing import Any
+
+from etude.agent import sampling_of
+from etude.build import build_rollout
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.model.policy import Policy
+from etude.policies import load_tuned, load_untuned
+from etude.preflight import Plan, make_plan
+from etude.rewards.grader import Grader
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.scores import summarise
+from etude.seeds import derive_seed
+from etude.types import Group
+
+log = logging.getLogger("etude")
+
+_TASKS_PER_BATCH = 256
+
+
+def evaluate(config: Config, checkpoint: Checkpoint | None, samples: int, passing: float) -> dict[str, Any]:
+    """One sample is greedy, as in a run's validation. More are drawn as in training."""
+    plan = make_plan(_for_evaluation(config))
+    if not plan.validation:
+        raise UserError("There are no tasks to evaluate on. Set data.val_files.")
+    with Grader(config.reward, config.run.seed, total_steps=config.run.steps) as grader:
+        step, start = checkpoint.step if checkpoint else 0, None
+        if checkpoint:
+            tuned = load_tuned(plan.config, plan.backend)
+            tuned.check_started(checkpoint)
+            log.info("Evaluating the starting model.")
+            start = _play(tuned.policy, plan, grader, samples, step)
+            tuned.restore(checkpoint)
+            log.info(f"Evaluating step {step}.")
+        policy = tuned.policy if checkpoint else load_untuned(plan.config, plan.backend)
+        groups = _play(policy, plan, grader, samples, step)
+    temperature = config.rollout.temperature if samples > 1 else 0.0
+    about = {"step": checkpoint and step, "samples": samples, "temperature": temperature, "passing": passing}
+    return about | summarise(groups, start, passing)
+
+
+def _for_evaluation(config: Config) -> Config:
+    data = config.data
+    if not data.val_files and data.train_files and not data.val_fraction and not data.generator:
+        log.warning("There is no data.val_files, so this is the score on data.train_files.")
+        return replace(config, {"data.val_files": [file.path for file in data.train_files], "data.train_files": None})
+    return replace(config, {"data.train_files": None, "data.generator": None}) if data.val_files else config
+
+
+def _play(policy: Policy, plan: Plan, grader: Grader, samples: int, step: int) -> Sequence[Group]:
+    """Each model gets the same random draws and the same reward, so that their scores pair up."""
+    config, tasks = plan.config, plan.validation
+    rollout, sampling = build_rollout(policy, plan), sampling_of(config.rollout)
+    if samples == 1:
+        sampling = with_fields(sampling, temperature=0)
+    rollout.engine.refresh(policy)
+    size = _TASKS_PER_BATCH if config.data.val_batch_size == -1 else config.data.val_batch_size
+    groups: list[Group] = []
+    for start in range(0, len(tasks), size):
+        slots = range(len(tasks))[start : start + size]
+        seeds = [tuple(derive_seed(config.run.seed, "eval", slot, n) for n in range(samples)) for slot in slots]
+        played = rollout.play(tasks[start : start + size], seeds, sampling, step)
+        groups += grader.grade(played, step, validation=True)[0]
+        if len(tasks) > size:
+            log.info(f"{len(groups):,} of {len(tasks):,} tasks")
+    return groups

@@ -1,0 +1,150 @@
+"""A run's model leaves Etude: as a folder for plain transformers or plain PEFT, or as objects in Python."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from etude.config.data import CHAT_TEMPLATE_MODES
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import RunError, UserError
+from etude.model.backend import Backend, choose_backend
+from etude.model.loading import load_network, load_tokenizer, set_precision, without_progress_bars
+from etude.policies import load_trained, load_tuned, merged
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.model_card import model_card
+from etude.runs.opening import first_model, is_run, open_run
+from etude.text import read_text
+from etude.tuners.base import Unmergeable
+
+log = logging.getLogger("etude")
+
+_PROBE = "A baker has 12 eggs and buys 30 more. How many eggs does she have? She has 12 + 30 = 42 eggs."
+_TOLERANCE = 1e-3  # of the largest logit, in float32
+
+
+def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tuple[Any, Any]:
+    """A run's trained model and its tokenizer, as transformers objects. `checkpoint` is `last`, `best` or a step.
+
+    The tuner is merged into the weights. ReFT, which cannot be, stays on the model as hooks.
+    """
+    config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
+    backend = choose_backend(config.model.device, config.model.dtype)
+    tuner = load_trained(replace(config, {"model.fast_path": False}), backend, chosen).tuner
+    with suppress(Unmergeable):
+        merged(tuner, backend.dtype)
+    return tuner.network.requires_grad_(False), _tokenizer(config)
+
+
+def export(
+    config: Config, checkpoint: Checkpoint, out: Path, *, adapter: bool, dtype: str | None, overwrite: bool
+) -> None:
+    """`out` appears only once what was written has been loaded again and found to compute the same."""
+    _check_destination(
+        out, [checkpoint.path, Path(config.model.path), Path(config.model.adapter or out / "-")], overwrite
+    )
+    if adapter and (is_run(config.model.path) or (config.model.adapter and config.tuner.kind != "peft")):
+        raise UserError(
+            "This run started from merged weights that exist in no folder, so an adapter would have no base to go on. "
+            "Export it without --adapter."
+        )
+    config = replace(config, {"model.fast_path": False})
+    backend, tokenizer = choose_backend("cpu", config.model.dtype), _tokenizer(config)
+    precision = getattr(torch, dtype) if dtype else torch.float32 if adapter else backend.dtype
+    tuned, tokens = load_tuned(config, backend), torch.tensor([tokenizer.encode(_PROBE)])
+    network = set_precision(tuned.policy.network, torch.float32)
+    start = _logits(network, tokens)
+    tuned.restore(checkpoint)
+    trained = _logits(network, tokens)
+
+    with _written_whole(out) as folder:
+        if adapter:
+            from etude.tuners.peft_layers import with_adapter, write_adapter
+
+            files = tuned.tuner.as_peft()
+            del tuned, network
+            for stage in dict.fromkeys([torch.float32, precision]):  # first exactly, to tell a fault from rounding
+                write_adapter(files, folder, config.model.path, stage)
+                base = set_precision(load_network(config.model.path, backend), torch.float32)
+                written = _logits(with_adapter(base, folder), tokens)
+                if stage == torch.float32:
+                    _check_equal(written, trained)
+        else:
+            _check_equal(_logits(merged(tuned.tuner, torch.float32), tokens), trained)
+            with without_progress_bars():
+                set_precision(network, precision).save_pretrained(folder)
+            rounded = _logits(set_precision(network, torch.float32), tokens)
+            del tuned, network
+            written = _logits(load_network(str(folder), Backend(backend.device, torch.float32)), tokens)
+            _check_equal(written, rounded)
+        tokenizer.save_pretrained(folder)
+        (folder / "README.md").write_text(model_card(config, checkpoint, adapter=adapter), encoding="utf-8")
+
+    error, learned = (written - trained).abs().mean().item(), (trained - start).abs().mean().item()
+    log.info(
+        f"Wrote step {checkpoint.step} to {out}, in {str(precision).removeprefix('torch.')}. Its logits are within "
+        f"{error:.2g} of the trained model's on average, and training moved them by {learned:.2g}."
+    )
+    if precision != torch.float32 and error > learned / 2:
+        log.warning("Rounding is large beside what was learned. To keep all of that, export with --dtype float32.")
+
+
+def _tokenizer(config: Config) -> Any:
+    tokenizer = load_tokenizer(first_model(config.model.path))
+    if config.data.chat_template not in CHAT_TEMPLATE_MODES:
+        tokenizer.chat_template = read_text(Path(config.data.chat_template))
+    return tokenizer
+
+
+@torch.no_grad()
+def _logits(network: Any, tokens: Tensor) -> Tensor:
+    logits: Tensor = network(input_ids=tokens, use_cache=False).logits
+    return logits
+
+
+def _check_equal(found: Tensor, wanted: Tensor) -> None:
+    gap = (found - wanted).abs().max()
+    if not gap <= _TOLERANCE * wanted.abs().max():
+        raise RunError(f"The exported model's logits differ from the trained one's by {gap:.2g}. Nothing was written.")
+
+
+def _check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not overwrite:
+        raise UserError(f"{out} already exists. Choose another folder, or add --overwrite.")
+    needed = any(path.exists() and path.resolve().is_relative_to(out.resolve()) for path in [*sources, Path.cwd()])
+    if needed or not any((out / name).is_file() for name in ("config.json", "adapter_config.json")):
+        cause = "holds the run, its starting model or the working folder" if needed else "is not a model's folder"
+        raise UserError(f"{out} {cause}, so --overwrite will not replace it. Choose another folder.")
+
+
+@contextmanager
+def _written_whole(out: Path) -> Iterator[Path]:
+    out = out.resolve()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
+    try:
+        (scratch / "new").mkdir()
+        yield scratch / "new"
+        if out.exists():
+            out.rename(scratch / "old")
+        (scratch / "new").rename(out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write to {out}: {error}.") from error
+    finally:
+        if (scratch / "old").exists() and not out.exists():
+            (scratch / "old").rename(out)
+        shutil.rmtree(scratch)

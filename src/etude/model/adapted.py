@@ -1,0 +1,64 @@
+"""A linear layer with something learned on top, which can also be written as one plain weight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+LINEAR_TYPES = (nn.Linear, Conv1D)
+
+
+class AdaptedLinear(nn.Module):
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.base = base
+        self.transposed = isinstance(base, Conv1D)  # GPT-2 stores [in, out]
+        self.out_features, self.in_features = self.base_weight.shape
+
+    @property
+    def base_weight(self) -> Tensor:
+        """[out, in]."""
+        weight: Tensor = self.base.weight
+        return weight.T if self.transposed else weight
+
+    def merged(self) -> tuple[Tensor, Tensor | None]:
+        """The [out, in] weight, in float32, and the bias. The base is never written to: unmerging is not exact."""
+        raise NotImplementedError
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that reads a layer's weight instead of calling the layer."""
+        return self.merged()[0].T if self.transposed else self.merged()[0]
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.base.bias is None else self.merged()[1]
+
+    def new_parameter(self, values: Tensor) -> nn.Parameter:
+        return nn.Parameter(values.to(self.base.weight.device))
+
+    def rescaled(self, outputs: Tensor, factors: Tensor) -> Tensor:
+        """Multiplies all but the bias. A factor near 1 rounds to 1 in bfloat16, but its distance from 1 survives."""
+        unbiased = outputs if self.base.bias is None else outputs - self.base.bias.to(outputs.dtype)
+        return torch.addcmul(outputs, unbiased, (factors - 1).to(outputs.dtype))
+
+
+def plain_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
+    return layer.merged() if isinstance(layer, AdaptedLinear) else (layer.weight, layer.bias)
+
+
+@torch.no_grad()
+def merge_adapted(network: Any) -> None:
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, AdaptedLinear):
+            layer.base.weight = nn.Parameter(layer.weight.contiguous())  # a new tensor, as the old one may be tied
+            network.set_submodule(name, layer.base)
+    record_tying(network)
+
+
+def record_tying(network: Any) -> None:
+    """Otherwise a head that has left the embeddings behind would be tied to them again on loading."""
+    if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
+        for config in (network.config, network.config.get_text_config()):
+            config.tie_word_embeddings = False

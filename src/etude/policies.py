@@ -1,0 +1,143 @@
+"""A config becomes a policy with its tuner, at the start of a run or as a checkpoint left it."""
+
+import logging
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.model.backend import Backend
+from etude.model.loading import load_architecture, load_network, set_precision, weights_fingerprint
+from etude.model.policy import Policy, TrainableWeights
+from etude.model.state_files import read_state
+from etude.model.verify import differs, own_logprobs, why_not_fast
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import is_run, open_run
+from etude.tuners.base import Tuner, Unmergeable
+
+log = logging.getLogger("etude")
+
+# Imported when chosen, since PEFT takes a second or two to import.
+_TUNERS = {
+    "full": "full.Full",
+    "lora": "lora.Lora",
+    "lora_ga": "lora_ga.LoraGa",
+    "adalora": "adalora.AdaLora",
+    "vera": "peft_layers.Vera",
+    "boft": "boft.Boft",
+    "fourierft": "peft_layers.FourierFt",
+    "reft": "reft.Reft",
+    "lisa": "lisa.Lisa",
+    "llama_pro": "llama_pro.LlamaPro",
+}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    policy: Policy
+    tuner: Tuner
+    fingerprint: str
+    """Of the weights that training starts from."""
+
+    def check_started(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.origin["weights"] != self.fingerprint:
+            raise UserError(
+                "The weights at model.path are not those that this run started from. "
+                "Put those back, or give their new place with model.path=..."
+            )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Takes the model from a checkpoint, and none of what only training needs."""
+        self.check_started(checkpoint)
+        TrainableWeights(self.policy).load_state_dict(read_state(checkpoint.path, "weights"))
+        self.tuner.load_state_dict(read_state(checkpoint.path, "tuner"))
+
+
+def load_tuned(config: Config, backend: Backend) -> Tuned:
+    network = _base_network(config, backend)
+    if config.tuner.kind == "peft":
+        tuner = attach_tuner(network, config)
+        fingerprint = weights_fingerprint(network)
+    else:
+        network = _with_adapter_merged(network, config, backend)
+        fingerprint, before = weights_fingerprint(network), own_logprobs(network, backend)
+        tuner = attach_tuner(network, config)
+        if gap := differs(before, own_logprobs(network, backend), backend):
+            raise UserError(
+                f"tuner.kind {config.tuner.kind} does not fit {network.config.model_type} models: it changes this "
+                f"one's log-probs by {gap:.2g} before any training. Use tuner.kind=lora."
+            )
+    return Tuned(_policy(network, config, backend), tuner, fingerprint)
+
+
+def load_trained(config: Config, backend: Backend, checkpoint: Checkpoint) -> Tuned:
+    tuned = load_tuned(config, backend)
+    tuned.restore(checkpoint)
+    return tuned
+
+
+def load_untuned(config: Config, backend: Backend) -> Policy:
+    return _policy(_with_adapter_merged(_base_network(config, backend), config, backend), config, backend)
+
+
+def attach_tuner(network: Any, config: Config) -> Tuner:
+    if config.tuner.kind == "peft":
+        return _saved_adapter(network, config)
+    module, _, name = _TUNERS[config.tuner.kind].partition(".")
+    kind: type[Tuner] = getattr(import_module(f"etude.tuners.{module}"), name)
+    return kind(network, config.tuner, config.run.seed, config.run.steps)
+
+
+def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
+    """On a network without weights, which is enough to find its mistakes and its size."""
+    if is_run(config.model.path):
+        earlier = sketch_tuner(open_run(Path(config.model.path))[0], dtype)
+        try:
+            earlier.check_mergeable()
+        except Unmergeable as error:
+            raise UserError(f"model.path: a new run cannot start from {config.model.path}. {error}") from None
+        architecture = earlier.network.config
+    else:
+        architecture = load_architecture(config.model.path)
+    with torch.device("meta"):
+        network = transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
+        return attach_tuner(network.requires_grad_(False), config)
+
+
+def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
+    """The tuner's network, plain and frozen. Merging is in float32, so that each weight is rounded once."""
+    tuner.check_mergeable()
+    set_precision(tuner.network, torch.float32)
+    tuner.merge()
+    return set_precision(tuner.network, dtype).requires_grad_(False)
+
+
+def _policy(network: Any, config: Config, backend: Backend) -> Policy:
+    policy = Policy(network, backend, fast=config.model.fast_path, recompute=config.optim.activation_checkpointing)
+    if policy.fast and (reason := why_not_fast(policy)):
+        log.info(f"This model takes the plain padded path, which is slower: {reason}.")
+        policy.fast = False
+    return policy
+
+
+def _base_network(config: Config, backend: Backend) -> Any:
+    if not is_run(config.model.path):
+        return load_network(config.model.path, backend)
+    earlier, checkpoint = open_run(Path(config.model.path), overrides=["model.fast_path=false"])
+    return merged(load_trained(earlier, backend, checkpoint).tuner, backend.dtype)
+
+
+def _with_adapter_merged(network: Any, config: Config, backend: Backend) -> Any:
+    return merged(_saved_adapter(network, config), backend.dtype) if config.model.adapter else network
+
+
+def _saved_adapter(network: Any, config: Config) -> Tuner:
+    from etude.tuners.peft_layers import SavedAdapter
+
+    assert config.model.adapter is not None
+    return SavedAdapter(network, config.model.adapter)

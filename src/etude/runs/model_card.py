@@ -1,0 +1,56 @@
+"""The README of an exported model: what it is, how it was trained, and how to prompt it."""
+
+import os
+import re
+from pathlib import Path
+
+from etude.config.tree import Config
+from etude.config.yaml_text import dump_yaml
+from etude.runs.checkpoints import Checkpoint
+from etude.text import read_text
+
+
+def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool) -> str:
+    """A card gets published, so it gives files by their names alone, and no reward's keywords."""
+    data, local = config.data, os.path.isabs(config.model.path)  # noqa: PTH117
+    header = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+    tags = {"tags": ["etude", config.algorithm.kind, config.tuner.kind]} | (
+        {} if local else {"base_model": config.model.path}
+    )
+    training = {
+        "starting model": Path(config.model.path).name if local else config.model.path,
+        "algorithm": config.algorithm.kind,
+        "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
+        "tasks": [Path(file.path).name for file in data.train_files]
+        + ([data.generator.kind] if data.generator else []),
+        "rewards": [reward.label for reward in config.reward],
+        "steps": checkpoint.step,
+        "learning rate": config.optim.lr,
+        "most tokens in a reply": config.rollout.max_new_tokens,
+        "held-out reward": checkpoint.metrics.get("val/reward", "not measured at this step"),
+    }
+    prompting = {
+        "system prompt": data.system_prompt,
+        "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,
+        "chat template variables": data.chat_template_kwargs,
+        "chat template": "not used for plain prompts" if data.chat_template == "off" else None,
+    }
+    package, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
+    parts = [
+        f"---\n{dump_yaml(header | tags)}---",
+        f"# {'An adapter' if adapter else 'A model'} trained with Etude",
+        _block(dump_yaml(training), "yaml"),
+        "## Use",
+        _block(
+            f'from {package} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n', "python"
+        ),
+    ]
+    if used := {name: value for name, value in prompting.items() if value}:
+        parts += ["Prompt it as it was trained:", _block(dump_yaml(used), "yaml")]
+    return "\n\n".join(parts) + "\n"
+
+
+def _block(text: str, language: str) -> str:
+    """With a fence longer than any that the text holds."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

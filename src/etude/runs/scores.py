@@ -1,0 +1,99 @@
+"""Mean reward and pass@k, with 95% intervals. The task is the unit, since one task's samples are not independent."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, stdev
+from typing import Any, TypedDict
+
+from etude.types import Group
+
+_Z = NormalDist().inv_cdf(0.975)
+_T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182}  # where the series in `_student_t` is too rough
+
+
+class Interval(TypedDict):
+    mean: float
+    low: float | None
+    high: float | None
+
+
+def summarise(groups: Sequence[Group], start: Sequence[Group] | None, passing: float) -> dict[str, Any]:
+    """`start` holds the starting model's attempts at the same tasks."""
+
+    def of(places: Sequence[int]) -> dict[str, Any]:
+        return _summary([groups[at] for at in places], start and [start[at] for at in places], passing)
+
+    sources: dict[str, list[int]] = {}
+    for place, group in enumerate(groups):
+        sources.setdefault(group.task.origin, []).append(place)
+    return of(range(len(groups))) | {"sources": {name: of(places) for name, places in sources.items()}}
+
+
+def pass_at(k: int, passed: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def mean_interval(values: Sequence[float]) -> Interval:
+    """Student's. One value gives no interval."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return Interval(mean=mean, low=None, high=None)
+    half = _student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return Interval(mean=mean, low=mean - half, high=mean + half)
+
+
+def share_interval(values: Sequence[float]) -> Interval:
+    """Wilson's, which still has width when all tasks pass or none does. It errs wide for values between 0 and 1."""
+    share, pull = fmean(values), _Z**2 / len(values)
+    centre, half = share + pull / 2, math.sqrt(pull * (share * (1 - share) + pull / 4))
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return Interval(mean=share, low=0.0 if share == 0 else low, high=1.0 if share == 1 else high)
+
+
+def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: float) -> dict[str, Any]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    summary: dict[str, Any] = {
+        "tasks": len(groups),
+        "unscored": sum(episode.reward is None for episode in episodes),
+        "cut_off": fmean(episode.stop == "length" for episode in episodes),
+    }
+    now = _by_task(groups, passing)
+    summary |= {name: _interval(name, values) for name, values in now.items()}
+    if start:
+        before = _by_task(start, passing)
+        summary["start"] = {name: _interval(name, values) for name, values in before.items()}
+        gains = {name: [now[name][at] - old for at, old in before[name].items() if at in now[name]] for name in now}
+        summary["difference"] = {name: mean_interval(values) if values else None for name, values in gains.items()}
+    return summary
+
+
+def _by_task(groups: Sequence[Group], passing: float) -> dict[str, dict[int, float]]:
+    """Each measure's value for each task that has enough scored samples for it."""
+    samples = len(groups[0].episodes)
+    rewards = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
+    measures = {"reward": {at: fmean(own) for at, own in enumerate(rewards) if own}}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        measures[f"pass@{k}"] = {
+            at: pass_at(k, sum(reward >= passing for reward in own), len(own))
+            for at, own in enumerate(rewards)
+            if len(own) >= k
+        }
+    return measures
+
+
+def _interval(name: str, by_task: dict[int, float]) -> Interval | None:
+    values = list(by_task.values())
+    if not values:
+        return None
+    return share_interval(values) if name != "reward" or set(values) <= {0, 1} else mean_interval(values)
+
+
+def _student_t(freedom: int) -> float:
+    """Its 97.5% point, by the Cornish-Fisher expansion."""
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _T_BY_FREEDOM.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, start=1))

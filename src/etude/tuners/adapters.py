@@ -1,0 +1,65 @@
+"""What the tuners that wrap chosen linear layers have in common."""
+
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from etude.model.adapted import AdaptedLinear, merge_adapted
+from etude.model.linear import apply_linear, linear
+from etude.seeds import derive_seed
+from etude.tuners.base import PeftFiles, Tuner
+from etude.tuners.full import train_fully
+from etude.tuners.targets import find_targets, peft_key
+
+Layer = TypeVar("Layer", bound=AdaptedLinear)
+
+
+class AdapterTuner(Tuner, Generic[Layer]):
+    def attach(self) -> None:
+        self._targets = find_targets(self.network, self.config)
+        self.layers: dict[str, Layer] = {}
+        for name, base in self._targets.layers.items():
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, "adapter", name))
+            self.layers[name] = self.adapt(name, base, generator)
+            self.network.set_submodule(name, self.layers[name])
+        for module in self._targets.saved.values():
+            train_fully(module)
+
+    def adapt(self, name: str, base: Any, generator: torch.Generator) -> Layer:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"buffers": {name: dict(layer.named_buffers()) for name, layer in self.layers.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, layer in self.layers.items():
+            for key, buffer in layer.named_buffers():
+                buffer.copy_(state["buffers"][name][key])
+
+    def merge(self) -> None:
+        merge_adapted(self.network)
+
+    def peft_files(self, config: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> PeftFiles:
+        """`tensors` is by layer, and then by PEFT's name within a layer."""
+        flat = {peft_key(name, key): tensor for name, own in tensors.items() for key, tensor in own.items()}
+        transposed = any(layer.transposed for layer in self.layers.values())
+        return self._targets.with_saved_modules(PeftFiles(config | {"fan_in_fan_out": transposed}, flat))
+
+
+class LowRankLinear(AdaptedLinear):
+    """W + multiplier x up x down."""
+
+    multiplier: float
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Up, which is [out, rank], and down, which is [rank, in]."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        up, down = self.factors()
+        return apply_linear(self.base, inputs) + linear(linear(inputs, down) * self.multiplier, up)
+
+    def merged(self) -> tuple[Tensor, Tensor | None]:
+        with torch.autocast(self.base.weight.device.type, enabled=False):
+            return torch.addmm(self.base_weight.float(), *self.factors(), alpha=self.multiplier), self.base.bias

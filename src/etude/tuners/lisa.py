@@ -1,0 +1,28 @@
+"""LISA: a few blocks train at a time, drawn afresh at intervals, with all that lies outside the blocks."""
+
+import random
+
+from etude.config.tuner import LisaConfig
+from etude.errors import UserError
+from etude.seeds import derive_seed
+from etude.tuners.base import Tuner
+from etude.tuners.full import train_fully
+from etude.tuners.targets import find_blocks
+
+
+class Lisa(Tuner):
+    """Every block starts out trainable, so that the optimiser knows it. The learner frees an idle one's state."""
+
+    config: LisaConfig
+
+    def attach(self) -> None:
+        self._blocks = find_blocks(self.network, "lisa")
+        if (asked := self.config.activated_layers) > len(self._blocks):
+            raise UserError(f"tuner.activated_layers is {asked}, but the model has {len(self._blocks)} blocks.")
+        train_fully(self.network)
+
+    def begin_step(self, step: int) -> None:
+        rng = random.Random(derive_seed(self.seed, "lisa", (step - 1) // self.config.step_interval))
+        active = rng.sample(range(len(self._blocks)), self.config.activated_layers)
+        for index, block in enumerate(self._blocks):
+            block.requires_grad_(index in active)

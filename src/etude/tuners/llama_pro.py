@@ -1,0 +1,55 @@
+"""LLaMA-Pro: the model grows by copies of its blocks that at first add nothing. Only the copies train."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from etude.config.tuner import LlamaProConfig
+from etude.errors import UserError
+from etude.tuners.base import Tuner
+from etude.tuners.full import train_fully
+from etude.tuners.targets import find_blocks
+
+_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "out_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
+
+
+class LlamaPro(Tuner):
+    config: LlamaProConfig
+
+    def attach(self) -> None:
+        blocks, text = find_blocks(self.network, "llama_pro"), self.network.config.get_text_config()
+        depth, new = len(blocks), self.config.num_new_blocks
+        groups = self.config.num_groups or min(new, depth)
+        if groups > depth:
+            raise UserError(f"tuner.num_groups is {groups}, but the model has {depth} blocks.")
+        # Each new block copies the last block of its group, and follows it.
+        copied = [(index * groups // new + 1) * depth // groups - 1 for index in range(new)]
+        for source in reversed(copied):
+            block = copy.deepcopy(blocks[source], memo={id(text): text})
+            train_fully(block)
+            _silence(block, gain_of_zero=-1 if text.model_type.startswith("gemma") else 0)
+            blocks.insert(source + 1, block)
+
+        sources = sorted([*range(depth), *copied])
+        for name, value in vars(text).items():
+            if "layer" in name and isinstance(value, list) and len(value) == depth:
+                value[:] = [value[source] for source in sources]
+        text.num_hidden_layers = len(blocks)
+        for index, block in enumerate(blocks):
+            numbered: list[Any] = [module for module in block.modules() if hasattr(module, "layer_idx")]
+            for module in numbered:
+                module.layer_idx = index
+
+
+@torch.no_grad()
+def _silence(block: Any, gain_of_zero: float) -> None:
+    if hasattr(block, "post_feedforward_layernorm"):
+        # A norm after a zeroed projection would blow its first small update up to full size.
+        block.post_attention_layernorm.weight.fill_(gain_of_zero)
+        block.post_feedforward_layernorm.weight.fill_(gain_of_zero)
+        return
+    for name, parameter in block.named_parameters():
+        if set(name.split(".")) & set(_OUTPUT_PROJECTIONS):
+            nn.init.zeros_(parameter)

@@ -1,0 +1,81 @@
+"""LoRA-GA: the factors start along the full gradient's main directions, so the first update is like full tuning's."""
+
+import random
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.config.tuner import LoraGaConfig
+from etude.errors import RunError
+from etude.seeds import derive_seed
+from etude.tuners.base import PendingUpdate
+from etude.tuners.lora import LoraLinear, LowRankTuner, OffsetLoraLinear
+from etude.types import Trajectory
+
+
+class LoraGa(LowRankTuner):
+    """Until a batch has a gradient, both factors are 0 and nothing moves."""
+
+    config: LoraGaConfig
+
+    def adapt(self, name: str, base: Any, generator: torch.Generator) -> LoraLinear:
+        return self.offset_layer(name, base, 2 * self.config.rank)
+
+    def before_gradient(self, update: PendingUpdate) -> None:
+        if self.started or not (groups := self._instructive_groups(update)):
+            return
+        layers, size = self.offset_layers(), self.config.batch_size
+        for layer in layers.values():
+            layer.base.weight.requires_grad_(True)
+        gradients: dict[str, Tensor] = {}
+        try:
+            for start in range(0, min(len(groups), size * self.config.iters), size):
+                part = groups[start : start + size]
+                slopes = torch.cat([own for group in part for _, own in group])
+                update.backward([[path for path, _ in group] for group in part], slopes)
+                for name, layer in layers.items():
+                    if (grad := layer.base.weight.grad) is not None:  # an expert may have had no token
+                        gradients[name] = gradients.get(name, 0) + (grad.T if layer.transposed else grad)
+                self.network.zero_grad()
+        finally:
+            for layer in layers.values():
+                layer.base.weight.requires_grad_(False)
+        if all(gradient.isfinite().all() for gradient in gradients.values()):
+            for name, layer in layers.items():
+                self._start(name, layer, gradients.pop(name, layer.base_weight))
+            self.started = True
+
+    def _instructive_groups(self, update: PendingUpdate) -> list[list[tuple[Trajectory, Tensor]]]:
+        """Those with a gradient, cut to `max_length`, and each trajectory's slopes."""
+        slopes = update.slopes()
+        each = iter(slopes.split([len(path.actions) for group in update.batch for path in group]))
+        groups = []
+        for group in update.batch:
+            cut = [(path, next(each)[: bisect_left(path.actions, self.config.max_length)]) for path in group]
+            groups.append([(replace(path, actions=path.actions[: len(own)]), own) for path, own in cut if own.any()])
+        if slopes.any() and not any(groups):
+            raise RunError(f"No reply starts within tuner.max_length, which is {self.config.max_length}. Raise it.")
+        return [group for group in groups if group]
+
+    def _start(self, name: str, layer: OffsetLoraLinear, gradient: Tensor) -> None:
+        config, order = self.config, list(range(2 * self.config.rank))
+        if config.direction == "A2rBr":
+            order = order[config.rank :] + order[: config.rank]
+        elif config.direction == "ArBr":
+            order = order[1::2] + order[::2]
+        elif config.direction == "random":
+            random.Random(derive_seed(self.seed, "direction", name)).shuffle(order)
+        left, _, right = torch.linalg.svd(gradient.float(), full_matrices=False)
+        size = self._size(layer)
+        layer.start_from(left[:, order[config.rank :]] * size, right[order[: config.rank]] * size)
+
+    def _size(self, layer: OffsetLoraLinear) -> float:
+        if self.config.scale == "stable":
+            return float(layer.out_features**0.25 / self.config.stable_gamma**0.5)
+        if self.config.scale == "weights":
+            values = torch.linalg.svdvals(layer.base_weight.float())[: self.config.rank]
+            return float((values / layer.multiplier).sqrt().mean())
+        return 1 / layer.multiplier if self.config.scale == "gd" else 1.0

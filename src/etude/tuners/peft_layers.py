@@ -1,0 +1,200 @@
+"""Tuners whose layers are PEFT's own: VeRA, FourierFT, and any adapter that a user brings. PEFT's one home."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
+from etude.errors import UserError
+from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
+from etude.model.backend import is_out_of_memory
+from etude.seeds import derive_seed
+from etude.tuners.base import PeftFiles, Tuner
+from etude.tuners.full import train_fully
+from etude.tuners.targets import Targets, find_targets
+
+_NAME = "default"
+
+
+class PeftLinear(AdaptedLinear):
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.get_base_layer())
+        self.layer = layer
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        narrow = self.base.weight.dtype != torch.float32  # PEFT would multiply in its float32 weights' precision
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
+            outputs: Tensor = self.layer(inputs)
+        return outputs.to(inputs.dtype)
+
+    @torch.no_grad()
+    def merged(self) -> tuple[Tensor, Tensor | None]:
+        """PEFT merges only in place, so it is handed a float32 copy of the base."""
+        originals = dict(self.base.named_parameters())
+        try:
+            for name, parameter in originals.items():
+                setattr(self.base, name, nn.Parameter(parameter.to(torch.float32, copy=True), requires_grad=False))
+            with torch.autocast(self.base.weight.device.type, enabled=False):
+                self.layer.merge()
+            return self.base_weight, self.base.bias
+        finally:
+            self.layer.merged_adapters.clear()
+            for name, parameter in originals.items():
+                setattr(self.base, name, parameter)
+
+
+class _PeftTuner(Tuner):
+    def adopt(self, model: Any) -> None:
+        """Puts a stand-in, which the fast path can run and merge, in the place of each of PEFT's modules."""
+        self._model = model
+        self._theirs: dict[str, Any] = {}
+        self._ours: dict[str, nn.Module] = {}
+        for name, module in self.network.named_modules():
+            if isinstance(module, ModulesToSaveWrapper):
+                self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
+            elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
+                self._theirs[name], self._ours[name] = module, PeftLinear(module)
+        self._put(self._ours)
+        for parameter in self.network.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+
+    def merge(self) -> None:
+        self._put(self._theirs)
+        ends = (self.network.get_input_embeddings(), self.network.get_output_embeddings())
+        if any(isinstance(end, BaseTunerLayer) for end in ends):  # merging into a tied weight would change both
+            for plain in (getattr(end, "base_layer", end) for end in ends):
+                plain.weight = nn.Parameter(plain.weight.detach().clone())
+        with _quietly():
+            self._model.merge_and_unload()
+        record_tying(self.network)
+
+    def as_peft(self) -> PeftFiles:
+        self._put(self._theirs)
+        tensors = peft.get_peft_model_state_dict(self._model, save_embedding_layers=False)
+        self._put(self._ours)
+        return PeftFiles(self._model.peft_config[_NAME].to_dict(), tensors)
+
+    def _put(self, modules: dict[str, Any]) -> None:
+        for name, module in modules.items():
+            self.network.set_submodule(name, module)
+
+
+class _FreshPeftTuner(_PeftTuner):
+    config: Targeted
+
+    def attach(self) -> None:
+        self._targets = find_targets(self.network, self.config)
+        with _quietly(), torch.random.fork_rng(devices=[]):
+            self.adopt(peft.get_peft_model(self.network, self.peft_config(self._targets)))
+        for module in self._targets.saved.values():
+            train_fully(module)
+
+    def peft_config(self, targets: Targets) -> Any:
+        raise NotImplementedError
+
+    def random_tensors(self) -> dict[str, Tensor]:
+        """What PEFT drew and never trains. It is saved, since another release might draw differently."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.random_tensors())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self.random_tensors().items():
+            tensor.copy_(state[name])
+
+    def as_peft(self) -> PeftFiles:
+        return self._targets.with_saved_modules(super().as_peft())
+
+
+class Vera(_FreshPeftTuner):
+    """W + diag(b) B diag(d) A. Only b and d train, and all layers share the random A and B."""
+
+    config: VeraConfig
+
+    def peft_config(self, targets: Targets) -> Any:
+        own = self.config.model_dump(include={"projection_prng_key", "d_initial"})
+        return peft.VeraConfig(r=self.config.rank, target_modules=targets.names, **own)
+
+    def random_tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self._model.base_model, name)[_NAME] for name in ("vera_A", "vera_B")}
+
+
+class FourierFt(_FreshPeftTuner):
+    """W + the inverse Fourier transform of a sparse spectrum."""
+
+    config: FourierFtConfig
+
+    def peft_config(self, targets: Targets) -> Any:
+        for name, layer in targets.layers.items():
+            if (asked := self.config.n_frequency) > layer.weight.numel():
+                raise UserError(f"tuner.n_frequency is {asked}, but {name} has {layer.weight.numel()} weights.")
+        return peft.FourierFTConfig(
+            **self.config.model_dump(include={"n_frequency", "scaling"}),
+            target_modules=targets.names,
+            random_loc_seed=derive_seed(self.seed, "fourierft") % 2**31,
+            init_weights=True,  # which means zeros; PEFT's default starts from a random spectrum
+        )
+
+    def random_tensors(self) -> dict[str, Tensor]:
+        return {name: layer.indices[_NAME] for name, layer in self._theirs.items()}
+
+
+class SavedAdapter(_PeftTuner):
+    """The adapter in a folder or on the hub, as it was saved. Its dropout stays off."""
+
+    def __init__(self, network: Any, path: str) -> None:
+        self._path = path
+        super().__init__(network, config=None, seed=0, steps=0)
+
+    def attach(self) -> None:
+        try:
+            with _quietly():
+                warnings.filterwarnings("error", "Found missing adapter keys")
+                config = peft.PeftConfig.from_pretrained(self._path)
+                if config.is_prompt_learning:
+                    raise ValueError("it adds tokens to the prompt, and only adapters of weights can be trained")
+                config.task_type, config.inference_mode = None, False
+                if self.network.device.type == "meta":
+                    self.adopt(peft.get_peft_model(self.network, config))
+                else:
+                    self.adopt(
+                        peft.PeftModel.from_pretrained(self.network, self._path, is_trainable=True, config=config)
+                    )
+        except Exception as error:  # the hub client, the file formats and PEFT each have their own kinds
+            if is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"model.adapter: cannot load {self._path} onto model.path: {cause}") from error
+
+
+def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype) -> None:
+    usage = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM", "inference_mode": True}
+    with _quietly():
+        peft.get_peft_config(files.config | usage).save_pretrained(str(folder))
+    tensors = {name: t.detach().to(dtype, copy=True).contiguous() for name, t in files.tensors.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def with_adapter(network: Any, folder: Path) -> Any:
+    """As plain PEFT loads it."""
+    with _quietly():
+        return peft.PeftModel.from_pretrained(network, folder).eval()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PEFT warns of tied weights and transposed layers, which are handled here."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,102 @@
+"""Training that starts from a PEFT adapter, or from another run."""
+
+import json
+import warnings
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+import etude
+
+PATHS = tiny.flat(tiny.random_groups(0))
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(r=4, lora_dropout=0.5, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"),
+    "dora with saved modules": lambda: peft.LoraConfig(
+        use_dora=True, target_modules="all-linear", rank_pattern={"v_proj": 2}, modules_to_save=["lm_head", "norm"]
+    ),
+    "pissa": lambda: peft.LoraConfig(r=4, init_lora_weights="pissa"),
+    "on tied embeddings": lambda: peft.LoraConfig(target_modules=["embed_tokens", "v_proj"]),
+    "ia3": lambda: peft.IA3Config(),
+    "vera": lambda: peft.VeraConfig(r=16),
+}
+
+
+@torch.no_grad()
+def logprobs(model):
+    return tiny.one_at_a_time(model, PATHS)
+
+
+def save_adapter(base, config, folder="sft"):
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).eval()
+        tiny.disturb(parameter for parameter in model.parameters() if parameter.requires_grad)
+        model.save_pretrained(folder)
+    return model
+
+
+def episodes(result):
+    return (result.dir / "episodes/step-000001.jsonl").read_text()
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_goes_on_training_and_is_the_reference(name, runs, tiny_model, command):
+    start = logprobs(save_adapter(tiny_model, ADAPTERS[name]()))
+    assert (start - logprobs(tiny.network())).abs().mean() > 0.01
+    config = runs.base | {"model": {"path": "sft", "dtype": "float32"}, "algorithm": {"kl_coef": 0.1}}
+    barely = etude.train(config | {"optim": {"lr": 1e-12}})
+    assert_close(logprobs(etude.load(barely.dir)[0]), start, atol=1e-4, rtol=0)
+
+    result = etude.train(config)
+    assert result.metrics[1]["kl"] == 0 < result.metrics[3]["kl"]
+    assert max(line["sampler/logprob_gap"] for line in result.metrics[1:]) < 2e-5
+    trained = logprobs(etude.load(result.dir)[0])
+    assert not torch.allclose(trained, start, atol=1e-3)
+    assert command("export", result.dir, "merged")[0] == command("export", result.dir, "more", "--adapter")[0] == 0
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(tiny_model), "more")
+    for model in (adapted, transformers.AutoModelForCausalLM.from_pretrained("merged")):
+        assert_close(logprobs(model), trained, atol=2e-4, rtol=0)
+
+
+def test_a_continued_adapter_resumes_exactly_in_bfloat16(runs, tiny_model):
+    save_adapter(tiny_model, ADAPTERS["dora with saved modules"]())
+    runs.assert_resumes_exactly({"model.adapter": "sft", "tuner": "peft", "model.dtype": "bfloat16"})
+
+
+def test_another_tuner_starts_from_the_merged_adapter(runs, tiny_model, command):
+    start = logprobs(save_adapter(tiny_model, ADAPTERS["lora"]()))
+    result = runs.train({"model.adapter": "sft", "tuner": "boft", "optim.lr": 1e-12})
+    assert_close(logprobs(etude.load(result.dir)[0]), start, atol=1e-4, rtol=0)
+    code, _, error = command("export", result.dir, "out", "--adapter")
+    assert code == 2 and "no base" in error
+
+
+@pytest.mark.parametrize("tuner", ["lora", "llama_pro"])
+def test_a_run_folder_is_a_starting_model(tuner, runs):
+    first = runs.train({"tuner": tuner}, "first")
+    second = runs.train({"model.path": str(first.dir), "optim.lr": 1e-12}, "second")
+    assert second.metrics[0]["val/reward"] == first.metrics[-1]["val/reward"]
+    assert_close(*(logprobs(etude.load(run.dir)[0]) for run in (first, second)), atol=1e-4, rtol=0)
+    runs.train({"tuner": tuner, "run.steps": 4}, "first")
+    with pytest.raises(etude.UserError, match="not those that this run started from"):
+        etude.load(second.dir)
+
+
+def test_what_cannot_be_started_from_says_why(runs, tiny_model, tmp_path):
+    with pytest.raises(etude.UserError, match=r"cannot start from .*ReFT"):
+        runs.train({"model.path": str(runs.train({"tuner": "reft"}, "first").dir)})
+    save_adapter(tiny_model, ADAPTERS["lora"]())
+    for sizes, cause in (({"hidden_size": 16}, "size mismatch"), ({"num_hidden_layers": 3}, "missing adapter keys")):
+        with pytest.raises(etude.UserError, match=rf"model\.adapter.*{cause}"):
+            runs.train({"model.path": tiny.save_model(tmp_path / cause, **sizes), "model.adapter": "sft"})
+    save_adapter(tiny_model, peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), "prompt")
+    with pytest.raises(etude.UserError, match="adds tokens to the prompt"):
+        runs.train({"model.adapter": "prompt", "tuner": "peft"})
+    Path("sft/adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    with pytest.raises(etude.UserError, match="names no base model"):
+        etude.train(runs.base | {"model": {"path": "sft"}})
