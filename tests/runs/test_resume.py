@@ -38,6 +38,7 @@ def test_extending_step_by_step_equals_one_long_run(runs):
     whole = record(runs.train(EVERYTHING, "whole").dir)
     for steps in (3, 4, 7, 9):
         pieces = record(runs.train(EVERYTHING | {"run.steps": steps}, "pieces").dir)
+    del pieces["state"]["grader.json"], whole["state"]["grader.json"]  # it counts the extra evaluations
     assert pieces["state"] == whole["state"]
     for ours, theirs in zip(pieces["metrics"], whole["metrics"], strict=True):
         assert ours.items() >= theirs.items()  # each former last step keeps its evaluation

@@ -12,13 +12,13 @@ def groups(*rewards):
     return [Group(Task("?"), tuple(Episode((), (), "", "eos", 0, reward=one) for one in own)) for own in rewards]
 
 
-@pytest.mark.parametrize(("passed", "k"), itertools.product(range(6), range(1, 6)))
+@pytest.mark.parametrize(("passed", "k"), list(itertools.product(range(6), range(1, 6))))
 def test_pass_at_k_is_the_mean_over_all_subsets(passed, k):
     outcomes = [True] * passed + [False] * (5 - passed)
     assert pass_at(k, passed, 5) == pytest.approx(fmean(map(any, itertools.combinations(outcomes, k))))
 
 
-@pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (4, 3.182), (5, 2.776), (11, 2.228), (121, 1.980)])
+@pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (4, 3.182), (7, 2.447), (11, 2.228), (121, 1.980)])
 def test_students_interval_has_the_tabulated_width(count, quantile):
     interval = mean_interval([count] + [0] * (count - 1))  # a mean of 1, with a standard error of 1
     assert interval == pytest.approx({"mean": 1, "low": 1 - quantile, "high": 1 + quantile}, abs=2e-3)

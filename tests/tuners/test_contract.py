@@ -26,8 +26,9 @@ TUNERS = {
     "lora on the head": ({"target_modules": "lm_head,v_proj"}, ("lm_head.lora", "v_proj.lora"), True),
     "saved modules": ({"modules_to_save": ["lm_head", "norm"]}, (*LORA, "embed_tokens", "model.norm"), True),
     "lora_ga": ({"kind": "lora_ga", "rank": 4, "alpha": 4}, LORA, True),
-    "adalora": ({"kind": "adalora", "target_r": 3, "tinit": 1, "delta_t": 2}, (*LORA, "lora_E"), True),
-    "vera": ({"kind": "vera", "rank": 64, "modules_to_save": "norm"}, ("vera_lambda", "model.norm"), True),
+    "adalora": ({"kind": "adalora", "target_r": 9, "alpha": 256, "tinit": 1, "delta_t": 2}, (*LORA, "lora_E"), True),
+    "vera": ({"kind": "vera", "rank": 64}, ("vera_lambda",), True),
+    "vera, saved modules": ({"kind": "vera", "modules_to_save": "norm"}, ("vera_lambda", "model.norm"), True),
     "boft": ({"kind": "boft"}, ("boft_R", "boft_s"), True),
     "fourierft": ({"kind": "fourierft", "n_frequency": 50}, ("fourierft_spectrum",), True),
     **{

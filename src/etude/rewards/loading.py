@@ -49,7 +49,10 @@ def declared_type(function: Callable[..., Any]) -> str | None:
 def _load(spec: RewardSpec) -> Reward:
     for value in (spec.source, *spec.kwargs.values()):
         if isinstance(value, str) and _WAS_AN_OBJECT.fullmatch(value):
-            raise UserError(f"{value} stands for what a saved config cannot hold. Pass it again from Python.")
+            raise UserError(
+                f"{value} stands for what a saved config cannot hold. "
+                "Pass it again from Python, or set reward=file.py:function."
+            )
     function = _find(spec.source) if isinstance(spec.source, str) else spec.source
     kwargs = dict(spec.kwargs)
     if inspect.isclass(function) or _is_factory(function, kwargs):

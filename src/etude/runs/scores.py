@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from etude.types import Group
 
 _Z = NormalDist().inv_cdf(0.975)
-_T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182}  # where the series in `_student_t` is too rough
+_T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}  # where the series in `_student_t` is too rough
 
 
 class Interval(TypedDict):

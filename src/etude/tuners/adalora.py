@@ -31,11 +31,14 @@ class AdaLoraLinear(LowRankLinear):
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.lora_B, self.lora_E[:, None] * self.lora_A
 
-    def observe_gradient(self, beta1: float, beta2: float) -> None:
-        for name in _FACTORS:
-            parameter, (sensitivity, uncertainty) = self.get_parameter(name), self.get_buffer(f"{name}_means")
-            assert parameter.grad is not None
-            now = (parameter * parameter.grad).abs()
+    def copy_gradients(self) -> list[Tensor | float]:
+        return [0.0 if weight.grad is None else weight.grad.clone() for weight in map(self.get_parameter, _FACTORS)]
+
+    def observe(self, gradients: list[Tensor | float], beta1: float, beta2: float) -> None:
+        """With the weights after their update: before it a pruned rank is 0, and could never earn its way back."""
+        for name, gradient in zip(_FACTORS, gradients, strict=True):
+            now = (self.get_parameter(name) * gradient).abs()
+            sensitivity, uncertainty = self.get_buffer(f"{name}_means")
             sensitivity.lerp_(now, 1 - beta1)
             uncertainty.lerp_((now - sensitivity).abs(), 1 - beta2)
 
@@ -57,6 +60,8 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
         self._step = step
 
     def extra_loss(self) -> Tensor | None:
+        # Read before the penalty's gradient joins in: it is larger than a policy gradient, and would decide the ranks.
+        self._gradients = [layer.copy_gradients() for layer in self.layers.values()]
         return self.config.orth_reg_weight * self._distance_from_orthonormal() if self.config.orth_reg_weight else None
 
     def budget(self, step: int) -> int:
@@ -70,16 +75,16 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
     def after_update(self) -> None:
         config, layers = self.config, list(self.layers.values())
         if not self._settled:
-            for layer in layers:
-                layer.observe_gradient(config.beta1, config.beta2)
+            for layer, own in zip(layers, self._gradients, strict=True):
+                layer.observe(own, config.beta1, config.beta2)
             last = self._step >= self.steps - config.tfinal
             due = last or (self._step > config.tinit and self._step % config.delta_t == 0)
             if not due or not any(layer.lora_E.any() for layer in layers):  # no reward has yet told ranks apart
                 return
             importance = torch.stack([layer.importance() for layer in layers])
             places = importance.flatten().argsort(descending=True, stable=True).argsort().view_as(importance)
-            for layer, own in zip(layers, places, strict=True):
-                layer.kept.copy_(own < self.budget(self._step))
+            for layer, place in zip(layers, places, strict=True):
+                layer.kept.copy_(place < self.budget(self._step))
             self._settled = last
         for layer in layers:
             layer.lora_E.mul_(layer.kept)

@@ -55,7 +55,7 @@ class Tuner:
         """May change anything but what the network computes."""
 
     def extra_loss(self) -> Tensor | None:
-        """Added once to each update's loss."""
+        """Added once to each update's loss, when the gradient of all the rest has been taken."""
         return None
 
     def after_update(self) -> None:
