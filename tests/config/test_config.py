@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import settings_page
 
 from etude import UserError
 from etude.config.loading import load_config, recipes
@@ -103,3 +104,7 @@ def test_paths_are_found_here_or_beside_the_config(tmp_path, monkeypatch):
     assert config.data.train_files[0].path == f"{tmp_path}/project/train.jsonl"
     assert config.data.val_files[0].path == f"{tmp_path}/val.jsonl@test"
     assert (config.reward[0].path, config.model.path) == (f"{tmp_path}/project/reward.py:score", "a/b")
+
+
+def test_the_settings_page_is_current():
+    assert settings_page.PAGE.read_text(encoding="utf-8") == settings_page.settings_page(), settings_page.__doc__
