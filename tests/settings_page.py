@@ -16,9 +16,7 @@ and can stand for its section: `tuner=boft`. This page is made from the code by 
 
 
 def choices(annotation):
-    return [
-        one for part in get_args(annotation) for one in ([part] if isinstance(part, str) else choices(part))
-    ]
+    return [one for part in get_args(annotation) for one in ([part] if isinstance(part, str) else choices(part))]
 
 
 def tables(section, key):
@@ -36,7 +34,9 @@ def tables(section, key):
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {' '.join(field.description.split())}{options} |")
     if rows:
         kinds = f", kind {' or '.join(kinds_of(section))}" if kinds_of(section) else ""
-        yield "\n".join([f"## {key or 'At the top'}{kinds}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
+        yield "\n".join(
+            [f"## {key or 'At the top'}{kinds}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
+        )
     for variant, inner_key in inner:
         yield from tables(variant, inner_key)
 

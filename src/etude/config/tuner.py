@@ -46,7 +46,7 @@ class FullConfig(Section):
 
     @property
     def default_lr(self) -> float:
-        return 1e-5
+        return 3e-5
 
 
 class LowRankConfig(WithDropout):
@@ -63,6 +63,10 @@ class LowRankConfig(WithDropout):
     def multiplier(self) -> float:
         return float(self.alpha / (self.rank**0.5 if self.use_rslora else self.rank))
 
+    def _for_scaling(self, rate: float) -> float:
+        """rsLoRA's larger multiplier would make each step that much larger."""
+        return float(f"{rate / self.rank**0.5:.1g}") if self.use_rslora else rate
+
 
 class LoraConfig(LowRankConfig):
     kind: Literal["lora"] = "lora"
@@ -71,7 +75,7 @@ class LoraConfig(LowRankConfig):
 
     @property
     def default_lr(self) -> float:
-        return 2e-4
+        return self._for_scaling({"default": 3e-4, "gaussian": 5e-5, "pissa": 3e-5, "olora": 2e-5}[self.init])
 
 
 class LoraGaConfig(LowRankConfig):
@@ -91,7 +95,7 @@ class LoraGaConfig(LowRankConfig):
 
     @property
     def default_lr(self) -> float:
-        return 2e-4
+        return self._for_scaling(2e-5)
 
 
 class AdaLoraConfig(Targeted):
@@ -117,7 +121,7 @@ class AdaLoraConfig(Targeted):
 
     @property
     def default_lr(self) -> float:
-        return 2e-3
+        return 1e-2
 
     @model_validator(mode="after")
     def _ranks_only_shrink(self) -> Self:
@@ -137,7 +141,7 @@ class VeraConfig(WithDropout):
 
     @property
     def default_lr(self) -> float:
-        return 1e-2
+        return 3e-2
 
 
 class BoftConfig(WithDropout):
@@ -149,7 +153,7 @@ class BoftConfig(WithDropout):
 
     @property
     def default_lr(self) -> float:
-        return 1e-3
+        return 3e-4
 
     @model_validator(mode="after")
     def _blocks_are_given_one_way(self) -> Self:
@@ -167,7 +171,7 @@ class FourierFtConfig(Targeted):
 
     @property
     def default_lr(self) -> float:
-        return 1e-2
+        return 2e-3
 
 
 class ReftConfig(Section):
@@ -181,7 +185,7 @@ class ReftConfig(Section):
 
     @property
     def default_lr(self) -> float:
-        return 1e-4
+        return {"direft": 6e-4, "nodireft": 6e-4, "consreft": 1e-2, "lobireft": 1e-1}.get(self.intervention, 3e-4)
 
     @field_validator("layers", mode="before")
     @classmethod
@@ -200,7 +204,7 @@ class LisaConfig(Section):
 
     @property
     def default_lr(self) -> float:
-        return 1e-4
+        return 2e-4
 
 
 class LlamaProConfig(Section):
@@ -212,7 +216,7 @@ class LlamaProConfig(Section):
 
     @property
     def default_lr(self) -> float:
-        return 1e-4
+        return 2e-4
 
     @model_validator(mode="after")
     def _no_group_is_empty(self) -> Self:
