@@ -21,15 +21,15 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/step.py
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Etude needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Etude into .venv. The first time takes a few minutes."
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch .venv/.installed $@

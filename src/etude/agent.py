@@ -12,15 +12,15 @@ from etude.tuners.base import Tuner
 from etude.types import Algorithm, Group, Lesson, Task
 
 
-def sampling_of(asked: RolloutConfig) -> Sampling:
-    return Sampling(asked.max_new_tokens, asked.temperature, asked.top_k, asked.top_p, asked.stop)
+def sampling_of(asked: RolloutConfig, *, greedy: bool) -> Sampling:
+    return Sampling(asked.max_new_tokens, 0 if greedy else asked.temperature, asked.top_k, asked.top_p, asked.stop)
 
 
 class Agent:
     def __init__(self, policy: Policy, tuner: Tuner, algorithm: Algorithm, rollout: Rollout, config: Config) -> None:
         self._policy, self._tuner, self._algorithm = policy, tuner, algorithm
         self._rollout, self._config = rollout, config
-        self._sampling = sampling_of(config.rollout)
+        self._sampling = sampling_of(config.rollout, greedy=False)
         self._sampler_is_stale = True
 
     def sample(self, tasks: Sequence[Task], step: int) -> list[Group]:
@@ -31,7 +31,7 @@ class Agent:
 
     def predict(self, tasks: Sequence[Task], step: int) -> list[Group]:
         """One greedy attempt at each task, after `step`."""
-        greedy, size = replace(self._sampling, temperature=0), self._config.data.val_batch_size
+        greedy, size = sampling_of(self._config.rollout, greedy=True), self._config.data.val_batch_size
         size = len(tasks) if size == -1 else size
         batches = (tasks[start : start + size] for start in range(0, len(tasks), size))
         rollout = self._fresh_rollout()

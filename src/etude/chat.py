@@ -25,9 +25,7 @@ class Chat:
             policy = load_untuned(plan.config, plan.backend)
         self._rollout = build_rollout(policy, plan)
         self._rollout.engine.refresh(policy)
-        self._sampling = with_fields(
-            sampling_of(config.rollout), temperature=0 if greedy else config.rollout.temperature
-        )
+        self._sampling = sampling_of(config.rollout, greedy=greedy)
         self._replies = 0
 
     def reply(self, messages: Sequence[Message], watch: Callable[[str], None] | None = None) -> Episode:

@@ -46,6 +46,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
 
 
 def warn_before_training(plan: Plan, grader: Grader) -> None:
+    if not plan.validation:
+        log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     try:
         lines = grader.probe(plan.first_task())
     except UserError as error:
@@ -78,6 +80,7 @@ def _memory(plan: Plan, count: Parameters) -> Estimate:
         cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),
         update_tokens=max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
         has_reference=config.algorithm.kl_coef > 0,
+        fast=config.model.fast_path and why_unfit(plan.architecture) is None,
     )
 
 
@@ -87,5 +90,5 @@ def _shortage(need: Estimate, free: int) -> str | None:
     return (
         f"This run needs about {need.peak / GB:.1f} GB, and {free / GB:.1f} GB is free. Try "
         "optim.activation_checkpointing=true, a lower optim.micro_batch_tokens or rollout.engine.cache_gb, "
-        "or a smaller model."
+        "model.fast_path=false (which keeps no second copy of the weights), or a smaller model."
     )

@@ -1,4 +1,4 @@
-"""The two failures that Etude explains in words instead of a traceback."""
+"""The failures that Etude explains in words instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started well cannot go on."""
+
+
+class Diverged(RunError):
+    """The weights may be ruined, so they must not displace a sound checkpoint."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace as with_fields
 from typing import Any
 
 from etude.agent import sampling_of
 from etude.build import build_rollout
 from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.engines.interface import Sampling
 from etude.errors import UserError
 from etude.model.policy import Policy
-from etude.policies import load_tuned, load_untuned
+from etude.policies import load_tuned, load_untuned, read_model
 from etude.preflight import Plan, make_plan
 from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint
@@ -24,24 +24,26 @@ log = logging.getLogger("etude")
 _TASKS_PER_BATCH = 256
 
 
-def evaluate(config: Config, checkpoint: Checkpoint | None, samples: int, passing: float) -> dict[str, Any]:
-    """One sample is greedy, as in a run's validation. More are drawn as in training."""
+def evaluate(
+    config: Config, checkpoint: Checkpoint | None, samples: int, passing: float, *, greedy: bool
+) -> dict[str, Any]:
     plan = make_plan(_for_evaluation(config))
+    sampling = sampling_of(config.rollout, greedy=greedy)
     if not plan.validation:
         raise UserError("There are no tasks to evaluate on. Set data.val_files.")
     with Grader(config.reward, config.run.seed, total_steps=config.run.steps) as grader:
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
+            saved = read_model(checkpoint)  # now, since a run that is still going may prune it
             tuned = load_tuned(plan.config, plan.backend)
             tuned.check_started(checkpoint)
             log.info("Evaluating the starting model.")
-            start = _play(tuned.policy, plan, grader, samples, step)
-            tuned.restore(checkpoint)
+            start = _play(tuned.policy, plan, grader, sampling, samples, step)
+            tuned.restore(checkpoint, saved)
             log.info(f"Evaluating step {step}.")
         policy = tuned.policy if checkpoint else load_untuned(plan.config, plan.backend)
-        groups = _play(policy, plan, grader, samples, step)
-    temperature = config.rollout.temperature if samples > 1 else 0.0
-    about = {"step": checkpoint and step, "samples": samples, "temperature": temperature, "passing": passing}
+        groups = _play(policy, plan, grader, sampling, samples, step)
+    about = {"step": checkpoint and step, "samples": samples, "temperature": sampling.temperature, "passing": passing}
     return about | summarise(groups, start, passing)
 
 
@@ -53,12 +55,10 @@ def _for_evaluation(config: Config) -> Config:
     return replace(config, {"data.train_files": None, "data.generator": None}) if data.val_files else config
 
 
-def _play(policy: Policy, plan: Plan, grader: Grader, samples: int, step: int) -> Sequence[Group]:
+def _play(policy: Policy, plan: Plan, grader: Grader, sampling: Sampling, samples: int, step: int) -> Sequence[Group]:
     """Each model gets the same random draws and the same reward, so that their scores pair up."""
     config, tasks = plan.config, plan.validation
-    rollout, sampling = build_rollout(policy, plan), sampling_of(config.rollout)
-    if samples == 1:
-        sampling = with_fields(sampling, temperature=0)
+    rollout = build_rollout(policy, plan)
     rollout.engine.refresh(policy)
     size = _TASKS_PER_BATCH if config.data.val_batch_size == -1 else config.data.val_batch_size
     groups: list[Group] = []

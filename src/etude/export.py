@@ -18,17 +18,20 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import RunError, UserError
 from etude.model.backend import Backend, choose_backend
-from etude.model.loading import load_network, load_tokenizer, set_precision, without_progress_bars
+from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
 from etude.policies import load_trained, load_tuned, merged
+from etude.preflight import tokenizer_of
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.model_card import model_card
-from etude.runs.opening import first_model, is_run, open_run
+from etude.runs.opening import lineage, open_run, starting_run
 from etude.text import read_text
 from etude.tuners.base import Unmergeable
 
 log = logging.getLogger("etude")
 
 _PROBE = "A baker has 12 eggs and buys 30 more. How many eggs does she have? She has 12 + 30 = 42 eggs."
+_SCRATCH = ".etude-export-"
+_TEMPLATES_FOLDER = "additional_chat_templates"
 _TOLERANCE = 1e-3  # of the largest logit, in float32
 
 
@@ -48,11 +51,9 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
 def export(
     config: Config, checkpoint: Checkpoint, out: Path, *, adapter: bool, dtype: str | None, overwrite: bool
 ) -> None:
-    """`out` appears only once what was written has been loaded again and found to compute the same."""
-    _check_destination(
-        out, [checkpoint.path, Path(config.model.path), Path(config.model.adapter or out / "-")], overwrite
-    )
-    if adapter and (is_run(config.model.path) or (config.model.adapter and config.tuner.kind != "peft")):
+    """The files reach `out` only once they have been loaded again and found to compute the same."""
+    _check_destination(out, config, overwrite)
+    if adapter and (starting_run(config) or (config.model.adapter and config.tuner.kind != "peft")):
         raise UserError(
             "This run started from merged weights that exist in no folder, so an adapter would have no base to go on. "
             "Export it without --adapter."
@@ -80,11 +81,17 @@ def export(
                     _check_equal(written, trained)
         else:
             _check_equal(_logits(merged(tuned.tuner, torch.float32), tokens), trained)
+            network.generation_config.eos_token_id = sorted(stop_tokens(network, tokenizer)) or None
             with without_progress_bars():
                 set_precision(network, precision).save_pretrained(folder)
             rounded = _logits(set_precision(network, torch.float32), tokens)
+            # Such as Gemma's embedding scale: not saved, but made in whatever precision the model is loaded in.
+            narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
             del tuned, network
-            written = _logits(load_network(str(folder), Backend(backend.device, torch.float32)), tokens)
+            reloaded = load_network(str(folder), Backend(backend.device, torch.float32))
+            for name, buffer in narrow.items():
+                reloaded.get_buffer(name).copy_(buffer)
+            written = _logits(reloaded, tokens)
             _check_equal(written, rounded)
         tokenizer.save_pretrained(folder)
         (folder / "README.md").write_text(model_card(config, checkpoint, adapter=adapter), encoding="utf-8")
@@ -99,7 +106,7 @@ def export(
 
 
 def _tokenizer(config: Config) -> Any:
-    tokenizer = load_tokenizer(first_model(config.model.path))
+    tokenizer = tokenizer_of(config)
     if config.data.chat_template not in CHAT_TEMPLATE_MODES:
         tokenizer.chat_template = read_text(Path(config.data.chat_template))
     return tokenizer
@@ -117,34 +124,47 @@ def _check_equal(found: Tensor, wanted: Tensor) -> None:
         raise RunError(f"The exported model's logits differ from the trained one's by {gap:.2g}. Nothing was written.")
 
 
-def _check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+def _check_destination(out: Path, config: Config, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not _contents(out)):
         return
     if not overwrite:
         raise UserError(f"{out} already exists. Choose another folder, or add --overwrite.")
-    needed = any(path.exists() and path.resolve().is_relative_to(out.resolve()) for path in [*sources, Path.cwd()])
-    if needed or not any((out / name).is_file() for name in ("config.json", "adapter_config.json")):
-        cause = "holds the run, its starting model or the working folder" if needed else "is not a model's folder"
-        raise UserError(f"{out} {cause}, so --overwrite will not replace it. Choose another folder.")
+    sources = [
+        Path(path) for one in lineage(config) for path in (one.run.dir, one.model.path, one.model.adapter) if path
+    ]
+    if any(path.exists() and path.resolve().is_relative_to(out.resolve()) for path in sources):
+        cause = "holds the run, or its starting model"
+    elif not (any(out.glob("*.safetensors")) and any(out.glob("*config.json"))):
+        cause = "is not a model's folder"
+    elif inner := [path.name for path in _contents(out) if path.is_dir() and path.name != _TEMPLATES_FOLDER]:
+        cause = f"also holds the folder {inner[0]}"
+    else:
+        return
+    raise UserError(f"{out} {cause}, so --overwrite will not replace it. Choose another folder.")
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not path.name.startswith(_SCRATCH)]
 
 
 @contextmanager
 def _written_whole(out: Path) -> Iterator[Path]:
-    out = out.resolve()
+    """Works inside `out`, which may be a mount point or a shell's working folder and so cannot be swapped."""
+    existed = out.exists()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
+        out.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=out))
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
     try:
-        (scratch / "new").mkdir()
-        yield scratch / "new"
-        if out.exists():
-            out.rename(scratch / "old")
-        (scratch / "new").rename(out)
+        yield scratch
+        for old in _contents(out):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for new in list(scratch.iterdir()):
+            new.rename(out / new.name)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write to {out}: {error}.") from error
     finally:
-        if (scratch / "old").exists() and not out.exists():
-            (scratch / "old").rename(out)
         shutil.rmtree(scratch)
+        if not existed and not any(out.iterdir()):
+            out.rmdir()

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import shutil
 import signal
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ from typing import TYPE_CHECKING
 
 from etude.config.loading import ConfigSource, load_config, replace
 from etude.config.tree import Config
-from etude.errors import RunError, UserError
+from etude.errors import Diverged, RunError, UserError
 from etude.rewards.grader import Grader
 from etude.runs import resuming
 from etude.runs.advice import Advice
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.curves import draw_curves
 from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
-from etude.runs.folder import RunFolder
+from etude.runs.files import by_step
+from etude.runs.folder import STARTING_RUN, RunFolder
+from etude.runs.opening import is_run, keep_starting_run
 from etude.runs.stopping import StopRequest
 from etude.runs.trackers import Trackers
 from etude.tasks.loading import check_files_exist
@@ -62,12 +65,14 @@ def train(config: ConfigSource) -> Result:
 
 
 def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
-    """Writes nothing until every check has passed."""
+    """Leaves nothing behind unless every check passes."""
     checkpoint = Checkpoints(folder.checkpoints, config.run).newest_sound()
     if checkpoint:
         config = resuming.continued(config, checkpoint.origin["config"])
         if not config.run.epochs and config.run.steps < checkpoint.step:
             config = replace(config, {"run.steps": checkpoint.step})
+    else:
+        _keep_starting_run(Path(config.model.path), folder, open_parts)
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     from etude.build import build_run
@@ -77,18 +82,39 @@ def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
     plan = make_plan(config)
     config = plan.config
     if checkpoint:
-        resuming.check_fingerprint("data", plan.data_fingerprint, checkpoint.origin)
+        resuming.check_fingerprint("data", plan.data_fingerprint, config, checkpoint.origin)
     grader = open_parts.enter_context(Grader(config.reward, config.run.seed, total_steps=config.run.steps))
     warn_before_training(plan, grader)
     run = build_run(plan, grader, folder)
     if checkpoint:
-        resuming.check_fingerprint("weights", run.origin["weights"], checkpoint.origin)
-        log.info(f"Resuming from step {checkpoint.step}.")
-        resuming.announce_changes(config, checkpoint.origin["config"])
+        resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
         run.restore(checkpoint)
+        changes = resuming.changes_since(config, checkpoint.origin["config"])
+        if run.done:
+            log.warning(
+                f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "
+                "To go on, raise run.steps. To start afresh, choose another run.dir."
+            )
+        else:
+            log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
     elif folder.status():
         log.info("The run in this folder ended before its first checkpoint, so it starts again.")
     return run
+
+
+def _keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) -> None:
+    def remove() -> None:
+        shutil.rmtree(folder.path / STARTING_RUN, ignore_errors=True)
+
+    if is_run(model):
+        remove()  # an earlier attempt's
+        open_parts.callback(lambda: None if folder.status() else remove())
+        try:
+            keep_starting_run(model, folder.path)
+        except OSError as error:
+            raise UserError(f"model.path: cannot copy the last checkpoint of {model}: {error}") from error
+    elif is_run(folder.path / STARTING_RUN):
+        remove()
 
 
 def _carry_out(run: "Run", stop_request: StopRequest) -> None:
@@ -99,10 +125,12 @@ def _carry_out(run: "Run", stop_request: StopRequest) -> None:
     try:
         with ExitStack() as listeners:
             folder.write_status("running", run.step, steps)
-            folder.write_config(run.config)
+            if not run.done:
+                folder.write_config(run.config)
             run.checkpoints.set_aside_after(run.step)
             folder.cut_logs_after(first_step - 1)
-            for listener in (Trackers(folder.path, run.config, first_step), ProgressDisplay(run.step, steps), Advice()):
+            display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
+            for listener in (Trackers(folder.path, run.config, first_step), display, Advice()):
                 run.listeners.append(listeners.enter_context(closing(listener)))
             train_until_done(run, stop_request)
     except KeyboardInterrupt:
@@ -113,6 +141,9 @@ def _carry_out(run: "Run", stop_request: StopRequest) -> None:
         with suppress(OSError):  # a full disk may be the cause
             folder.write_status("failed", run.step, steps, str(error) if explained else repr(error))
         _draw(folder)
+        if isinstance(error, Diverged):
+            steps_saved = ", ".join(map(str, by_step(folder.checkpoints))) or "none"
+            raise Diverged(f"{error} The weights were not saved. Checkpoints: {steps_saved}.") from error
         if isinstance(error, OSError):
             raise RunError(f"The run stopped on a file error: {error}. Its checkpoints are intact.") from error
         raise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.config.optim import OptimConfig
-from etude.errors import RunError
+from etude.errors import Diverged, RunError
 from etude.model.backend import is_out_of_memory
 from etude.model.policy import Policy
 from etude.tuners.base import PendingUpdate, Tuner
@@ -127,7 +127,7 @@ class Learner:
         self.tally.skipped += 1
         self.tally.skipped_in_a_row += 1
         if self.tally.skipped_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
-            raise RunError(
+            raise Diverged(
                 f"{MAX_NON_FINITE_IN_A_ROW} gradients in a row were not finite. None of them was applied. "
                 "Lower optim.lr, or look for extreme rewards."
             )

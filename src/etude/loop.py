@@ -1,17 +1,21 @@
 """Collect, learn, evaluate, report, save."""
 
+import logging
 from time import perf_counter
 
-from etude.errors import RunError
+from etude.errors import Diverged, RunError
 from etude.run import Run
 from etude.runs.measures import training_metrics, validation_metrics
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
 
+log = logging.getLogger("etude")
+
 
 def train_until_done(run: Run, stop_request: StopRequest) -> None:
     settings = run.config.run
     if run.step == 0 and run.validation:
+        log.info(f"Evaluating on {len(run.validation):,} tasks, now and every {settings.eval_every} steps.")
         run.report({"step": 0} | evaluate(run, 0))
     while not run.done and not stop_request:
         step = run.step + 1
@@ -21,9 +25,10 @@ def train_until_done(run: Run, stop_request: StopRequest) -> None:
         if run.validation and (scheduled or step == settings.steps):
             try:
                 line |= evaluate(run, step)
-            except RunError:  # the step itself is sound, and is kept
-                run.report(line)
-                run.save()
+            except RunError as error:
+                if not isinstance(error, Diverged):  # the step itself is sound, and is kept
+                    run.report(line)
+                    run.save()
                 raise
         if scheduled:  # an extended run must not differ by its former last evaluation
             run.schedule.observe(line)
@@ -51,6 +56,7 @@ def take_step(run: Run, step: int) -> Metrics:
 
 
 def evaluate(run: Run, step: int) -> Metrics:
+    started = perf_counter()
     groups, by_part = run.grader.grade(run.agent.predict(run.validation, step), step, validation=True)
     run.folder.log_episodes("validation", step, groups)
-    return validation_metrics(groups, by_part)
+    return validation_metrics(groups, by_part) | {"time/eval": perf_counter() - started}

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -17,10 +16,12 @@ from etude.model.policy import Policy, TrainableWeights
 from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_not_fast
 from etude.runs.checkpoints import Checkpoint
-from etude.runs.opening import is_run, open_run
+from etude.runs.opening import open_run, starting_run
 from etude.tuners.base import Tuner, Unmergeable
 
 log = logging.getLogger("etude")
+
+SavedModel: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
 
 # Imported when chosen, since PEFT takes a second or two to import.
 _TUNERS = {
@@ -51,27 +52,38 @@ class Tuned:
                 "Put those back, or give their new place with model.path=..."
             )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Takes the model from a checkpoint, and none of what only training needs."""
+    def restore(self, checkpoint: Checkpoint, saved: SavedModel | None = None) -> None:
         self.check_started(checkpoint)
-        TrainableWeights(self.policy).load_state_dict(read_state(checkpoint.path, "weights"))
-        self.tuner.load_state_dict(read_state(checkpoint.path, "tuner"))
+        weights, tuner = saved or read_model(checkpoint)
+        TrainableWeights(self.policy).load_state_dict(weights)
+        self.tuner.load_state_dict(tuner)
+
+
+def read_model(checkpoint: Checkpoint) -> SavedModel:
+    """The weights and the tuner's state, and none of what only training needs."""
+    try:
+        return read_state(checkpoint.path, "weights"), read_state(checkpoint.path, "tuner")
+    except OSError as error:
+        raise UserError(f"Cannot read {checkpoint.path}: {error}. If the run is still going, try again.") from error
 
 
 def load_tuned(config: Config, backend: Backend) -> Tuned:
-    network = _base_network(config, backend)
+    network, fingerprint = _base_network(config, backend)
     if config.tuner.kind == "peft":
         tuner = attach_tuner(network, config)
-        fingerprint = weights_fingerprint(network)
     else:
         network = _with_adapter_merged(network, config, backend)
-        fingerprint, before = weights_fingerprint(network), own_logprobs(network, backend)
+        before = own_logprobs(network, backend)
         tuner = attach_tuner(network, config)
         if gap := differs(before, own_logprobs(network, backend), backend):
             raise UserError(
                 f"tuner.kind {config.tuner.kind} does not fit {network.config.model_type} models: it changes this "
                 f"one's log-probs by {gap:.2g} before any training. Use tuner.kind=lora."
             )
+    if config.model.adapter:
+        from etude.tuners.peft_layers import saved_tensors
+
+        fingerprint += f"+{weights_fingerprint(saved_tensors(config.model.adapter))}"
     return Tuned(_policy(network, config, backend), tuner, fingerprint)
 
 
@@ -82,7 +94,7 @@ def load_trained(config: Config, backend: Backend, checkpoint: Checkpoint) -> Tu
 
 
 def load_untuned(config: Config, backend: Backend) -> Policy:
-    return _policy(_with_adapter_merged(_base_network(config, backend), config, backend), config, backend)
+    return _policy(_with_adapter_merged(_base_network(config, backend)[0], config, backend), config, backend)
 
 
 def attach_tuner(network: Any, config: Config) -> Tuner:
@@ -95,8 +107,8 @@ def attach_tuner(network: Any, config: Config) -> Tuner:
 
 def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
     """On a network without weights, which is enough to find its mistakes and its size."""
-    if is_run(config.model.path):
-        earlier = sketch_tuner(open_run(Path(config.model.path))[0], dtype)
+    if run := starting_run(config):
+        earlier = sketch_tuner(open_run(run)[0], dtype)
         try:
             earlier.check_mergeable()
         except Unmergeable as error:
@@ -125,11 +137,14 @@ def _policy(network: Any, config: Config, backend: Backend) -> Policy:
     return policy
 
 
-def _base_network(config: Config, backend: Backend) -> Any:
-    if not is_run(config.model.path):
-        return load_network(config.model.path, backend)
-    earlier, checkpoint = open_run(Path(config.model.path), overrides=["model.fast_path=false"])
-    return merged(load_trained(earlier, backend, checkpoint).tuner, backend.dtype)
+def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
+    """With a fingerprint of what was read. One of merged weights would differ between devices."""
+    if (run := starting_run(config)) is None:
+        network = load_network(config.model.path, backend)
+        return network, weights_fingerprint(dict(network.named_parameters()))
+    earlier, checkpoint = open_run(run, overrides=["model.fast_path=false"])
+    tuned = load_trained(earlier, backend, checkpoint)
+    return merged(tuned.tuner, backend.dtype), f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
 
 
 def _with_adapter_merged(network: Any, config: Config, backend: Backend) -> Any:

@@ -13,9 +13,9 @@ from etude.config.tree import Config
 from etude.errors import UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_unfit
-from etude.model.loading import load_architecture, load_tokenizer
+from etude.model.loading import adapter_kind, has_tokenizer, load_architecture, load_tokenizer
 from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
-from etude.runs.opening import first_model
+from etude.runs.opening import lineage
 from etude.tasks.generated import Alternating, GeneratedSource, held_out_tasks
 from etude.tasks.loading import Data, load_data
 from etude.tasks.prompts import PromptRenderer
@@ -66,8 +66,7 @@ class Plan:
 
 def make_plan(config: Config, *, check_lengths: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
-    source = first_model(config.model.path)
-    architecture, tokenizer = load_architecture(source), load_tokenizer(source)
+    architecture, tokenizer = load_architecture(lineage(config)[-1].model.path), tokenizer_of(config)
     renderer = PromptRenderer(tokenizer, config.data)
     data = load_data(config.data, renderer, config.run.seed)
     for line in data.report:
@@ -90,7 +89,26 @@ def make_plan(config: Config, *, check_lengths: bool = True) -> Plan:
     if check_lengths:
         _check_lengths(plan)
     _check_watched_metrics(plan)
+    _warn_of_an_idle_schedule(config)
     return plan
+
+
+def tokenizer_of(config: Config) -> Any:
+    """An adapter's own comes first: it may bring a chat template and an end token that its base lacks."""
+    models = [earlier.model for earlier in lineage(config)]
+    adapters = (model.adapter for model in models if model.adapter and has_tokenizer(model.adapter))
+    return load_tokenizer(next(adapters, models[-1].path))
+
+
+def _default_rate(config: Config) -> float:
+    if config.tuner.kind != "peft" or not config.model.adapter:
+        return config.tuner.default_lr
+    kind = adapter_kind(config.model.adapter)
+    if kind in ("vera", "boft", "fourierft"):
+        return replace(config, {"tuner": kind}).tuner.default_lr
+    if kind != "lora":
+        log.warning(f"There is no measured rate for {kind} adapters. To train this one, set optim.lr.")
+    return config.tuner.default_lr
 
 
 def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int) -> Config:
@@ -99,7 +117,7 @@ def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int)
         config,
         {
             "model.dtype": backend.dtype_name,
-            "optim.lr": optim.lr or config.tuner.default_lr,
+            "optim.lr": optim.lr or _default_rate(config),
             "optim.micro_batch_tokens": optim.micro_batch_tokens or default_micro_batch_tokens(per_token, backend),
             "rollout.engine.cache_gb": config.rollout.engine.cache_gb or default_cache_gb(backend),
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
@@ -133,4 +151,21 @@ def _check_watched_metrics(plan: Plan) -> None:
             raise UserError(
                 f"{key} is {metric}, but there is no validation data. "
                 f"Set data.val_files or data.val_fraction, or {key}=reward/mean."
+            )
+
+
+def _warn_of_an_idle_schedule(config: Config) -> None:
+    run, schedule = config.run, config.optim.schedule
+    if schedule.warmup_steps >= run.steps:
+        log.warning(f"optim.schedule.warmup_steps is {schedule.warmup_steps}, so all {run.steps} steps are warm-up.")
+    elif isinstance(schedule, PlateauConfig):
+        first = max(1, math.ceil(schedule.warmup_steps / run.eval_every))
+        if (first_cut := (first + schedule.patience + 1) * run.eval_every) >= run.steps:
+            log.warning(
+                f"The plateau schedule cannot cut the rate before step {first_cut}, and the run has {run.steps}. "
+                "Lower optim.schedule.patience or run.eval_every."
+            )
+        if schedule.metric.endswith("loss") and schedule.mode == "max":
+            log.warning(
+                f"The plateau schedule takes a higher {schedule.metric} as better. Set optim.schedule.mode=min."
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.agent import Agent
 from etude.config.tree import Config
-from etude.errors import RunError
+from etude.errors import Diverged, RunError
 from etude.learner import Learner
 from etude.model.policy import TrainableWeights
 from etude.model.state_files import read_state, write_state
@@ -74,8 +74,8 @@ class Run:
         updates = self.learner.tally.updates
         try:
             yield
-        except RunError:
-            if self.learner.tally.updates == updates:
+        except RunError as error:
+            if self.learner.tally.updates == updates and not isinstance(error, Diverged):
                 for part, state in states:
                     part.load_state_dict(state)
                 self.save()

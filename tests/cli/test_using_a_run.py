@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from tiny_runs import digits
 
 import etude
+from etude import evaluation
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
 from etude.tuners.adapters import AdapterTuner
@@ -61,7 +63,7 @@ def test_a_precision_can_be_asked_for_and_rounding_that_swamps_the_training_is_r
     assert not Path("out/adapter_config.json").exists()
 
 
-def test_nothing_is_overwritten_unasked_and_some_things_never(run, command, tiny_model):
+def test_nothing_is_overwritten_unasked_and_some_things_never(run, runs, command, tiny_model):
     Path("notes").mkdir()
     Path("notes/mine.txt").write_text("keep")
     assert command("export", run.dir, "out")[0] == 0
@@ -75,7 +77,30 @@ def test_nothing_is_overwritten_unasked_and_some_things_never(run, command, tiny
     ]:
         code, _, error = command("export", run.dir, *arguments)
         assert code == 2 and cause in error
+    Path("out/checkpoint-10").mkdir()
+    assert "also holds the folder checkpoint-10" in command("export", run.dir, "out", "--overwrite")[2]
+    second = runs.train({"model.path": str(run.dir)}, "second")
+    assert "starting model" in command("export", second.dir, tiny_model, "--overwrite")[2]
     assert Path("notes/mine.txt").read_text() == "keep"
+
+
+def test_an_empty_working_folder_is_filled_and_not_replaced(run, command, monkeypatch):
+    Path("out").mkdir()
+    monkeypatch.chdir("out")
+    assert command("export", run.dir, ".")[0] == 0
+    assert Path("model.safetensors").exists()
+
+
+def test_a_bfloat16_gemma_passes_the_exports_check(runs, command, tmp_path):
+    model = tiny.save_model(tmp_path / "gemma", "gemma3", hidden_size=40)  # whose root bfloat16 rounds by 0.2%
+    assert command("export", runs.train({"model.path": model, "model.dtype": "bfloat16"}).dir, "out")[0] == 0
+
+
+def test_eval_survives_its_checkpoint_being_pruned(run, command, monkeypatch):
+    play = evaluation._play
+    prune = partial(shutil.rmtree, run.dir / "checkpoints", ignore_errors=True)
+    monkeypatch.setattr(evaluation, "_play", lambda *arguments: prune() or play(*arguments))
+    assert json.loads(command("eval", run.dir, "--json")[1])["reward"]["mean"] == run.metrics[-1]["val/reward"]
 
 
 def test_an_export_that_computes_something_else_is_not_written(run, command, monkeypatch):
@@ -90,7 +115,7 @@ def test_an_export_that_computes_something_else_is_not_written(run, command, mon
         code, _, error = command("export", run.dir, "out", "--overwrite", *options)
         assert code == 1 and "logits differ" in error
     assert Path("out/model.safetensors").read_bytes() == before
-    assert not list(Path().glob(".out*"))
+    assert not list(Path().glob("out/.*"))
 
 
 def test_a_run_is_used_after_its_data_has_gone_and_its_base_has_moved(runs, command, tmp_path):
@@ -109,6 +134,8 @@ def test_a_run_is_used_after_its_data_has_gone_and_its_base_has_moved(runs, comm
         (["export", "run", "out", "--checkpoint", "7"], "Choose from: last, best, 1, 3"),
         (["eval", "run", "tuner.rank=2"], "tuner.rank has no effect here"),
         (["eval", "run", "data.val_files=absent.jsonl"], "absent.jsonl"),
+        (["eval", "run/checkpoints/step-000001"], "run --checkpoint 1"),
+        (["eval", "run", "rollout.group_size=2", "--samples=3"], "Keep one"),
         (["eval", "MODEL"], "data.val_files"),
         (["chat", "MODEL", "--checkpoint", "best"], "is for a run folder"),
         (["chat", "/no/such/run"], "/no/such/run"),

@@ -199,6 +199,13 @@ def test_cuts_shape_the_draws_but_not_the_logprobs(cut, shares):
     assert_close(logprobs, logits[0, tokens])
 
 
+@pytest.mark.parametrize("top_p", [0.1, 0.9])
+def test_a_nucleus_of_any_width_is_drawn_from_to_its_edge(top_p):
+    logits = -torch.arange(10_000.0)[None] * 1e-5
+    edge = (logits.softmax(-1).cumsum(-1) < top_p).sum().item()
+    assert choose(logits, Sampling(1, top_p=top_p), torch.tensor([1.0]))[0].item() == edge
+
+
 def test_logits_that_are_not_finite_stop_the_run():
     policy = adapted("llama")
     next(iter(policy.trainable().values())).data.fill_(torch.nan)

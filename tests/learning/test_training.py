@@ -90,9 +90,33 @@ def test_epochs_become_steps_and_five_rows_fill_a_batch_of_eight(runs):
 def test_validation_keeps_its_last_partial_batch_and_reports_each_source(runs):
     files = {"data.val_files": ["val.jsonl", "train.jsonl"], "run.steps": 1}
     whole, batched = (runs.train(files | {"data.val_batch_size": n}, f"by{n}").metrics[0] for n in (-1, 4))
-    assert whole == batched
+    assert whole | {"time/eval": 0} == batched | {"time/eval": 0}
     by_source = 5 * whole["val/source/val.jsonl"] + 8 * whole["val/source/train.jsonl"]
     assert whole["val/reward"] == pytest.approx(by_source / 13)
+
+
+def test_held_out_tasks_without_a_reward_are_shown_beside_the_score(runs, capsys):
+    runs.train({"reward": lambda reply, task: None if task.prompt.startswith("3") else 1})
+    assert "1.000 (without 1 that got no reward) before" in capsys.readouterr().out
+
+
+def test_without_validation_the_summary_has_the_training_reward(runs, capsys, notes):
+    first, *_, last = runs.train({"data.val_files": None}).metrics
+    assert f"{first['reward/mean']:.3f} at the start, {last['reward/mean']:.3f} at the end" in capsys.readouterr().out
+    assert "data.val_fraction" in notes.text
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warning"),
+    [
+        ("plateau", "cannot cut the rate before step 120"),
+        ({"warmup_steps": 3}, "all 3 steps are warm-up"),
+        ({"kind": "plateau", "metric": "loss"}, "mode=min"),
+    ],
+)
+def test_a_schedule_that_cannot_do_its_work_draws_a_warning(schedule, warning, runs, notes):
+    runs.train({"optim.schedule": schedule})
+    assert warning in notes.text
 
 
 def test_a_run_that_cannot_learn_says_so(runs, notes):

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 from tiny_runs import EVERYTHING, record, saved_steps
 
 import etude
+from etude.engines.native.engine import NativeEngine
 from etude.model import state_files
 from etude.runs.folder import RunFolder
 
@@ -92,6 +94,35 @@ def test_a_half_written_line_is_repaired(runs, unbroken):
         file.write(b'{"step": 5, "reward/me\xe2\0\0')
     (folder / "status.json").write_text("")
     assert record(runs.train(OFTEN).dir) == unbroken
+
+
+def test_ruined_weights_never_displace_a_checkpoint(runs):
+    runs.train()
+    with pytest.raises(etude.RunError, match=r"optim\.lr.*not saved\. Checkpoints: 3\."):
+        runs.train({"run.steps": 9, "optim.lr": 1e30})
+    assert runs.train({"run.steps": 9}).step == 9
+
+
+def test_out_of_memory_in_sampling_saves_and_names_the_remedy(runs, monkeypatch):
+    allocate, calls = NativeEngine._allocate, itertools.count()
+
+    def fail_in_step_3(engine):
+        if next(calls) == 3:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return allocate(engine)
+
+    monkeypatch.setattr(NativeEngine, "_allocate", fail_in_step_3)
+    with pytest.raises(etude.RunError, match="cache_gb"):
+        runs.train()
+    assert saved_steps(runs.folder / "run") == [2]
+
+
+def test_a_run_outlives_the_reader_of_its_output(runs):
+    command = [sys.executable, "-m", "etude", "train", runs.yaml()]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    process.stdout.close()
+    process.wait(120)
+    assert (saved_steps(runs.folder / "run"), state(runs.folder / "run")) == ([3], "finished")
 
 
 def test_a_later_format_is_refused(runs):

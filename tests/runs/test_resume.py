@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from tiny_runs import EVERYTHING, ROWS, record, saved_steps, write_rows
 
 import etude
+from etude.config.loading import load_config
 
 # A new tuner, algorithm or task source joins with a line here.
 CASES = {
@@ -61,9 +62,19 @@ def test_a_moved_folder_resumes_by_its_name_alone(runs, command, notes):
     assert not (runs.folder / "run").exists()
 
 
-def test_a_finished_run_is_left_as_it_is(runs):
+def test_a_finished_run_is_left_as_it_is_and_says_so(runs, notes):
     first = runs.train()
-    assert runs.train().metrics == runs.train({"run.steps": 1}).metrics == first.metrics
+    config = (first.dir / "config.yaml").read_text()
+    assert runs.train({"run.steps": 1}).metrics == runs.train({"optim.lr": 0.5}).metrics == first.metrics
+    assert (first.dir / "config.yaml").read_text() == config
+    assert "already ended at step 3, so nothing is trained (optim.lr was 0.003, and is now 0.5)" in notes.text
+
+
+def test_a_run_used_as_a_template_does_not_give_its_tuners_rate_to_another(runs):
+    folder = runs.train({"optim.lr": None}).dir
+    assert load_config(folder).optim.lr == 3e-4
+    assert load_config(folder, ["tuner.kind=full"]).optim.lr is None
+    assert load_config(folder, ["optim.lr=3e-4", "tuner.kind=full"]).optim.lr == 3e-4
 
 
 @pytest.mark.parametrize(
@@ -90,6 +101,7 @@ def test_content_decides_and_not_a_files_name(runs, tmp_path):
     runs.train(model)
     shutil.copy("train.jsonl", "renamed.jsonl")
     assert runs.train(model | {"data.train_files": "renamed.jsonl", "run.steps": 4}).step == 4
+    assert runs.train({"model.path": str(shutil.copytree("model", "moved")), "run.steps": 5}).step == 5
     tiny.save_model(tmp_path / "model", seed=1)
     with pytest.raises(etude.UserError, match=r"weights at model\.path"):
         runs.train(model)

@@ -22,6 +22,10 @@ def render(byte_tokenizer):
     return render
 
 
+def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day(render, byte_tokenizer):
+    assert render("?", byte_tokenizer("{{ strftime_now('%d %b %Y') }}" + CONTENTS)).text == "01 Jan 2025?"
+
+
 def test_a_string_gets_the_chat_template(render, byte_tokenizer):
     prompt = render("2+2?")
     assert prompt.text == byte_tokenizer().decode(list(prompt.tokens)) == "[user]2+2?</s>[assistant]"

@@ -1,6 +1,7 @@
 """Training that starts from a PEFT adapter, or from another run."""
 
 import json
+import shutil
 import warnings
 from pathlib import Path
 
@@ -37,10 +38,6 @@ def save_adapter(base, config, folder="sft"):
         tiny.disturb(parameter for parameter in model.parameters() if parameter.requires_grad)
         model.save_pretrained(folder)
     return model
-
-
-def episodes(result):
-    return (result.dir / "episodes/step-000001.jsonl").read_text()
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
@@ -81,15 +78,36 @@ def test_a_run_folder_is_a_starting_model(tuner, runs):
     first = runs.train({"tuner": tuner}, "first")
     second = runs.train({"model.path": str(first.dir), "optim.lr": 1e-12}, "second")
     assert second.metrics[0]["val/reward"] == first.metrics[-1]["val/reward"]
-    assert_close(*(logprobs(etude.load(run.dir)[0]) for run in (first, second)), atol=1e-4, rtol=0)
-    runs.train({"tuner": tuner, "run.steps": 4}, "first")
-    with pytest.raises(etude.UserError, match="not those that this run started from"):
-        etude.load(second.dir)
+    start = logprobs(etude.load(first.dir)[0])
+    runs.train({"tuner": tuner, "run.steps": 4, "run.keep_last": 1, "run.best_metric": "step"}, "first")
+    assert runs.train({"model.path": str(first.dir), "optim.lr": 1e-12, "run.steps": 4}, "second").step == 4
+    third = runs.train({"model.path": str(second.dir), "optim.lr": 1e-12}, "third")
+    with pytest.raises(etude.UserError, match=r"model\.path was"):
+        runs.train({"model.path": str(first.dir)}, "third")
+    shutil.rmtree(first.dir)
+    shutil.rmtree(second.dir)
+    assert_close(logprobs(etude.load(shutil.move(third.dir, "moved"))[0]), start, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_brings_its_own_template_end_token_and_rate(runs, tiny_model, command):
+    save_adapter(tiny_model, ADAPTERS["vera"]())
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template, tokenizer.eos_token = "say " + tiny.TEMPLATE, "<user>"
+    tokenizer.save_pretrained("sft")
+    settings = ["model.path=sft", "data.train_files=train.jsonl", "rollout.max_new_tokens=2", "run.steps=1"]
+    shown = command("check", *settings)[1]
+    assert "\nsay <user>" in shown and "at a rate of 0.03" in shown
+    assert command("train", *settings, "run.dir=run")[0] == command("export", "run", "out")[0] == 0
+    assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [0, 1]
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template.startswith("say ")
+    save_adapter(tiny_model, peft.VeraConfig(r=16, d_initial=0.5))
+    assert "not those that this run started from" in command("export", "run", "other")[2]
 
 
 def test_what_cannot_be_started_from_says_why(runs, tiny_model, tmp_path):
     with pytest.raises(etude.UserError, match=r"cannot start from .*ReFT"):
         runs.train({"model.path": str(runs.train({"tuner": "reft"}, "first").dir)})
+    assert not (tmp_path / "run").exists()
     save_adapter(tiny_model, ADAPTERS["lora"]())
     for sizes, cause in (({"hidden_size": 16}, "size mismatch"), ({"num_hidden_layers": 3}, "missing adapter keys")):
         with pytest.raises(etude.UserError, match=rf"model\.adapter.*{cause}"):

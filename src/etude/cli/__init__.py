@@ -79,12 +79,15 @@ def evaluate(
     with notes_on_stderr():
         config, chosen = open_model_or_run(model, checkpoint, settings or [])
         if _is_set("rollout.group_size", settings):
+            if samples not in (1, config.rollout.group_size):
+                raise UserError("--samples and rollout.group_size both say how many replies to draw. Keep one.")
             samples = config.rollout.group_size
+        greedy = samples == 1 and not _is_set("rollout.temperature", settings)
         check_files_exist(config.data.model_copy(update={"train_files": ()}))
         from etude import evaluation
         from etude.cli.evaluating import print_scores
 
-        scores = evaluation.evaluate(config, chosen, samples, passing)
+        scores = evaluation.evaluate(config, chosen, samples, passing, greedy=greedy)
     if as_json:
         print(json.dumps({"model": model} | scores))
     else:

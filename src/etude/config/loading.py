@@ -27,13 +27,16 @@ def recipes() -> dict[str, Path]:
 def load_config(
     source: ConfigSource | None = None, overrides: Sequence[str] = (), *, needs_tasks: bool = True
 ) -> Config:
-    folders = [Path.cwd()]
+    folders, is_run = [Path.cwd()], False
     if isinstance(source, str | os.PathLike):
         file, tree = _read(Path(source).expanduser())
         folders.append(file.parent.absolute())
+        is_run = (file.parent / "status.json").exists()
     else:
         tree = as_tree(source or {})
     changes = [_parse_override(text) for text in overrides]
+    if is_run and any(keys[0] == "tuner" for keys, _ in changes):
+        _forget_default_rate(tree)
     # A change of kind drops settings of the old kind, which must not take the user's new ones with them.
     for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
         _override(tree, keys, value)
@@ -89,6 +92,13 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
     if is_run:
         _put(tree, ["run", "dir"], str(path))  # the folder may have moved
     return file, tree
+
+
+def _forget_default_rate(tree: dict[str, Any]) -> None:
+    """A run's config has its tuner's rate written out, and another tuner needs its own."""
+    saved = validate(tree)
+    if saved.optim.lr == saved.tuner.default_lr:
+        tree["optim"]["lr"] = None
 
 
 def _parse_override(text: str) -> tuple[list[str], Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
 from etude.types import StopReason
 
@@ -63,6 +64,7 @@ class Engine(Protocol):
         """Does some work, and returns what finished."""
 
 
+@explaining_out_of_memory("sampling", "Lower rollout.engine.cache_gb or rollout.engine.max_batch.")
 def complete(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
     """Every request's samples, in order."""
     handles = [engine.submit(request) for request in requests]

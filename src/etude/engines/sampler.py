@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from etude.engines.draft import Draft
 from etude.engines.interface import Sampling
-from etude.errors import RunError
+from etude.errors import Diverged
 
 _BLOCK = 256
+_USUAL_NUCLEUS = 2048  # tokens to try first for top-p, since sorting them all is slow
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
@@ -27,7 +28,7 @@ def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
             run, tokens.tolist(), logprobs.tolist(), entropies.tolist(), strict=True
         ):
             if math.isnan(entropy):
-                raise RunError("The model's logits are not finite. If it has been training, optim.lr is too high.")
+                raise Diverged("The model's logits are not finite. If it has been training, optim.lr is too high.")
             draft.add(token, logprob, entropy)
 
 
@@ -43,10 +44,12 @@ def choose(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor
     elif sampling.top_k is None and sampling.top_p == 1:
         tokens = _draw(probabilities, uniforms)
     else:
-        kept, ids = probabilities.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+        kept, ids = probabilities.topk(min(sampling.top_k or _USUAL_NUCLEUS, logits.shape[1]))
         if sampling.top_p < 1:
-            running = kept.cumsum(-1)
-            kept = kept * (running - kept < sampling.top_p * running[:, -1:])
+            mass = sampling.top_p * (kept if sampling.top_k else probabilities).sum(-1, keepdim=True)
+            if (kept.sum(-1, keepdim=True) < mass).any():
+                kept, ids = probabilities.sort(descending=True)
+            kept = kept * (kept.cumsum(-1) - kept < mass)
         tokens = ids.gather(1, _draw(kept, uniforms)[:, None])[:, 0]
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0], -probabilities.mul_(logprobs).sum(-1)
 

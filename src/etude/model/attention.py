@@ -141,8 +141,10 @@ def plain_attention(
             positions = torch.arange(k.shape[2], device=q.device)
             distance = positions[-q.shape[2] :, None] - positions
             mask = (distance >= 0) & (distance < (window or k.shape[2]))
+            # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
+            k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
         return functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
         )
 
     outputs = []

@@ -1,12 +1,14 @@
 """Chooses the device and the precision, and knows what each device is good at."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 import psutil
 import torch
 
-from etude.errors import UserError
+from etude.errors import RunError, UserError
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,16 @@ def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     emulation also sums in float32, so widening the operands first gives the same numbers.
     """
     return torch.float32 if device.type == "cpu" and not has_fast_bfloat16("cpu") else dtype
+
+
+@contextmanager
+def explaining_out_of_memory(activity: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory while {activity}. {remedy}") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,17 +1,22 @@
 """Finds a model's files, and loads them with errors that a user can act on."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils.hub import cached_file
 
 from etude.errors import UserError
-from etude.model.backend import Backend, is_out_of_memory
+from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
+
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_architecture(path: str) -> Any:
@@ -20,7 +25,12 @@ def load_architecture(path: str) -> Any:
         cause = "has no config.json" if Path(path).is_dir() else "is not a folder"
         raise UserError(f"model.path: {path} {cause}. Give a folder that transformers saved, or a hub id.")
     with _explained(path, "config"):
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        try:
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        except ValueError:  # the hub answered, but not with a model
+            if _find_file(path, _ADAPTER_CONFIG):
+                raise ValueError("it is a PEFT adapter. Set model.adapter to it, and model.path to its base.") from None
+            raise
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
         raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal language model.")
     return config
@@ -35,6 +45,25 @@ def load_tokenizer(path: str) -> Any:
     return tokenizer
 
 
+def has_tokenizer(adapter: str) -> bool:
+    return _find_file(adapter, "tokenizer_config.json") is not None
+
+
+def adapter_kind(adapter: str) -> str:
+    """PEFT's name for it, in lower case."""
+    with _explained(adapter, "adapter", key="model.adapter"):
+        if (file := _find_file(adapter, _ADAPTER_CONFIG)) is None:
+            raise FileNotFoundError("it has no adapter_config.json")
+        return str(json.loads(Path(file).read_bytes())["peft_type"]).lower()
+
+
+def _find_file(folder_or_hub_id: str, name: str) -> str | None:
+    with suppress(OSError, ValueError):
+        return cached_file(folder_or_hub_id, name)
+    return None
+
+
+@explaining_out_of_memory("loading the model", "Use model.dtype=bfloat16, or a smaller model.")
 def load_network(path: str, backend: Backend) -> Any:
     """Every weight is frozen, until a tuner says otherwise."""
     with _explained(path, "weights"), without_progress_bars():
@@ -64,10 +93,10 @@ def stop_tokens(network: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
 
 
-def weights_fingerprint(network: Any) -> str:
+def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
     """From a sample of each tensor: quick for any size, the same in any precision, and changed by training."""
     digest = hashlib.sha256()
-    for _, parameter in sorted(network.named_parameters()):
+    for _, parameter in sorted(weights.items()):
         flat = parameter.detach().flatten()
         digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()
@@ -84,7 +113,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(path: str, part: str) -> Iterator[None]:
+def _explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client, the file formats and transformers each have their own kinds
@@ -94,4 +123,4 @@ def _explained(path: str, part: str) -> Iterator[None]:
         remedy = (
             "" if Path(path).is_dir() else "\nNo folder has that name. For a hub id, check its spelling and access."
         )
-        raise UserError(f"model.path: cannot load the {part} of {path}: {cause}{remedy}") from error
+        raise UserError(f"{key}: cannot load the {part} of {path}: {cause}{remedy}") from error

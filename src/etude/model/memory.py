@@ -60,9 +60,10 @@ def estimate(
     cache_tokens: int,
     update_tokens: int,
     has_reference: bool,
+    fast: bool,
 ) -> Estimate:
     trainable, active = count.trainable * _FLOAT32, count.active * _FLOAT32
-    sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize
+    sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize if fast else 0
     return Estimate(
         weights=(count.total - count.trainable) * backend.dtype.itemsize + trainable,
         training_state=2 * active + (trainable if has_reference else 0),  # Adam's two moments, and the shadow

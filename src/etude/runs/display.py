@@ -1,10 +1,12 @@
 """What a person sees of a run: a live bar in a terminal, a line per step elsewhere, and a summary."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -15,7 +17,16 @@ from etude.runs.folder import RunFolder
 from etude.types import Metrics
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_notes = Console(stderr=True, soft_wrap=True)
+_STEPS_COMPARED = 5
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` that is reading this, and the run has yet to save."""
+        self.quiet = True
+
+
+_notes = _Console(stderr=True, soft_wrap=True)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -46,8 +57,9 @@ def notes_on_stderr() -> Iterator[None]:
 
 
 class ProgressDisplay:
-    def __init__(self, step: int, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, step: int, steps: int, eval_every: int) -> None:
+        self._steps, self._eval_every = steps, eval_every
+        self._seconds_an_evaluation = 0.0
         self._seconds_a_step: float | None = None
         columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=_notes, disable=not _notes.is_terminal, refresh_per_second=2)
@@ -56,10 +68,15 @@ class ProgressDisplay:
 
     def log(self, line: Metrics) -> None:
         step = int(line["step"])
+        self._seconds_an_evaluation = line.get("time/eval", self._seconds_an_evaluation)
         if step:
             took, usual = line["time/step"], self._seconds_a_step
             self._seconds_a_step = took if usual is None else 0.7 * usual + 0.3 * took
-            left = timedelta(seconds=round(self._seconds_a_step * (self._steps - step)))
+            evaluations = (
+                math.ceil(self._steps / self._eval_every) - step // self._eval_every if step < self._steps else 0
+            )
+            seconds = self._seconds_a_step * (self._steps - step) + self._seconds_an_evaluation * evaluations
+            left = timedelta(seconds=round(seconds))
             reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
             text = f"reward {reward}  length {line['reply/length']:.0f}  {took:.1f} s a step  {left} left"
             self._bar.update(self._task, completed=step, description=text)
@@ -68,7 +85,7 @@ class ProgressDisplay:
         if "val/reward" in line:
             sources = [f"{name.removeprefix('val/source/')} {line[name]:.3f}" for name in line if "val/source/" in name]
             by_source = f" ({', '.join(sources)})" if sources else ""
-            _notes.print(plain(f"step {step}: held-out reward {line['val/reward']:.3f}{by_source}", "bold"))
+            _notes.print(plain(f"step {step}: held-out reward {_held_out(line)}{by_source}", "bold"))
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -76,13 +93,13 @@ class ProgressDisplay:
 
 
 def print_summary(folder: RunFolder) -> None:
-    console = Console(soft_wrap=True)
-    evaluations = [line for line in folder.metrics() if "val/reward" in line]
+    console, lines = _Console(soft_wrap=True), folder.metrics()
+    evaluations = [line for line in lines if "val/reward" in line]
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
         before, after = (folder.episodes("validation", int(line["step"])) for line in (first, last))
         measure = "accuracy" if {episode["reward"] for episode in before + after} <= {0, 1} else "reward"
-        headline = f"{first['val/reward']:.3f} before, {last['val/reward']:.3f} after step {last['step']}"
+        headline = f"{_held_out(first)} before, {_held_out(last)} after step {last['step']}"
         console.print(plain(f"\nHeld-out {measure} on {len(after)} tasks: {headline}", "bold"))
         if pairs := list(zip(before, after, strict=False)):
             old, new = max(pairs, key=lambda pair: (pair[1]["reward"] or 0) - (pair[0]["reward"] or 0))
@@ -90,7 +107,16 @@ def print_summary(folder: RunFolder) -> None:
             console.print(plain(f"\nThe task that gained most: {_shortened(question)}"))
             console.print(plain(f"  Before ({_verdict(old)}): {_shortened(old['reply'])}"))
             console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
+    elif len(rewards := [line["reward/mean"] for line in lines if "reward/mean" in line]) > 1:
+        count = min(_STEPS_COMPARED, len(rewards) // 2)
+        ends = f"{fmean(rewards[:count]):.3f} at the start, {fmean(rewards[-count:]):.3f} at the end"
+        console.print(plain(f"\nTraining reward, over {count} of the steps: {ends}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
+
+
+def _held_out(line: Metrics) -> str:
+    left_out = f" (without {line['val/unscored']:.0f} that got no reward)" if line["val/unscored"] else ""
+    return f"{line['val/reward']:.3f}{left_out}"
 
 
 def _verdict(episode: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool) -> str:
     )
     training = {
         "starting model": Path(config.model.path).name if local else config.model.path,
+        **({"starting adapter": Path(config.model.adapter).name} if config.model.adapter else {}),
         "algorithm": config.algorithm.kind,
         "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
         "tasks": [Path(file.path).name for file in data.train_files]
@@ -32,6 +33,7 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool) -> str:
     prompting = {
         "system prompt": data.system_prompt,
         "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,
+        "stop at": list(config.rollout.stop),
         "chat template variables": data.chat_template_kwargs,
         "chat template": "not used for plain prompts" if data.chat_template == "off" else None,
     }

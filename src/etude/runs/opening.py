@@ -1,6 +1,7 @@
 """Opens a run folder to use its model. Nothing is written, so the run may still be going."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,37 +9,74 @@ from etude.config.loading import load_config, replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.checkpoints import Checkpoint, Checkpoints
+from etude.runs.files import sync
+from etude.runs.folder import STARTING_RUN
 
+_MARKS = ("config.yaml", "status.json")
 _SETTINGS_FOR_USE = ("model.", "data.", "rollout.", "reward.", "reward=", "run.seed=")
 
 
 def is_run(path: str | Path) -> bool:
-    files = (Path(path) / name for name in ("config.yaml", "status.json"))
+    files = (Path(path) / name for name in _MARKS)
     return all(map(os.path.isfile, files))  # unlike pathlib, it takes a name too long for the system as absent
 
 
 def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> tuple[Config, Checkpoint]:
     """`which` is `last`, `best` or a step's number. The config is the one that trained that checkpoint."""
+    _refuse_a_checkpoint(path)
     if not is_run(path):
         raise UserError(f"{path} is not a run folder: it has no config.yaml and status.json.")
     checkpoint = Checkpoints(path / "checkpoints", load_config(path).run).choose(which)
     config = load_config(checkpoint.origin["config"], ["model.device=auto", *_checked(overrides)], needs_tasks=False)
-    return replace(config, {"optim.schedule": "constant", "run.early_stop_patience": None}), checkpoint
+    in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
+    return replace(config, in_use), checkpoint
 
 
 def open_model_or_run(name: str, which: str | None, overrides: Sequence[str]) -> tuple[Config, Checkpoint | None]:
     path = Path(name).expanduser()
     if is_run(path):
         return open_run(path, which or "last", overrides)
+    _refuse_a_checkpoint(path)
     if which is not None:
         raise UserError(f"--checkpoint is for a run folder, and {name} is not one.")
     config = load_config({"model": {"path": name}}, _checked(overrides), needs_tasks=False)
     return config, None
 
 
-def first_model(path: str) -> str:
-    """Where the tokenizer and the architecture are: a run folder leads back to the model that it started from."""
-    return first_model(open_run(Path(path))[0].model.path) if is_run(path) else path
+def starting_run(config: Config) -> Path | None:
+    """The run that this one starts from, if any: the copy that it keeps, once it has one."""
+    places = [Path(config.run.dir) / STARTING_RUN] if config.run.dir else []
+    return next(filter(is_run, [*places, Path(config.model.path)]), None)
+
+
+def lineage(config: Config) -> list[Config]:
+    """This config, then that of each run that it descends from. The last names a real model."""
+    earlier = starting_run(config)
+    return [config, *(lineage(open_run(earlier)[0]) if earlier else [])]
+
+
+def keep_starting_run(source: Path, folder: Path) -> None:
+    """Copies into `folder` what it takes to open `source` as it is now, which may go on training or be deleted."""
+    checkpoint, copy = open_run(source)[1], folder / STARTING_RUN
+    shutil.copytree(checkpoint.path, copy / "checkpoints" / checkpoint.path.name, copy_function=_link_or_copy)
+    for name in _MARKS:
+        shutil.copy(source / name, copy)
+    if is_run(source / STARTING_RUN):
+        keep_starting_run(source / STARTING_RUN, copy)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy(source, destination)
+        sync(Path(destination))
+
+
+def _refuse_a_checkpoint(path: Path) -> None:
+    run, step = path.absolute().parent.parent, path.name.removeprefix("step-")
+    if step.isdecimal() and is_run(run):
+        raise UserError(f"{path} is a checkpoint. Name its run instead: {run} --checkpoint {int(step)}")
 
 
 def _checked(overrides: Sequence[str]) -> Sequence[str]:

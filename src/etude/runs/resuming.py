@@ -1,25 +1,24 @@
 """Tells a change that a run can go on with from one that would make it another run."""
 
-import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import UserError
-
-log = logging.getLogger("etude")
+from etude.runs.folder import STARTING_RUN
 
 # A key, or a section with all its keys.
 _DEFINING = (
-    *("model.path", "model.adapter", "model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
+    *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
     *("data.generator", "data.shuffle"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
 _CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}
 _FINGERPRINTS = {
     "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
-    "weights": "The weights at model.path have",
+    "weights": "The weights at model.path or model.adapter have",
 }
 _REMEDY = "That would be a different run. Undo the change, or choose another run.dir."
 
@@ -29,20 +28,23 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     before, now = _flat(saved), _flat(config.model_dump(mode="json"))
     chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if now[key] == unset}
     changes = _changes(before, now | chosen)
-    if refused := [text for key, text in changes.items() if f"{key}.".startswith(tuple(f"{d}." for d in _DEFINING))]:
+    # A model may move, since its fingerprint tells. A starting run is read from its copy, which would hide a change.
+    has_copy = config.run.dir and (Path(config.run.dir) / STARTING_RUN).exists()
+    defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if has_copy else [])))
+    if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
         raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_REMEDY}")
     return replace(config, chosen)
 
 
-def announce_changes(config: Config, saved: Mapping[str, Any]) -> None:
+def changes_since(config: Config, saved: Mapping[str, Any], within: str = "") -> str:
     changes = _changes(_flat(saved), _flat(config.model_dump(mode="json")))
-    if told := [text for key, text in changes.items() if key != "run.dir"]:
-        log.info(f"Changed from here on: {'; '.join(told)}.")
+    return "; ".join(text for key, text in changes.items() if key.startswith(within) and key != "run.dir")
 
 
-def check_fingerprint(name: str, fingerprint: str, origin: Mapping[str, Any]) -> None:
+def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mapping[str, Any]) -> None:
     if origin[name] != fingerprint:
-        raise UserError(f"{_FINGERPRINTS[name]} changed since this run began. {_REMEDY}")
+        model = changes_since(config, origin["config"], "model.path")  # another tokenizer changes the data's too
+        raise UserError(f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_REMEDY}")
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

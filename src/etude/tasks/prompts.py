@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
+# Some chat templates write today's date, which would change every prompt at midnight.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ class PromptRenderer:
                 tokenize=False,
                 add_generation_prompt=not continues,
                 continue_final_message=continues,
-                **self._config.chat_template_kwargs,  # type: ignore[arg-type]
+                **{"strftime_now": _TEMPLATE_DATE.strftime} | self._config.chat_template_kwargs,  # type: ignore[arg-type]
             )
         except Exception as error:  # Templates raise whatever they like at roles that they do not take.
             reason = str(error).partition("\n")[0][:300].rstrip(".")

@@ -38,7 +38,8 @@ class LoraGa(LowRankTuner):
                 update.backward([[path for path, _ in group] for group in part], slopes)
                 for name, layer in layers.items():
                     if (grad := layer.base.weight.grad) is not None:  # an expert may have had no token
-                        gradients[name] = gradients.get(name, 0) + (grad.T if layer.transposed else grad)
+                        grad, layer.base.weight.grad = (grad.T if layer.transposed else grad).cpu(), None
+                        gradients[name] = gradients[name].add_(grad) if name in gradients else grad
                 self.network.zero_grad()
         finally:
             for layer in layers.values():
@@ -68,7 +69,7 @@ class LoraGa(LowRankTuner):
             order = order[1::2] + order[::2]
         elif config.direction == "random":
             random.Random(derive_seed(self.seed, "direction", name)).shuffle(order)
-        left, _, right = torch.linalg.svd(gradient.float(), full_matrices=False)
+        left, _, right = torch.linalg.svd(gradient.to(layer.start_A), full_matrices=False)
         size = self._size(layer)
         layer.start_from(left[:, order[config.rank :]] * size, right[order[: config.rank]] * size)
 

@@ -178,6 +178,11 @@ class SavedAdapter(_PeftTuner):
             raise UserError(f"model.adapter: cannot load {self._path} onto model.path: {cause}") from error
 
 
+def saved_tensors(adapter: str) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = peft.load_peft_weights(adapter, device="cpu")
+    return tensors
+
+
 def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype) -> None:
     usage = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM", "inference_mode": True}
     with _quietly():

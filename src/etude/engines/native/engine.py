@@ -12,7 +12,7 @@ from etude.engines.native.cache import Cache
 from etude.engines.native.scheduler import Scheduler, plan_capacity
 from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
-from etude.model.backend import product_dtype
+from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.policy import Policy
 
@@ -28,6 +28,7 @@ class NativeEngine:
         self._prompt_states: dict[int, Tensor] = {}
         """By handle: the hidden state that predicts each sample's first token."""
 
+    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
