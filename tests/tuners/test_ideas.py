@@ -60,7 +60,7 @@ def with_peft(config):
         ({}, [{"rank": 2}, {"alpha": 8}, {"use_rslora": True}, {"use_dora": True}, {"modules_to_save": "norm"}]),
         ({}, [{"target_modules": "q_proj"}, {"target_regex": r".*\.0\..*"}]),
         ({}, [{"init": name} for name in ("gaussian", "pissa", "olora")]),
-        ({"kind": "lora_ga"}, [{"batch_size": 1}, {"iters": 1}, {"max_length": 9}, {"stable_gamma": 4}]),
+        ({"kind": "lora_ga"}, [{"iters": 1}, {"iters": 1, "batch_size": 1}, {"max_length": 9}, {"stable_gamma": 4}]),
         ({"kind": "lora_ga"}, [{"direction": name} for name in ("A2rBr", "ArBr", "random")]),
         ({"kind": "lora_ga"}, [{"scale": name} for name in ("gd", "unit", "weights")]),
         ({"kind": "adalora"}, [{"target_r": 2}, {"init_r": 10}, {"alpha": 8}, {"tinit": 3}, {"tfinal": 3}]),

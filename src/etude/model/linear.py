@@ -53,6 +53,8 @@ class PackedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         on_x86 = weight.device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
         self._packed = on_x86 and torch.backends.mkldnn.is_available()
+        if self._packed and weight.dtype == torch.bfloat16:
+            self._packed = torch.ops.mkldnn._is_mkldnn_bf16_supported()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_HINT_ROWS) if self._packed else weight
         self._bias = bias
 

@@ -6,10 +6,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import jinja2
 from jinja2 import meta
@@ -17,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
+from etude.tasks.chat_template import ChatTemplate
 from etude.text import read_text
 from etude.types import Message, Task
 
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 _OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
-# Some chat templates write today's date, which would change every prompt at midnight.
-_TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,7 @@ class PromptRenderer:
                 f"data.chat_template is {config.chat_template}, but that gives no chat template. "
                 "Name a Jinja file that holds one, or set it to auto."
             )
+        self._template = ChatTemplate(tokenizer, self._own_template, config)
         self._bos = _bos_in_use(tokenizer)
 
     def render(self, task: Task) -> Prompt:
@@ -156,23 +155,14 @@ class PromptRenderer:
                     "Set data.chat_template to a Jinja file, or use a chat model.",
                 )
             return "\n\n".join(message["content"] for message in messages if message["content"])
-        continues = messages[-1]["role"] == "assistant"
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._own_template,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                **{"strftime_now": _TEMPLATE_DATE.strftime} | self._config.chat_template_kwargs,  # type: ignore[arg-type]
-            )
+            return self._template.render(messages)
         except Exception as error:  # Templates raise whatever they like at roles that they do not take.
             reason = str(error).partition("\n")[0][:300].rstrip(".")
             raise _task_error(
                 task,
                 f"the chat template failed: {reason}. Check the messages, data.system_prompt and data.chat_template.",
             ) from None
-        return cast(str, text)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not texts:

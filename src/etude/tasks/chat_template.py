@@ -1,0 +1,34 @@
+"""Messages become text, by the model's chat template or the user's."""
+
+from datetime import datetime
+from typing import Any
+
+from etude.config.data import DataConfig
+from etude.types import Message
+
+# Some templates write today's date, which would change every prompt at midnight. They can be handed no function, so
+# a macro hides theirs.
+_DIRECTIVES = [f"%{letter}" for letter in "aAbBdHIjmMpSyY"]
+_FIXED = {name: datetime(2025, 1, 1).strftime(name) for name in _DIRECTIVES}
+_FIXED |= {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2025-01-01", "%T": "00:00:00"}
+_FILTERS = "".join(f"|replace('{name}', '{text}')" for name, text in _FIXED.items())
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}{{ '' }}"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, own_source: str | None, config: DataConfig) -> None:
+        self._tokenizer, self._own_source, self._variables = tokenizer, own_source, config.chat_template_kwargs
+
+    def render(self, messages: list[Message]) -> str:
+        """Raises whatever the template does."""
+        source = self._tokenizer.get_chat_template(self._own_source)
+        continues = messages[-1]["role"] == "assistant"
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=_FIXED_DATE + source if "strftime_now" in source else source,
+            tokenize=False,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            **self._variables,
+        )
+        return text
