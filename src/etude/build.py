@@ -32,7 +32,7 @@ log = logging.getLogger("etude")
 def build_run(plan: Plan, grader: Grader, folder: RunFolder) -> Run:
     """At step 0."""
     config = plan.config
-    tuned = load_tuned(config, plan.backend)
+    tuned = load_tuned(config, plan.backend, plan.processing)
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
     log.info(

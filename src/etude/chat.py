@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace as with_fields
+from pathlib import Path
+from typing import Any
 
 from etude.agent import sampling_of
 from etude.build import build_rollout
 from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import UserError
+from etude.images.decoding import BadImage
+from etude.images.finding import Finder
+from etude.images.picture import Picture, Pictures
 from etude.policies import load_trained, load_untuned
 from etude.preflight import make_plan
 from etude.runs.checkpoints import Checkpoint
@@ -18,20 +23,31 @@ from etude.types import Episode, Message, Task
 class Chat:
     def __init__(self, config: Config, checkpoint: Checkpoint | None, *, greedy: bool) -> None:
         no_tasks = dict.fromkeys(("data.train_files", "data.val_files", "data.generator"))
-        self._plan = plan = make_plan(replace(config, no_tasks | {"data.overlong": "drop"}), check_lengths=False)
+        self._plan = plan = make_plan(replace(config, no_tasks | {"data.overlong": "drop"}), tasks_known=False)
         if checkpoint:
-            policy = load_trained(plan.config, plan.backend, checkpoint).policy
+            policy = load_trained(plan.config, plan.backend, checkpoint, plan.processing).policy
         else:
-            policy = load_untuned(plan.config, plan.backend)
+            policy = load_untuned(plan.config, plan.backend, plan.processing)
         self._rollout = build_rollout(policy, plan)
         self._rollout.engine.refresh(policy)
         self._sampling = sampling_of(config.rollout, greedy=greedy)
         self._replies = 0
 
-    def reply(self, messages: Sequence[Message], watch: Callable[[str], None] | None = None) -> Episode:
+    def picture(self, given: Any) -> Picture:
+        """From any form that a row of data may give it in."""
+        data = self._plan.config.data
+        folders = [Path(), *([Path(data.image_dir)] if data.image_dir else [])]
+        try:
+            return Finder(folders, data.image_urls.limits).picture(given)
+        except BadImage as error:
+            raise UserError(f"chat: {error}") from None
+
+    def reply(
+        self, messages: Sequence[Message], images: Sequence[Picture] = (), watch: Callable[[str], None] | None = None
+    ) -> Episode:
         """`watch` is shown the reply so far, after each token."""
         plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
-        task = Task(messages[0]["content"] if lone else list(messages), id="chat")
+        task = Task(messages[0]["content"] if lone else list(messages), images=Pictures(images), id="chat")
         limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
         room = limit - len(plan.renderer.render(task).tokens)
         if room < 1:

@@ -1,11 +1,11 @@
 """Finds mistakes before they cost a night: `etude check`, and the cheap part of it that every run starts with."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from etude.errors import UserError
-from etude.model.decoder import why_unfit
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner
 from etude.preflight import Plan
@@ -17,19 +17,24 @@ log = logging.getLogger("etude")
 
 def rows(plan: Plan) -> Iterator[dict[str, Any]]:
     for task in plan.data.train_tasks():
-        yield {"prompt": plan.renderer.render(task).text, "answer": task.answer, "images": []}
+        prompt = plan.renderer.render(task)
+        yield {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
 
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
     config, task = plan.config, plan.first_task()
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
-    yield plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
+    text = plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
+    for token in plan.processing.reserved if plan.processing else ():
+        text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"[{run[0].count(run[1])} x {run[1]}]", text)
+    yield text
+    if prompt.images:
+        yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     yield f"\nIts answer: {task.answer}"
     yield from grader.probe(task)
 
-    reason = why_unfit(plan.architecture) if config.model.fast_path else "model.fast_path is false"
-    path = f"the plain path, since {reason}" if reason else "the fast path"
+    path = f"the plain path, since {plan.why_plain}" if plan.why_plain else "the fast path"
     yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
     batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
     yield f"Run: {config.run.steps} steps of {batch}"
@@ -41,6 +46,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
     passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
     yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free"
+    if plan.processing:
+        yield f"Images add the vision tower's own work, and up to {config.model.image_cache_gb:g} GB of features"
     if shortage := _shortage(need, free):
         yield f"warning: {shortage}"
 
@@ -80,7 +87,7 @@ def _memory(plan: Plan, count: Parameters) -> Estimate:
         cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),
         update_tokens=max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
         has_reference=config.algorithm.kl_coef > 0,
-        fast=config.model.fast_path and why_unfit(plan.architecture) is None,
+        fast=plan.why_plain is None,
     )
 
 

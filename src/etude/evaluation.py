@@ -35,13 +35,13 @@ def evaluate(
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
             saved = read_model(checkpoint)  # now, since a run that is still going may prune it
-            tuned = load_tuned(plan.config, plan.backend)
+            tuned = load_tuned(plan.config, plan.backend, plan.processing)
             tuned.check_started(checkpoint)
             log.info("Evaluating the starting model.")
             start = _play(tuned.policy, plan, grader, sampling, samples, step)
             tuned.restore(checkpoint, saved)
             log.info(f"Evaluating step {step}.")
-        policy = tuned.policy if checkpoint else load_untuned(plan.config, plan.backend)
+        policy = tuned.policy if checkpoint else load_untuned(plan.config, plan.backend, plan.processing)
         groups = _play(policy, plan, grader, sampling, samples, step)
     about = {"step": checkpoint and step, "samples": samples, "temperature": sampling.temperature, "passing": passing}
     return about | summarise(groups, start, passing)

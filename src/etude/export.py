@@ -19,8 +19,10 @@ from etude.config.tree import Config
 from etude.errors import RunError, UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
+from etude.model.vision.parts import reads_images
+from etude.model.vision.processing import Processing, sample_picture, token_types
 from etude.policies import load_trained, load_tuned, merged
-from etude.preflight import tokenizer_of
+from etude.prompting import load_prompting
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.model_card import model_card
 from etude.runs.opening import lineage, open_run, starting_run
@@ -38,14 +40,16 @@ _TOLERANCE = 1e-3  # of the largest logit, in float32
 def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tuple[Any, Any]:
     """A run's trained model and its tokenizer, as transformers objects. `checkpoint` is `last`, `best` or a step.
 
-    The tuner is merged into the weights. ReFT, which cannot be, stays on the model as hooks.
+    A vision-language model comes with its processor instead. The tuner is merged into the weights. ReFT, which
+    cannot be, stays on the model as hooks.
     """
     config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
     backend = choose_backend(config.model.device, config.model.dtype)
     tuner = load_trained(replace(config, {"model.fast_path": False}), backend, chosen).tuner
     with suppress(Unmergeable):
         merged(tuner, backend.dtype)
-    return tuner.network.requires_grad_(False), _tokenizer(config)
+    tokenizer, processing = _prompting(config)
+    return tuner.network.requires_grad_(False), processing.processor if processing else tokenizer
 
 
 def export(
@@ -59,13 +63,14 @@ def export(
             "Export it without --adapter."
         )
     config = replace(config, {"model.fast_path": False})
-    backend, tokenizer = choose_backend("cpu", config.model.dtype), _tokenizer(config)
+    backend, (tokenizer, processing) = choose_backend("cpu", config.model.dtype), _prompting(config)
     precision = getattr(torch, dtype) if dtype else torch.float32 if adapter else backend.dtype
-    tuned, tokens = load_tuned(config, backend), torch.tensor([tokenizer.encode(_PROBE)])
+    tuned, probe = load_tuned(config, backend), _probe(tokenizer, processing)
+    vision = reads_images(tuned.policy.network.config)
     network = set_precision(tuned.policy.network, torch.float32)
-    start = _logits(network, tokens)
+    start = _logits(network, probe)
     tuned.restore(checkpoint)
-    trained = _logits(network, tokens)
+    trained = _logits(network, probe)
 
     with _written_whole(out) as folder:
         if adapter:
@@ -74,27 +79,30 @@ def export(
             files = tuned.tuner.as_peft()
             del tuned, network
             for stage in dict.fromkeys([torch.float32, precision]):  # first exactly, to tell a fault from rounding
-                write_adapter(files, folder, config.model.path, stage)
+                write_adapter(files, folder, config.model.path, stage, text_only=not vision)
                 base = set_precision(load_network(config.model.path, backend), torch.float32)
-                written = _logits(with_adapter(base, folder), tokens)
+                written = _logits(with_adapter(base, folder), probe)
                 if stage == torch.float32:
                     _check_equal(written, trained)
         else:
-            _check_equal(_logits(merged(tuned.tuner, torch.float32), tokens), trained)
+            _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
             network.generation_config.eos_token_id = sorted(stop_tokens(network, tokenizer)) or None
             with without_progress_bars():
                 set_precision(network, precision).save_pretrained(folder)
-            rounded = _logits(set_precision(network, torch.float32), tokens)
+            rounded = _logits(set_precision(network, torch.float32), probe)
             # Such as Gemma's embedding scale: not saved, but made in whatever precision the model is loaded in.
             narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
             del tuned, network
             reloaded = load_network(str(folder), Backend(backend.device, torch.float32))
             for name, buffer in narrow.items():
                 reloaded.get_buffer(name).copy_(buffer)
-            written = _logits(reloaded, tokens)
+            written = _logits(reloaded, probe)
             _check_equal(written, rounded)
         tokenizer.save_pretrained(folder)
-        (folder / "README.md").write_text(model_card(config, checkpoint, adapter=adapter), encoding="utf-8")
+        if processing:
+            processing.save(folder)
+        card = model_card(config, checkpoint, adapter=adapter, vision=vision)
+        (folder / "README.md").write_text(card, encoding="utf-8")
 
     error, learned = (written - trained).abs().mean().item(), (trained - start).abs().mean().item()
     log.info(
@@ -105,16 +113,29 @@ def export(
         log.warning("Rounding is large beside what was learned. To keep all of that, export with --dtype float32.")
 
 
-def _tokenizer(config: Config) -> Any:
-    tokenizer = tokenizer_of(config)
+def _prompting(config: Config) -> tuple[Any, Processing | None]:
+    tokenizer, processing = load_prompting(config)
     if config.data.chat_template not in CHAT_TEMPLATE_MODES:
         tokenizer.chat_template = read_text(Path(config.data.chat_template))
-    return tokenizer
+    if isinstance(processing, str):
+        return tokenizer, None
+    processing.processor.chat_template = tokenizer.chat_template
+    return tokenizer, processing
+
+
+def _probe(tokenizer: Any, processing: Processing | None) -> dict[str, Tensor]:
+    """With a picture where the model takes one, so that the tower and the aligner are checked too."""
+    tokens = torch.tensor([tokenizer.encode(_PROBE)])
+    if processing is None:
+        return {"input_ids": tokens}
+    inputs = processing.smallest().inputs([sample_picture()])
+    tokens = torch.cat([inputs["input_ids"], tokens], dim=1)
+    return token_types(inputs, tokens) | {"input_ids": tokens}
 
 
 @torch.no_grad()
-def _logits(network: Any, tokens: Tensor) -> Tensor:
-    logits: Tensor = network(input_ids=tokens, use_cache=False).logits
+def _logits(network: Any, probe: dict[str, Tensor]) -> Tensor:
+    logits: Tensor = network(**probe, use_cache=False).logits
     return logits
 
 

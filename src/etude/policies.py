@@ -6,15 +6,16 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 import torch
-import transformers
 
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.model.backend import Backend
-from etude.model.loading import load_architecture, load_network, set_precision, weights_fingerprint
+from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
+from etude.model.memory import GB
 from etude.model.policy import Policy, TrainableWeights
 from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_not_fast
+from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import open_run, starting_run
 from etude.tuners.base import Tuner, Unmergeable
@@ -67,7 +68,8 @@ def read_model(checkpoint: Checkpoint) -> SavedModel:
         raise UserError(f"Cannot read {checkpoint.path}: {error}. If the run is still going, try again.") from error
 
 
-def load_tuned(config: Config, backend: Backend) -> Tuned:
+def load_tuned(config: Config, backend: Backend, processing: Processing | None = None) -> Tuned:
+    """Without `processing`, the policy takes no images."""
     network, fingerprint = _base_network(config, backend)
     if config.tuner.kind == "peft":
         tuner = attach_tuner(network, config)
@@ -84,17 +86,20 @@ def load_tuned(config: Config, backend: Backend) -> Tuned:
         from etude.tuners.peft_layers import saved_tensors
 
         fingerprint += f"+{weights_fingerprint(saved_tensors(config.model.adapter))}"
-    return Tuned(_policy(network, config, backend), tuner, fingerprint)
+    return Tuned(_policy(network, config, backend, processing), tuner, fingerprint)
 
 
-def load_trained(config: Config, backend: Backend, checkpoint: Checkpoint) -> Tuned:
-    tuned = load_tuned(config, backend)
+def load_trained(
+    config: Config, backend: Backend, checkpoint: Checkpoint, processing: Processing | None = None
+) -> Tuned:
+    tuned = load_tuned(config, backend, processing)
     tuned.restore(checkpoint)
     return tuned
 
 
-def load_untuned(config: Config, backend: Backend) -> Policy:
-    return _policy(_with_adapter_merged(_base_network(config, backend)[0], config, backend), config, backend)
+def load_untuned(config: Config, backend: Backend, processing: Processing | None = None) -> Policy:
+    network = _with_adapter_merged(_base_network(config, backend)[0], config, backend)
+    return _policy(network, config, backend, processing)
 
 
 def attach_tuner(network: Any, config: Config) -> Tuner:
@@ -117,7 +122,7 @@ def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
     else:
         architecture = load_architecture(config.model.path)
     with torch.device("meta"):
-        network = transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
+        network = network_class(architecture).from_config(architecture, dtype=dtype)
         return attach_tuner(network.requires_grad_(False), config)
 
 
@@ -129,8 +134,15 @@ def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
     return set_precision(tuner.network, dtype).requires_grad_(False)
 
 
-def _policy(network: Any, config: Config, backend: Backend) -> Policy:
-    policy = Policy(network, backend, fast=config.model.fast_path, recompute=config.optim.activation_checkpointing)
+def _policy(network: Any, config: Config, backend: Backend, processing: Processing | None) -> Policy:
+    policy = Policy(
+        network,
+        backend,
+        fast=config.model.fast_path,
+        recompute=config.optim.activation_checkpointing,
+        processing=processing,
+        image_cache_bytes=int(config.model.image_cache_gb * GB),
+    )
     if policy.fast and (reason := why_not_fast(policy)):
         log.info(f"This model takes the plain padded path, which is slower: {reason}.")
         policy.fast = False

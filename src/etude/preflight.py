@@ -13,8 +13,10 @@ from etude.config.tree import Config
 from etude.errors import UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_unfit
-from etude.model.loading import adapter_kind, has_tokenizer, load_architecture, load_tokenizer
+from etude.model.loading import adapter_kind, load_architecture
 from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
+from etude.model.vision.processing import Processing
+from etude.prompting import load_prompting
 from etude.runs.opening import lineage
 from etude.tasks.generated import Alternating, GeneratedSource, held_out_tasks
 from etude.tasks.loading import Data, load_data
@@ -36,6 +38,13 @@ class Plan:
     data: Data
     validation: Sequence[Task]
     longest_prompt: int
+    processing: Processing | None
+    """Only where images will be shown."""
+
+    @property
+    def why_plain(self) -> str | None:
+        """Why the fast path is out of the question, as far as can be told without weights."""
+        return _why_plain(self.config, self.architecture, self.processing)
 
     @property
     def cache_tokens(self) -> int:
@@ -64,40 +73,41 @@ class Plan:
         return Alternating(self.data.source(), made) if self.data.train_count else made
 
 
-def make_plan(config: Config, *, check_lengths: bool = True) -> Plan:
+def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
-    architecture, tokenizer = load_architecture(lineage(config)[-1].model.path), tokenizer_of(config)
-    renderer = PromptRenderer(tokenizer, config.data)
+    architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
+    renderer = PromptRenderer(tokenizer, config.data, images)
     data = load_data(config.data, renderer, config.run.seed)
     for line in data.report:
         log.info(line)
     for line in data.warnings:
         log.warning(line)
 
-    validation, longest_prompt = data.validation, data.longest_prompt
+    validation, longest_prompt, has_images = data.validation, data.longest_prompt, data.has_images
     if generator := config.data.generator:
         validation = validation or held_out_tasks(generator)
         examples = GeneratedSource(generator, config.run.seed, ()).take(64)
         longest_prompt = max(longest_prompt, *(len(renderer.render(task).tokens) for task in examples))
+        has_images = has_images or any(task.images for task in examples)
         if data.train_count:
             log.info(f"Half of the tasks come from the generator {generator.kind}. For none, set data.generator=null.")
 
-    fast = config.model.fast_path and why_unfit(architecture) is None
+    processing = images if not isinstance(images, str) and (has_images or not tasks_known) else None
+    fast = _why_plain(config, architecture, processing) is None
     per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
     config = _resolved(config, backend, per_token, data.train_count)
-    plan = Plan(config, backend, architecture, per_token, tokenizer, renderer, data, validation, longest_prompt)
-    if check_lengths:
+    plan = Plan(
+        config, backend, architecture, per_token, tokenizer, renderer, data, validation, longest_prompt, processing
+    )
+    if tasks_known:
         _check_lengths(plan)
     _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
 
 
-def tokenizer_of(config: Config) -> Any:
-    """An adapter's own comes first: it may bring a chat template and an end token that its base lacks."""
-    models = [earlier.model for earlier in lineage(config)]
-    adapters = (model.adapter for model in models if model.adapter and has_tokenizer(model.adapter))
-    return load_tokenizer(next(adapters, models[-1].path))
+def _why_plain(config: Config, architecture: Any, processing: Processing | None) -> str | None:
+    return why_unfit(architecture, images=bool(processing)) if config.model.fast_path else "model.fast_path is false"
 
 
 def _default_rate(config: Config) -> float:

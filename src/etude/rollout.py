@@ -30,7 +30,7 @@ class Rollout:
 
         prompts = [self._renderer.render(task) for task in tasks]
         requests = [
-            Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None)
+            Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None, prompt.images)
             for prompt, own in zip(prompts, seeds, strict=True)
         ]
         return [
@@ -40,7 +40,7 @@ class Rollout:
 
     def _episode(self, prompt: Prompt, sample: Completion, sampling: Sampling, policy_version: int) -> Episode:
         tokens = prompt.tokens + sample.tokens
-        trajectory = Trajectory(tokens, tuple(range(len(prompt.tokens), len(tokens))), sample.logprobs)
+        trajectory = Trajectory(tokens, tuple(range(len(prompt.tokens), len(tokens))), sample.logprobs, prompt.images)
         written = self._text(prompt, sample.tokens[:-1] if sample.stop == "eos" else sample.tokens)
         if ends := [written.index(stop) + len(stop) for stop in sampling.stop if stop in written]:
             written = written[: min(ends)]  # the last token may run on past the stop string

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from etude.images.picture import Picture
 
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
@@ -16,6 +19,7 @@ class Task:
     prompt: str | list[Message]
     answer: str | None = None
     images: Sequence[Any] = ()
+    """PIL images, for a reward. `<image>` marks their places in the prompt, and without a mark they go first."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns, apart from the prompt."""
     id: str = ""
@@ -32,6 +36,8 @@ class Trajectory:
     """Rising indices into `tokens` of those that the policy chose. Never 0."""
     sampler_logprobs: tuple[float, ...]
     """One per action."""
+    images: tuple["Picture", ...] = ()
+    """Those that the placeholders among `tokens` stand for, in order."""
 
 
 @dataclass(frozen=True)

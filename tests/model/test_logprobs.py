@@ -48,8 +48,9 @@ def test_any_shapes_with_repeats_and_gaps_between_actions(seed):
 def test_the_example_of_a_pack():
     group = [tiny.trajectory([1, 2, 3], [24, 25, 26]), tiny.trajectory([1, 2, 3], [21, 22])]
     packed = pack([group], torch.device("cpu"))
-    assert packed.tokens.tolist() == [1, 2, 3, 24, 25, 21]
-    assert packed.positions.tolist() == [0, 1, 2, 3, 4, 3]
+    inputs = tiny.policy(tiny.network()).lay_out(packed.spans)
+    assert inputs.tokens.tolist() == [1, 2, 3, 24, 25, 21]
+    assert inputs.positions.tolist() == [0, 1, 2, 3, 4, 3]
     assert packed.predictors.tolist() == [2, 3, 4, 2, 5]
     assert packed.actions.tolist() == [24, 25, 26, 21, 22]
     assert packed_length(group) == packed_length(group + group) == 6

@@ -171,9 +171,8 @@ def test_unknown_columns_and_misspelt_keys_are_explained(write, load):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "<image>Q", "images": ["a.png"]}, "text only"),
-        ({"prompt": "Q", "image": {"bytes": None, "path": "a.png"}}, "text only"),
-        ({"prompt": [user([{"type": "image"}, {"type": "text", "text": "Q"}])]}, "text only"),
+        ({"prompt": "Q", "videos": ["a.mp4"]}, "text and images only"),
+        ({"prompt": [user([{"type": "audio"}, {"type": "text", "text": "Q"}])]}, "text and images only"),
         ({"prompt": [{"role": "usr", "content": "Q"}]}, "Did you mean user"),
         ({"prompt": [{"role": "user"}]}, "no content"),
         ({"prompt": "Q", "history": "long"}, "history should hold pairs"),

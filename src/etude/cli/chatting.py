@@ -3,49 +3,69 @@
 import json
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 from etude.errors import UserError
+from etude.images.picture import Picture
 from etude.runs.display import plain
+from etude.tasks.image_marks import MARK, placed
 from etude.types import Message
 
 if TYPE_CHECKING:
     from etude.chat import Chat
 
 
+@dataclass(frozen=True)
+class _Conversation:
+    messages: tuple[Message, ...] = ()
+    images: tuple[Picture, ...] = ()
+
+    def asking(self, text: str, images: list[Picture]) -> Self:
+        content = text if MARK in text else MARK * len(images) + text
+        return type(self)((*self.messages, {"role": "user", "content": content}), (*self.images, *images))
+
+    def answered(self, reply: str) -> Self:
+        asked = self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
+        return type(self)((*asked, {"role": "assistant", "content": reply}), self.images)
+
+
 def converse(chat: "Chat") -> None:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
-        print("Type a message. /reset starts again, and Ctrl-D ends.", file=sys.stderr)
-    history: list[Message] = []
+        print("Type a message. /image PATH adds a picture to it, /reset starts again, Ctrl-D ends.", file=sys.stderr)
+    history = _Conversation()
+    waiting: list[Picture] = []
     with suppress(EOFError):
         while True:
             text = input("\n> " if sys.stdin.isatty() else "").strip()
-            if text == "/reset":
-                history = []
-            elif text:
-                try:
-                    history = _stream_reply(chat, [*history, {"role": "user", "content": text}])
-                except UserError as error:
-                    print(f"Error: {plain(str(error))} Type /reset.", file=sys.stderr)
+            try:
+                if text == "/reset":
+                    history, waiting = _Conversation(), []
+                elif text.startswith("/image "):
+                    waiting.append(chat.picture(text.removeprefix("/image ").strip(" '\"")))
+                elif text:
+                    history, waiting = _stream_reply(chat, history.asking(text, waiting)), []
+            except UserError as error:
+                print(f"Error: {plain(str(error))} To start again, type /reset.", file=sys.stderr)
 
 
 def answer_lines(chat: "Chat") -> None:
     """A bad line gets an `error`, and the next line is still served."""
-    history: list[Message] = []
+    history = _Conversation()
     for line in filter(str.strip, sys.stdin):
         try:
-            messages = _read_request(line, history)
-            episode = chat.reply(messages)
-            history = _with_reply(messages, episode.reply)
+            asked = _read_request(line, history, chat)
+            episode = chat.reply(asked.messages, asked.images)
+            history = asked.answered(episode.reply)
             answer = {"reply": episode.reply, "stop": episode.stop, "tokens": episode.action_count}
         except UserError as error:
             answer = {"error": str(error)}
         print(json.dumps(answer), flush=True)
 
 
-def _stream_reply(chat: "Chat", messages: list[Message]) -> list[Message]:
+def _stream_reply(chat: "Chat", asked: _Conversation) -> _Conversation:
     shown = 0
 
     def show(text: str) -> None:
@@ -53,34 +73,33 @@ def _stream_reply(chat: "Chat", messages: list[Message]) -> list[Message]:
         print(plain(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
 
-    episode = chat.reply(messages, lambda text: show(text.rstrip("\ufffd")))  # a character may be half written
+    # The last character may be half written.
+    episode = chat.reply(asked.messages, asked.images, lambda text: show(text.rstrip("\ufffd")))
     show(episode.reply)
     print(flush=True)
     if episode.stop == "length":
         print("(cut off at rollout.max_new_tokens)", file=sys.stderr)
-    return _with_reply(messages, episode.reply)
+    return asked.answered(episode.reply)
 
 
-def _with_reply(messages: list[Message], reply: str) -> list[Message]:
-    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return [*asked, {"role": "assistant", "content": reply}]
-
-
-def _read_request(line: str, history: list[Message]) -> list[Message]:
+def _read_request(line: str, history: _Conversation, chat: "Chat") -> _Conversation:
     request: Any = line.strip()
     if request.startswith(("{", '"')):
         try:
             request = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise UserError(f"This line is not valid JSON: {error}.") from None
-    if isinstance(request, dict) and "messages" not in request:
-        request = request.get("prompt")
-    messages = (
-        [*history, {"role": "user", "content": request}] if not isinstance(request, dict) else request["messages"]
-    )
+    request = request if isinstance(request, dict) else {"prompt": request}
+    messages = request.get("messages", [{"role": "user", "content": request.get("prompt")}])
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError('Send {"prompt": "text"}, or {"messages": [{"role": "user", "content": "text"}]}.')
-    return messages
+    given = request.get("images") or []
+    images = [chat.picture(one) for one in (given if isinstance(given, list) else [given])]
+    if "messages" in request:
+        with suppress(ValueError):  # which the renderer reports
+            messages = placed(messages, len(images), ())  # now, so that they keep their place when more come
+        return _Conversation(tuple(messages), tuple(images))
+    return history.asking(request["prompt"], images)
 
 
 def _is_message(value: Any) -> bool:

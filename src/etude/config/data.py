@@ -1,9 +1,9 @@
 """Where tasks come from, and how they are shown to the model."""
 
 import os
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from etude.config.generator import GeneratorConfig
 from etude.config.section import Section
@@ -28,6 +28,19 @@ class DataFile(Section):
     """This file's share of the draws, against the others' (1 where left out). With no weights, rows are pooled."""
 
 
+class ImageUrls(Section):
+    allow: bool = False
+    """Whether images given as HTTP or HTTPS addresses are fetched. Set it only for data that you trust."""
+    max_mb: float = Field(20, gt=0)
+    """The largest download."""
+    timeout: float = Field(30, gt=0, le=3600)
+    """Seconds for each whole download."""
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        return (self.max_mb, self.timeout) if self.allow else None
+
+
 class DataConfig(Section):
     train_files: tuple[DataFile, ...] = ()
     """A file, folder or hub id with an optional `@split`, or `{path, weight}`, or a list of those."""
@@ -41,6 +54,15 @@ class DataConfig(Section):
     """The column of the prompt; `a.b` is a nested field. Detected unless given."""
     answer_key: str | None = Field(None, min_length=1)
     """The column of the answer; `a.b` is a nested field. Detected unless given."""
+    image_key: str | None = Field(None, min_length=1)
+    """The column of the images; `a.b` is a nested field. Unless given, `images`, `image` or `image_path`."""
+    image_dir: PathText | None = None
+    """Where relative paths of images are looked for, before the data file's folder and the working folder."""
+    image_urls: ImageUrls = ImageUrls()
+    min_pixels: int | None = Field(None, ge=1, le=2**26)
+    """A picture of a smaller area is enlarged, and keeps its shape."""
+    max_pixels: int | None = Field(None, ge=1)
+    """A picture of a larger area is shrunk, and the model's processor is kept from enlarging it past this."""
     encoding: str | None = None
     """Of text files that are not Unicode, such as `gbk` or `cp1251`. Unless given, Windows-1252 with a warning."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
@@ -54,7 +76,7 @@ class DataConfig(Section):
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     max_prompt_length: int = Field(1024, ge=1)
-    """In tokens, measured after the templates."""
+    """In tokens, measured after the templates, with those of the images."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of a longer prompt. `drop` keeps validation rows whole; `truncate` cuts the end of the content."""
     shuffle: bool = True
@@ -65,6 +87,12 @@ class DataConfig(Section):
     """Validation prompts sampled at once. -1 is all of them, still within the memory budget."""
     generator: GeneratorConfig | None = None
     """Makes training tasks instead of reading them."""
+
+    @model_validator(mode="after")
+    def _bounds_agree(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
 
     @field_validator("train_files", "val_files", mode="before")
     @classmethod

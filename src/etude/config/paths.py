@@ -14,6 +14,7 @@ _PATH_KEYS = [
     ("model", "adapter"),
     ("data", "train_files"),
     ("data", "val_files"),
+    ("data", "image_dir"),
     ("data", "format_prompt"),
     ("data", "chat_template"),
 ]

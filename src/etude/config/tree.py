@@ -23,6 +23,8 @@ class ModelConfig(Section):
     """auto: the first of the others that is present."""
     fast_path: bool = True
     """false runs the model's own code on padded batches, as is done for a model that the fast path does not fit."""
+    image_cache_gb: float = Field(1.0, ge=0)
+    """The most memory for what a frozen vision tower has made of pictures. It changes speed, and never a result."""
 
 
 class EngineConfig(Section):

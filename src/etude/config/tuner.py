@@ -16,7 +16,26 @@ ModuleNames: TypeAlias = Annotated[
 ]
 
 
-class Targeted(Section):
+class ByPart(Section):
+    freeze_llm: bool = False
+    """Leaves the language model of a vision-language model alone."""
+    freeze_vit: bool = True
+    """Leaves its vision tower alone, which then runs only once for each picture."""
+    freeze_aligner: bool = True
+    """Leaves the layers between the two alone."""
+
+    @property
+    def trained_parts(self) -> set[str]:
+        return {part for part in ("llm", "vit", "aligner") if not getattr(self, f"freeze_{part}")}
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> Self:
+        if not self.trained_parts:
+            raise ValueError("freeze_llm, freeze_vit and freeze_aligner are all true, so nothing would train")
+        return self
+
+
+class Targeted(ByPart):
     target_modules: ModuleNames = Field((ALL_LINEAR,), min_length=1)
     """Linear layers to adapt, each by the end of its name. `all-linear` is every one but the head."""
     target_regex: str | None = None
@@ -41,7 +60,7 @@ class WithDropout(Targeted):
     """Must be 0 for an algorithm that learns from the model's own samples."""
 
 
-class FullConfig(Section):
+class FullConfig(ByPart):
     kind: Literal["full"] = "full"
 
     @property

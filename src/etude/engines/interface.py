@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from etude.images.picture import Picture
 from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
 from etude.types import StopReason
@@ -27,6 +28,8 @@ class Request:
     sampling: Sampling
     watch: Callable[[tuple[int, ...]], None] | None = None
     """Is shown a sample's tokens each time that it grows without finishing."""
+    images: tuple[Picture, ...] = ()
+    """Those that the prompt's placeholders stand for."""
 
 
 @dataclass(frozen=True)

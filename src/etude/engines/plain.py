@@ -37,7 +37,9 @@ class PlainEngine:
         alike = [
             draft
             for draft in self._waiting
-            if len(draft.request.prompt) == len(first.prompt) and draft.request.sampling == first.sampling
+            if len(draft.request.prompt) == len(first.prompt)
+            and draft.request.sampling == first.sampling
+            and (draft.request is first or not (first.images or draft.request.images))
         ]
         self._generate(alike[:rows])
         self._waiting = [draft for draft in self._waiting if not draft.stop]
@@ -49,26 +51,30 @@ class PlainEngine:
 
         def force_our_choice(tokens: Tensor, logits: Tensor) -> Tensor:
             live = [row for row, draft in enumerate(drafts) if not draft.stop]
-            extend([drafts[row] for row in live], logits[live])
+            extend([drafts[row] for row in live], logits[live], self._policy.banned)
             chosen = torch.tensor([[draft.tokens[-1]] for draft in drafts], device=device)
-            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
         def all_done(tokens: Tensor, logits: Tensor, **_: object) -> Tensor:
             return torch.full((len(drafts),), all(draft.stop for draft in drafts), device=device)
 
-        prompts = torch.tensor([draft.request.prompt for draft in drafts], device=device)
+        # The model repeats a prompt with pictures itself, which it does only when asked to sample.
+        images = drafts[0].request.images
+        prompts = torch.tensor([draft.request.prompt for draft in (drafts[:1] if images else drafts)], device=device)
         # `generate` fills every unset option from the model's own config: penalties, banned tokens and all.
         inherited, network.generation_config = network.generation_config, GenerationConfig()
         try:
-            with self._policy.own_precision():
+            with self._policy.own_code(), self._policy.showing(images, prompts) as pictures:
                 network.generate(
                     prompts,
                     attention_mask=torch.ones_like(prompts),
                     max_new_tokens=drafts[0].request.sampling.max_new_tokens,
-                    do_sample=False,
+                    do_sample=bool(images),
+                    num_return_sequences=len(drafts) // len(prompts),
                     use_cache=True,
                     logits_processor=LogitsProcessorList([force_our_choice]),
                     stopping_criteria=StoppingCriteriaList([all_done]),
+                    **pictures,
                 )
         finally:
             network.generation_config = inherited

@@ -11,13 +11,15 @@ from torch.nn import functional
 from etude.engines.draft import Draft
 from etude.engines.interface import Sampling
 from etude.errors import Diverged
+from etude.model.logprobs import ban
 
 _BLOCK = 256
 _USUAL_NUCLEUS = 2048  # tokens to try first for top-p, since sorting them all is slow
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Adds a token to each draft, from its row of `logits`."""
+def extend(drafts: Sequence[Draft], logits: Tensor, banned: Sequence[int]) -> None:
+    """Adds a token to each draft, from its row of `logits`, which it may overwrite."""
+    ban(logits, banned)
     start = 0
     for sampling, same in groupby(drafts, key=lambda draft: draft.request.sampling):
         run = list(same)

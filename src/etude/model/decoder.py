@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from etude.model.inputs import Inputs
 from etude.model.linear import apply_linear
+from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3", *(f"{n}_text" for n in MULTI_AXIS_FAMILIES))
 
 Projection: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
 Projector: TypeAlias = Callable[[Sequence[nn.Module]], Projection]
@@ -23,9 +25,11 @@ Attend: TypeAlias = Callable[["Block", Tensor, Tensor, Tensor], Tensor]
 Rotation: TypeAlias = tuple[Tensor, Tensor]
 
 
-def why_unfit(config: Any) -> str | None:
+def why_unfit(config: Any, *, images: bool = False) -> str | None:
     """Why a model with this config cannot take the fast path, as far as the config tells."""
     text = config.get_text_config()
+    if images and config.model_type not in FAST_FAMILIES:
+        return f"with images, {config.model_type} is not one of the fast families"
     if text.model_type not in FAMILIES:
         return f"{text.model_type} is not one of the fast families"
     if any(f"'{kind}'" in str(text.rope_parameters) for kind in ("dynamic", "longrope")):
@@ -90,19 +94,27 @@ class Decoder:
         self.softcap: float | None = getattr(network.config, "final_logit_softcapping", None)
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None, *, recompute: bool = False
+        self, inputs: Inputs, attend: Attend, rows: Tensor | None = None, *, recompute: bool = False
     ) -> Tensor:
         """What the head reads, for `rows` alone if given: the last block does no more for the others than attend."""
-        hidden: Tensor = self._body.embed_tokens(tokens).to(self._dtype)
+        hidden: Tensor = self._body.embed_tokens(inputs.tokens).to(self._dtype)
+        additions: list[Tensor] = []
+        if inputs.image_rows is not None and inputs.image_states is not None:
+            embeddings, *deeper = inputs.image_states.to(self._dtype)
+            additions = [torch.zeros_like(hidden).index_copy(0, inputs.image_rows, states) for states in deeper]
+            hidden = hidden.index_copy(0, inputs.image_rows, embeddings)
         kinds = {block.rotary_arguments for block in self.blocks}
-        rotations = {kind: self._rotation(hidden, positions, kind) for kind in kinds}
+        rotations = {kind: self._rotation(hidden, inputs.positions, kind) for kind in kinds}
         for block in self.blocks:
-            arguments = (hidden, rotations[block.rotary_arguments], attend, rows if block is self.blocks[-1] else None)
+            wanted = rows if block is self.blocks[-1] else None
+            arguments = (hidden, rotations[block.rotary_arguments], attend, wanted)
             hidden = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
+            if block.index < len(additions):
+                hidden = hidden + (additions[block.index] if wanted is None else additions[block.index][wanted])
         return self._final_norm(hidden)
 
     def _rotation(self, hidden: Tensor, positions: Tensor, arguments: tuple[str, ...]) -> Rotation:
-        cos, sin = (table[0, :, None] for table in self._body.rotary_emb(hidden, positions[None], *arguments))
+        cos, sin = (table[0, :, None] for table in self._body.rotary_emb(hidden, positions.unsqueeze(-2), *arguments))
         first, second = sin.chunk(2, dim=-1)
         return cos, torch.cat([-first, second], dim=-1)
 

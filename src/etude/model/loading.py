@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 
 from etude.errors import UserError
 from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
+from etude.model.vision.parts import reads_images
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -24,20 +25,27 @@ def load_architecture(path: str) -> Any:
     if Path(path).is_absolute() and not (Path(path) / "config.json").is_file():
         cause = "has no config.json" if Path(path).is_dir() else "is not a folder"
         raise UserError(f"model.path: {path} {cause}. Give a folder that transformers saved, or a hub id.")
-    with _explained(path, "config"):
+    with explained(path, "config"):
         try:
             config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         except ValueError:  # the hub answered, but not with a model
-            if _find_file(path, _ADAPTER_CONFIG):
+            if find_file(path, _ADAPTER_CONFIG):
                 raise ValueError("it is a PEFT adapter. Set model.adapter to it, and model.path to its base.") from None
             raise
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
+    if (
+        not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or reads_images(config))
+        or config.is_encoder_decoder
+    ):
         raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal language model.")
     return config
 
 
+def network_class(architecture: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if reads_images(architecture) else transformers.AutoModelForCausalLM
+
+
 def load_tokenizer(path: str) -> Any:
-    with _explained(path, "tokenizer"):
+    with explained(path, "tokenizer"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     # With its files missing, transformers builds a tokenizer of the right class that knows no text.
     if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
@@ -46,18 +54,18 @@ def load_tokenizer(path: str) -> Any:
 
 
 def has_tokenizer(adapter: str) -> bool:
-    return _find_file(adapter, "tokenizer_config.json") is not None
+    return find_file(adapter, "tokenizer_config.json") is not None
 
 
 def adapter_kind(adapter: str) -> str:
     """PEFT's name for it, in lower case."""
-    with _explained(adapter, "adapter", key="model.adapter"):
-        if (file := _find_file(adapter, _ADAPTER_CONFIG)) is None:
+    with explained(adapter, "adapter", key="model.adapter"):
+        if (file := find_file(adapter, _ADAPTER_CONFIG)) is None:
             raise FileNotFoundError("it has no adapter_config.json")
         return str(json.loads(Path(file).read_bytes())["peft_type"]).lower()
 
 
-def _find_file(folder_or_hub_id: str, name: str) -> str | None:
+def find_file(folder_or_hub_id: str, name: str) -> str | None:
     with suppress(OSError, ValueError):
         return cached_file(folder_or_hub_id, name)
     return None
@@ -66,8 +74,8 @@ def _find_file(folder_or_hub_id: str, name: str) -> str | None:
 @explaining_out_of_memory("loading the model", "Use model.dtype=bfloat16, or a smaller model.")
 def load_network(path: str, backend: Backend) -> Any:
     """Every weight is frozen, until a tuner says otherwise."""
-    with _explained(path, "weights"), without_progress_bars():
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+    with explained(path, "weights"), without_progress_bars():
+        loaded: Any = network_class(load_architecture(path)).from_pretrained(
             path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True
         )
     network, report = loaded
@@ -113,14 +121,16 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
+def explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client, the file formats and transformers each have their own kinds
-        if is_out_of_memory(error):
+        if isinstance(error, UserError) or is_out_of_memory(error):
             raise
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         remedy = (
             "" if Path(path).is_dir() else "\nNo folder has that name. For a hub id, check its spelling and access."
         )
+        if "torchvision" in str(error).lower():
+            cause, remedy = "it needs torchvision.", " Run: pip install torchvision"
         raise UserError(f"{key}: cannot load the {part} of {path}: {cause}{remedy}") from error

@@ -1,5 +1,6 @@
 """Log-probs of chosen tokens, a chunk of rows at a time: a tokens x vocabulary tensor is never held."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,18 +15,27 @@ LOGITS_PER_CHUNK = 2**24
 _ROWS_IN_CPU_CACHE = 8
 
 
-def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+def ban(logits: Tensor, tokens: Sequence[int]) -> Tensor:
+    """In place."""
+    for token in tokens:
+        logits[..., token] = -torch.inf
+    return logits
 
 
-def head_logprobs(hidden: Tensor, head: Any, tokens: Tensor, temperature: float, softcap: float | None) -> Tensor:
+def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float, banned: Sequence[int] = ()) -> Tensor:
+    return ban(logits.float() / temperature, banned).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def head_logprobs(
+    hidden: Tensor, head: Any, tokens: Tensor, temperature: float, softcap: float | None, banned: Sequence[int] = ()
+) -> Tensor:
     rows = max(1, LOGITS_PER_CHUNK // head.out_features)
     if type(head) is nn.Linear and head.bias is None and not head.weight.requires_grad and softcap is None:
-        logprobs: Tensor = _FrozenHead.apply(hidden, head.weight, tokens, temperature, rows)
+        logprobs: Tensor = _FrozenHead.apply(hidden, head.weight, tokens, temperature, rows, banned)
         return logprobs
 
     def chunk_logprobs(states: Tensor, chosen: Tensor) -> Tensor:
-        return pick_logprobs(soft_cap(apply_linear(head, states), softcap), chosen, temperature)
+        return pick_logprobs(soft_cap(apply_linear(head, states), softcap), chosen, temperature, banned)
 
     chunks = zip(hidden.split(rows), tokens.split(rows), strict=True)
     return torch.cat([checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks])
@@ -38,7 +48,9 @@ class _FrozenHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int, banned: Sequence[int]
+    ) -> Tensor:
         weight = weight.to(product_dtype(hidden.device, hidden.dtype))
         rows = min(rows, len(hidden))
         few = min(rows, _ROWS_IN_CPU_CACHE) if hidden.device.type == "cpu" else rows
@@ -47,7 +59,7 @@ class _FrozenHead(torch.autograd.Function):
         scaled, normalised = weight.new_empty(2, few, len(weight), dtype=torch.float32)
         logprobs, slopes = [], []
         for states, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
-            logits = torch.mm(states.to(weight.dtype), weight.T, out=chunk[: len(states)])
+            logits = ban(torch.mm(states.to(weight.dtype), weight.T, out=chunk[: len(states)]), banned)
             for part, picked in zip(logits.split(few), chosen.split(few), strict=True):
                 every = scaled[: len(part)].copy_(part).div_(temperature)
                 every = torch.log_softmax(every, -1, out=normalised[: len(part)])
@@ -63,4 +75,4 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
+        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None, None

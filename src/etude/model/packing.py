@@ -12,11 +12,13 @@ Rows 2 3 4 predict x y z, and rows 2 5 predict u v.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from os.path import commonprefix
 
 import torch
 from torch import Tensor
 
+from etude.model.inputs import Span
 from etude.types import Trajectory
 
 
@@ -30,8 +32,8 @@ class Tree:
 
 @dataclass(frozen=True)
 class Pack:
-    tokens: Tensor
-    positions: Tensor
+    spans: tuple[Span, ...]
+    """The rows, run by run."""
     trees: tuple[Tree, ...]
     predictors: Tensor
     """For each action, in order, the row that predicts it."""
@@ -46,26 +48,32 @@ def split_stem(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple
     return stem, [tokens[len(stem) :] for tokens in inputs]
 
 
+def _seeing_alike(group: Sequence[Trajectory]) -> list[list[Trajectory]]:
+    """Different pictures have the same placeholder tokens, and must never share them."""
+    return [list(alike) for _, alike in groupby(group, key=lambda trajectory: trajectory.images)]
+
+
 def packed_length(group: Sequence[Trajectory]) -> int:
-    stem, rests = split_stem(group)
-    return len(stem) + sum(map(len, set(rests)))
+    return sum(len(stem) + sum(map(len, set(rests))) for stem, rests in map(split_stem, _seeing_alike(group)))
 
 
 def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
-    tokens: list[int] = []
-    positions: list[int] = []
+    spans: list[Span] = []
+    ends = [0]
     trees: list[Tree] = []
     predictors: list[int] = []
 
-    def append(run: tuple[int, ...], first_position: int) -> range:
-        tokens.extend(run)
-        positions.extend(range(first_position, first_position + len(run)))
-        return range(len(tokens) - len(run), len(tokens))
+    def append(span: Span) -> range:
+        if length := len(span.tokens) - span.start:
+            spans.append(span)
+        ends.append(ends[-1] + length)
+        return range(*ends[-2:])
 
-    for group in groups:
-        stem, rests = split_stem(group)
-        stem_rows = append(stem, 0)
-        branches = {rest: append(rest, len(stem)) for rest in dict.fromkeys(rests)}  # equal replies share rows
+    for group in (alike for whole in groups for alike in _seeing_alike(whole)):
+        (stem, rests), images = split_stem(group), group[0].images
+        stem_rows = append(Span(stem, images))
+        # Equal replies share rows.
+        branches = {rest: append(Span(stem + rest, images, len(stem))) for rest in dict.fromkeys(rests)}
         for trajectory, rest in zip(group, rests, strict=True):
             rows = [*stem_rows, *branches[rest]]
             predictors += [rows[action - 1] for action in trajectory.actions]
@@ -76,8 +84,7 @@ def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
 
     actions = [trajectory.tokens[action] for group in groups for trajectory in group for action in trajectory.actions]
     return Pack(
-        tokens=torch.tensor(tokens, device=device),
-        positions=torch.tensor(positions, device=device),
+        spans=tuple(spans),
         trees=tuple(trees),
         predictors=torch.tensor(predictors, device=device),
         actions=torch.tensor(actions, device=device),

@@ -1,6 +1,7 @@
 """Quick checks at load, against the model's own forward pass."""
 
 import random
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from etude.model.backend import Backend
 from etude.model.decoder import why_unfit
 from etude.model.policy import Policy
+from etude.model.vision.parts import placeholder_tokens
+from etude.model.vision.processing import Processing, sample_picture
 from etude.types import Trajectory
 
 # Mean absolute differences in log-prob. Rounding gives about a tenth of these; a wrong layer gives far more.
@@ -17,13 +20,16 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 @torch.no_grad()
 def why_not_fast(policy: Policy) -> str | None:
-    if reason := why_unfit(policy.network.config):
+    if reason := why_unfit(policy.network.config, images=policy.processing is not None):
         return reason
+    small = policy.processing and policy.processing.smallest()
+    trial = Policy(policy.network, policy.backend, fast=True, processing=small, image_cache_bytes=1 << 28)
+    probe = _probe(policy.network, small)
     try:
-        packed = policy.packed_logprobs([_probe(policy.network)], temperature=1.0)
+        packed = trial.packed_logprobs([probe], temperature=1.0)
     except (AttributeError, TypeError, RuntimeError) as error:
         return f"its layers are not laid out as expected ({error})"
-    gap = differs(packed, own_logprobs(policy.network, policy.backend), policy.backend)
+    gap = differs(packed, trial.padded_logprobs(probe, temperature=1.0), policy.backend)
     return None if gap is None else f"it differs from the model's own pass by {gap:.2g}"
 
 
@@ -38,7 +44,13 @@ def differs(logprobs: Tensor, other: Tensor, backend: Backend) -> float | None:
     return None if gap <= _TOLERANCE[backend.dtype] else gap
 
 
-def _probe(network: Any) -> list[Trajectory]:
+def _probe(network: Any, processing: Processing | None = None) -> list[Trajectory]:
     rng, vocabulary = random.Random(0), network.config.get_text_config().vocab_size
-    prompt, *replies = ([rng.randrange(vocabulary) for _ in range(length)] for length in (8, 9, 6))
-    return [Trajectory((*prompt, *reply), tuple(range(8, 8 + len(reply))), ()) for reply in replies]
+    banned = placeholder_tokens(network.config)
+    draws = (token for _ in count() if (token := rng.randrange(vocabulary)) not in banned)
+    prompt, *replies = (list(islice(draws, length)) for length in (8, 9, 6))
+    images = (sample_picture(),) if processing else ()
+    if processing:
+        prompt[4:4] = processing.inputs(images)["input_ids"][0].tolist()
+    actions = range(len(prompt), len(prompt) + 9)
+    return [Trajectory((*prompt, *reply), tuple(actions[: len(reply)]), (), images) for reply in replies]

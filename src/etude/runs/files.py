@@ -14,19 +14,19 @@ def json_lines(records: Iterable[Any]) -> str:
     return "".join(json.dumps(record, ensure_ascii=False).translate(_LINE_LIKE) + "\n" for record in records)
 
 
-def append(path: Path, text: str) -> None:
+def append(path: Path, content: str | bytes) -> None:
     with path.open("ab") as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
-    append(partial, text)
+    append(partial, content)
     partial.replace(path)
     sync(path.parent)
 

@@ -14,6 +14,8 @@ import filelock
 from etude.config.tree import Config
 from etude.config.yaml_text import dump_yaml
 from etude.errors import UserError
+from etude.images.decoding import encode
+from etude.images.picture import Picture
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
 from etude.types import Group, Metrics
 
@@ -23,6 +25,7 @@ STARTING_RUN = "starting-run"
 State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
 EpisodeLog: TypeAlias = Literal["episodes", "validation"]
 
+_KEPT_PIXELS = 1024 * 1024
 _OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "episodes", "validation", "checkpoints")
 
 
@@ -102,6 +105,7 @@ class RunFolder:
                 "task_id": group.task.id,
                 "origin": group.task.origin,
                 "prompt": group.task.prompt,
+                "images": [self._kept(picture) for turn in episode.trajectories[-1:] for picture in turn.images],
                 "answer": group.task.answer,
                 "reply": episode.reply,
                 "reward": episode.reward,
@@ -121,6 +125,13 @@ class RunFolder:
             for logged_step, file in by_step(self.path / log, ".jsonl").items():
                 if logged_step > step:
                     file.unlink()
+
+    def _kept(self, picture: Picture) -> str:
+        """The path, within the folder, of a copy to look at. So a run can be shown without its data."""
+        name = f"images/{picture.digest}.{'jpg' if picture.lossy else 'png'}"
+        if not (self.path / name).exists():
+            write_whole(self.path / name, encode(picture.bounded(None, _KEPT_PIXELS).load(), lossy=picture.lossy))
+        return name
 
     def _check_is_ours(self) -> None:
         status = self.status()

@@ -10,10 +10,13 @@ from etude.runs.checkpoints import Checkpoint
 from etude.text import read_text
 
 
-def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool) -> str:
+def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision: bool = False) -> str:
     """A card gets published, so it gives files by their names alone, and no reward's keywords."""
     data, local = config.data, os.path.isabs(config.model.path)  # noqa: PTH117
-    header = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+    header = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "image-text-to-text" if vision else "text-generation",
+    }
     tags = {"tags": ["etude", config.algorithm.kind, config.tuner.kind]} | (
         {} if local else {"base_model": config.model.path}
     )
@@ -33,11 +36,15 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool) -> str:
     prompting = {
         "system prompt": data.system_prompt,
         "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,
+        "least pixels in an image": data.min_pixels,
+        "most pixels in an image": data.max_pixels,
         "stop at": list(config.rollout.stop),
         "chat template variables": data.chat_template_kwargs,
         "chat template": "not used for plain prompts" if data.chat_template == "off" else None,
     }
     package, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
+    if vision:
+        loader = "AutoPeftModel" if adapter else "AutoModelForImageTextToText"
     parts = [
         f"---\n{dump_yaml(header | tags)}---",
         f"# {'An adapter' if adapter else 'A model'} trained with Etude",

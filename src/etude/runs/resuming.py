@@ -12,7 +12,7 @@ from etude.runs.folder import STARTING_RUN
 # A key, or a section with all its keys.
 _DEFINING = (
     *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
-    *("data.generator", "data.shuffle"),
+    *("data.generator", "data.shuffle", "data.min_pixels", "data.max_pixels"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
 _CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}

@@ -16,15 +16,15 @@ MAX_BYTES = 10 << 30
 MAX_IDLE_SECONDS = 30 * 24 * 3600
 
 
-def cached_store(key: str, build: Callable[[StoreWriter], None]) -> Store:
+def cached_store(key: str, build: Callable[[StoreWriter], None], is_current: Callable[[Store], bool]) -> Store:
     """The store under `key`, from the cache or else from `build`. Processes that race each build their own."""
     with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder.
         path = _folder() / f"{key}.rows"
         with suppress(FileNotFoundError, DamagedStore):
-            store = Store(path.open("rb"))
-            with suppress(OSError):
-                path.touch()
-            return store
+            if is_current(store := Store(path.open("rb"))):
+                with suppress(OSError):
+                    path.touch()
+                return store
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         file = _build(build, path.parent)
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Messages become text, by the model's chat template or the user's."""
 
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from etude.config.data import DataConfig
@@ -18,6 +19,14 @@ _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% en
 class ChatTemplate:
     def __init__(self, tokenizer: Any, own_source: str | None, config: DataConfig) -> None:
         self._tokenizer, self._own_source, self._variables = tokenizer, own_source, config.chat_template_kwargs
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Whether a message's content may be a list of texts and images. A template for text would print the list."""
+        try:
+            return "'type'" not in self.render([{"role": "user", "content": [{"type": "text", "text": "a"}]}])
+        except Exception:  # such as adding a list to a string
+            return False
 
     def render(self, messages: list[Message]) -> str:
         """Raises whatever the template does."""

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from etude.tasks.answers import as_text, gsm8k_value, read_answer
-from etude.tasks.columns import MEDIA_COLUMNS, MISSING, fold, is_blank, look_up, spelling, unpack
+from etude.tasks.columns import IMAGE_COLUMNS, MISSING, UNREAD_MEDIA_COLUMNS, fold, is_blank, look_up, spelling, unpack
 from etude.tasks.layouts import Layout, label_as_flag
-from etude.tasks.messages import TEXT_ONLY, is_conversation, read_history, read_messages
+from etude.tasks.messages import TEXT_AND_IMAGES_ONLY, is_conversation, read_history, read_messages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow
 from etude.types import Message, Task
 
@@ -18,12 +18,13 @@ def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
     """Raises `RowError` or `UnusableRow`. The task's id is `where`, so that later errors name the row."""
     columns = row.columns
     prompt_column = spelling(columns, layout.prompt) if layout.prompt else None
+    image_columns = (fold(layout.image),) if layout.image else IMAGE_COLUMNS
     extra = {}
     for name, value in columns.items():
-        if fold(name) in MEDIA_COLUMNS and name != prompt_column:
+        if fold(name) in UNREAD_MEDIA_COLUMNS and name != prompt_column:
             if not is_blank(unpack(value)):
-                raise RowError(f"the row has {name}, and {TEXT_ONLY} If the column is not needed, rename it.")
-        elif name != prompt_column:
+                raise RowError(f"the row has {name}, and {TEXT_AND_IMAGES_ONLY} If it is not needed, rename it.")
+        elif name != prompt_column and fold(name) not in image_columns:
             extra[name] = value
 
     prompt, reference = _read_prompt(columns, layout)

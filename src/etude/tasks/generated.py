@@ -1,33 +1,35 @@
 """An endless source of made tasks, and held-out ones that it never draws."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 from etude.config.generator import GeneratorConfig
+from etude.images.finding import pictures_of
 from etude.seeds import derive_seed
+from etude.tasks.shapes import COLOURS, shapes_task
 from etude.tasks.word_problems import word_problem
 from etude.types import Group, Task, TaskSource
 
-_FAMILIES = {"word_problems": word_problem}
+_HELD_OUT = "held-out"
 
 
 def held_out_tasks(config: GeneratorConfig) -> list[Task]:
     """Distinct, and the same for every run, so that scores compare across seeds."""
-    tasks: dict[str, Task] = {}
-    for task in _draws(config, "held-out", start=0):
+    tasks: dict[Hashable, Task] = {}
+    for task in _draws(config, _HELD_OUT, start=0):
         if len(tasks) == config.val_size:
             break
-        tasks.setdefault(str(task.prompt), replace(task, id=f"{config.kind}:held-out:{len(tasks)}"))
+        tasks.setdefault(_identity(task), replace(task, id=f"{config.kind}:held-out:{len(tasks)}"))
     return list(tasks.values())
 
 
 class GeneratedSource:
     def __init__(self, config: GeneratorConfig, seed: int, validation: Iterable[Task]) -> None:
         self._config, self._seed = config, seed
-        self._barred = {str(task.prompt) for task in validation}
+        self._barred = set(map(_identity, validation))
         self._drawn = 0
 
     def take(self, count: int) -> list[Task]:
@@ -35,7 +37,7 @@ class GeneratedSource:
         while len(tasks) < count:
             drawn = list(islice(_draws(self._config, self._seed, self._drawn), count - len(tasks)))
             self._drawn += len(drawn)
-            tasks += [task for task in drawn if task.prompt not in self._barred]
+            tasks += [task for task in drawn if _identity(task) not in self._barred]
         return tasks
 
     def observe(self, groups: Sequence[Group]) -> None:
@@ -76,7 +78,16 @@ class Alternating:
             source.load_state_dict(state[name])
 
 
+def _identity(task: Task) -> Hashable:
+    return str(task.prompt), *(picture.digest for picture in pictures_of(task.images))
+
+
 def _draws(config: GeneratorConfig, stream: int | str, start: int) -> Iterator[Task]:
     for index in count(start):
-        task = _FAMILIES[config.kind](random.Random(derive_seed(stream, config.kind, index)))
+        if config.kind == "shapes":
+            picture, question = divmod(index, len(COLOURS))
+            picture = picture if stream == _HELD_OUT else picture % config.pictures
+            task = shapes_task(derive_seed(stream, config.kind, picture), question)
+        else:
+            task = word_problem(random.Random(derive_seed(stream, config.kind, index)))
         yield replace(task, id=f"{config.kind}:{index}", origin=config.kind)

@@ -13,10 +13,11 @@ from etude.tasks.columns import (
     ANSWER_COLUMNS,
     CONVERSATION_COLUMNS,
     FALLBACK_PROMPT_COLUMNS,
-    MEDIA_COLUMNS,
+    IMAGE_COLUMNS,
     MISSING,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
+    UNREAD_MEDIA_COLUMNS,
     fold,
     is_blank,
     look_up,
@@ -44,6 +45,8 @@ class Layout:
     """The answer is a whole reference reply, not a gold value."""
     label_is_verdict: bool = False
     """`label` says whether the row's reply is a good one."""
+    image: str | None = None
+    """None: each row's first filled column of `IMAGE_COLUMNS`."""
 
     @cached_property
     def ends_in_reference(self) -> bool:
@@ -96,7 +99,7 @@ def sample_rows(rows: Iterable[Row], config: DataConfig) -> list[Row]:
 
     Going through the whole file also finds a broken line in seconds, before the slow work of tokenizing starts.
     """
-    keys = filter(None, (config.prompt_key, config.answer_key))
+    keys = filter(None, (config.prompt_key, config.answer_key, config.image_key))
     known = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, "label", *keys)
     unseen = {fold(name) for key in known for name in (key, key.partition(".")[0])}
     sample: list[Row] = []
@@ -110,8 +113,8 @@ def sample_rows(rows: Iterable[Row], config: DataConfig) -> list[Row]:
 
 def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, findings: Findings) -> Layout:
     sample = _Sample(rows)
-    for setting, key in (("prompt_key", config.prompt_key), ("answer_key", config.answer_key)):
-        if key is not None and not sample.has(key):
+    for setting in ("prompt_key", "answer_key", "image_key"):
+        if (key := getattr(config, setting)) is not None and not sample.has(key):
             raise UserError(f"data.{setting}: {address} has no column {key}. {did_you_mean(key, sample.paths())}")
 
     paired = sample.has("chosen") and sample.has("rejected")
@@ -133,14 +136,15 @@ def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, finding
     if lacks:
         raise UserError(f"data.layout is {name}, but {address} has no {lacks}. Leave data.layout out to detect it.")
     answer_is_reply = config.answer_key is None and answer in REPLY_COLUMNS
-    layout = Layout(name, prompt, answer, answer_is_reply, _labels_are_flags(sample))
+    layout = Layout(name, prompt, answer, answer_is_reply, _labels_are_flags(sample), config.image_key)
     _note_other_columns(sample, layout, findings)
     return layout
 
 
 def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings) -> None:
     """Say what the model will not see, since a question without its choices or context trains without complaint."""
-    read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *MEDIA_COLUMNS}
+    read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *UNREAD_MEDIA_COLUMNS}
+    read.update([fold(layout.image)] if layout.image else IMAGE_COLUMNS)
     if layout.appends_input:
         read.add("input")
     if others := [name[:40] for name in sample.names if fold(name) not in read]:

@@ -73,6 +73,7 @@ class Data:
         self.fingerprint = _fingerprint(train, validation)
         """Of the tasks' content: the same wherever the files lie."""
         self.longest_prompt = int(_lengths(train + validation).max(initial=0))
+        self.has_images = any(file.store.has_images for file in train + validation)
         self.report: list[str] = []
         self.warnings: list[str] = []
 

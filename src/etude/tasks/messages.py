@@ -5,6 +5,7 @@ from typing import Any
 
 from etude.errors import did_you_mean
 from etude.tasks.columns import MISSING, is_blank, look_up, unpack
+from etude.tasks.image_marks import MARK
 from etude.tasks.rows import RowError
 from etude.types import Message
 
@@ -16,7 +17,7 @@ _MESSAGES_AS_TEXT = re.compile(
 )
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 
-TEXT_ONLY = "Etude trains on text only. Remove the rows that have them."
+TEXT_AND_IMAGES_ONLY = "Etude trains on text and images only. Remove the rows that have them."
 
 
 def is_conversation(value: Any) -> bool:
@@ -30,6 +31,11 @@ def is_conversation(value: Any) -> bool:
         str(look_up(first, speaker)).strip().lower() in _ROLES and look_up(first, words) is not MISSING
         for speaker, words in (("role", "content"), ("from", "value"))
     )
+
+
+def is_image_part(part: Any) -> bool:
+    kind = (part.get("type") or ("image" if part.get("image") else None)) if isinstance(part, dict) else None
+    return kind in ("image", "image_url", "input_image")
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -80,9 +86,12 @@ def _read_content(content: Any, column: str) -> str:
         return str(content)
     texts = []
     for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if is_image_part(part):
+            texts.append(MARK)
+            continue
+        kind = part.get("type") or "text" if isinstance(part, dict) else "text"
         if kind not in ("text", "input_text", "output_text"):
-            raise RowError(f"a message in {column} has {kind} parts, and {TEXT_ONLY}")
+            raise RowError(f"a message in {column} has {kind} parts, and {TEXT_AND_IMAGES_ONLY}")
         text = part.get("text") if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise RowError(f"the content of a message in {column} is not text. Write it like {_EXAMPLE}.")

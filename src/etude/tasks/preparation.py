@@ -5,25 +5,30 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from etude import text
 from etude.config.data import DataConfig
 from etude.errors import UserError
+from etude.images.finding import pictures_of
 from etude.tasks.cache import cached_store
 from etude.tasks.columns import is_blank
 from etude.tasks.conversion import convert
+from etude.tasks.image_marks import MARK
 from etude.tasks.layouts import Layout, detect_layout, sample_rows
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.readers import RowSource
+from etude.tasks.row_images import RowImages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow, count_of
 from etude.tasks.store import Store, StoreWriter
 from etude.types import Task
 
 _BATCH_ROWS = 512
+_BATCH_IMAGES = 32  # a task may hold its images' bytes
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
+_READING_SETTINGS |= {"image_key", "image_dir", "image_urls"}
 
 
 def prepare(source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool) -> Store:
@@ -35,13 +40,19 @@ def prepare(source: RowSource, config: DataConfig, renderer: PromptRenderer, val
         validation,
     ]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-    return cached_store(key, lambda writer: _Preparation(source, config, renderer, validation).write(writer))
+    images = RowImages(config, source.folder)
+    return cached_store(
+        key,
+        lambda writer: _Preparation(source, config, renderer, images, validation).write(writer),
+        lambda store: store.sees_the_same_files(images.anchors),
+    )
 
 
 @cache
 def _code_hash() -> str:
     """Stands in for a version number, which someone would forget to raise when a rule of reading changes."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__)]
+    package = Path(text.__file__).parent
+    files = sorted([*package.glob("tasks/*.py"), *package.glob("images/*.py"), Path(text.__file__)])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -51,11 +62,26 @@ def _prompt_hash(task: Task) -> int:
     if not isinstance(prompt, str):
         prompt = " ".join(message["content"] for message in prompt if message["role"] != "system") or str(prompt)
     words = " ".join(unicodedata.normalize("NFC", prompt).split())
+    if task.images:
+        words = words.replace(MARK, "").strip() + "".join(picture.digest for picture in pictures_of(task.images))
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
 
 
+def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
+    batch, images = [], 0
+    for row, task in tasks:
+        batch.append((row, task))
+        images += len(task.images)
+        if len(batch) == _BATCH_ROWS or images >= _BATCH_IMAGES:
+            break
+    return batch
+
+
 class _Preparation:
-    def __init__(self, source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool) -> None:
+    def __init__(
+        self, source: RowSource, config: DataConfig, renderer: PromptRenderer, images: RowImages, validation: bool
+    ) -> None:
+        self._images = images
         self._source = source
         self._config = config
         self._renderer = renderer
@@ -80,9 +106,9 @@ class _Preparation:
         if not kept:
             raise UserError("\n  ".join([f"{source.address}: no row is left.", *warnings]))
         counts = f"kept {kept:,} of {count_of(self._read, 'row')}, dropped {self._read - kept:,}"
-        writer.finish(
-            [layout.describe(), *dict.fromkeys(findings.notes), counts, *findings.row_notes.lines()], warnings
-        )
+        counts += f"; {writer.rows_with_images:,} with images" if writer.rows_with_images else ""
+        notes = [layout.describe(), *dict.fromkeys(findings.notes), counts, *findings.row_notes.lines()]
+        writer.finish(notes, warnings, self._images.anchors)
 
     def _rows(self, findings: Findings) -> Iterator[Row]:
         return (row for row in self._source.rows(findings) if not all(map(is_blank, row.columns.values())))
@@ -92,7 +118,8 @@ class _Preparation:
             self._read += 1
             where = self._source.describe(row)
             try:
-                yield row, convert(row, layout, where, self._findings)
+                task, images = convert(row, layout, where, self._findings), self._images.read(row, layout)
+                yield row, replace(task, images=images) if images else task
             except UnusableRow as reason:
                 self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
             except RowError as error:
@@ -105,7 +132,9 @@ class _Preparation:
         with ThreadPoolExecutor(1) as thread:
             while True:
                 lengths = thread.submit(self._renderer.count_tokens, texts)
-                next_batch = list(islice(tasks, _BATCH_ROWS))
+                next_batch = _batch_of(tasks)
+                if any(task.images for _, task in next_batch):
+                    lengths.result()  # the model's processor changes the tokenizer's settings
                 texts = [self._renderer.whole_text(task) for _, task in next_batch]
                 yield from zip(batch, lengths.result(), strict=True)
                 if not (batch := next_batch):
@@ -125,5 +154,6 @@ class _Preparation:
         if self._validation:
             tally.add(f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file.", row)
             return length
-        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or set data.overlong to truncate.", row)
+        remedy = "lower data.max_pixels" if task.images else "set data.overlong to truncate"
+        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or {remedy}.", row)
         return None

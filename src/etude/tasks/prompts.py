@@ -16,7 +16,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
+from etude.images.decoding import BadImage
+from etude.images.finding import pictures_of
+from etude.images.picture import Picture
 from etude.tasks.chat_template import ChatTemplate
+from etude.tasks.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
 from etude.text import read_text
 from etude.types import Message, Task
 
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
 _OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
+
+TEXT_ONLY = "The model at model.path reads text only. Choose a vision-language model, or remove the images."
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,17 @@ class Prompt:
     """Of `text`, after one BOS where the model uses one. Never empty."""
     prefill: str
     """The start of the reply, where the prompt holds it: an open thinking tag, or an assistant message to continue."""
+    images: tuple[Picture, ...] = ()
+    """Within the pixel bounds. `text` has one token for each, and `tokens` all that the model makes of that."""
 
 
 class PromptRenderer:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, images: ImageSpelling | str = TEXT_ONLY
+    ) -> None:
+        """As text, `images` is why the model cannot be shown any."""
+        self._spelling = None if isinstance(images, str) else images
+        self._why_no_images = images if isinstance(images, str) else ""
         self._tokenizer = tokenizer
         self._config = config
         self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
@@ -71,12 +84,12 @@ class PromptRenderer:
         return _task_error(
             task,
             f"the prompt has {length:,} tokens, and data.max_prompt_length is {self._config.max_prompt_length:,}. "
-            "Raise it, or set data.overlong to drop or truncate.",
+            f"Raise it, {'lower data.max_pixels, ' * bool(task.images)}or set data.overlong to drop or truncate.",
         )
 
     def whole_text(self, task: Task) -> str:
-        """The text of the prompt before any truncation."""
-        return self._text(task, self._dress(task, _messages_of(task)))
+        """What is tokenized, before any truncation."""
+        return self._spelled_out(task, self._text(task, self._dress(task, _messages_of(task))), self._pictures(task))
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         """The length of each rendered text. For one that is far beyond the limit, a lower bound."""
@@ -93,12 +106,15 @@ class PromptRenderer:
         messages = _messages_of(task)
         limit = self._config.max_prompt_length
         longest = max(len(message["content"]) for message in messages)
+        shorten = cut_around_marks if task.images else lambda text, size: text[:size]
         for spared_role in ("system", None):
             best = None
             fits, too_long = 0, min(longest, limit * _CHARACTERS_PER_TOKEN_BOUND) + 1
             while too_long - fits > 1:
                 size = (fits + too_long) // 2
-                cut = [m if m["role"] == spared_role else {**m, "content": m["content"][:size]} for m in messages]
+                cut = [
+                    m if m["role"] == spared_role else {**m, "content": shorten(m["content"], size)} for m in messages
+                ]
                 prompt = self._prompt(task, cut)
                 if len(prompt.tokens) <= limit:
                     best, fits = prompt, size
@@ -106,9 +122,9 @@ class PromptRenderer:
                     too_long = size
             if best:
                 return best
-        raise _task_error(
-            task, f"the templates leave no room for the content within {limit:,} tokens. Raise data.max_prompt_length."
-        )
+        fixed, remedy = (" and images", ", or lower data.max_pixels") if task.images else ("", "")
+        problem = f"the templates{fixed} leave no room for the content within {limit:,} tokens."
+        raise _task_error(task, f"{problem} Raise data.max_prompt_length{remedy}.")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,16 +140,38 @@ class PromptRenderer:
             config.chat_template == "off",
             self._format_source,
             config.model_dump(include={"system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong"}),
+            self._spelling and (self._spelling.fingerprint, config.min_pixels, config.max_pixels),
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
         messages = self._dress(task, own_messages)
-        text = self._text(task, messages)
-        return Prompt(tuple(messages), text, tuple(self._encode([text])[0]), _prefill(messages, text))
+        text, pictures = self._text(task, messages), self._pictures(task)
+        tokens = self._encode([self._spelled_out(task, text, pictures)])[0]
+        return Prompt(tuple(messages), text, tuple(tokens), _prefill(messages, text), pictures)
+
+    def _pictures(self, task: Task) -> tuple[Picture, ...]:
+        try:
+            pictures = pictures_of(task.images) if task.images else ()
+        except BadImage as error:
+            raise _task_error(task, str(error)) from None
+        return tuple(picture.bounded(self._config.min_pixels, self._config.max_pixels) for picture in pictures)
+
+    def _spelled_out(self, task: Task, text: str, pictures: Sequence[Picture]) -> str:
+        if self._spelling is None:
+            return text
+        first, *rest = text.split(self._spelling.token)
+        if len(rest) != len(pictures):
+            problem = f"the chat template gave {len(rest)} places for images, and the task has {len(pictures)}."
+            raise _task_error(task, f"{problem} Put {MARK} in a user's message, and check data.chat_template.")
+        try:
+            spellings = self._spelling.spell([picture.size for picture in pictures]) if pictures else []
+        except ValueError as error:
+            raise _task_error(task, f"the model's processor refuses an image: {error}") from None
+        return first + "".join(spelling + after for spelling, after in zip(spellings, rest, strict=True))
 
     def _dress(self, task: Task, own_messages: list[Message]) -> list[Message]:
-        """Apply `format_prompt` and the system prompt."""
+        """Apply `format_prompt` and the system prompt, and mark where the images go."""
         messages = list(own_messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if self._format and users:
@@ -144,10 +182,22 @@ class PromptRenderer:
             messages[users[-1]] = {**messages[users[-1]], "content": content}
         if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
-        return messages
+        if self._spelling is None:
+            if task.images:
+                raise _task_error(task, f"the task has images. {self._why_no_images}")
+            return messages
+        try:
+            return placed(messages, len(task.images), self._spelling.reserved)
+        except ValueError as error:
+            raise _task_error(task, str(error)) from None
 
     def _text(self, task: Task, messages: list[Message]) -> str:
-        if not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str)):
+        bare = not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
+        if self._spelling and (bare or not self._template.takes_parts):
+            messages = [{**m, "content": m["content"].replace(MARK, self._spelling.token)} for m in messages]
+        elif self._spelling:
+            messages = [{**m, "content": as_parts(m["content"])} for m in messages]
+        if bare:
             if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
                 raise _task_error(
                     task,
@@ -222,8 +272,6 @@ def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
 
 def _messages_of(task: Task) -> list[Message]:
     """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
-    if task.images:
-        raise _task_error(task, "the task has images, and Etude trains on text only. Leave it out.")
     messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     if not messages or not all(
         isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)

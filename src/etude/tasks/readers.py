@@ -24,6 +24,8 @@ class RowSource:
     """In full, for errors."""
     digest: str
     rows: Callable[[Findings], Iterator[Row]]
+    folder: Path | None = None
+    """Where its files lie."""
 
     def describe(self, row: Row) -> str:
         return f"{self.address}{'/' if row.part else ', '}{row.where}"
@@ -40,7 +42,8 @@ def open_source(location: LocalData | HubId, name: str, config: DataConfig, vali
                 row.part = part
                 yield row
 
-    return RowSource(name, str(location.path), _digest(location.files, parts), rows)
+    folder = location.path if location.in_folder else location.path.parent
+    return RowSource(name, str(location.path), _digest(location.files, parts), rows, folder)
 
 
 def _open_hub(location: HubId, name: str, validation: bool) -> RowSource:

@@ -12,13 +12,16 @@ import struct
 import threading
 import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import astuple
 from decimal import Decimal
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from etude.images.finding import pictures_of
+from etude.images.picture import Picture, Pictures
 from etude.tasks.columns import is_blank, look_up
 from etude.types import Task
 
@@ -54,6 +57,17 @@ _encode = json.JSONEncoder(default=_tag, separators=(",", ":"), check_circular=F
 _decode = json.JSONDecoder(object_hook=_untag).decode
 
 
+def _stamps(pictures: Iterable[Picture]) -> bytes:
+    def stamp(path: str) -> object:
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    return "".join(str(stamp(one.source)) for one in pictures if isinstance(one.source, str)).encode()
+
+
 class DamagedStore(Exception):
     pass
 
@@ -65,19 +79,32 @@ class StoreWriter:
         self._content = hashlib.sha256()
         self._index = array("Q")
         self._size = 0
+        self._stamps = hashlib.sha256()
+        self._names_files = False
+        self.rows_with_images = 0
 
     def add(self, task: Task, key: str, length: int, prompt_hash: int) -> None:
         """`key` follows the file's name in the task's id. It is no part of the content, as lines may move."""
         content = _encode([task.prompt, task.answer, task.extra]).encode()
         self._content.update(content)
-        self._write(b"[%b,%b]\n" % (_encode(key).encode(), content))
+        images = b"[]"
+        if pictures := pictures_of(task.images):
+            images = _encode([astuple(picture) for picture in pictures]).encode()
+            self._content.update("".join(picture.digest for picture in pictures).encode())
+            self._stamps.update(stamps := _stamps(pictures))
+            self._names_files |= bool(stamps)
+            self.rows_with_images += 1
+        self._write(b"[%b,%b,%b]\n" % (_encode(key).encode(), content, images))
         self._index.extend((self._size, length, prompt_hash))
 
-    def finish(self, notes: list[str], warnings: list[str]) -> None:
+    def finish(self, notes: list[str], warnings: list[str], anchors: list[str]) -> None:
+        """`anchors` are the folders that relative paths of images were read from."""
         body_size = self._size
         self._write(np.asarray(self._index, dtype="<u8").tobytes())
         index_size = self._size - body_size
-        self._write(_encode({"content": self._content.hexdigest(), "notes": notes, "warnings": warnings}).encode())
+        files = [anchors, self._stamps.hexdigest()] if self._names_files else None
+        summary = {"content": self._content.hexdigest(), "notes": notes, "warnings": warnings}
+        self._write(_encode(summary | {"has_images": bool(self.rows_with_images), "files": files}).encode())
         self._write(_SIZES.pack(body_size, index_size))
         self._file.write(self._checksum.digest())
         self._file.flush()
@@ -105,6 +132,8 @@ class Store:
         self.content_hash: str = summary["content"]
         self.notes: list[str] = summary["notes"]
         self.warnings: list[str] = summary["warnings"]
+        self.has_images: bool = summary["has_images"]
+        self._files = summary["files"]
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -112,9 +141,19 @@ class Store:
     def task(self, index: int, name: str) -> Task:
         """A fresh copy, as a row of the file called `name`."""
         line = self._read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
-        key, (prompt, answer, extra) = _decode(line.decode())
+        key, (prompt, answer, extra), images = _decode(line.decode())
         source = look_up(extra, "data_source")
-        return Task(prompt, answer, extra=extra, id=name + key, origin=name if is_blank(source) else str(source))
+        pictures = Pictures(Picture(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
+        return Task(prompt, answer, pictures, extra, name + key, origin=name if is_blank(source) else str(source))
+
+    def sees_the_same_files(self, anchors: list[str]) -> bool:
+        """The data file's content does not cover the image files that it names."""
+        if self._files is None:
+            return True
+        stamps = hashlib.sha256()
+        for index in range(len(self)):
+            stamps.update(_stamps(pictures_of(self.task(index, "").images)))
+        return bool(self._files == [anchors, stamps.hexdigest()])
 
     def _read(self, start: int, end: int) -> bytes:
         with self._lock:

@@ -1,17 +1,38 @@
-"""Every weight trains."""
+"""Every weight trains, apart from the frozen parts of a vision-language model."""
+
+from collections.abc import Collection
+from typing import Any
 
 from torch import nn
 
+from etude.config.tuner import FullConfig
+from etude.errors import UserError
+from etude.model.vision.parts import parts_of
 from etude.tuners.base import Tuner
 
 
 class Full(Tuner):
+    config: FullConfig
+
     def attach(self) -> None:
-        train_fully(self.network)
+        train_parts(self.network, self.config.trained_parts)
 
 
-def train_fully(module: nn.Module) -> None:
+def modules_in(network: Any, parts: Collection[str]) -> dict[str, Any]:
+    part_of = parts_of(network)
+    found = {name: module for name, module in network.named_modules() if part_of[module] in parts}
+    if not found:
+        raise UserError("tuner.freeze_llm leaves nothing to train, since this model has no vision tower.")
+    return found
+
+
+def train_parts(network: Any, parts: Collection[str]) -> None:
+    for module in modules_in(network, parts).values():
+        train_fully(module, recurse=False)
+
+
+def train_fully(module: nn.Module, *, recurse: bool = True) -> None:
     """In float32, since a small step rounds away in bfloat16. Activations keep the run's precision."""
-    for parameter in module.parameters():
+    for parameter in module.parameters(recurse):
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)

@@ -6,7 +6,7 @@ from etude.config.tuner import LisaConfig
 from etude.errors import UserError
 from etude.seeds import derive_seed
 from etude.tuners.base import Tuner
-from etude.tuners.full import train_fully
+from etude.tuners.full import train_parts
 from etude.tuners.targets import find_blocks
 
 
@@ -19,7 +19,7 @@ class Lisa(Tuner):
         self._blocks = find_blocks(self.network, "lisa")
         if (asked := self.config.activated_layers) > len(self._blocks):
             raise UserError(f"tuner.activated_layers is {asked}, but the model has {len(self._blocks)} blocks.")
-        train_fully(self.network)
+        train_parts(self.network, ["llm"])
 
     def begin_step(self, step: int) -> None:
         rng = random.Random(derive_seed(self.seed, "lisa", (step - 1) // self.config.step_interval))

@@ -26,6 +26,9 @@ class LlamaPro(Tuner):
             raise UserError(f"tuner.num_groups is {groups}, but the model has {depth} blocks.")
         # Each new block copies the last block of its group, and follows it.
         copied = [(index * groups // new + 1) * depth // groups - 1 for index in range(new)]
+        fed = len(getattr(getattr(self.network.config, "vision_config", None), "deepstack_visual_indexes", ()))
+        if copied[0] + 1 < fed:
+            raise UserError(f"Image features enter this model's first {fed} blocks. Lower tuner.num_groups.")
         for source in reversed(copied):
             block = copy.deepcopy(blocks[source], memo={id(text): text})
             train_fully(block)

@@ -183,8 +183,8 @@ def saved_tensors(adapter: str) -> dict[str, Tensor]:
     return tensors
 
 
-def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype) -> None:
-    usage = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM", "inference_mode": True}
+def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, *, text_only: bool) -> None:
+    usage = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM" if text_only else None, "inference_mode": True}
     with _quietly():
         peft.get_peft_config(files.config | usage).save_pretrained(str(folder))
     tensors = {name: t.detach().to(dtype, copy=True).contiguous() for name, t in files.tensors.items()}

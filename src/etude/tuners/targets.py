@@ -11,6 +11,7 @@ from etude.config.tuner import ALL_LINEAR, Targeted
 from etude.errors import UserError
 from etude.model.adapted import LINEAR_TYPES
 from etude.tuners.base import PeftFiles
+from etude.tuners.full import modules_in
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,18 @@ def peft_key(module: str, tensor: str) -> str:
 
 
 def find_targets(network: Any, config: Targeted) -> Targets:
-    modules, head = dict(network.named_modules()), network.get_output_embeddings()
-    weighted = {name: module for name, module in modules.items() if name and any(True for _ in module.parameters())}
-    named = [name for end in config.modules_to_save for name in _ending_in(end, weighted, "modules_to_save", "module")]
+    every, head = dict(network.named_modules()), network.get_output_embeddings()
+    modules = modules_in(network, config.trained_parts)
+    free = set(modules.values())
+    weighted = {name: m for name, m in modules.items() if name and list(m.parameters()) and free >= set(m.modules())}
+    hint = " Parts that tuner.freeze_llm, freeze_vit or freeze_aligner freeze are left out." * (modules != every)
+
+    def ending_in(end: str, among: dict[str, Any], key: str, noun: str) -> list[str]:
+        if found := [name for name in among if f".{name}".endswith(f".{end}")]:
+            return found
+        raise UserError(f"tuner.{key}: no {noun}'s name ends in {end}. {_listing(among)}{hint}")
+
+    named = [name for end in config.modules_to_save for name in ending_in(end, weighted, "modules_to_save", "module")]
     saved = {name: modules[name] for name in named}
     trained = {parameter for module in saved.values() for parameter in module.parameters()}
     for name, module in modules.items():
@@ -52,19 +62,19 @@ def find_targets(network: Any, config: Targeted) -> Targets:
     if config.target_regex is not None:
         chosen = {name for name in linear if re.fullmatch(config.target_regex, name)}
         if not chosen:
-            raise UserError(f"tuner.target_regex {config.target_regex} matches no whole name. {_listing(linear)}")
+            raise UserError(f"tuner.target_regex {config.target_regex} matches no whole name. {_listing(linear)}{hint}")
     for end in config.target_modules if config.target_regex is None else ():
         if end == ALL_LINEAR:
             chosen |= {name for name, layer in linear.items() if layer is not head and layer.weight not in trained}
         else:
-            chosen.update(_ending_in(end, linear, "target_modules", "linear layer"))
+            chosen.update(ending_in(end, linear, "target_modules", "linear layer"))
     if both := sorted(name for name in chosen if linear[name].weight in trained):
         raise UserError(f"{both[0]} is a target, but tuner.modules_to_save trains its weight in full. Choose one.")
     if not chosen:
         raise UserError("There is no linear layer left to adapt. Use tuner.kind=full.")
 
     last_parts = {name.rpartition(".")[2] for name in chosen}
-    enough = {name for name in modules if name.rpartition(".")[2] in last_parts} == chosen
+    enough = {name for name in every if name.rpartition(".")[2] in last_parts} == chosen
     layers = {name: layer for name, layer in linear.items() if name in chosen}
     return Targets(layers, sorted(last_parts if enough else chosen), saved)
 
@@ -75,13 +85,6 @@ def find_blocks(network: Any, kind: str) -> nn.ModuleList:
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return module
     raise UserError(f"tuner.kind {kind} works on a model's list of blocks, and this one has none. Use tuner.kind=lora.")
-
-
-def _ending_in(end: str, modules: dict[str, Any], key: str, noun: str) -> list[str]:
-    found = [name for name in modules if f".{name}".endswith(f".{end}")]
-    if not found:
-        raise UserError(f"tuner.{key}: no {noun}'s name ends in {end}. {_listing(modules)}")
-    return found
 
 
 def _listing(names: Iterable[str]) -> str:

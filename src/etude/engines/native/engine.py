@@ -14,6 +14,7 @@ from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
 from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
+from etude.model.inputs import Inputs, Span
 from etude.model.policy import Policy
 
 _PREFILL_TOKENS = 1024
@@ -27,11 +28,14 @@ class NativeEngine:
         self._cache: Cache | None = None
         self._prompt_states: dict[int, Tensor] = {}
         """By handle: the hidden state that predicts each sample's first token."""
+        self._reply_starts: dict[int, int] = {}
+        """By handle: a reply's first position. Positions on several axes make that less than the prompt's length."""
 
     @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
+        self._policy = policy
         dtype = product_dtype(policy.backend.device, policy.backend.dtype)
         self._like = torch.empty(0, dtype=dtype, device=policy.backend.device)
         self._head = fuse([policy.network.get_output_embeddings()], dtype)
@@ -60,45 +64,50 @@ class NativeEngine:
         self._prefill(cache, scheduler.admit(cache.capacity))
         states += [self._prompt_states[draft.handle] for draft in scheduler.rows[running:]]
         if states:
-            extend(scheduler.rows, soft_cap(self._head(torch.cat(states))[0], self._decoder.softcap))
+            logits = soft_cap(self._head(torch.cat(states))[0], self._decoder.softcap)
+            extend(scheduler.rows, logits, self._policy.banned)
 
         finished, moves = scheduler.retire()
         cache.move(moves, max((len(draft.tokens) for draft in scheduler.rows), default=0))
         self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
+        self._reply_starts = {handle: self._reply_starts[handle] for handle in scheduler.slots}
         if not scheduler.slots:
             self._cache = None  # the update can use the memory
         return [draft.completion() for draft in finished]
 
     def _allocate(self) -> Cache:
-        capacity = plan_capacity(self._scheduler.waiting_requests(), self._cache_tokens, self._max_batch)
+        requests = self._scheduler.waiting_requests()
+        capacity = plan_capacity(requests, self._cache_tokens, self._max_batch)
+        if self._policy.encoder:
+            self._policy.encoder.expect(picture for request in requests for picture in request.images)
         blocks = self._decoder.blocks
         return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
         """Short prompts go through together, end to end."""
-        batches: list[dict[int, tuple[int, ...]]] = []
+        batches: list[dict[int, Span]] = []
+        room = 0
         for slot, request in waiting.items():
-            if not batches or sum(map(len, batches[-1].values())) + len(request.prompt) > _PREFILL_TOKENS:
+            if len(request.prompt) > room:
                 batches.append({})
-            batches[-1][slot] = request.prompt
+                room = _PREFILL_TOKENS
+            batches[-1][slot] = Span(request.prompt, request.images)
+            room -= len(request.prompt)
         for batch in batches:
-            lengths = [len(prompt) for prompt in batch.values()]
-            states = self._decoder(
-                self._ids([token for prompt in batch.values() for token in prompt]),
-                self._ids([position for length in lengths for position in range(length)]),
-                cache.prefilling(list(batch), lengths),
-                rows=self._ids([end - 1 for end in accumulate(lengths)]),
-            )
-            for slot, state in zip(batch, states.split(1), strict=True):
-                self._prompt_states[self._scheduler.slots[slot]] = state
+            lengths, inputs = [len(span.tokens) for span in batch.values()], self._policy.lay_out(list(batch.values()))
+            last_rows = self._ids([end - 1 for end in accumulate(lengths)])
+            states = self._decoder(inputs, cache.prefilling(list(batch), lengths), last_rows)
+            for slot, state, positions in zip(batch, states.split(1), inputs.positions.split(lengths, -1), strict=True):
+                handle = self._scheduler.slots[slot]
+                self._prompt_states[handle], self._reply_starts[handle] = state, int(positions.max()) + 1
 
     def _decode(self, cache: Cache) -> Tensor:
         drafts = self._scheduler.rows
         prompt_lengths = [len(draft.request.prompt) for draft in drafts]
         offsets = [len(draft.tokens) - 1 for draft in drafts]
+        positions = self._ids([self._reply_starts[draft.handle] for draft in drafts]) + self._ids(offsets)
         return self._decoder(
-            self._ids([draft.tokens[-1] for draft in drafts]),
-            self._ids(prompt_lengths) + self._ids(offsets),
+            Inputs(self._ids([draft.tokens[-1] for draft in drafts]), positions),
             cache.decoding(self._scheduler.slot_of_each_row(), prompt_lengths, offsets),
         )
 

@@ -1,0 +1,14 @@
+# Teach a 256M vision-language model to count circles by colour, on a laptop's CPU.
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+data:
+  generator: {kind: shapes, pictures: 96, val_size: 128}
+  max_pixels: 262144 # one tile of 512 x 512
+  rollout_batch_size: 8
+rollout:
+  group_size: 16
+  max_new_tokens: 8
+reward: math
+run:
+  steps: 60
+  eval_every: 60

@@ -1,0 +1,101 @@
+"""Each way of writing an image into a row becomes a `Picture`."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from PIL import Image
+
+from etude.images.decoding import BadImage, as_seen, encode
+from etude.images.fetching import fetch
+from etude.images.picture import Picture, Pictures
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{32,}=?=?\s*")
+# How PNG, JPEG, WebP, GIF, BMP and the two kinds of TIFF begin, once encoded.
+_BASE64_STARTS = ("iVBOR", "/9j/", "_9j_", "UklGR", "R0lGO", "Qk", "SUkqA", "TU0AK")
+_LONGEST_PATH = 1024
+_SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url", "base64", "src")
+
+
+@dataclass(frozen=True)
+class Finder:
+    folders: Sequence[Path] = (Path(),)
+    """Where a relative path is looked for, in order."""
+    url_limits: tuple[float, float] | None = None
+    """Megabytes and seconds. None: no URL is fetched."""
+
+    def picture(self, value: Any) -> Picture:
+        """Raises `BadImage`, whose message here is a whole sentence."""
+        while isinstance(value, Mapping) and (inner := source_in(value)) is not None:
+            value = inner
+        try:
+            return Picture.of(self._source(value))
+        except BadImage as error:
+            raise BadImage(f"{_name(value)} {error}.") from None
+
+    def _source(self, value: Any) -> Path | bytes:
+        if isinstance(value, Image.Image):
+            return encode(as_seen(value))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value)
+        if not isinstance(value, str | os.PathLike):
+            raise BadImage("is none of a path, bytes, {bytes, path}, base64 or a data URI")
+        text = os.fspath(value).strip()
+        if text[:5].lower() == "data:":
+            header, _, body = text.partition(",")
+            return _from_base64(body) if header.lower().endswith(";base64") else unquote_to_bytes(body)
+        if _is_url(text):
+            if self.url_limits is None:
+                raise BadImage("is a URL, and nothing is fetched unless you set data.image_urls.allow=true")
+            return fetch(text, *self.url_limits)
+        if len(text) <= _LONGEST_PATH and (path := self._find(text)):
+            return path
+        if _is_base64(text):
+            return _from_base64(text)
+        places = "" if os.path.isabs(text) else f" from {' and '.join(str(f.absolute()) for f in self.folders)}"  # noqa: PTH117
+        raise BadImage(f"is missing{places}. Mend the path, or name its folder in data.image_dir")
+
+    def _find(self, text: str) -> Path | None:
+        name = unquote(urlsplit(text).path) if text.lower().startswith("file:") else os.path.expanduser(text)  # noqa: PTH111
+        paths = (folder / spelling for spelling in (name, name.replace("\\", "/")) for folder in self.folders)
+        return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110 - takes any text
+
+
+def source_in(holder: Mapping[str, Any]) -> Any:
+    """What `{bytes, path}` or a message's image part holds, or None."""
+    return next((holder[key] for key in _SOURCE_KEYS if holder.get(key) not in (None, "", b"")), None)
+
+
+def pictures_of(images: Sequence[Any]) -> tuple[Picture, ...]:
+    """A task's images, which a task made in Python may give in any form."""
+    return images.pictures if isinstance(images, Pictures) else tuple(map(Finder().picture, images))
+
+
+def _is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def _is_base64(text: str) -> bool:
+    return _BASE64.fullmatch(text) is not None and (text.startswith(_BASE64_STARTS) or len(text) > _LONGEST_PATH)
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(unquote(text).split()).rstrip("=") + "==", altchars=b"-_")
+    except (binascii.Error, ValueError):
+        raise BadImage("is not whole base64") from None
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        return "an image"
+    text = os.fspath(value)
+    if _is_url(text):  # without a password or a signed query
+        text = re.sub(r"(?<=//)[^/]*@|\?.*", "", text)
+    return f"the image {text if len(text) <= 200 else text[:30] + '...'}"

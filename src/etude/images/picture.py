@@ -1,0 +1,97 @@
+"""An image that has been checked, and is decoded only when its pixels are needed."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self, overload
+
+from PIL import Image
+
+from etude.errors import RunError
+from etude.images.decoding import BadImage, decode, inspect
+
+MAX_FILE_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Two are equal when the model would see the same, wherever they came from."""
+
+    digest: str
+    """Of the file's bytes."""
+    size: tuple[int, int]
+    """The width and height that `load` gives."""
+    source: str | bytes = field(compare=False, repr=False)
+    """An absolute path, or the file's bytes."""
+    lossy: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of(cls, source: Path | bytes) -> Self:
+        """Raises `BadImage`."""
+        data = _read(source) if isinstance(source, Path) else source
+        size, lossy = inspect(data)
+        return cls(_digest(data), size, str(source.absolute()) if isinstance(source, Path) else source, lossy)
+
+    def bounded(self, min_pixels: int | None, max_pixels: int | None) -> Self:
+        """With its area within the bounds, and its shape kept. Where rounding allows only one, the upper holds."""
+        width, height = self.size
+        if min_pixels and width * height < min_pixels:
+            factor = math.sqrt(min_pixels / (width * height))
+            width, height = (math.ceil(round(side * factor, 6)) for side in self.size)
+        if max_pixels and width * height > max_pixels:
+            sides = (self.size, self.size[::-1])
+            width, height = (max(1, min(max_pixels, math.isqrt(max_pixels * own // other))) for own, other in sides)
+        return replace(self, size=(width, height))
+
+    def load(self) -> Image.Image:
+        try:
+            data = self.source if isinstance(self.source, bytes) else _read(Path(self.source))
+            if _digest(data) != self.digest:
+                raise BadImage("has changed since the data was read. Put the old file back")
+            image = decode(data)
+        except BadImage as error:
+            raise RunError(f"The image {self.source if isinstance(self.source, str) else ''} {error}.") from None
+        return image if image.size == self.size else image.resize(self.size, Image.Resampling.BICUBIC)
+
+
+class Pictures(Sequence[Image.Image]):
+    """A task's `images`. A reward finds PIL images in it, and pays for decoding only if it looks."""
+
+    def __init__(self, pictures: Iterable[Picture]) -> None:
+        self.pictures = tuple(pictures)
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    @overload
+    def __getitem__(self, index: int) -> Image.Image: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Pictures": ...
+    def __getitem__(self, index: int | slice) -> "Image.Image | Pictures":
+        return Pictures(self.pictures[index]) if isinstance(index, slice) else self.pictures[index].load()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pictures) and other.pictures == self.pictures
+
+    def __hash__(self) -> int:
+        return hash(self.pictures)
+
+    def __repr__(self) -> str:
+        return f"Pictures({list(self.pictures)})"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():  # a pipe or a device would never end
+            raise BadImage("is not a file" if path.exists() else "is missing")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BadImage(f"is larger than {MAX_FILE_BYTES >> 20} MB, which is the limit. Shrink it")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadImage(f"cannot be read: {error.strerror}") from None

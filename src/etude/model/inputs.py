@@ -1,0 +1,73 @@
+"""What the decoder reads: runs of tokens laid end to end, with their positions and the features of their pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.errors import UserError
+from etude.images.picture import Picture
+from etude.model.vision.encoder import Features, ImageEncoder
+from etude.model.vision.parts import MULTI_AXIS_FAMILIES
+
+
+@dataclass(frozen=True)
+class Span:
+    """The end of a sequence, from `start` on. What is before it decides only positions and which features are whose."""
+
+    tokens: tuple[int, ...]
+    images: tuple[Picture, ...] = ()
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokens: Tensor
+    positions: Tensor
+    """[rows], or [axes, rows]."""
+    image_rows: Tensor | None = None
+    image_states: Tensor | None = None
+    """[depth, image rows, width]."""
+
+
+def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -> Inputs:
+    device = network.device
+    tokens = torch.tensor([token for span in spans for token in span.tokens[span.start :]], device=device)
+    if not any(span.images for span in spans):
+        positions = [position for span in spans for position in range(span.start, len(span.tokens))]
+        return Inputs(tokens, torch.tensor(positions, device=device))
+
+    assert encoder is not None
+    pictures = dict.fromkeys(picture for span in spans for picture in span.images)
+    encoder.expect(pictures)
+    features = {picture: encoder.features(picture) for picture in pictures}
+    places, marks, states = [], [], []
+    for span in spans:
+        own, ids = [features[picture] for picture in span.images], torch.tensor(span.tokens)
+        is_image = ids == network.config.image_token_id if own else torch.zeros(len(ids), dtype=torch.bool)
+        places.append(_positions(ids, is_image, own, network)[..., span.start :])
+        marks.append(is_image[span.start :])
+        if count := int(marks[-1].sum()):
+            whole, total = torch.cat([one.states for one in own], dim=1), int(is_image.sum())
+            if total not in accumulate(one.states.shape[1] for one in own):  # a stem may end before a later picture
+                raise UserError(
+                    f"model.path: the processor gave {total} image tokens, and the model {whole.shape[1]} features. "
+                    "Their settings do not belong together."
+                )
+            states.append(whole[:, total - count : total])
+    rows = torch.cat(marks).nonzero()[:, 0].to(device)
+    return Inputs(tokens, torch.cat(places, dim=-1).to(device), rows, torch.cat(states, dim=1))
+
+
+def _positions(ids: Tensor, is_image: Tensor, features: list[Features], network: Any) -> Tensor:
+    """Qwen numbers an image's tokens by row and column, and the text after it goes on from the largest number."""
+    if network.config.model_type not in MULTI_AXIS_FAMILIES:
+        return torch.arange(len(ids))
+    grids = [one.grid.cpu() for one in features if one.grid is not None]
+    positions: Tensor = network.base_model.get_rope_index(
+        ids[None], mm_token_type_ids=is_image[None].int(), image_grid_thw=torch.cat(grids) if grids else None
+    )[0]
+    return positions[:, 0]

@@ -1,0 +1,33 @@
+"""The settings under which a model's own forward pass is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from etude.model.backend import Backend, product_dtype
+
+
+@contextmanager
+def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iterator[None]:
+    """In the backend's precision, even where weights are float32 for training.
+
+    transformers' own switch for recomputing layers works only in training mode, which would turn dropout on.
+    """
+    device, dtype = backend.device, backend.dtype
+    mixed = len({parameter.dtype for parameter in network.parameters()}) > 1
+    narrow = dtype != torch.float32 and (mixed or product_dtype(device, dtype) == dtype)
+    wanted = recompute and torch.is_grad_enabled()
+    layers: list[Any] = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer)] if wanted else []
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
+            yield
+    finally:
+        for layer in layers:
+            del layer.forward

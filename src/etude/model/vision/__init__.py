@@ -1,0 +1,1 @@
+"""What a model that reads images needs beyond one that reads text."""

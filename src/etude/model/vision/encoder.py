@@ -1,0 +1,105 @@
+"""Pictures become features, for the fast path. What is frozen runs once for each distinct picture.
+
+A picture always goes through the tower alone, so its features do not depend on its batch or on what is cached.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from etude.images.picture import Picture
+from etude.model.vision.cache import BoundedCache, LookAhead
+from etude.model.vision.parts import aligners, parts_of
+from etude.model.vision.processing import Processing
+
+
+class Features(NamedTuple):
+    states: Tensor
+    """[depth, tokens, width]. The first are the embeddings, and each further one is added after one more block."""
+    grid: Tensor | None
+    """Of patches, for positions on several axes."""
+
+
+class _TowerOutput(NamedTuple):
+    states: list[Tensor]
+    """What each aligner reads."""
+    order: Tensor
+    """In which the model uses the first aligner's rows. Qwen2.5-VL's tower works on them window by window."""
+    grid: Tensor | None
+
+
+class ImageEncoder:
+    def __init__(
+        self, network: Any, processing: Processing, cache_bytes: int, running: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        """`running` is the context that the model's own code needs."""
+        self._network, self._running = network, running
+        self._cache, self._pixels = BoundedCache(cache_bytes), LookAhead(processing.pixels)
+        parts = parts_of(network).items()
+        self._trained = {part for module, part in parts if any(p.requires_grad for p in module.parameters(False))}
+
+    def expect(self, pictures: Iterable[Picture]) -> None:
+        self._pixels.expect(picture for picture in pictures if picture not in self._cache)
+
+    def features(self, picture: Picture) -> Features:
+        if "vit" in self._trained:
+            pixels = self._take(picture)
+            if torch.is_grad_enabled():  # so that only one picture's activations are ever held
+                return Features(*checkpoint(self._whole, pixels, use_reentrant=False))
+            return self._whole(pixels)
+        if "aligner" in self._trained:
+            return self._align(self._cached(picture, self._tower))
+        features: Features = self._cached(picture, self._whole)
+        return features
+
+    def _take(self, picture: Picture) -> dict[str, Tensor]:
+        return {name: value.to(self._network.device) for name, value in self._pixels.take(picture).items()}
+
+    def _cached(self, picture: Picture, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
+        def for_keeping() -> Any:
+            with torch.inference_mode(False), torch.no_grad():  # the trainer may save these for its backward pass
+                return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._take(picture)))
+
+        return tree_map_only(Tensor, lambda t: t.to(self._network.device), self._cache.get(picture, for_keeping))
+
+    def _whole(self, pixels: dict[str, Tensor]) -> Features:
+        with self._running():
+            output = self._network.base_model.get_image_features(**pixels, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return Features(torch.stack([_rows(level) for level in levels]), pixels.get("image_grid_thw"))
+
+    def _tower(self, pixels: dict[str, Tensor]) -> _TowerOutput:
+        with _intercepting(aligners(self._network)) as read:
+            order = self._whole(pixels).states[0, :, 0].long()
+        return _TowerOutput([read[aligner] for aligner in aligners(self._network)], order, pixels.get("image_grid_thw"))
+
+    def _align(self, seen: _TowerOutput) -> Features:
+        with self._running():
+            levels = [_rows(align(states)) for align, states in zip(aligners(self._network), seen.states, strict=True)]
+        return Features(torch.stack(levels)[:, seen.order], seen.grid)
+
+
+def _rows(features: Any) -> Tensor:
+    parts = [features] if isinstance(features, Tensor) else features
+    return torch.cat([part.flatten(0, -2) for part in parts])
+
+
+@contextmanager
+def _intercepting(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
+    """Records what each module reads, and makes each row that it gives hold that row's number."""
+    read: dict[nn.Module, Tensor] = {}
+
+    def numbered(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        read[module] = inputs[0]
+        numbers = torch.arange(output.shape[:-1].numel(), dtype=torch.float32, device=output.device)
+        return numbers.view(*output.shape[:-1], 1).expand(output.shape).contiguous()
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.callback(module.register_forward_hook(numbered).remove)
+        yield read

@@ -1,0 +1,44 @@
+"""Tells a vision-language model from its config, and its three parts from each other."""
+
+from typing import Any, Literal, TypeAlias
+
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+Part: TypeAlias = Literal["llm", "vit", "aligner"]
+
+MULTI_AXIS_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+TILING_FAMILIES = ("idefics3", "smolvlm")
+FAST_FAMILIES = (*TILING_FAMILIES, "llava", *MULTI_AXIS_FAMILIES)
+
+_PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
+
+
+def reads_images(config: Any) -> bool:
+    return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and config.get_text_config() is not config
+
+
+def placeholder_tokens(config: Any) -> tuple[int, ...]:
+    """They stand where an image's features go. A reply that held one would have no features to go with it."""
+    ids = {getattr(config, name, None) for name in _PLACEHOLDERS} if reads_images(config) else set()
+    return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < config.get_text_config().vocab_size))
+
+
+def parts_of(network: Any) -> dict[nn.Module, Part]:
+    """The aligner is all that lies between the tower and the language model. Qwen keeps it inside the tower."""
+    if not reads_images(network.config):
+        return dict.fromkeys(network.modules(), "llm")
+    parts: dict[nn.Module, Part] = dict.fromkeys(network.modules(), "aligner")
+    if (tower := network.get_encoder(modality="image")) is not network:
+        parts |= {module: "vit" for name, module in tower.named_modules() if "merger" not in name}
+    for language in (network.get_decoder(), network.get_output_embeddings()):
+        parts |= dict.fromkeys(language.modules(), "llm")
+    return parts
+
+
+def aligners(network: Any) -> list[nn.Module]:
+    """Of a fast family: first the one that gives the embeddings, then any that add to the first blocks' outputs."""
+    body = network.base_model
+    if network.config.model_type in MULTI_AXIS_FAMILIES:
+        return [body.visual.merger, *getattr(body.visual, "deepstack_merger_list", ())]
+    return [body.connector if network.config.model_type in TILING_FAMILIES else body.multi_modal_projector]

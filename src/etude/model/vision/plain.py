@@ -1,0 +1,56 @@
+"""Pictures for a model's own forward pass, on the plain path."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.images.picture import Picture
+from etude.model.vision.cache import BoundedCache
+from etude.model.vision.parts import parts_of
+from etude.model.vision.processing import Processing, token_types
+
+
+class PlainImages:
+    """If the tower and the aligner are frozen, they run once for each distinct prompt's pictures."""
+
+    def __init__(self, network: Any, processing: Processing, cache_bytes: int, dtype: torch.dtype) -> None:
+        self._network, self._processing, self._dtype = network, processing, dtype
+        self._cache = BoundedCache(cache_bytes)
+        self._latest: tuple[tuple[Picture, ...], dict[str, Tensor]] = ((), {})
+        seeing = (module for module, part in parts_of(network).items() if part != "llm")
+        self._frozen = not any(weight.requires_grad for module in seeing for weight in module.parameters(False))
+
+    @contextmanager
+    def showing(self, pictures: tuple[Picture, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
+        """The keywords for one pass or one generation, over `tokens` of shape [1, length]."""
+        if self._latest[0] != pictures:  # a group's replies come one after another
+            self._latest = (pictures, self._processing.inputs(pictures))
+        keywords = {
+            name: value.to(tokens.device, self._dtype if value.is_floating_point() else None)
+            for name, value in token_types(self._latest[1], tokens).items()
+        }
+        body = self._network.base_model
+        if not self._frozen or not hasattr(body, "get_image_features"):
+            yield keywords
+            return
+        encode = body.get_image_features
+
+        def remembered(*arguments: Any, **options: Any) -> Any:
+            def compute() -> Any:
+                output = encode(*arguments, **options)
+                return type(output)(**{name: value for name, value in output.items() if name != "hidden_states"})
+
+            # With the batch's size, since some models repeat the pixels for each sample before they encode them.
+            pixels = options.get("pixel_values", arguments[0] if arguments else None)
+            return copy.copy(self._cache.get((pictures, getattr(pixels, "shape", None)), compute))
+
+        remembered.__wrapped__ = encode  # type: ignore[attr-defined]  # `generate` reads the signature
+        body.get_image_features = remembered
+        try:
+            yield keywords
+        finally:
+            del body.get_image_features

@@ -1,0 +1,163 @@
+"""A model's own processor, held to the run's pixel bounds: how an image is spelled in a prompt, and its tensors."""
+
+import copy
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from etude.errors import UserError
+from etude.images.decoding import encode
+from etude.images.picture import Picture
+from etude.model.loading import explained, find_file
+from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
+
+_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_APART = "1234"  # stands between images whose spellings are wanted one by one
+_KEPT_SPELLINGS = 1024
+
+
+class Processing:
+    def __init__(
+        self, path: str, architecture: Any, tokenizer: Any, min_pixels: int | None, max_pixels: int | None
+    ) -> None:
+        self._path, self._family, self._tokenizer = path, architecture.model_type, tokenizer
+        with explained(path, "image processor"):
+            self.processor = _load(path, self._family, tokenizer)
+            self.token: str = getattr(self.processor, "boi_token", None) or self.processor.image_token
+            """What a chat template writes for one image."""
+        self.reserved: tuple[str, ...] = tuple(
+            {self.token, *filter(None, tokenizer.convert_ids_to_tokens(list(placeholder_tokens(architecture))))}
+        )
+        self._size = _bounded_size(self.processor.image_processor, self._family, min_pixels, max_pixels)
+        self._apply_size()
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.processor.to_json_string().encode()).hexdigest()
+
+    def smallest(self) -> "Processing":
+        """At the least work for the tower, for a quick check."""
+        small = copy.copy(self)
+        small.processor = copy.copy(self.processor)
+        small.processor.image_processor = copy.deepcopy(self.processor.image_processor)
+        small._size = _bounded_size(small.processor.image_processor, self._family, None, 128 * 128)
+        small._apply_size()
+        return small
+
+    def spell(self, sizes: Sequence[tuple[int, int]]) -> list[str]:
+        """The text that takes the place of `token`, for each image of a prompt. Raises `ValueError`."""
+        if self._family in FAST_FAMILIES:  # these treat each image alone
+            return [self._spelled([size])[0] for size in sizes]
+        return self._spelled(sizes)
+
+    def pixels(self, picture: Picture) -> dict[str, Tensor]:
+        """What a fast family's `get_image_features` takes. It uses no tokenizer, so any thread may call it."""
+        return dict(self.processor.image_processor([picture.load()], return_tensors="pt"))
+
+    def inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
+        """What the model's own code takes, for a prompt of these images alone."""
+        return self._process([picture.load() for picture in pictures])
+
+    def save(self, folder: Path) -> None:
+        """The model's own files, with the bounds written in, so that the exported model sees what the run saw."""
+        for name in _SETTINGS_FILES:
+            if (file := find_file(self._path, name)) is None:
+                continue
+            shutil.copyfile(file, folder / name)
+            whole = json.loads(Path(file).read_bytes())
+            settings = whole if name == _SETTINGS_FILES[0] else whole.get("image_processor")
+            if self._size and settings:
+                settings["size"] = self._size
+                for older in ("min_pixels", "max_pixels"):
+                    settings.pop(older, None)
+                (folder / name).write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+
+    def _apply_size(self) -> None:
+        self._spellings: dict[Hashable, list[str]] = {}
+        if self._size:
+            self.processor.image_processor.size = transformers.image_utils.SizeDict(**self._size)
+
+    def _process(self, images: list[Image.Image]) -> dict[str, Tensor]:
+        text = _APART.join(["", *[self.token] * len(images), ""])
+        return dict(self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+
+    def _spelled(self, sizes: Sequence[tuple[int, int]]) -> list[str]:
+        key = tuple(map(self._shape_class, sizes))
+        if key not in self._spellings:
+            if len(self._spellings) == _KEPT_SPELLINGS:
+                self._spellings.clear()
+            inputs = self._process([Image.new("RGB", size, "white") for size in sizes])
+            ids = inputs["input_ids"][0].tolist()
+            text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+            before, *spellings, after = text.split(_APART)
+            if before.strip() or after or len(spellings) != len(sizes) or "cross_attention_mask" in inputs:
+                raise UserError(
+                    f"model.path: {self._family} models do not take each image at its place among the tokens, "
+                    "so Etude cannot train them on images. Choose another model."
+                )
+            self._spellings[key] = spellings
+        return self._spellings[key]
+
+    def _shape_class(self, size: tuple[int, int]) -> Hashable:
+        """Equal for sizes that are spelled alike, so that a data set of many sizes is not processed just to count."""
+        images = self.processor.image_processor
+        if self._family in (*TILING_FAMILIES, *MULTI_AXIS_FAMILIES):
+            patches: Hashable = images.get_number_of_image_patches(size[1], size[0], {})
+            return patches
+        return () if self._family == "llava" and getattr(images, "do_center_crop", False) else size
+
+
+def sample_picture() -> Picture:
+    """For checks. No two of its parts look alike, and it is not square."""
+    ramps = (Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90), Image.radial_gradient("L"))
+    return Picture.of(encode(Image.merge("RGB", ramps).resize((128, 96))))
+
+
+def token_types(inputs: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
+    """`Processing.inputs`, with what goes token by token made anew for `tokens`."""
+    ids = inputs["input_ids"]
+    made = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+    for name in [name for name in made if name.endswith("token_type_ids")]:
+        made[name] = torch.isin(tokens.cpu(), ids[inputs[name] != 0]).long()
+    return made
+
+
+def _load(path: str, family: str, tokenizer: Any) -> Any:
+    # SmolVLM's own class adds only video to Idefics3's, and needs two more packages for that.
+    whole: Any = transformers.Idefics3Processor if family in TILING_FAMILIES else _class_named_in(path)
+    whole = whole or transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+    # Video processors need torchvision, and no video is ever given.
+    names = [name for name in whole.get_attributes() if name != "video_processor"]
+    if whole.get_attributes()[: len(names)] == names:
+        whole = type(
+            whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: names), "video_processor": None}
+        )
+    return whole.from_pretrained(path, tokenizer=tokenizer, trust_remote_code=False)
+
+
+def _class_named_in(path: str) -> Any:
+    """A model may bring another family's processor, as Pixtral does."""
+    for file in filter(None, (find_file(path, name) for name in _SETTINGS_FILES[:2])):
+        if name := json.loads(Path(file).read_bytes()).get("processor_class"):
+            return getattr(transformers, name, None)
+    return None
+
+
+def _bounded_size(images: Any, family: str, least: int | None, most: int | None) -> dict[str, int] | None:
+    """A `size` for processors that would otherwise undo the bounds, by enlarging or shrinking what they are given."""
+    if family in TILING_FAMILIES and most:
+        tile = images.max_image_size["longest_edge"]
+        return {"longest_edge": min(images.size["longest_edge"], tile * max(1, math.isqrt(most) // tile))}
+    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):  # areas, not edges
+        longest = most or max(images.size["longest_edge"], least or 0)
+        return {"shortest_edge": min(least or images.size["shortest_edge"], longest), "longest_edge": longest}
+    return None

@@ -1,0 +1,32 @@
+"""A config's tokenizer, and for a vision-language model its processor."""
+
+from typing import Any
+
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.model.loading import has_tokenizer, load_architecture, load_tokenizer
+from etude.model.vision.parts import reads_images
+from etude.model.vision.processing import Processing
+from etude.runs.opening import lineage
+from etude.tasks.prompts import TEXT_ONLY
+
+
+def load_prompting(config: Config) -> tuple[Any, Processing | str]:
+    """Where there is no processor, the reason stands in its place: it matters only once an image turns up.
+
+    An adapter's own tokenizer comes first, as it may bring a chat template and an end token that its base lacks.
+    """
+    models = [earlier.model for earlier in lineage(config)]
+    base = models[-1].path
+    architecture = load_architecture(base)
+    source = next((model.adapter for model in models if model.adapter and has_tokenizer(model.adapter)), base)
+    tokenizer = load_tokenizer(source)
+    if not reads_images(architecture):
+        return tokenizer, TEXT_ONLY
+    try:
+        processing = Processing(base, architecture, tokenizer, config.data.min_pixels, config.data.max_pixels)
+    except UserError as error:
+        return tokenizer, str(error)
+    if source == base or not tokenizer.chat_template:  # the tokenizer's own may know nothing of images
+        tokenizer.chat_template = processing.processor.chat_template or tokenizer.chat_template
+    return tokenizer, processing
