@@ -1,6 +1,6 @@
 """One GRPO step in Etude and in TRL, on the same generated prompts.
 
-    python benchmarks/step.py [short] [long] [--steps 3] [--only etude|trl]
+    python benchmarks/step.py [short] [long] [vision] [--steps 3] [--only etude|trl]
 
 A step is 4 prompts x 8 replies, with LoRA of rank 16 and no KL. The reward is noise, so that no group is skipped. Both
 trainers use the precision that is faster on this machine. The first step warms up, and is not counted.
@@ -15,10 +15,11 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from watching import MODEL, etude, watch
+from watching import MODEL, VISION_MODEL, etude, watch
 
 PROMPTS, REPLIES, RANK = 4, 8, 16
-LENGTHS = {"short": (100, 128), "long": (850, 32)}  # tokens of a prompt, and the limit of a reply
+LENGTHS = {"short": (100, 128), "long": (850, 32), "vision": (82, 16)}  # tokens of a prompt, and the limit of a reply
+ONE_TILE = 512 * 512
 # What `etude train` sets for itself. Without it, TRL loses much of its step to page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**28)}
 
@@ -45,15 +46,30 @@ def write_prompts(file: Path, count: int, length: int) -> None:
             print(json.dumps({"prompt": chat(tokenizer.decode(tokenizer.encode(problems)[:room]))}), file=rows)
 
 
-def run_trl(folder: Path, reply_length: int, steps: int) -> None:
-    """In the fastest set-up found for it: micro-batches of two, and no activation checkpointing."""
+def write_picture_prompts(file: Path, count: int) -> None:
+    """Each has a picture of its own, so that nothing is kept from one step for the next."""
+    from etude.tasks.shapes import shapes_task
+
+    with file.open("w") as rows:
+        for seed in range(count):
+            task, picture = shapes_task(seed, 0), file.with_name(f"{seed}.png")
+            task.images[0].save(picture)
+            print(
+                json.dumps({"prompt": [{"role": "user", "content": task.prompt}], "images": [str(picture)]}), file=rows
+            )
+
+
+def run_trl(folder: Path, workload: str, steps: int) -> None:
+    """In the fastest set-up found for it: small micro-batches, and no activation checkpointing."""
     import datasets
     import peft
+    import transformers
     import trl
 
     from etude.model.backend import choose_backend
 
-    backend = choose_backend()
+    backend, vision = choose_backend(), workload == "vision"
+    micro_batch = 4 if vision else 2
 
     def logged_noise(completions: list[object], completion_ids: list[list[int]], **_: object) -> list[float]:
         lengths.append(sum(map(len, completion_ids)))
@@ -72,9 +88,9 @@ def run_trl(folder: Path, reply_length: int, steps: int) -> None:
         bf16=backend.dtype_name == "bfloat16",
         use_cpu=backend.device.type == "cpu",
         num_generations=REPLIES,
-        max_completion_length=reply_length,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=PROMPTS * REPLIES // 2,
+        max_completion_length=LENGTHS[workload][1],
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=PROMPTS * REPLIES // micro_batch,
         gradient_checkpointing=False,
         learning_rate=1e-6,
         max_steps=steps,
@@ -84,15 +100,22 @@ def run_trl(folder: Path, reply_length: int, steps: int) -> None:
         report_to="none",
     )
     rows = datasets.Dataset.from_list(list(map(json.loads, (folder / "prompts.jsonl").read_text().splitlines())))
-    adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
-    Trainer(MODEL, logged_noise, settings, rows, peft_config=adapter).train()
+    adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules=r".*text_model.*_proj" if vision else "all-linear")
+    if vision:
+        rows = rows.cast_column("images", datasets.List(datasets.Image()))
+        processor = transformers.AutoProcessor.from_pretrained(VISION_MODEL, do_image_splitting=False)
+        Trainer(VISION_MODEL, logged_noise, settings, rows, processing_class=processor, peft_config=adapter).train()
+    else:
+        Trainer(MODEL, logged_noise, settings, rows, peft_config=adapter).train()
 
 
 def commands(folder: Path, workload: str, steps: int) -> dict[str, list[str]]:
+    vision = workload == "vision"
     return {
         "etude": etude(
             "train",
-            *(f"model.path={MODEL}", f"tuner.rank={RANK}", "optim.lr=1e-6", f"reward={Path(__file__).resolve()}:noise"),
+            *([f"model.path={VISION_MODEL}", f"data.max_pixels={ONE_TILE}"] if vision else [f"model.path={MODEL}"]),
+            *(f"tuner.rank={RANK}", "optim.lr=1e-6", f"reward={Path(__file__).resolve()}:noise"),
             *(f"data.train_files={folder}/prompts.jsonl", f"data.rollout_batch_size={PROMPTS}", "data.shuffle=false"),
             *(f"rollout.group_size={REPLIES}", f"rollout.max_new_tokens={LENGTHS[workload][1]}"),
             *(f"run.steps={steps}", f"run.dir={folder}/etude"),
@@ -117,21 +140,24 @@ def time_steps(name: str, command: list[str], metrics: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="short|long", default=list(LENGTHS))
+    parser.add_argument("workloads", nargs="*", metavar="short|long|vision", default=list(LENGTHS))
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--only", choices=["etude", "trl"])
     parser.add_argument("--be-trl-in", type=Path, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.steps < 2 or not LENGTHS.keys() >= set(asked.workloads):
-        parser.error("the workloads are short and long, and two steps or more are needed")
+        parser.error("the workloads are short, long and vision, and two steps or more are needed")
     if asked.be_trl_in:
-        run_trl(asked.be_trl_in, LENGTHS[asked.workloads[0]][1], asked.steps)
+        run_trl(asked.be_trl_in, asked.workloads[0], asked.steps)
         return
     for workload in asked.workloads:
         print("{}: prompts of {} tokens, replies of up to {}".format(workload, *LENGTHS[workload]), flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            write_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps, LENGTHS[workload][0])
+            if workload == "vision":
+                write_picture_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps)
+            else:
+                write_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps, LENGTHS[workload][0])
             seconds = {
                 name: time_steps(name, command, folder / name / "metrics.jsonl")
                 for name, command in commands(folder, workload, asked.steps).items()
