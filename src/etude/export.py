@@ -20,7 +20,7 @@ from etude.errors import RunError, UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
 from etude.model.vision.parts import reads_images
-from etude.model.vision.processing import Processing, sample_picture, token_types
+from etude.model.vision.processing import Processing, copy_processor, sample_picture, token_types
 from etude.policies import load_trained, load_tuned, merged
 from etude.prompting import load_prompting
 from etude.runs.checkpoints import Checkpoint
@@ -76,10 +76,10 @@ def export(
         if adapter:
             from etude.tuners.peft_layers import with_adapter, write_adapter
 
-            files = tuned.tuner.as_peft()
+            files, kind = tuned.tuner.as_peft(), type(network) if vision else None
             del tuned, network
             for stage in dict.fromkeys([torch.float32, precision]):  # first exactly, to tell a fault from rounding
-                write_adapter(files, folder, config.model.path, stage, text_only=not vision)
+                write_adapter(files, folder, config.model.path, stage, kind)
                 base = set_precision(load_network(config.model.path, backend), torch.float32)
                 written = _logits(with_adapter(base, folder), probe)
                 if stage == torch.float32:
@@ -99,8 +99,8 @@ def export(
             written = _logits(reloaded, probe)
             _check_equal(written, rounded)
         tokenizer.save_pretrained(folder)
-        if processing:
-            processing.save(folder)
+        if vision:
+            copy_processor(lineage(config)[-1].model.path, folder, processing)
         card = model_card(config, checkpoint, adapter=adapter, vision=vision)
         (folder / "README.md").write_text(card, encoding="utf-8")
 

@@ -165,7 +165,7 @@ class Learner:
 
     def _run_one(self, part: MicroBatch, loss: Loss | None) -> Tensor:
         logprobs = self.policy.logprobs(part.groups, self._temperature)
-        if loss is not None:
+        if loss is not None and logprobs.requires_grad:  # text alone does not reach a tower that alone trains
             loss(logprobs, part.actions).backward()
         return logprobs.detach()
 

@@ -101,6 +101,7 @@ def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
     )
     if tasks_known:
         _check_lengths(plan)
+        _check_images(plan)
     _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
@@ -149,6 +150,13 @@ def _check_lengths(plan: Plan) -> None:
         if not getattr(text, "rope_parameters", None):  # a table of positions simply ends
             raise UserError(message)
         log.warning(message)
+
+
+def _check_images(plan: Plan) -> None:
+    if plan.processing is None and getattr(plan.config.tuner, "freeze_llm", False):
+        raise UserError("tuner.freeze_llm leaves only the parts that see images to train, and no task has an image.")
+    if plan.processing and plan.processing.bounded.warning:
+        log.warning(plan.processing.bounded.warning)
 
 
 def _check_watched_metrics(plan: Plan) -> None:

@@ -6,7 +6,7 @@ from etude.config.tree import Config
 from etude.errors import UserError
 from etude.model.loading import has_tokenizer, load_architecture, load_tokenizer
 from etude.model.vision.parts import reads_images
-from etude.model.vision.processing import Processing
+from etude.model.vision.processing import Processing, processor_chat_template
 from etude.runs.opening import lineage
 from etude.tasks.prompts import TEXT_ONLY
 
@@ -23,10 +23,11 @@ def load_prompting(config: Config) -> tuple[Any, Processing | str]:
     tokenizer = load_tokenizer(source)
     if not reads_images(architecture):
         return tokenizer, TEXT_ONLY
+    if source == base or not tokenizer.chat_template:  # the tokenizer's own may know nothing of images
+        tokenizer.chat_template = processor_chat_template(base) or tokenizer.chat_template
     try:
         processing = Processing(base, architecture, tokenizer, config.data.min_pixels, config.data.max_pixels)
     except UserError as error:
         return tokenizer, str(error)
-    if source == base or not tokenizer.chat_template:  # the tokenizer's own may know nothing of images
-        tokenizer.chat_template = processing.processor.chat_template or tokenizer.chat_template
+    tokenizer.chat_template = tokenizer.chat_template or processing.processor.chat_template
     return tokenizer, processing

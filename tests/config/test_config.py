@@ -46,6 +46,7 @@ def test_any_text_survives_being_saved():
         (TEXT + "optim:\n  lr: 1\n", "line 7.*optim already stands on line 5"),
         ("model:\n\tpath: x\n", "line 2.*spaces, not tabs"),
         ("- model\n", "must hold sections"),
+        ("model:\xa0\n  path: a\n", "no-break spaces"),
         ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         ("a: " + "[" * 5000, "nested more than 32"),
         ("a: &a [*a]\n", "aliases"),

@@ -1,6 +1,7 @@
 """Each family's log-probs, gradients and samples, against the model's own pass."""
 
 import dataclasses
+import weakref
 
 import pytest
 import tiny
@@ -125,6 +126,10 @@ def test_the_cache_keeps_to_its_bound_and_changes_no_result(model_of):
     roomy, tight = (Seeing(model_of("llava"), {"model.image_cache_gb": size}) for size in (1, 5000 / 2**30))
     assert sample(roomy, tasks) == sample(tight, tasks)
     assert 0 < tight.policy.encoder._cache.bytes <= 5000 < roomy.policy.encoder._cache.bytes
+    picture = roomy.renderer.render(Task("?", images=[noise(99)])).images[0]
+    roomy.policy.encoder.features(picture)
+    picture = weakref.ref(picture)
+    assert picture() is None  # with its file's bytes, which the bound does not count
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "gemma3"])

@@ -8,11 +8,13 @@ import shutil
 
 import datasets
 import pytest
+import transformers
 from tiny_runs import write_rows
 from tiny_vision import FAST, ID, Seeing, noise, placeholders
 
 from etude.config.loading import load_config, replace
 from etude.errors import UserError
+from etude.model.vision.bounds import bound
 from etude.preflight import make_plan
 from etude.types import Task
 
@@ -46,7 +48,7 @@ def test_each_trainers_way_of_writing_a_row_gives_the_same_prompt(plan, tmp_path
     rows = [
         {"prompt": "what?", "images": [path]},
         {"prompt": "<image>what?", "image": path},
-        {"prompt": "what?", "images": None, "image_path": path},
+        {"prompt": "what?", "images": None, "image": path},
         {"prompt": [{"role": "user", "content": "<image>what?"}], "images": [{"bytes": None, "path": path}]},
         {"prompt": user({"type": "image", "text": None}, words), "images": [uri]},
         {"prompt": user({"type": "image", "image": path}, words)},
@@ -96,7 +98,10 @@ def test_a_template_for_plain_text_still_gets_the_images(plan, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}.{% endfor %}")
     rows = [{"prompt": "what?", "image": "pictures/0.png"}]
     assert prompts(plan(rows, chat_template=template))[0].text == "<image>what?."
-    assert prompts(plan(rows, "qwen3_vl", chat_template="off"))[0].text == "<|image_pad|>what?"
+    assert (
+        prompts(plan(rows, "qwen3_vl", chat_template="off"))[0].text
+        == "<|vision_start|><|image_pad|><|vision_end|>what?"
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,7 @@ def test_a_template_for_plain_text_still_gets_the_images(plan, tmp_path):
         ({"prompt": "?", "image": "pictures/9.png"}, "9.png is missing"),
         ({"prompt": "?", "image": "pictures"}, "not a file"),
         ({"prompt": "?", "image": "rows.jsonl"}, "not an image"),
+        ({"prompt": user({"type": "image"})}, "an image part, and the row has no image"),
         ({"prompt": "?", "image": 7}, "none of a path"),
         ({"prompt": "?", "image": "http://127.0.0.1/a.png"}, "image_urls.allow"),
         ({"prompt": "?", "image": "thin.png"}, "aspect ratio"),
@@ -134,7 +140,37 @@ def test_a_processor_that_cannot_load_matters_only_for_images(plan, model_of, tm
     with pytest.raises(UserError, match="cannot load the image processor"):
         make_plan(replace(config, {"model.path": str(tmp_path / "model")}))
     text_rows = write_rows(tmp_path / "text.jsonl", [{"prompt": "?"}])
-    assert make_plan(replace(config, {"model.path": str(tmp_path / "model"), "data.train_files": text_rows}))
+    on_text = make_plan(replace(config, {"model.path": str(tmp_path / "model"), "data.train_files": text_rows}))
+    assert prompts(on_text)[0].text == "<user>?<end><assistant>"
+
+
+def test_an_older_llava_folder_gets_its_patch_size_from_the_model(model_of, tmp_path):
+    (shutil.copytree(model_of("llava"), tmp_path / "model") / "processor_config.json").unlink()
+    assert Seeing(str(tmp_path / "model")).groups() == Seeing(model_of("llava")).groups()
+
+
+def test_a_rare_mark_in_a_file_of_text_is_text(plan):
+    rows = [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "svg has <image>?"}]
+    assert prompts(plan(rows, "qwen3_vl"))[2].text == "<user>svg has <image>?<end><assistant>"
+    with pytest.raises(UserError, match="line 3: the prompt has 1 <image> mark for 0 images"):
+        plan([*rows, {"prompt": "c", "image": "pictures/0.png"}], "qwen3_vl")
+
+
+def test_doubtful_images_are_warned_of(plan, tmp_path, monkeypatch, notes):
+    assert "If img holds one, set data.image_key" in plan([{"prompt": "?", "img": "pictures/0.png"}]).data.warnings[0]
+    monkeypatch.chdir(tmp_path / "pictures")
+    assert "the one in the working folder" in plan([{"prompt": "?", "image": "0.png"}]).data.warnings[0]
+    rows = [{"prompt": "?", "image": "pictures/0.png"}]
+    plan(rows, min_pixels=600, max_pixels=1000)
+    plan(rows, "llava_next", max_pixels=100)
+    assert "The next size needs 1,280" in notes.text and "even past data.max_pixels" in notes.text
+
+
+def test_a_processor_that_tiles_by_shape_is_bounded():
+    images = transformers.GotOcr2ImageProcessorPil(size={"height": 16, "width": 16}, crop_to_patches=True)
+    for most, tiles in ((256, 1), (1024, 3)):
+        settings = bound(images, "internvl", None, most).settings
+        assert len(images([noise(0, (64, 32))], **settings)["pixel_values"]) == tiles
 
 
 def test_length_counts_image_tokens_and_truncation_never_cuts_them(plan):
@@ -155,6 +191,8 @@ def test_length_counts_image_tokens_and_truncation_never_cuts_them(plan):
         ("idefics3", {}, 20),  # its processor enlarges the picture to four tiles and an overview
         ("idefics3", {"max_pixels": 256}, 4),
         ("smolvlm", {"max_pixels": 1000}, 4),
+        ("smolvlm", {"max_pixels": 1279}, 4),
+        ("smolvlm", {"max_pixels": 1280}, 20),
         ("qwen2_5_vl", {}, 4),
         ("qwen2_5_vl", {"max_pixels": 64}, 1),
         ("qwen3_vl", {"min_pixels": 4096}, 64),  # past the processor's own limit

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import peft
 import pytest
+import tiny
 import torch
 import transformers
 from PIL import Image
@@ -18,7 +19,7 @@ from torch.testing import assert_close
 
 import etude
 from etude.config.generator import ShapesConfig
-from etude.policies import load_trained
+from etude.policies import load_trained, load_tuned
 from etude.runs.opening import open_run
 from etude.tasks.generated import GeneratedSource, held_out_tasks
 from etude.tasks.shapes import COLOURS
@@ -78,6 +79,30 @@ def test_in_bfloat16(family, tuner, seeing_runs, model_of):
     metrics = seeing_runs.train(changes | {"run.steps": 2}).metrics[1:]
     assert metrics[0]["kl"] == 0 < metrics[-1]["kl"]
     assert max(line["sampler/logprob_gap"] for line in metrics) < 0.1
+
+
+def test_text_rows_pass_through_a_run_in_which_only_the_aligner_trains(seeing_runs):
+    changes = {"tuner": {"kind": "full", "freeze_llm": True, "freeze_aligner": False}, "data.shuffle": False}
+    metrics = seeing_runs.train(
+        changes | {"data.rollout_batch_size": 1, "rollout.group_size": 12, "run.steps": 4}
+    ).metrics
+    assert metrics[4]["groups/informative"] == 1 and metrics[4]["grad_norm"] == 0 < metrics[3]["grad_norm"]
+    text = {
+        "data.train_files": write_rows(seeing_runs.folder / "text.jsonl", [{"prompt": "?"}]),
+        "data.val_files": None,
+    }
+    with pytest.raises(etude.UserError, match="no task has an image"):
+        seeing_runs.train(changes | text, "other")
+
+
+def test_an_adapter_of_the_text_half_alone_goes_on_training(model_of, tmp_path):
+    config = peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False)
+    text_half = peft.get_peft_model(tiny.network(), config)
+    text_half.save_pretrained(tmp_path)
+    seeing = Seeing(model_of("llava"), {"model.adapter": str(tmp_path), "tuner": "peft"})
+    loaded = load_tuned(seeing.config, seeing.policy.backend).policy.trainable().values()
+    saved = [weight for weight in text_half.parameters() if weight.requires_grad]
+    assert len(loaded) == 4 and all(map(torch.equal, loaded, saved))
 
 
 def test_a_changed_picture_or_bound_makes_another_run(seeing_runs):
@@ -146,7 +171,7 @@ def test_an_export_computes_what_the_run_did_on_pictures(family, seeing_runs, mo
     load = transformers.AutoModelForImageTextToText.from_pretrained
     assert (seeing.one_at_a_time(TASKS, groups, network=load(model_of(family))) - wanted).abs().max() > 0.01
     with warnings.catch_warnings(action="ignore"):
-        adapted = peft.PeftModel.from_pretrained(load(model_of(family)), "adapter").eval()
+        adapted = peft.AutoPeftModel.from_pretrained("adapter").eval()
     for network in (load("merged"), adapted, etude.load(folder)[0]):
         assert_close(seeing.one_at_a_time(TASKS, groups, network=network), wanted, atol=3e-4, rtol=0)
     assert Seeing(str(seeing_runs.folder / "merged")).groups() == groups

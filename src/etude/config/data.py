@@ -55,7 +55,7 @@ class DataConfig(Section):
     answer_key: str | None = Field(None, min_length=1)
     """The column of the answer; `a.b` is a nested field. Detected unless given."""
     image_key: str | None = Field(None, min_length=1)
-    """The column of the images; `a.b` is a nested field. Unless given, `images`, `image` or `image_path`."""
+    """The column of the images; `a.b` is a nested field. Unless given, `images` or `image`."""
     image_dir: PathText | None = None
     """Where relative paths of images are looked for, before the data file's folder and the working folder."""
     image_urls: ImageUrls = ImageUrls()

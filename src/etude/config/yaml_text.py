@@ -63,6 +63,7 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint += " It holds no-break spaces, as text from a web page does: retype them." * ("\xa0" in text)
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise UserError(f"{source}{line}: not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:

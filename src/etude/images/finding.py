@@ -32,8 +32,7 @@ class Finder:
 
     def picture(self, value: Any) -> Picture:
         """Raises `BadImage`, whose message here is a whole sentence."""
-        while isinstance(value, Mapping) and (inner := source_in(value)) is not None:
-            value = inner
+        value = _unwrapped(value)
         try:
             return Picture.of(self._source(value))
         except BadImage as error:
@@ -54,14 +53,16 @@ class Finder:
             if self.url_limits is None:
                 raise BadImage("is a URL, and nothing is fetched unless you set data.image_urls.allow=true")
             return fetch(text, *self.url_limits)
-        if len(text) <= _LONGEST_PATH and (path := self._find(text)):
+        if len(text) <= _LONGEST_PATH and (path := self.find(text)):
             return path
         if _is_base64(text):
             return _from_base64(text)
         places = "" if os.path.isabs(text) else f" from {' and '.join(str(f.absolute()) for f in self.folders)}"  # noqa: PTH117
         raise BadImage(f"is missing{places}. Mend the path, or name its folder in data.image_dir")
 
-    def _find(self, text: str) -> Path | None:
+    def find(self, value: Any) -> Path | None:
+        """The file that a path names."""
+        text = os.fspath(_unwrapped(value)).strip()
         name = unquote(urlsplit(text).path) if text.lower().startswith("file:") else os.path.expanduser(text)  # noqa: PTH111
         paths = (folder / spelling for spelling in (name, name.replace("\\", "/")) for folder in self.folders)
         return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110 - takes any text
@@ -75,6 +76,12 @@ def source_in(holder: Mapping[str, Any]) -> Any:
 def pictures_of(images: Sequence[Any]) -> tuple[Picture, ...]:
     """A task's images, which a task made in Python may give in any form."""
     return images.pictures if isinstance(images, Pictures) else tuple(map(Finder().picture, images))
+
+
+def _unwrapped(value: Any) -> Any:
+    while isinstance(value, Mapping) and (inner := source_in(value)) is not None:
+        value = inner
+    return value
 
 
 def _is_url(text: str) -> bool:

@@ -27,6 +27,11 @@ class Picture:
     """An absolute path, or the file's bytes."""
     lossy: bool = field(default=False, compare=False)
 
+    @property
+    def key(self) -> tuple[str, tuple[int, int]]:
+        """To remember it by, without holding on to its bytes."""
+        return self.digest, self.size
+
     @classmethod
     def of(cls, source: Path | bytes) -> Self:
         """Raises `BadImage`."""

@@ -14,6 +14,7 @@ _FIXED = {name: datetime(2025, 1, 1).strftime(name) for name in _DIRECTIVES}
 _FIXED |= {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2025-01-01", "%T": "00:00:00"}
 _FILTERS = "".join(f"|replace('{name}', '{text}')" for name, text in _FIXED.items())
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}{{ '' }}"
+_PROBE = "some words to look for"
 
 
 class ChatTemplate:
@@ -23,10 +24,19 @@ class ChatTemplate:
     @cached_property
     def takes_parts(self) -> bool:
         """Whether a message's content may be a list of texts and images. A template for text would print the list."""
+        return self._shows([{"type": "text", "text": _PROBE}])
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """LLaVA's would leave plain text out."""
+        return not self._shows(_PROBE) and self.takes_parts
+
+    def _shows(self, content: object) -> bool:
         try:
-            return "'type'" not in self.render([{"role": "user", "content": [{"type": "text", "text": "a"}]}])
+            text = self.render([{"role": "user", "content": content}])
         except Exception:  # such as adding a list to a string
             return False
+        return _PROBE in text and f"'{_PROBE}'" not in text
 
     def render(self, messages: list[Message]) -> str:
         """Raises whatever the template does."""

@@ -14,6 +14,8 @@ class ImageSpelling(Protocol):
 
     token: str
     """What the chat template gives for each."""
+    fenced_token: str
+    """That, with any tokens that a template would put round it."""
     reserved: tuple[str, ...]
     """Text that may stand only where there is one."""
 
@@ -29,7 +31,7 @@ def placed(messages: list[Message], count: int, reserved: Sequence[str]) -> list
         if held := next((token for token in reserved if token != MARK and token in message["content"]), None):
             raise ValueError(f"the text holds {held}, which the model keeps for images. Write {MARK} in its place.")
     marks = sum(message["content"].count(MARK) for message in messages)
-    if marks == count:
+    if marks == count or (not count and MARK not in reserved):  # without images it may be text, such as SVG's tag
         return messages
     first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
     if marks or first is None:
@@ -39,9 +41,9 @@ def placed(messages: list[Message], count: int, reserved: Sequence[str]) -> list
     return [{**m, "content": MARK * count + m["content"]} if i == first else m for i, m in enumerate(messages)]
 
 
-def as_parts(text: str) -> list[dict[str, Any]]:
+def as_parts(text: str, *, marked: bool) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
-    for index, piece in enumerate(text.split(MARK)):
+    for index, piece in enumerate(text.split(MARK) if marked else [text]):
         parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": piece}] * bool(piece)
     return parts or [{"type": "text", "text": ""}]
 

@@ -40,7 +40,7 @@ def prepare(source: RowSource, config: DataConfig, renderer: PromptRenderer, val
         validation,
     ]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-    images = RowImages(config, source.folder)
+    images = RowImages(config, source.folder, wanted=renderer.takes_images)
     return cached_store(
         key,
         lambda writer: _Preparation(source, config, renderer, images, validation).write(writer),
@@ -102,6 +102,8 @@ class _Preparation:
                 writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, _prompt_hash(task))
                 kept += 1
 
+        if mismatch := self._images.mismatch():
+            raise UserError(mismatch)
         warnings = [*dict.fromkeys(findings.warnings), *findings.row_warnings.lines()]
         if not kept:
             raise UserError("\n  ".join([f"{source.address}: no row is left.", *warnings]))
@@ -118,7 +120,8 @@ class _Preparation:
             self._read += 1
             where = self._source.describe(row)
             try:
-                task, images = convert(row, layout, where, self._findings), self._images.read(row, layout)
+                task = convert(row, layout, where, self._findings)
+                images = self._images.read(row, task, layout, self._findings)
                 yield row, replace(task, images=images) if images else task
             except UnusableRow as reason:
                 self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)

@@ -80,6 +80,10 @@ class PromptRenderer:
             return self.truncate(task)
         raise self.overlong_error(task, len(prompt.tokens))
 
+    @property
+    def takes_images(self) -> bool:
+        return self._spelling is not None
+
     def overlong_error(self, task: Task, length: int) -> UserError:
         return _task_error(
             task,
@@ -193,10 +197,10 @@ class PromptRenderer:
 
     def _text(self, task: Task, messages: list[Message]) -> str:
         bare = not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
-        if self._spelling and (bare or not self._template.takes_parts):
-            messages = [{**m, "content": m["content"].replace(MARK, self._spelling.token)} for m in messages]
-        elif self._spelling:
-            messages = [{**m, "content": as_parts(m["content"])} for m in messages]
+        if not bare and (self._template.takes_parts if self._spelling else self._template.needs_parts):
+            messages = [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
+        elif self._spelling and task.images:
+            messages = [{**m, "content": m["content"].replace(MARK, self._spelling.fenced_token)} for m in messages]
         if bare:
             if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
                 raise _task_error(

@@ -168,14 +168,24 @@ class SavedAdapter(_PeftTuner):
                 if self.network.device.type == "meta":
                     self.adopt(peft.get_peft_model(self.network, config))
                 else:
-                    self.adopt(
-                        peft.PeftModel.from_pretrained(self.network, self._path, is_trainable=True, config=config)
-                    )
+                    options: dict[str, Any] = {
+                        "is_trainable": True,
+                        "config": config,
+                        "key_mapping": self._key_mapping(),
+                    }
+                    self.adopt(peft.PeftModel.from_pretrained(self.network, self._path, **options))
         except Exception as error:  # the hub client, the file formats and PEFT each have their own kinds
             if is_out_of_memory(error):
                 raise
             cause = " ".join(str(error).split())[:300]
             raise UserError(f"model.adapter: cannot load {self._path} onto model.path: {cause}") from error
+
+    def _key_mapping(self) -> dict[str, str] | None:
+        """For an adapter that was trained on a vision-language model's text half alone."""
+        inner = next(name for name, module in self.network.named_modules() if module is self.network.get_decoder())
+        if inner.startswith("model.") and any(".model.model.layers." in key for key in saved_tensors(self._path)):
+            return {r"^model\.layers\.": f"{inner}.layers."}
+        return None
 
 
 def saved_tensors(adapter: str) -> dict[str, Tensor]:
@@ -183,10 +193,12 @@ def saved_tensors(adapter: str) -> dict[str, Tensor]:
     return tensors
 
 
-def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, *, text_only: bool) -> None:
-    usage = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM" if text_only else None, "inference_mode": True}
+def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, kind: type | None) -> None:
+    """`kind` is the base's class, where that is not a plain causal language model."""
+    usage = {"base_model_name_or_path": base, "task_type": None if kind else "CAUSAL_LM", "inference_mode": True}
+    mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__} if kind else None
     with _quietly():
-        peft.get_peft_config(files.config | usage).save_pretrained(str(folder))
+        peft.get_peft_config(files.config | usage).save_pretrained(str(folder), auto_mapping_dict=mapping)
     tensors = {name: t.detach().to(dtype, copy=True).contiguous() for name, t in files.tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 

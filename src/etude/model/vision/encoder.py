@@ -44,7 +44,7 @@ class ImageEncoder:
         self._trained = {part for module, part in parts if any(p.requires_grad for p in module.parameters(False))}
 
     def expect(self, pictures: Iterable[Picture]) -> None:
-        self._pixels.expect(picture for picture in pictures if picture not in self._cache)
+        self._pixels.expect(picture for picture in pictures if picture.key not in self._cache)
 
     def features(self, picture: Picture) -> Features:
         if "vit" in self._trained:
@@ -65,7 +65,7 @@ class ImageEncoder:
             with torch.inference_mode(False), torch.no_grad():  # the trainer may save these for its backward pass
                 return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._take(picture)))
 
-        return tree_map_only(Tensor, lambda t: t.to(self._network.device), self._cache.get(picture, for_keeping))
+        return tree_map_only(Tensor, lambda t: t.to(self._network.device), self._cache.get(picture.key, for_keeping))
 
     def _whole(self, pixels: dict[str, Tensor]) -> Features:
         with self._running():

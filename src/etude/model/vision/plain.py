@@ -46,7 +46,8 @@ class PlainImages:
 
             # With the batch's size, since some models repeat the pixels for each sample before they encode them.
             pixels = options.get("pixel_values", arguments[0] if arguments else None)
-            return copy.copy(self._cache.get((pictures, getattr(pixels, "shape", None)), compute))
+            key = (*(picture.key for picture in pictures), getattr(pixels, "shape", None))
+            return copy.copy(self._cache.get(key, compute))
 
         remembered.__wrapped__ = encode  # type: ignore[attr-defined]  # `generate` reads the signature
         body.get_image_features = remembered

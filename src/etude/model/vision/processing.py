@@ -3,8 +3,6 @@
 import copy
 import hashlib
 import json
-import math
-import shutil
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,13 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
+from transformers.image_utils import SizeDict
 
 from etude.errors import UserError
 from etude.images.decoding import encode
 from etude.images.picture import Picture
 from etude.model.loading import explained, find_file
+from etude.model.vision.bounds import bound
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
 
 _SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -29,16 +29,18 @@ class Processing:
     def __init__(
         self, path: str, architecture: Any, tokenizer: Any, min_pixels: int | None, max_pixels: int | None
     ) -> None:
-        self._path, self._family, self._tokenizer = path, architecture.model_type, tokenizer
+        self._family, self._tokenizer = architecture.model_type, tokenizer
         with explained(path, "image processor"):
-            self.processor = _load(path, self._family, tokenizer)
-            self.token: str = getattr(self.processor, "boi_token", None) or self.processor.image_token
+            self.processor = processor = _load(path, architecture, tokenizer)
+            self.token: str = getattr(processor, "boi_token", None) or processor.image_token
             """What a chat template writes for one image."""
-        self.reserved: tuple[str, ...] = tuple(
-            {self.token, *filter(None, tokenizer.convert_ids_to_tokens(list(placeholder_tokens(architecture))))}
-        )
-        self._size = _bounded_size(self.processor.image_processor, self._family, min_pixels, max_pixels)
-        self._apply_size()
+            self._hold_to(min_pixels, max_pixels)
+            self.smallest().spell([sample_picture().size])
+        placeholders = tokenizer.convert_ids_to_tokens(list(placeholder_tokens(architecture)))
+        self.reserved: tuple[str, ...] = tuple(sorted({self.token, *filter(None, placeholders)}))
+        start, end = (getattr(architecture, f"vision_{side}_token_id", None) for side in ("start", "end"))
+        fences = tokenizer.convert_ids_to_tokens([start, end]) if start and end else ()
+        self.fenced_token = self.token.join(fences) if fences and all(fences) else self.token
 
     @property
     def fingerprint(self) -> str:
@@ -49,8 +51,7 @@ class Processing:
         small = copy.copy(self)
         small.processor = copy.copy(self.processor)
         small.processor.image_processor = copy.deepcopy(self.processor.image_processor)
-        small._size = _bounded_size(small.processor.image_processor, self._family, None, 128 * 128)
-        small._apply_size()
+        small._hold_to(None, 128 * 128)
         return small
 
     def spell(self, sizes: Sequence[tuple[int, int]]) -> list[str]:
@@ -67,24 +68,11 @@ class Processing:
         """What the model's own code takes, for a prompt of these images alone."""
         return self._process([picture.load() for picture in pictures])
 
-    def save(self, folder: Path) -> None:
-        """The model's own files, with the bounds written in, so that the exported model sees what the run saw."""
-        for name in _SETTINGS_FILES:
-            if (file := find_file(self._path, name)) is None:
-                continue
-            shutil.copyfile(file, folder / name)
-            whole = json.loads(Path(file).read_bytes())
-            settings = whole if name == _SETTINGS_FILES[0] else whole.get("image_processor")
-            if self._size and settings:
-                settings["size"] = self._size
-                for older in ("min_pixels", "max_pixels"):
-                    settings.pop(older, None)
-                (folder / name).write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
-
-    def _apply_size(self) -> None:
+    def _hold_to(self, least: int | None, most: int | None) -> None:
         self._spellings: dict[Hashable, list[str]] = {}
-        if self._size:
-            self.processor.image_processor.size = transformers.image_utils.SizeDict(**self._size)
+        self.bounded = bound(self.processor.image_processor, self._family, least, most)
+        for name, value in self.bounded.settings.items():
+            setattr(self.processor.image_processor, name, SizeDict(**value) if name == "size" else value)
 
     def _process(self, images: list[Image.Image]) -> dict[str, Tensor]:
         text = _APART.join(["", *[self.token] * len(images), ""])
@@ -99,12 +87,12 @@ class Processing:
             ids = inputs["input_ids"][0].tolist()
             text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
             before, *spellings, after = text.split(_APART)
-            if before.strip() or after or len(spellings) != len(sizes) or "cross_attention_mask" in inputs:
+            if (before + after).strip() or len(spellings) != len(sizes) or "cross_attention_mask" in inputs:
                 raise UserError(
                     f"model.path: {self._family} models do not take each image at its place among the tokens, "
                     "so Etude cannot train them on images. Choose another model."
                 )
-            self._spellings[key] = spellings
+            self._spellings[key] = [one.strip(" ") for one in spellings]  # some tokenizers add a space after a tag
         return self._spellings[key]
 
     def _shape_class(self, size: tuple[int, int]) -> Hashable:
@@ -131,17 +119,42 @@ def token_types(inputs: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
     return made
 
 
-def _load(path: str, family: str, tokenizer: Any) -> Any:
+def processor_chat_template(path: str) -> str | None:
+    """Older models keep it in a file that their tokenizer does not read."""
+    file = None if find_file(path, "chat_template.jinja") else find_file(path, "chat_template.json")
+    with explained(path, "chat template"):
+        return str(json.loads(Path(file).read_bytes())["chat_template"]) if file else None
+
+
+def copy_processor(path: str, folder: Path, processing: Processing | None) -> None:
+    """The model's own files, with the bounds written in, so that the exported model sees what the run saw."""
+    changes = processing.bounded.settings if processing else {}
+    for name in _SETTINGS_FILES:
+        if (file := find_file(path, name)) is None:
+            continue
+        whole = json.loads(Path(file).read_bytes())
+        settings = (whole if name == _SETTINGS_FILES[0] else whole.get("image_processor")) or {}
+        for older in ("min_pixels", "max_pixels") if "size" in changes else ():
+            settings.pop(older, None)
+        settings.update(changes)
+        (folder / name).write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+
+
+def _load(path: str, architecture: Any, tokenizer: Any) -> Any:
     # SmolVLM's own class adds only video to Idefics3's, and needs two more packages for that.
-    whole: Any = transformers.Idefics3Processor if family in TILING_FAMILIES else _class_named_in(path)
-    whole = whole or transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+    whole: Any = transformers.Idefics3Processor if architecture.model_type in TILING_FAMILIES else _class_named_in(path)
+    whole = whole or transformers.PROCESSOR_MAPPING[type(architecture)]
     # Video processors need torchvision, and no video is ever given.
     names = [name for name in whole.get_attributes() if name != "video_processor"]
     if whole.get_attributes()[: len(names)] == names:
-        whole = type(
-            whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: names), "video_processor": None}
-        )
-    return whole.from_pretrained(path, tokenizer=tokenizer, trust_remote_code=False)
+        blind = {"get_attributes": classmethod(lambda _: names), "video_processor": None}
+        whole = type(whole.__name__, (whole,), blind)
+    processor = whole.from_pretrained(path, tokenizer=tokenizer, trust_remote_code=False)
+    if architecture.model_type.startswith("llava") and getattr(processor, "patch_size", 1) is None:  # in older folders
+        processor.patch_size = architecture.vision_config.patch_size
+        processor.vision_feature_select_strategy = architecture.vision_feature_select_strategy
+        processor.num_additional_image_tokens = int(architecture.vision_config.model_type == "clip_vision_model")
+    return processor
 
 
 def _class_named_in(path: str) -> Any:
@@ -149,15 +162,4 @@ def _class_named_in(path: str) -> Any:
     for file in filter(None, (find_file(path, name) for name in _SETTINGS_FILES[:2])):
         if name := json.loads(Path(file).read_bytes()).get("processor_class"):
             return getattr(transformers, name, None)
-    return None
-
-
-def _bounded_size(images: Any, family: str, least: int | None, most: int | None) -> dict[str, int] | None:
-    """A `size` for processors that would otherwise undo the bounds, by enlarging or shrinking what they are given."""
-    if family in TILING_FAMILIES and most:
-        tile = images.max_image_size["longest_edge"]
-        return {"longest_edge": min(images.size["longest_edge"], tile * max(1, math.isqrt(most) // tile))}
-    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):  # areas, not edges
-        longest = most or max(images.size["longest_edge"], least or 0)
-        return {"shortest_edge": min(least or images.size["shortest_edge"], longest), "longest_edge": longest}
     return None
