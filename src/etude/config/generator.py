@@ -20,7 +20,7 @@ class WordProblemsConfig(_Generator):
 class ShapesConfig(_Generator):
     kind: Literal["shapes"]
     """Pictures of red and blue circles, to be counted by colour."""
-    pictures: int = Field(128, ge=1)
+    pictures: int = Field(64, ge=1)
     """Training goes round this many, as each new one costs a pass of the vision tower."""
 
 

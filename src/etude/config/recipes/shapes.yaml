@@ -2,7 +2,7 @@
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
 data:
-  generator: {kind: shapes, pictures: 96, val_size: 128}
+  generator: {kind: shapes, pictures: 64, val_size: 128}
   max_pixels: 262144 # one tile of 512 x 512
   rollout_batch_size: 8
 rollout:
@@ -10,5 +10,5 @@ rollout:
   max_new_tokens: 8
 reward: math
 run:
-  steps: 60
-  eval_every: 60
+  steps: 30
+  eval_every: 30
