@@ -6,7 +6,7 @@ import tiny
 from tiny_runs import digits, saved_steps
 
 import etude
-from etude.config.generator import GeneratorConfig
+from etude.config.generator import WordProblemsConfig
 from etude.config.loading import load_config
 from etude.runs.curves import draw_curves
 from etude.tasks.generated import GeneratedSource, held_out_tasks
@@ -125,7 +125,7 @@ def test_a_run_that_cannot_learn_says_so(runs, notes):
 
 
 def test_generated_tasks_are_right_and_never_the_held_out_ones():
-    config = GeneratorConfig(kind="word_problems", val_size=2000)
+    config = WordProblemsConfig(kind="word_problems", val_size=2000)
     held_out = held_out_tasks(config)
     drawn = GeneratedSource(config, 0, held_out).take(2000)
     assert len({task.prompt for task in held_out}) == 2000
