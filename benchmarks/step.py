@@ -32,7 +32,7 @@ def write_prompts(file: Path, count: int, length: int) -> None:
     """Lists of word problems, which draw long replies. No two share more than the chat template's opening."""
     from transformers import AutoTokenizer
 
-    from etude.tasks.word_problems import word_problem
+    from etude.tasks.families.word_problems import word_problem
 
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
 
@@ -42,13 +42,13 @@ def write_prompts(file: Path, count: int, length: int) -> None:
     room = length - len(tokenizer.apply_chat_template(chat(""), add_generation_prompt=True)["input_ids"])
     with file.open("w") as rows:
         for _ in range(count):
-            problems = "\n".join(str(word_problem(rng).prompt) for _ in range(length // 10))
+            problems = "\n".join(str(word_problem(0, rng).prompt) for _ in range(length // 10))
             print(json.dumps({"prompt": chat(tokenizer.decode(tokenizer.encode(problems)[:room]))}), file=rows)
 
 
 def write_picture_prompts(file: Path, count: int) -> None:
     """Each has a picture of its own, so that nothing is kept from one step for the next."""
-    from etude.tasks.shapes import shapes_task
+    from etude.tasks.families.shapes import shapes_task
 
     with file.open("w") as rows:
         for seed in range(count):

@@ -14,9 +14,21 @@ if TYPE_CHECKING:
     from etude.launch import train
     from etude.model.base import Model
     from etude.optim.plateau import PlateauSchedule
+    from etude.tasks.making.generator import TaskGenerator
     from etude.types import Task
 
-__all__ = ["Config", "Model", "PlateauSchedule", "RunError", "Task", "UserError", "load", "rewards", "train"]
+__all__ = [
+    "Config",
+    "Model",
+    "PlateauSchedule",
+    "RunError",
+    "Task",
+    "TaskGenerator",
+    "UserError",
+    "load",
+    "rewards",
+    "train",
+]
 
 _HOMES = {
     "Config": "config.tree",
@@ -24,6 +36,7 @@ _HOMES = {
     "PlateauSchedule": "optim.plateau",
     "RunError": "errors",
     "Task": "types",
+    "TaskGenerator": "tasks.making.generator",
     "UserError": "errors",
     "load": "export",
     "train": "launch",

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from etude.config.tree import Config, RolloutConfig
 from etude.engines.interface import Sampling
 from etude.model.policy import Policy
 from etude.rollout import Rollout
 from etude.seeds import derive_seed
+from etude.tasks.prompts import PromptRenderer
 from etude.tuners.base import Tuner
 from etude.types import Algorithm, Group, Lesson, Task
 
@@ -22,6 +24,7 @@ class Agent:
         self._rollout, self._config = rollout, config
         self._sampling = sampling_of(config.rollout, greedy=False)
         self._sampler_is_stale = True
+        self.steps_learned = 0
 
     def sample(self, tasks: Sequence[Task], step: int) -> list[Group]:
         """A group of attempts at each task, for `step` to learn from."""
@@ -37,10 +40,22 @@ class Agent:
         rollout = self._fresh_rollout()
         return [group for batch in batches for group in rollout.play(batch, [(0,)] * len(batch), greedy, step)]
 
+    def ask(
+        self,
+        tasks: Sequence[Task],
+        seeds: Sequence[tuple[int, ...]],
+        renderer: PromptRenderer | None = None,
+        **own: Any,
+    ) -> list[Group]:
+        """For a source of tasks. Sampled as in training, so that it can be learned from, but with its `own` limits."""
+        sampling = replace(self._sampling, **own)
+        return self._fresh_rollout().play(tasks, seeds, sampling, self.steps_learned, renderer=renderer)
+
     def learn(self, groups: Sequence[Group], step: int) -> Lesson:
         self._sampler_is_stale = True
         self._rollout.engine.release_weights()
         self._tuner.begin_step(step)
+        self.steps_learned = step
         lesson = self._algorithm.learn(groups, step)
         return replace(lesson, metrics=lesson.metrics | self._tuner.metrics())
 

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from etude.agent import Agent
 from etude.algorithms.policy_gradient import PolicyGradient
+from etude.config.generator import ProposerConfig
 from etude.config.optim import DecayConfig, PlateauConfig
 from etude.config.tree import Config
 from etude.engines.interface import Vocabulary
@@ -20,11 +21,13 @@ from etude.optim.schedules import DecaySchedule, Schedule
 from etude.policies import load_tuned
 from etude.preflight import Plan
 from etude.rewards.grader import Grader
+from etude.rewards.mathematics import stated_answer
 from etude.rollout import Rollout
 from etude.run import Run
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stopping import EarlyStopping
+from etude.tasks.making.proposer import Voices
 
 log = logging.getLogger("etude")
 
@@ -42,15 +45,18 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder) -> Run:
     origin = {"config": config.model_dump(mode="json"), "data": plan.data_fingerprint, "weights": tuned.fingerprint}
     learner = Learner(policy, tuned.tuner, config.optim, config.rollout.temperature)
     algorithm = PolicyGradient(learner, config.algorithm, config.rollout.max_logprob_gap)
+    agent = Agent(policy, tuned.tuner, algorithm, build_rollout(policy, plan), config)
+    if isinstance(config.data.generator, ProposerConfig):
+        plan.supply.lend(Voices(partial(agent.ask, renderer=plan.renderer.undressed()), agent.ask, stated_answer))
     return Run(
         config=config,
         folder=folder,
         checkpoints=Checkpoints(folder.checkpoints, config.run),
         origin=origin,
-        tasks=plan.task_source(),
+        tasks=plan.supply.source,
         validation=plan.validation,
         grader=grader,
-        agent=Agent(policy, tuned.tuner, algorithm, build_rollout(policy, plan), config),
+        agent=agent,
         algorithm=algorithm,
         learner=learner,
         schedule=build_schedule(learner.optimizer, config),

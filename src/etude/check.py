@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from etude.config.generator import CustomConfig
 from etude.errors import UserError
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner
@@ -16,13 +17,16 @@ log = logging.getLogger("etude")
 
 
 def rows(plan: Plan) -> Iterator[dict[str, Any]]:
-    for task in plan.data.train_tasks():
+    for task in plan.data.rows:
         prompt = plan.renderer.render(task)
         yield {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
 
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
-    config, task = plan.config, plan.first_task()
+    config, source = plan.config, plan.supply.source
+    # Only trying a user's generator can show its mistakes.
+    task = source.take(1)[0] if isinstance(config.data.generator, CustomConfig) else plan.first_task()
+    assert task is not None
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
     text = plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
@@ -55,8 +59,9 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
 def warn_before_training(plan: Plan, grader: Grader) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
+    _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
     try:
-        lines = grader.probe(plan.first_task())
+        lines = grader.probe(task) if (task := plan.first_task()) else []
     except UserError as error:
         if all(reward.path in BUILT_IN for reward in plan.config.reward):
             raise

@@ -6,6 +6,8 @@ from typing import Any
 
 from etude.agent import sampling_of
 from etude.build import build_rollout
+from etude.config.data import DataConfig
+from etude.config.generator import WithHeldOut
 from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.engines.interface import Sampling
@@ -49,10 +51,14 @@ def evaluate(
 
 def _for_evaluation(config: Config) -> Config:
     data = config.data
-    if not data.val_files and data.train_files and not data.val_fraction and not data.generator:
+    if not data.val_files and data.train_files and not data.val_fraction and not _holds_tasks_out(data):
         log.warning("There is no data.val_files, so this is the score on data.train_files.")
         return replace(config, {"data.val_files": [file.path for file in data.train_files], "data.train_files": None})
     return replace(config, {"data.train_files": None, "data.generator": None}) if data.val_files else config
+
+
+def _holds_tasks_out(data: DataConfig) -> bool:
+    return isinstance(data.generator, WithHeldOut) and getattr(data.generator, "form", None) != "variants"
 
 
 def _play(policy: Policy, plan: Plan, grader: Grader, sampling: Sampling, samples: int, step: int) -> Sequence[Group]:

@@ -165,7 +165,8 @@ def _say_how_it_ended(run: "Run") -> None:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
         command = f"etude train {shlex.quote(str(run.folder.path))}"
-        if any(callable(reward.path) for reward in run.config.reward):  # which a config file cannot hold
+        paths = [getattr(run.config.data.generator, "path", ""), *(reward.path for reward in run.config.reward)]
+        if not all(isinstance(path, str) for path in paths):  # which a config file cannot hold
             command = "the same call, with this run.dir"
         log.info(f"Stopped after step {run.step}. To continue: {command}")
 

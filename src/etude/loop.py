@@ -44,15 +44,16 @@ def take_step(run: Run, step: int) -> Metrics:
     groups = run.agent.sample(run.tasks.take(run.config.data.rollout_batch_size), step)
     sampled = perf_counter()
     groups, by_part = run.grader.grade(groups, step)
+    feedback = run.tasks.observe(groups)
     graded = perf_counter()
-    lesson = run.agent.learn(groups, step)
+    lesson = run.agent.learn([*groups, *feedback.to_learn_from], step)
     learned = perf_counter()
     run.schedule.step()
-    run.tasks.observe(groups)
-    run.folder.log_episodes("episodes", step, groups, lesson.advantages)
+    run.folder.log_episodes("episodes", step, [*groups, *feedback.to_learn_from, *feedback.to_log], lesson.advantages)
+    run.folder.log_tasks(step, feedback.new_tasks)
     times = {"time/rollout": sampled - started, "time/reward": graded - sampled, "time/update": learned - graded}
     times["time/step"] = perf_counter() - started
-    return training_metrics(groups) | by_part | lesson.metrics | {"lr": rate} | times
+    return training_metrics(groups) | by_part | dict(feedback.metrics) | lesson.metrics | {"lr": rate} | times
 
 
 def evaluate(run: Run, step: int) -> Metrics:

@@ -5,8 +5,10 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
@@ -18,10 +20,10 @@ from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_ba
 from etude.model.vision.processing import Processing
 from etude.prompting import load_prompting
 from etude.runs.opening import lineage
-from etude.tasks.generated import Alternating, GeneratedSource, held_out_tasks
 from etude.tasks.loading import Data, load_data
 from etude.tasks.prompts import PromptRenderer
-from etude.types import Task, TaskSource
+from etude.tasks.supply import Supply
+from etude.types import Task
 
 log = logging.getLogger("etude")
 
@@ -36,10 +38,14 @@ class Plan:
     tokenizer: Any
     renderer: PromptRenderer
     data: Data
-    validation: Sequence[Task]
+    supply: Supply
     longest_prompt: int
     processing: Processing | None
     """Only where images will be shown."""
+
+    @property
+    def validation(self) -> Sequence[Task]:
+        return self.supply.validation
 
     @property
     def why_plain(self) -> str | None:
@@ -59,18 +65,13 @@ class Plan:
     def data_fingerprint(self) -> str:
         """Covers the templates too, through one prompt as the model sees it."""
         settings = self.config.data
-        shown = self.renderer.render(self.first_task()).tokens
+        shown = self.renderer.render(self.first_task() or Task("?")).tokens
         weights = [file.weight for file in settings.train_files]
         return hashlib.sha256(repr((self.data.fingerprint, shown, weights)).encode()).hexdigest()
 
-    def first_task(self) -> Task:
-        return next(self.data.train_tasks()) if self.data.train_count else self.task_source().take(1)[0]
-
-    def task_source(self) -> TaskSource:
-        if self.config.data.generator is None:
-            return self.data.source()
-        made = GeneratedSource(self.config.data.generator, self.config.run.seed, self.validation)
-        return Alternating(self.data.source(), made) if self.data.train_count else made
+    def first_task(self) -> Task | None:
+        """None where only a user's generator can tell."""
+        return next(chain(self.data.rows, self.supply.examples, self.validation), None)
 
 
 def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
@@ -83,22 +84,19 @@ def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
     for line in data.warnings:
         log.warning(line)
 
-    validation, longest_prompt, has_images = data.validation, data.longest_prompt, data.has_images
-    if generator := config.data.generator:
-        validation = validation or held_out_tasks(generator)
-        examples = GeneratedSource(generator, config.run.seed, ()).take(64)
-        longest_prompt = max(longest_prompt, *(len(renderer.render(task).tokens) for task in examples))
-        has_images = has_images or any(task.images for task in examples)
-        if data.train_count:
-            log.info(f"Half of the tasks come from the generator {generator.kind}. For none, set data.generator=null.")
+    supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer)
+    lengths = (len(renderer.render(task).tokens) for task in supply.examples)
+    longest_prompt = max([data.longest_prompt, *lengths])
+    generator = config.data.generator
+    has_images = data.has_images or any(task.images for task in supply.examples) or isinstance(generator, CustomConfig)
+    if generator and data.train_count:
+        log.info(f"{generator.share:.0%} of the tasks come from data.generator. For none, set data.generator=null.")
 
     processing = images if not isinstance(images, str) and (has_images or not tasks_known) else None
     fast = _why_plain(config, architecture, processing) is None
     per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
     config = _resolved(config, backend, per_token, data.train_count)
-    plan = Plan(
-        config, backend, architecture, per_token, tokenizer, renderer, data, validation, longest_prompt, processing
-    )
+    plan = Plan(config, backend, architecture, per_token, tokenizer, renderer, data, supply, longest_prompt, processing)
     if tasks_known:
         _check_lengths(plan)
         _check_images(plan)

@@ -21,6 +21,7 @@ class Rollout:
         sampling: Sampling,
         policy_version: int,
         watch: Callable[[str], None] | None = None,
+        renderer: PromptRenderer | None = None,
     ) -> list[Group]:
         """A group for each task, with an episode for each of its seeds. `watch` sees each reply as it grows."""
 
@@ -28,7 +29,7 @@ class Rollout:
             assert watch is not None
             watch(prompt.prefill + self._text(prompt, tokens))
 
-        prompts = [self._renderer.render(task) for task in tasks]
+        prompts = [(renderer or self._renderer).render(task) for task in tasks]
         requests = [
             Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None, prompt.images)
             for prompt, own in zip(prompts, seeds, strict=True)

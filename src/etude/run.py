@@ -66,6 +66,7 @@ class Run:
         for name, part in self._stateful().items():
             part.load_state_dict(read_state(checkpoint.path, name))
         self.last_line = checkpoint.metrics
+        self.agent.steps_learned = checkpoint.step
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:

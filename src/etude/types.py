@@ -72,6 +72,24 @@ class Group:
     def informative(self) -> bool:
         return len({episode.reward for episode in self.episodes} - {None}) > 1
 
+    def solve_rate(self, solved_at: float = 1.0) -> float | None:
+        """The share of the rewards that reach `solved_at`. None if there are none."""
+        rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
+        # A weighted sum such as 0.7 + 0.2 + 0.1 falls just short of 1.
+        return sum(reward >= solved_at - 1e-9 for reward in rewards) / len(rewards) if rewards else None
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What a source of tasks makes of a step's groups."""
+
+    to_learn_from: Sequence[Group] = ()
+    """Groups of its own, with their rewards."""
+    to_log: Sequence[Group] = ()
+    """The same, but not to be trained on."""
+    new_tasks: Sequence[Task] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -103,7 +121,7 @@ class TaskSource(Stateful, Protocol):
 
     def take(self, count: int) -> list[Task]: ...
 
-    def observe(self, groups: Sequence[Group]) -> None: ...
+    def observe(self, groups: Sequence[Group]) -> Feedback: ...
 
 
 class Algorithm(Stateful, Protocol):

@@ -1,16 +1,20 @@
 """Loads objects from the user's own files and modules, and explains why one does not load."""
 
 import ast
+import functools
 import hashlib
 import importlib
 import importlib.util
 import os
+import random
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from etude.errors import UserError, did_you_mean
 
@@ -91,6 +95,43 @@ def user_traceback(error: BaseException) -> str:
     while report.stack and report.stack[0].filename.startswith(ours):
         del report.stack[0]
     return "".join(report.format()).rstrip()
+
+
+def qualified_name(code: object) -> str:
+    while isinstance(code, functools.partial):
+        code = code.func
+    named: Any = code if hasattr(code, "__qualname__") else type(code)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def name_of(code: object) -> str:
+    return qualified_name(code).rpartition(".")[2].strip("<>")
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leaves the trainer's global generators as they were."""
+    numpy = sys.modules.get("numpy")
+    state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded_generators(seed: int) -> Iterator[None]:
+    with generators_restored():
+        seed_generators(seed)
+        yield
 
 
 def _run_file(file: Path) -> ModuleType:

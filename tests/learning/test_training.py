@@ -6,10 +6,8 @@ import tiny
 from tiny_runs import digits, saved_steps
 
 import etude
-from etude.config.generator import WordProblemsConfig
 from etude.config.loading import load_config
 from etude.runs.curves import draw_curves
-from etude.tasks.generated import GeneratedSource, held_out_tasks
 
 
 @pytest.mark.parametrize(
@@ -122,19 +120,3 @@ def test_a_schedule_that_cannot_do_its_work_draws_a_warning(schedule, warning, r
 def test_a_run_that_cannot_learn_says_so(runs, notes):
     runs.train({"reward": lambda reply, task: 1.0, "run.steps": 6})
     assert notes.text.count("no group has had unequal rewards") == 1
-
-
-def test_generated_tasks_are_right_and_never_the_held_out_ones():
-    config = WordProblemsConfig(kind="word_problems", val_size=2000)
-    held_out = held_out_tasks(config)
-    drawn = GeneratedSource(config, 0, held_out).take(2000)
-    assert len({task.prompt for task in held_out}) == 2000
-    assert not {task.prompt for task in held_out} & {task.prompt for task in drawn}
-    for task in drawn:
-        first, second = (int(word.strip(".,")) for word in task.prompt.split() if word[0].isdigit())
-        if any(word in task.prompt for word in ("Each ", " each ", "every")):
-            assert int(task.answer) == first * second
-        elif any(word in task.prompt for word in ("left", "lost", "remain")):
-            assert int(task.answer) == first - second > 0
-        else:
-            assert int(task.answer) == first + second

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import generators
 import pytest
 import tiny
 from safetensors.torch import load_file
@@ -16,7 +17,18 @@ CASES = {
     "the plain path": {"model.fast_path": False},
     "kl in the reward, several updates": {"algorithm.kl_in": "reward", "algorithm.minibatches": 2},
     "cosine": {"optim.schedule": {"kind": "cosine", "warmup_steps": 2, "warmup_lr_init": 1e-3, "lr_min": 1e-4}},
-    "files and a generator": {"data.generator": {"kind": "word_problems"}, "data.rollout_batch_size": 3},
+    "files and adaptive levels": {
+        "data.generator": {"kind": "arithmetic", "window": 2, "raise_at": 0.5, "lower_at": 0.4, "start_level": 3},
+        "data.rollout_batch_size": 5,
+        "data.solved_at": 0.3,
+    },
+    "a user's generator": {"data.generator": {"path": f"{generators.__file__}:Remixing", "pool_size": 5}},
+    "choosing among rows": {"data.selection": "informative", "data.solved_at": 0.3, "rollout.group_size": 2},
+    "a proposer": {
+        "data.generator": {"kind": "proposer", "max_new_tokens": 4, "val_size": 4, "pool_size": 6},
+        "data.solved_at": 0.3,
+        "data.train_files": None,
+    },
 }
 
 

@@ -67,4 +67,4 @@ def load():
 @pytest.fixture(scope="session")
 def pairs(load):
     """The prompt and answer of each kept training row."""
-    return lambda *files, **settings: [(task.prompt, task.answer) for task in load(*files, **settings).train_tasks()]
+    return lambda *files, **settings: [(task.prompt, task.answer) for task in load(*files, **settings).rows]

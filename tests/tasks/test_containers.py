@@ -30,7 +30,7 @@ def test_parquet_keeps_nested_columns_and_types(tmp_path, load):
     }
     messages = [{"role": "system", "content": "S", "name": "rules"}, {"role": "user", "content": "Q"}]
     pq.write_table(pa.Table.from_pylist([{"prompt": messages, **extra}]), tmp_path / "a.parquet")
-    (task,) = load(tmp_path / "a.parquet").train_tasks()
+    (task,) = load(tmp_path / "a.parquet").rows
     assert (task.prompt, task.answer, task.extra, task.id) == (messages, "007", extra, "a.parquet:1")
 
 
@@ -42,7 +42,7 @@ def test_arrow_types_without_a_json_twin_read_as_they_were_meant(tmp_path, load)
         "counts": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())),
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    (task,) = load(tmp_path / "a.parquet").train_tasks()
+    (task,) = load(tmp_path / "a.parquet").rows
     assert (task.answer, task.extra) == ("0.1", {"answer": 0.1, "info": {"a": [1]}, "counts": {"a": 1}})
 
 
@@ -59,9 +59,9 @@ def test_a_folder_saved_by_datasets(tmp_path, load):
     folder = tmp_path / "saved"
     datasets.DatasetDict(splits).save_to_disk(folder, num_shards={"train": 2, "test": 1})
     data = load(folder, val_files=folder)
-    assert (prompts(data.train_tasks()), prompts(data.validation)) == (["a", "b"], ["c"])
+    assert (prompts(data.rows), prompts(data.validation)) == (["a", "b"], ["c"])
     assert (data.validation[0].origin, data.validation[0].answer) == ("saved@test", "007")
-    assert prompts(load(f"{folder}@test").train_tasks()) == prompts(load(folder / "test").train_tasks()) == ["c"]
+    assert prompts(load(f"{folder}@test").rows) == prompts(load(folder / "test").rows) == ["c"]
     with pytest.raises(UserError, match="no split tset"):
         load(f"{folder}@tset")
 
@@ -70,7 +70,7 @@ def test_a_folder_of_files_is_split_by_their_names(write, tmp_path, load):
     for name, prompt in [("train-1", "b"), ("train-0", "a"), ("test-0", "c"), ("pretrained", "x"), ("._train", "x")]:
         write(rows(prompt), f"set/data/{name}.jsonl")
     data = load(tmp_path / "set", val_files=tmp_path / "set")
-    assert (prompts(data.train_tasks()), prompts(data.validation)) == (["a", "b"], ["c"])
+    assert (prompts(data.rows), prompts(data.validation)) == (["a", "b"], ["c"])
     assert data.validation[0].id == "set@test/data/test-0.jsonl:1"
     write([{"answer": 1}], "set/data/train-2.jsonl")
     with pytest.raises(UserError, match=r"set/data/train-2\.jsonl, line 1: the row has no prompt"):
@@ -131,8 +131,8 @@ def hub(write, tmp_path, monkeypatch):
 
 def test_a_hub_data_set(hub, load):
     data = load("owner/sums", val_files="owner/sums")
-    assert (prompts(data.train_tasks()), prompts(data.validation)) == (["a", "b", "c"], ["d"])
+    assert (prompts(data.rows), prompts(data.validation)) == (["a", "b", "c"], ["d"])
     assert data.validation[0].id == "owner/sums@test:1"
-    assert prompts(load("owner/sums@train[1:]").train_tasks()) == ["b", "c"]
+    assert prompts(load("owner/sums@train[1:]").rows) == ["b", "c"]
     with pytest.raises(UserError, match=r"not a file or folder here.*doesn't exist on the Hub"):
         load("owner/absent")

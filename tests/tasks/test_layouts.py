@@ -80,13 +80,13 @@ CASES = {
 def test_a_layout_is_detected_named_and_read(write, load, case):
     row, layout, prompt, answer = CASES[case]
     data = load(write([row]))
-    assert [(task.prompt, task.answer) for task in data.train_tasks()] == [(prompt, answer)]
+    assert [(task.prompt, task.answer) for task in data.rows] == [(prompt, answer)]
     assert data.report[0].startswith(f"train.jsonl (train): {layout} layout")
     assert data.warnings == []
 
 
 def test_rewards_get_every_column_but_the_prompt_and_images_as_it_was(write, load):
-    first, second = load([write([VERL]), write([{"Question": "Q", "Answer": 7.0}], "b.jsonl")]).train_tasks()
+    first, second = load([write([VERL]), write([{"Question": "Q", "Answer": 7.0}], "b.jsonl")]).rows
     assert first.extra == {name: VERL[name] for name in ("data_source", "reward_model", "extra_info")}
     assert (first.origin, second.origin, second.extra) == ("sums", "b.jsonl", {"Answer": 7.0})
 
@@ -194,7 +194,7 @@ def test_a_row_that_cannot_be_read_truly_is_refused(write, load, row, cause):
 )
 def test_pairs_with_an_empty_side_or_equal_sides_are_dropped_and_counted(write, load, pair):
     data = load(write([pair("A", "B"), pair("", "B"), pair("A", " "), pair("A", "A"), pair("A", "A and B")]))
-    assert [task.id for task in data.train_tasks()] == ["train.jsonl:1", "train.jsonl:5"]
+    assert [task.id for task in data.rows] == ["train.jsonl:1", "train.jsonl:5"]
     assert data.warnings == [
         "train.jsonl: dropped 2 rows (first: line 2): one side of the pair is empty.",
         "train.jsonl: dropped 1 row (line 4): the two sides of the pair are equal.",

@@ -69,7 +69,7 @@ def test_length_is_measured_after_the_template_and_drops_are_counted(write, load
 
 def test_truncated_rows_keep_their_own_prompt(write, load):
     data = load(write(LONG), max_prompt_length=30, overlong="truncate")
-    assert [task.prompt for task in data.train_tasks()] == [row["prompt"] for row in LONG]
+    assert [task.prompt for task in data.rows] == [row["prompt"] for row in LONG]
     assert data.longest_prompt == 30
     assert "truncated 2 rows" in data.warnings[0]
 

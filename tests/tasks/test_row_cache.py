@@ -14,9 +14,9 @@ def test_a_second_load_converts_nothing_and_reports_the_same(write, load, monkey
     first = load(write(ROWS))
     monkeypatch.setattr(preparation, "convert", None)
     second = load(write(ROWS))
-    assert list(second.train_tasks()) == list(first.train_tasks())
+    assert list(second.rows) == list(first.rows)
     assert (second.report, second.warnings, second.fingerprint) == (first.report, first.warnings, first.fingerprint)
-    assert next(load(write(ROWS, "copy.jsonl")).train_tasks()).id == "copy.jsonl:1"
+    assert next(load(write(ROWS, "copy.jsonl")).rows).id == "copy.jsonl:1"
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(write, pairs):
@@ -76,4 +76,4 @@ def test_pruning_keeps_the_newest_and_does_not_disturb_a_run(write, load, row_ca
     load(write(ROWS[:1]))
     (new,) = row_cache.iterdir()
     assert new != old
-    assert [(task.prompt, task.answer) for task in running.train_tasks()] == PAIRS
+    assert [(task.prompt, task.answer) for task in running.rows] == PAIRS

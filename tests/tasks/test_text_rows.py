@@ -65,7 +65,7 @@ def test_guesses_are_reported(write, load):
     assert any("header is on line 2" in line for line in data.report)
     assert "Windows-1252" in data.warnings[0]
     assert "(line 7): an answer like 2,5" in data.warnings[1]
-    assert [(task.answer, task.extra["answer"]) for task in data.train_tasks()][3:] == [("0,33", "0,33"), ("7", "7.0")]
+    assert [(task.answer, task.extra["answer"]) for task in data.rows][3:] == [("0,33", "0,33"), ("7", "7.0")]
 
 
 def test_encoding_and_delimiter_can_be_given(write, pairs):
@@ -88,7 +88,7 @@ def test_a_value_that_is_a_column_name_is_not_taken_for_the_header(write, pairs)
 
 def test_ids_name_the_line_that_a_row_starts_on(write, load):
     def ids(*file):
-        return [task.id for task in load(write(*file)).train_tasks()]
+        return [task.id for task in load(write(*file)).rows]
 
     assert ids("\n" + JSONL) == ["train.jsonl:2", "train.jsonl:3", "train.jsonl:4"]
     assert ids(table(), "a.csv") == ["a.csv:2", "a.csv:3", "a.csv:5"]
@@ -158,7 +158,7 @@ def test_a_row_over_the_size_limit_is_refused(write, load, monkeypatch, name, te
 
 
 def test_a_cell_beyond_the_csv_modules_default_limit_is_read(write, load):
-    (task,) = load(write(f"prompt,tests\na,{'x' * 200_000}\n", "a.csv")).train_tasks()
+    (task,) = load(write(f"prompt,tests\na,{'x' * 200_000}\n", "a.csv")).rows
     assert len(task.extra["tests"]) == 200_000
 
 
@@ -203,7 +203,7 @@ cells = st.text(" \n\t,;|\"'\\07aé", min_size=1, max_size=12).map(str.strip).fi
 )
 def test_any_table_survives_any_dialect(write, load, rows, delimiter, encoding, line_end):
     path = write(table(rows, delimiter=delimiter, lineterminator=line_end).encode(encoding), "a.csv")
-    assert [(task.prompt, task.extra["answer"]) for task in load(path).train_tasks()] == rows
+    assert [(task.prompt, task.extra["answer"]) for task in load(path).rows] == rows
 
 
 @quick

@@ -35,7 +35,7 @@ def plan(tmp_path, model_of):
 
 
 def prompts(plan):
-    return [plan.renderer.render(task) for task in plan.data.train_tasks()]
+    return [plan.renderer.render(task) for task in plan.data.rows]
 
 
 def user(*parts):
@@ -73,7 +73,7 @@ def test_pil_images_in_parquet_and_arrow(plan, tmp_path):
     table.to_parquet(tmp_path / "rows.parquet")
     table.save_to_disk(tmp_path / "saved")
     for name in ("rows.parquet", "saved"):
-        with_image, without = plan(tmp_path / name).data.train_tasks()
+        with_image, without = plan(tmp_path / name).data.rows
         assert with_image.images[0].tobytes() == noise(5).tobytes()
         assert not without.images and "images" not in with_image.extra
 

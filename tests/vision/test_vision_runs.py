@@ -18,11 +18,11 @@ from tiny_vision import TASKS, Seeing, noise
 from torch.testing import assert_close
 
 import etude
-from etude.config.generator import ShapesConfig
+from etude.config.loading import load_config
 from etude.policies import load_trained, load_tuned
+from etude.preflight import make_plan
 from etude.runs.opening import open_run
-from etude.tasks.generated import GeneratedSource, held_out_tasks
-from etude.tasks.shapes import COLOURS
+from etude.tasks.families.shapes import COLOURS
 
 EVERY_PART = {"freeze_vit": False, "freeze_aligner": False}
 
@@ -103,6 +103,15 @@ def test_an_adapter_of_the_text_half_alone_goes_on_training(model_of, tmp_path):
     loaded = load_tuned(seeing.config, seeing.policy.backend).policy.trainable().values()
     saved = [weight for weight in text_half.parameters() if weight.requires_grad]
     assert len(loaded) == 4 and all(map(torch.equal, loaded, saved))
+
+
+def test_a_users_generator_makes_pictures_that_another_run_can_read(seeing_runs):
+    def generate(groups):
+        return [etude.Task("which?", "1", [noise(50 + len(groups))])]
+
+    folder = seeing_runs.train({"data.train_files": None, "data.generator": generate}).dir
+    again = make_plan(seeing_runs.config({"data.train_files": folder / "tasks"}))
+    assert [task.images[0].tobytes() for task in again.data.rows] == [noise(50).tobytes(), noise(52).tobytes()]
 
 
 def test_a_changed_picture_or_bound_makes_another_run(seeing_runs):
@@ -191,10 +200,10 @@ def count_blobs(image, colour):
     return int((np.asarray(image)[64::128, 64::128] == colour).all(-1).sum())
 
 
-def test_shapes_have_true_answers_and_held_out_pictures_of_their_own():
-    config = ShapesConfig(kind="shapes", pictures=6, val_size=60)
-    held_out = held_out_tasks(config)
-    trained = GeneratedSource(config, 0, held_out).take(30)
+def test_shapes_have_true_answers_and_held_out_pictures_of_their_own(model_of):
+    small = [f"model.path={model_of('llava')}", "data.generator.pictures=6", "data.generator.val_size=60"]
+    supply = make_plan(load_config("shapes", small)).supply
+    held_out, trained = supply.validation, supply.source.take(30)
     for task in held_out + trained:
         assert count_blobs(task.images[0], COLOURS[task.prompt.split()[2]]) == int(task.answer)
     assert len({task.images for task in trained}) == 6

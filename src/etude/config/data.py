@@ -86,7 +86,13 @@ class DataConfig(Section):
     val_batch_size: int = -1
     """Validation prompts sampled at once. -1 is all of them, still within the memory budget."""
     generator: GeneratorConfig | None = None
-    """Makes training tasks instead of reading them."""
+    """Makes training tasks: a kind, or `file.py:Class`."""
+    selection: Literal["all", "informative"] = "all"
+    """`informative` passes over most rows that were lately solved always or never."""
+    explore: float = Field(0.1, ge=0.001, le=1)
+    """The chance that such a row is played all the same."""
+    solved_at: float = 1.0
+    """The reward at which a reply counts as solving its task, for selection, curricula and proposers."""
 
     @model_validator(mode="after")
     def _bounds_agree(self) -> Self:

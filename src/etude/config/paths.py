@@ -3,12 +3,15 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from etude.config.generator import in_full
 from etude.errors import UserError
 
 _WITH_SPLIT = r"(.*)(@[^@/\\]+)"
+_WITH_NAME = r"(.*\.py)(:[\w.]+|)"
 _PATH_KEYS = [
     ("model", "path"),
     ("model", "adapter"),
@@ -28,7 +31,10 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     if isinstance(model := tree.get("model"), dict) and not model.get("adapter"):
         _split_off_adapter(model, folders)
     if "reward" in tree:
-        tree["reward"] = _anchor(tree["reward"], folders, r"(.*\.py)(:[\w.]+|)", whole=False)
+        tree["reward"] = _anchor(tree["reward"], folders, _WITH_NAME, whole=False)
+    if isinstance(data := tree.get("data"), dict) and data.get("generator"):
+        with suppress(ValueError):  # which validation reports
+            data["generator"] = _anchor(in_full(data["generator"]), folders, _WITH_NAME, whole=False)
     if isinstance(tree.get("run"), dict) and isinstance(folder := tree["run"].get("dir"), str) and folder:
         tree["run"]["dir"] = _absolute(Path(folder).expanduser())
 

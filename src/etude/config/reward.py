@@ -1,6 +1,5 @@
 """What scores a reply."""
 
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,7 +18,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
 from etude.config.section import Section
-from etude.user_code import named_file
+from etude.user_code import name_of, named_file, qualified_name
 
 
 class RewardConfig(Section):
@@ -54,7 +53,7 @@ class RewardConfig(Section):
         if self.name is not None:
             return self.name
         if not isinstance(self.path, str):
-            return _qualified_name(self.path).rpartition(".")[2].strip("<>")
+            return name_of(self.path)
         if self.file is not None and self.path.endswith(".py"):
             return self.file.stem
         return self.path.rpartition(":")[2]
@@ -82,18 +81,19 @@ class RewardConfig(Section):
 
     @field_serializer("path", when_used="json")
     def _write_path(self, path: str | Callable[..., Any]) -> str:
-        return path if isinstance(path, str) else f"<callable {_qualified_name(path)}>"
+        return path_as_json(path)
 
     @field_serializer("kwargs", when_used="json")
     def _write_kwargs(self, kwargs: dict[str, Any]) -> Any:
-        return to_jsonable_python(kwargs, fallback=lambda value: f"<object {_qualified_name(value)}>")
+        return kwargs_as_json(kwargs)
 
 
-def _qualified_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__}.{named.__qualname__}"
+def path_as_json(path: object) -> str:
+    return path if isinstance(path, str) else f"<callable {qualified_name(path)}>"
+
+
+def kwargs_as_json(kwargs: dict[str, Any]) -> Any:
+    return to_jsonable_python(kwargs, fallback=lambda value: f"<object {qualified_name(value)}>")
 
 
 def _as_list(value: Any) -> Any:

@@ -2,17 +2,14 @@
 
 import asyncio
 import inspect
-import random
-import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from etude.errors import UserError
 from etude.rewards.calls import Call, Failure, Outcome, RewardSpec
 from etude.rewards.loading import load_reward
-from etude.user_code import user_traceback
+from etude.user_code import generators_restored, seed_generators, user_traceback
 
 _ASYNC_CONCURRENCY = 32
 _Result = TypeVar("_Result")
@@ -35,7 +32,7 @@ class LocalRunner:
             if outcome is not None:
                 outcomes[index] = outcome
 
-        with _generators_restored():
+        with generators_restored():
             self.stream(calls, keep)
         return [outcomes[index] for index in range(len(calls))]
 
@@ -112,22 +109,3 @@ class LocalRunner:
         if self.styles[call.reward].convention == "trl" and "string indices must be integers" in text:
             text += "\nIf it expects messages and the data's prompts are strings, set as_messages: true on the reward."
         return Failure(text)
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-
-
-@contextmanager
-def _generators_restored() -> Iterator[None]:
-    """Leaves the trainer's global generators as they were."""
-    numpy = sys.modules.get("numpy")
-    state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
-    try:
-        yield
-    finally:
-        random.setstate(state)
-        if numpy:
-            numpy.random.set_state(numpy_state)

@@ -43,6 +43,13 @@ def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> floa
     return float(bool(several) and _equal(", ".join(answers), gold))
 
 
+def stated_answer(reply: str) -> str | None:
+    """The one value that a reply arrives at, normalized, or None."""
+    statement = find_statement(reply)
+    answers = {answer for text in statement.texts for answer in _answers_in(text, statement, gold="0")}
+    return answers.pop() if len(answers) == 1 else None
+
+
 def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:
     """Normalized: the whole text where it is an answer and nothing else, or else the values that its words lead to."""
     text = text[-_SEARCHED_TAIL:]

@@ -11,7 +11,9 @@ _LINE_LIKE = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\
 
 
 def json_lines(records: Iterable[Any]) -> str:
-    return "".join(json.dumps(record, ensure_ascii=False).translate(_LINE_LIKE) + "\n" for record in records)
+    return "".join(
+        json.dumps(record, ensure_ascii=False, default=str).translate(_LINE_LIKE) + "\n" for record in records
+    )
 
 
 def append(path: Path, content: str | bytes) -> None:

@@ -15,9 +15,10 @@ from etude.config.tree import Config
 from etude.config.yaml_text import dump_yaml
 from etude.errors import UserError
 from etude.images.decoding import encode
+from etude.images.finding import pictures_of
 from etude.images.picture import Picture
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
-from etude.types import Group, Metrics
+from etude.types import Group, Metrics, Task
 
 FORMAT = 1
 STARTING_RUN = "starting-run"
@@ -26,7 +27,7 @@ State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
 EpisodeLog: TypeAlias = Literal["episodes", "validation"]
 
 _KEPT_PIXELS = 1024 * 1024
-_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "episodes", "validation", "checkpoints")
+_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "episodes", "validation", "tasks", "checkpoints")
 
 
 def check_format(found: int, path: Path) -> None:
@@ -97,7 +98,7 @@ class RunFolder:
         return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
 
     def log_episodes(
-        self, log: EpisodeLog, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
+        self, log: EpisodeLog, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]] = ()
     ) -> None:
         records = (
             {
@@ -110,7 +111,7 @@ class RunFolder:
                 "reply": episode.reply,
                 "reward": episode.reward,
                 "scores": dict(episode.scores),
-                "advantage": advantages[index][sample] if advantages else None,
+                "advantage": advantages[index][sample] if index < len(advantages) else None,
                 "stop": episode.stop,
             }
             for index, group in enumerate(groups)
@@ -118,10 +119,20 @@ class RunFolder:
         )
         write_whole(self.path / log / f"{step_name(step)}.jsonl", json_lines(records))
 
+    def log_tasks(self, step: int, tasks: Sequence[Task]) -> None:
+        """As rows, so that the folder `tasks` can be another run's `data.train_files`."""
+        rows = []
+        for task in tasks:
+            row = {**task.extra, "prompt": task.prompt, "answer": task.answer, "origin": task.origin, "id": task.id}
+            images = [f"../{self._kept(picture)}" for picture in pictures_of(task.images)]
+            rows.append(row | ({"images": images} if images else {}))
+        if rows:
+            write_whole(self.path / "tasks" / f"{step_name(step)}.jsonl", json_lines(rows))
+
     def cut_logs_after(self, step: int) -> None:
         """So that no step stands twice once the run goes on from `step`."""
         write_whole(self._metrics, json_lines(line for line in self.metrics() if line["step"] <= step))
-        for log in ("episodes", "validation"):
+        for log in ("episodes", "validation", "tasks"):
             for logged_step, file in by_step(self.path / log, ".jsonl").items():
                 if logged_step > step:
                     file.unlink()

@@ -12,7 +12,8 @@ from etude.runs.folder import STARTING_RUN
 # A key, or a section with all its keys.
 _DEFINING = (
     *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
-    *("data.generator", "data.shuffle", "data.min_pixels", "data.max_pixels"),
+    *(f"data.generator.{key}" for key in ("kind", "name", "form", "levels", "val_size")),
+    *("data.shuffle", "data.min_pixels", "data.max_pixels"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
 _CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}
@@ -58,7 +59,9 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = prefix + name
-        if isinstance(value, dict) and key not in ("data.generator", "data.chat_template_kwargs"):
+        if key == "data.generator":
+            flat |= _flat(value or {"kind": None}, f"{key}.")
+        elif isinstance(value, dict) and not key.endswith("kwargs"):
             flat |= _flat(value, f"{key}.")
         else:
             flat[key] = value

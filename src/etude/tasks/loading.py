@@ -21,6 +21,7 @@ from etude.tasks.preparation import prepare
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.readers import open_source
 from etude.tasks.rows import count_of
+from etude.tasks.selection import SelectingSource
 from etude.tasks.store import Store
 from etude.types import Task, TaskSource
 
@@ -68,7 +69,10 @@ class Data:
         self._config = config
         self._seed = seed
         self._train = train
-        self.train_count = len(_Tasks(train))
+        self.rows: Sequence[Task] = _Tasks(train)
+        """The kept training rows, in file order."""
+        self.train_count = len(self.rows)
+        self.train_hashes, self.validation_hashes = _hashes(train), _hashes(validation)
         self.validation: Sequence[Task] = _Tasks(validation)
         self.fingerprint = _fingerprint(train, validation)
         """Of the tasks' content: the same wherever the files lie."""
@@ -77,16 +81,14 @@ class Data:
         self.report: list[str] = []
         self.warnings: list[str] = []
 
-    def train_tasks(self) -> Iterator[Task]:
-        """The kept rows, in file order."""
-        return iter(_Tasks(self._train))
-
-    def source(self) -> TaskSource:
+    def source(self, group_size: int = 8) -> TaskSource:
         """A new source, at the start of its first epoch."""
         if not self._train:
             raise UserError("There is nothing to train on. Set data.train_files or data.generator.")
         weights = _weights(self._config)
         pools = [_Tasks([selection]) for selection in self._train] if weights else [_Tasks(self._train)]
+        if self._config.selection == "informative":
+            return SelectingSource(pools, weights or [1.0], self._seed, self._config, group_size)
         return MixedSource(pools, weights or [1.0], self._seed, self._config.shuffle)
 
 
@@ -144,7 +146,7 @@ def _hold_out(files: list[_Selection], fraction: float) -> tuple[list[_Selection
 def _overlaps(train: list[_Selection], validation: list[_Selection]) -> list[str]:
     if not train or not validation:
         return []
-    trained = np.concatenate([file.prompt_hashes for file in train])
+    trained = _hashes(train)
     warnings = []
     for file in validation:
         shared = file.indices[np.isin(file.prompt_hashes, trained)]
@@ -164,6 +166,10 @@ def _fingerprint(train: list[_Selection], validation: list[_Selection]) -> str:
             digest.update(f"{role} {file.store.content_hash} {len(file.indices)}".encode())
             digest.update(file.indices.astype("<u8").tobytes())
     return digest.hexdigest()
+
+
+def _hashes(files: list[_Selection]) -> NDArray[np.uint64]:
+    return np.concatenate([np.zeros(0, np.uint64), *(file.prompt_hashes for file in files)])
 
 
 def _lengths(files: list[_Selection]) -> NDArray[np.uint64]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from etude.errors import UserError
 from etude.seeds import derive_seed
-from etude.types import Group, Task
+from etude.types import Feedback, Group, Task
 
 
 class MixedSource:
@@ -28,8 +28,8 @@ class MixedSource:
     def take(self, count: int) -> list[Task]:
         return [self._next() for _ in range(count)]
 
-    def observe(self, groups: Sequence[Group]) -> None:
-        """The order of files does not depend on how their tasks went."""
+    def observe(self, groups: Sequence[Group]) -> Feedback:
+        return Feedback()
 
     def state_dict(self) -> dict[str, Any]:
         return {"taken": list(self._taken)}
@@ -42,9 +42,16 @@ class MixedSource:
     def _next(self) -> Task:
         # The pool furthest behind its share goes next, so that every batch has the mix, not just the average one.
         pool = min(range(len(self._pools)), key=lambda index: (self._taken[index] + 0.5) / self._weights[index])
-        epoch, position = divmod(self._taken[pool], len(self._pools[pool]))
+        row = self._choose(pool)
         self._taken[pool] += 1
-        return self._pools[pool][int(self._order(pool, epoch)[position]) if self._shuffle else position]
+        return self._pools[pool][row]
+
+    def _choose(self, pool: int) -> int:
+        return self._row_at(pool, self._taken[pool])
+
+    def _row_at(self, pool: int, place: int) -> int:
+        epoch, position = divmod(place, len(self._pools[pool]))
+        return int(self._order(pool, epoch)[position]) if self._shuffle else position
 
     def _order(self, pool: int, epoch: int) -> NDArray[np.intp]:
         if pool not in self._orders or self._orders[pool][0] != epoch:

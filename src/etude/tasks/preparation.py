@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import unicodedata
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,11 +11,10 @@ from pathlib import Path
 from etude import text
 from etude.config.data import DataConfig
 from etude.errors import UserError
-from etude.images.finding import pictures_of
 from etude.tasks.cache import cached_store
 from etude.tasks.columns import is_blank
 from etude.tasks.conversion import convert
-from etude.tasks.image_marks import MARK
+from etude.tasks.identity import prompt_hash
 from etude.tasks.layouts import Layout, detect_layout, sample_rows
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.readers import RowSource
@@ -56,17 +54,6 @@ def _code_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _prompt_hash(task: Task) -> int:
-    """Equal for prompts that differ only in spacing, in the system message, or in being messages or a string."""
-    prompt = task.prompt
-    if not isinstance(prompt, str):
-        prompt = " ".join(message["content"] for message in prompt if message["role"] != "system") or str(prompt)
-    words = " ".join(unicodedata.normalize("NFC", prompt).split())
-    if task.images:
-        words = words.replace(MARK, "").strip() + "".join(picture.digest for picture in pictures_of(task.images))
-    return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
-
-
 def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
     batch, images = [], 0
     for row, task in tasks:
@@ -99,7 +86,7 @@ class _Preparation:
         kept = 0
         for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
             if (length := self._fit(row, task, whole_length)) is not None:
-                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, _prompt_hash(task))
+                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, prompt_hash(task))
                 kept += 1
 
         if mismatch := self._images.mismatch():

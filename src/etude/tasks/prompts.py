@@ -80,6 +80,11 @@ class PromptRenderer:
             return self.truncate(task)
         raise self.overlong_error(task, len(prompt.tokens))
 
+    def undressed(self) -> "PromptRenderer":
+        """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
+        config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
+        return PromptRenderer(self._tokenizer, config, self._spelling or self._why_no_images)
+
     @property
     def takes_images(self) -> bool:
         return self._spelling is not None

@@ -3,8 +3,6 @@
 A store is one file: a JSON line per task, the index, a JSON summary, the sizes of the first two, and a checksum.
 """
 
-import base64
-import datetime
 import hashlib
 import json
 import os
@@ -12,9 +10,8 @@ import struct
 import threading
 import weakref
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import astuple
-from decimal import Decimal
 from typing import IO, Any
 
 import numpy as np
@@ -23,38 +20,22 @@ from numpy.typing import NDArray
 from etude.images.finding import pictures_of
 from etude.images.picture import Picture, Pictures
 from etude.tasks.columns import is_blank, look_up
+from etude.tasks.saved_values import from_json, tagged
 from etude.types import Task
 
 _SIZES = struct.Struct("<QQ")
 _CHECKSUM_BYTES = 32
-_TAG = "\0type"
-# What Parquet can hold and JSON cannot. datetime is a kind of date, so it comes first.
-_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    "decimal": (Decimal, str, Decimal),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "duration": (datetime.timedelta, datetime.timedelta.total_seconds, lambda value: datetime.timedelta(0, value)),
-}
 
 
 def _tag(value: Any) -> Any:
-    for name, (kind, write, _) in _TAGGED.items():
-        if isinstance(value, kind):
-            return {_TAG: [name, write(value)]}
-    return str(value)
-
-
-def _untag(value: dict[str, Any]) -> Any:
-    match value.get(_TAG):
-        case [str(name), written] if name in _TAGGED:
-            return _TAGGED[name][2](written)
-    return value
+    """Parquet can hold what JSON cannot."""
+    try:
+        return tagged(value)
+    except TypeError:
+        return str(value)
 
 
 _encode = json.JSONEncoder(default=_tag, separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder(object_hook=_untag).decode
 
 
 def _stamps(pictures: Iterable[Picture]) -> bytes:
@@ -141,7 +122,7 @@ class Store:
     def task(self, index: int, name: str) -> Task:
         """A fresh copy, as a row of the file called `name`."""
         line = self._read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
-        key, (prompt, answer, extra), images = _decode(line.decode())
+        key, (prompt, answer, extra), images = from_json(line.decode())
         source = look_up(extra, "data_source")
         pictures = Pictures(Picture(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
         return Task(prompt, answer, pictures, extra, name + key, origin=name if is_blank(source) else str(source))

@@ -2,7 +2,7 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  generator: {kind: word_problems, val_size: 128}
+  generator: {kind: word_problems, levels: 1, val_size: 128}
   rollout_batch_size: 8
 rollout:
   group_size: 8

@@ -2,7 +2,7 @@
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
 data:
-  generator: {kind: shapes, pictures: 64, val_size: 128}
+  generator: {kind: shapes, levels: 1, pictures: 64, val_size: 128}
   max_pixels: 262144 # one tile of 512 x 512
   rollout_batch_size: 8
 rollout:

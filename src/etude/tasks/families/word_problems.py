@@ -1,4 +1,4 @@
-"""One-step arithmetic stories, each with a whole number as its answer."""
+"""Arithmetic stories, each with a whole number as its answer."""
 
 import random
 
@@ -31,11 +31,25 @@ _PRODUCTS = (
 )
 
 
-def word_problem(rng: random.Random) -> Task:
-    """The numbers are those of the sum and times tables, which a very small model knows by heart."""
-    template, a, b = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS), rng.randint(2, 9), rng.randint(2, 9)
+# A second step, which changes what the first one left.
+_THEN = (("Then {c} more come.", 1), ("Then {c} of them are given away.", -1))
+# The largest number in a sum, the largest factor, and whether there is a second step.
+_LEVELS = ((9, 9, False), (20, 12, False), (99, 20, False), (9, 9, True), (99, 20, True), (999, 99, True))
+LEVELS = len(_LEVELS)
+
+
+def word_problem(level: int, rng: random.Random) -> Task:
+    """At level 0 the numbers are those of the sum and times tables, which a very small model knows by heart."""
+    largest, largest_factor, two_steps = _LEVELS[level]
+    template = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS)
+    a, b = (rng.randint(2, largest_factor if template in _PRODUCTS else largest) for _ in range(2))
     answer = a * b if template in _PRODUCTS else a + b
     if template in _DIFFERENCES:
         a, answer = answer, a
     words = {"owner": rng.choice(_OWNERS), "things": rng.choice(_THINGS), "place": rng.choice(_PLACES)}
-    return Task(template.format(a=a, b=b, **words), str(answer))
+    story = template.format(a=a, b=b, **words)
+    if two_steps:
+        (then, sign), c = rng.choice(_THEN), rng.randint(2, min(largest, answer))
+        story = f"{story} {then.format(c=c)} How many {words['things']} are there in the end?"
+        answer += sign * c
+    return Task(story, str(answer))

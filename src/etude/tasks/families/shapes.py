@@ -10,24 +10,25 @@ from etude.images.picture import Picture, Pictures
 from etude.types import Task
 
 COLOURS = {"red": (220, 30, 30), "blue": (30, 60, 220)}
-MOST_OF_A_COLOUR = 4
+_MOST_OF_A_COLOUR = (4, 6, 8)
+LEVELS = len(_MOST_OF_A_COLOUR)
 _CELLS, _CELL = 4, 128  # a side has this many cells of this many pixels
 
 
-def shapes_task(seed: int, question: int) -> Task:
+def shapes_task(seed: int, question: int, level: int = 0) -> Task:
     """A seed's picture serves a question for each colour, since looking at it is the costly part."""
-    picture, counts = _drawn(seed)
+    picture, counts = _drawn(seed, level)
     colour = list(COLOURS)[question]
     return Task(f"How many {colour} circles are there?", str(counts[question]), Pictures([picture]))
 
 
 @lru_cache(maxsize=1024)
-def _drawn(seed: int) -> tuple[Picture, tuple[int, ...]]:
+def _drawn(seed: int, level: int) -> tuple[Picture, tuple[int, ...]]:
     """Each count is as likely as any other and tells nothing of the rest, so only looking beats a constant answer."""
     rng = random.Random(seed)
     counts = [0]
     while not any(counts):
-        counts = [rng.randint(0, MOST_OF_A_COLOUR) for _ in COLOURS]
+        counts = [rng.randint(0, _MOST_OF_A_COLOUR[level]) for _ in COLOURS]
     fills = [fill for fill, count in zip(COLOURS.values(), counts, strict=True) for _ in range(count)]
     image = Image.new("RGB", (_CELLS * _CELL, _CELLS * _CELL), "white")
     for fill, cell in zip(fills, rng.sample(range(_CELLS**2), len(fills)), strict=True):

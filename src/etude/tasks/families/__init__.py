@@ -1,0 +1,1 @@
+"""Procedural tasks with exact answers, each in levels of difficulty."""

@@ -1,0 +1,1 @@
+"""Tasks that are made during a run, from how the earlier ones went."""

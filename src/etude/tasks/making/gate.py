@@ -1,0 +1,77 @@
+"""Holds made tasks to the checks that a file's rows pass, and keeps the validation prompts out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.config.data import DataConfig
+from etude.errors import UserError
+from etude.images.decoding import BadImage
+from etude.images.finding import pictures_of
+from etude.images.picture import Pictures
+from etude.tasks.columns import ANSWER_COLUMNS, fold
+from etude.tasks.conversion import convert
+from etude.tasks.identity import prompt_hash
+from etude.tasks.layouts import Layout
+from etude.tasks.prompts import PromptRenderer
+from etude.tasks.rows import Findings, Row, RowError, UnusableRow
+from etude.tasks.saved_values import as_json, from_json
+from etude.types import Metrics, Task
+
+_LAYOUT = Layout("plain", "prompt", "answer")
+_ANSWER_NAMES = {name.partition(".")[0] for name in ANSWER_COLUMNS}
+
+
+class Gate:
+    def __init__(self, renderer: PromptRenderer, config: DataConfig, rows: NDArray[np.uint64]) -> None:
+        """`rows` are the hashes of the training rows' prompts."""
+        self._renderer, self._config, self._rows = renderer, config, np.sort(rows)
+        self._held_out: set[int] = set()
+        self.dropped: Counter[str] = Counter()
+
+    def bar(self, held_out: Iterable[int]) -> None:
+        self._held_out.update(held_out)
+
+    def admit(self, task: object, name: str, origin: str) -> Task | None:
+        """None if it is dropped. Raises `UserError`, as for a row, if it is broken."""
+        checked = self.checked(task, name, origin)
+        return self.drop(reason) if (reason := self.why_dropped(checked)) else checked
+
+    def why_dropped(self, checked: Task | None) -> str | None:
+        if checked is None:
+            return "empty"
+        if prompt_hash(checked) in self._held_out:
+            return "held_out"
+        return "too_long" if len(self._renderer.render(checked).tokens) > self._config.max_prompt_length else None
+
+    def checked(self, task: object, name: str, origin: str) -> Task | None:
+        """In the form that a row would have, and that a checkpoint gives back. None if its prompt is empty."""
+        if not isinstance(task, Task):
+            raise UserError(f"{origin} made {type(task).__name__} {str(task)[:60]!r}, which is not an etude.Task.")
+        try:
+            read = convert(Row({"prompt": task.prompt, "answer": task.answer}, "", ""), _LAYOUT, name, Findings())
+            images = Pictures(pictures_of(task.images)) if task.images else ()
+            # A task that was copied from another would hand that one's answer to rewards that read columns.
+            extra = {key: value for key, value in task.extra.items() if not (task.id and fold(key) in _ANSWER_NAMES)}
+            made: Task = from_json(as_json(replace(read, images=images, extra=extra, origin=origin)))
+        except UnusableRow:
+            return None
+        except (RowError, TypeError, AttributeError, BadImage) as error:
+            raise UserError(f"{name}: {error}") from None
+        return made
+
+    def is_a_row(self, task: Task) -> bool:
+        key = np.uint64(prompt_hash(task))
+        place = int(np.searchsorted(self._rows, key))
+        return place < len(self._rows) and bool(self._rows[place] == key)
+
+    def drop(self, reason: str) -> Task | None:
+        self.dropped[reason] += 1
+        return None
+
+    def take_metrics(self) -> Metrics:
+        dropped, self.dropped = self.dropped, Counter()
+        return {f"tasks/dropped/{reason}": count for reason, count in sorted(dropped.items())}

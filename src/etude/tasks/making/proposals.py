@@ -1,0 +1,98 @@
+"""The forms of task that a model can propose: how it is asked, and what counts as a valid proposal."""
+
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
+
+from etude.config.generator import ProposerConfig
+from etude.errors import RunError
+from etude.tasks.expressions import expression_task
+from etude.tasks.families.arithmetic import arithmetic
+from etude.types import Episode, Task
+
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_LEAD_IN = re.compile(r"\A[^\n]*:\s*\n|\A\s*(?:rewritten |new )?(?:problem|question):", re.IGNORECASE)
+
+
+class Form(Protocol):
+    max_new_tokens: int
+    stop: tuple[str, ...]
+
+    def can_show(self, task: Task) -> bool:
+        """Whether a task may serve as an example."""
+
+    def first_example(self, rng: random.Random) -> Task:
+        """For as long as too few are known to be near the model's limit."""
+
+    def request(self, examples: Sequence[Task]) -> str: ...
+
+    def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
+        """None if it is not valid."""
+
+
+class Expressions:
+    max_new_tokens = 16
+    stop: tuple[str, ...] = ("\n", "=")
+
+    def can_show(self, task: Task) -> bool:
+        return "expression" in task.extra
+
+    def first_example(self, rng: random.Random) -> Task:
+        return arithmetic(rng.randrange(3), rng)
+
+    def request(self, examples: Sequence[Task]) -> str:
+        shown = "\n".join(str(task.extra["expression"]) for task in examples)
+        return f"Here are some sums:\n{shown}\nWrite a new one like these, and nothing else."
+
+    def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
+        if proposal.stop != "length":  # which may have cut a number short
+            with suppress(ValueError):
+                return expression_task(re.split("[\n=]", proposal.reply.strip())[0].strip(" .?$`*"))
+        return None
+
+
+class Variants:
+    max_new_tokens = 256
+    stop: tuple[str, ...] = ()
+
+    def __init__(self, config: ProposerConfig, rows: Sequence[Task]) -> None:
+        self._inherits, self._rows = config.label == "inherit", rows
+
+    def can_show(self, task: Task) -> bool:
+        """Never a variant itself, whose errors would pile up."""
+        return task.answer is not None and not task.images and "variant_of" not in task.extra
+
+    def first_example(self, rng: random.Random) -> Task:
+        for _ in range(200):
+            if self.can_show(row := self._rows[rng.randrange(len(self._rows))]):
+                return row
+        raise RunError("The proposer found no row to vary. It needs rows with an answer and without images.")
+
+    def request(self, examples: Sequence[Task]) -> str:
+        how = "in other words, with the same numbers and the same answer" if self._inherits else "with other numbers"
+        return f"Rewrite this problem {how}. Write only the problem, and do not solve it.\n\n{_question(examples[0])}"
+
+    def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
+        row, text = examples[0], _LEAD_IN.sub("", proposal.reply.rpartition("</think>")[2].strip()).strip()
+        old = _question(row)
+        # An added number is most often the answer, given away.
+        keeps_numbers = set(_NUMBER.findall(text)) == set(_NUMBER.findall(old))
+        if proposal.stop == "length" or 2 * len(text) < len(old) or (self._inherits and not keeps_numbers):
+            return None
+        asked = (
+            text if isinstance(row.prompt, str) else [*row.prompt[: _last_user(row)], {"role": "user", "content": text}]
+        )
+        source = f"model-labelled: {'inherited' if self._inherits else 'voted'}"
+        return replace(row, prompt=asked, extra={**row.extra, "variant_of": row.id, "answer_source": source})
+
+
+def _last_user(task: Task) -> int:
+    assert not isinstance(task.prompt, str)
+    return max((index for index, message in enumerate(task.prompt) if message["role"] == "user"), default=0)
+
+
+def _question(task: Task) -> str:
+    return task.prompt if isinstance(task.prompt, str) else str(task.prompt[_last_user(task)]["content"])

@@ -1,0 +1,73 @@
+"""Where a run's tasks come from: its files, its generator, or both."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from etude.config.data import DataConfig
+from etude.config.generator import CustomConfig, FamilyConfig, Levelled, ProposerConfig
+from etude.errors import UserError
+from etude.tasks.families.catalogue import Family, family_of
+from etude.tasks.identity import prompt_hash
+from etude.tasks.loading import Data
+from etude.tasks.making.blend import Blend
+from etude.tasks.making.curriculum import Curriculum, held_out_tasks
+from etude.tasks.making.custom import CustomSource
+from etude.tasks.making.gate import Gate
+from etude.tasks.making.pool import Pool
+from etude.tasks.making.proposer import Proposer, Voices
+from etude.tasks.prompts import PromptRenderer
+from etude.types import Task, TaskSource
+
+_EXAMPLES = 64
+
+
+class Supply:
+    """Making one runs no user's `TaskGenerator`, and needs no weights."""
+
+    def __init__(self, config: DataConfig, seed: int, group_size: int, data: Data, renderer: PromptRenderer) -> None:
+        self._config, self._seed, self._group_size, self._data = config, seed, group_size, data
+        self._gate = Gate(renderer, config, data.train_hashes)
+        self._family: Family | None = None
+        made = config.generator
+        if isinstance(made, Levelled):
+            self._family = family_of(made)
+        elif isinstance(made, ProposerConfig) and made.form == "expressions":
+            self._family = family_of(FamilyConfig(kind="arithmetic"))
+
+        self.validation: Sequence[Task] = data.validation
+        self.examples: list[Task] = []
+        """Of what a family makes, from every level."""
+        self._gate.bar(data.validation_hashes.tolist())
+        if (family := self._family) and isinstance(made, Levelled | ProposerConfig):
+            if not data.validation:
+                self.validation = held_out_tasks(family, made.val_size, self._gate)
+                self._gate.bar(map(prompt_hash, self.validation))
+            places = (divmod(index, family.levels) for index in range(max(_EXAMPLES, family.levels)))
+            drawn = ((family.draw(level, seed, index), family.origin(level)) for index, level in places)
+            self.examples = list(filter(None, (self._gate.checked(task, name, name) for task, name in drawn)))
+
+    @cached_property
+    def source(self) -> TaskSource:
+        """At its start. There is one for the run, so that a user's generator is made once."""
+        config, data = self._config, self._data
+        rows = data.source(self._group_size) if data.train_count or not config.generator else None
+        if config.generator is None:
+            assert rows is not None
+            return rows
+        return Blend(rows, self._maker, config.generator.share, self._gate, config.solved_at)
+
+    def lend(self, voices: Voices) -> None:
+        if self._config.generator and isinstance(self._maker, Proposer):
+            self._maker.voices = voices
+
+    @cached_property
+    def _maker(self) -> TaskSource:
+        made, rows, solved_at = self._config.generator, self._data.rows, self._config.solved_at
+        if isinstance(made, CustomConfig):
+            return CustomSource(made, self._seed, rows, Pool(made.pool_size, self._gate))
+        if isinstance(made, ProposerConfig):
+            if made.form == "variants" and not rows:
+                raise UserError("data.generator.form variants rewrites rows, and there are no data.train_files.")
+            return Proposer(made, self._seed, self._group_size, solved_at, rows, Pool(made.pool_size, self._gate))
+        assert isinstance(made, Levelled) and self._family is not None
+        return Curriculum(self._family, made, self._seed, self._gate, solved_at)
