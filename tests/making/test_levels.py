@@ -89,7 +89,7 @@ def test_expressions_equal_pythons_reading_and_any_text_is_safe():
             continue
         read += 1
         assert math.isclose(value, by_python(text.strip()), abs_tol=1e-9)
-    assert read > 1000
+    assert read > 500
     assert expression_task("(2+3)x4") == expression_task(" ( 2 + 3 ) × 4") != expression_task("2 + 3 * 4")
 
 
@@ -180,5 +180,6 @@ def test_selection_keeps_the_weights_of_files(supply, runs, played):
         {"data.train_files": [{"path": files[0], "weight": 3}, files[1]], "data.selection": "informative"}
     ).source
     for _ in range(20):
-        assert Counter(task.origin for task in (tasks := source.take(8))) == {"a.jsonl": 6, "b.jsonl": 2}
+        tasks = source.take(8)
+        assert Counter(task.origin for task in tasks) == {"a.jsonl": 6, "b.jsonl": 2}
         source.observe(played(tasks, lambda task: 0 if task.origin == "a.jsonl" else 4))

@@ -53,7 +53,7 @@ def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, playe
     assert (feedback.metrics["proposer/valid"], feedback.metrics["proposer/new"]) == (6 / 8, 5 / 8)
 
     assert source.take(1)[0].answer == "25"
-    assert sorted(asked[1][-1]["content"].splitlines()[1:3]) == ["20 + 1", "20 + 2"]
+    assert sorted(message["content"] for message in asked[1] if message["role"] == "assistant") == ["20 + 1", "20 + 2"]
 
 
 def test_a_proposal_never_repeats_a_held_out_task(proposer, runs, played):

@@ -65,7 +65,8 @@ def test_the_share_holds_over_batches(share, made, supply, runs, played):
     source = supply({"data.generator": generator, "data.train_files": runs.base["data"]["train_files"]}).source
     origins = Counter()
     for _ in range(8):
-        origins.update(task.origin for task in (tasks := source.take(5)))
+        tasks = source.take(5)
+        origins.update(task.origin for task in tasks)
         source.observe(played(tasks, lambda task: 1))
     assert (origins["Counting"], origins.total()) == (made, 40)
 
@@ -102,7 +103,8 @@ def test_the_pool_is_bounded_and_replays_what_was_played_longest_ago(supply, pla
     ).source
     order = []
     for _ in range(4):
-        order.append("".join(task.prompt for task in (tasks := source.take(2))))
+        tasks = source.take(2)
+        order.append("".join(task.prompt for task in tasks))
         assert source.observe(played(tasks, lambda task: 0)).metrics["tasks/pool"] == 3
     assert order == ["ab", "ca", "dc", "ad"]
 

@@ -46,7 +46,8 @@ def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> floa
 def stated_answer(reply: str) -> str | None:
     """The one value that a reply arrives at, normalized, or None."""
     statement = find_statement(reply)
-    answers = {answer for text in statement.texts for answer in _answers_in(text, statement, gold="0")}
+    found = (answer for text in statement.texts for answer in _answers_in(text, statement, gold="0"))
+    answers = {_without_unit(_result_of(answer, "0")).strip() for answer in found}
     return answers.pop() if len(answers) == 1 else None
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
@@ -20,18 +20,23 @@ _TRIES = 200
 
 def held_out_tasks(family: Family, count: int, gate: Gate) -> list[Task]:
     """Distinct, from each level in turn, and the same for every run. A level with few tasks gives half at most."""
-    by_level = []
+    by_level: list[list[Task]] = []
+    seen: set[int] = set()
     for level in range(family.levels):
         wanted = len(range(level, count, family.levels))
-        found: dict[int, Task] = {}
+        found: list[Task] = []
         repeats = index = 0
-        # Once every other draw is a repeat, about half of the level is taken.
+        # So many repeats mean that much of the level is taken.
         while len(found) < wanted and repeats <= 8 + 0.4 * len(found):
             name = f"{family.origin(level)}:{HELD_OUT}:{len(found)}"
             task = gate.checked(family.draw(level, HELD_OUT, index), name, family.origin(level))
             index += 1
-            repeats += task is None or found.setdefault(prompt_hash(task), task) is not task
-        by_level.append(list(islice(found.values(), len(found) if len(found) == wanted else len(found) // 2)))
+            if task is None or prompt_hash(task) in seen:
+                repeats += 1
+            else:
+                seen.add(prompt_hash(task))
+                found.append(task)
+        by_level.append(found if len(found) == wanted else found[: len(found) // 2])
     return [task for turn in zip_longest(*by_level) for task in turn if task]
 
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Protocol
 
 from etude.config.generator import ProposerConfig
 from etude.errors import RunError
 from etude.tasks.expressions import expression_task
 from etude.tasks.families.arithmetic import arithmetic
-from etude.types import Episode, Task
+from etude.types import Episode, Message, Task
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _LEAD_IN = re.compile(r"\A[^\n]*:\s*\n|\A\s*(?:rewritten |new )?(?:problem|question):", re.IGNORECASE)
@@ -27,7 +28,7 @@ class Form(Protocol):
     def first_example(self, rng: random.Random) -> Task:
         """For as long as too few are known to be near the model's limit."""
 
-    def request(self, examples: Sequence[Task]) -> str: ...
+    def request(self, examples: Sequence[Task]) -> list[Message]: ...
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
         """None if it is not valid."""
@@ -43,9 +44,11 @@ class Expressions:
     def first_example(self, rng: random.Random) -> Task:
         return arithmetic(rng.randrange(3), rng)
 
-    def request(self, examples: Sequence[Task]) -> str:
-        shown = "\n".join(str(task.extra["expression"]) for task in examples)
-        return f"Here are some sums:\n{shown}\nWrite a new one like these, and nothing else."
+    def request(self, examples: Sequence[Task]) -> list[Message]:
+        """As earlier turns, since a very small model copies a form that it cannot follow from a description."""
+        ask = {"role": "user", "content": "Write a sum."}
+        turns = ((ask, {"role": "assistant", "content": task.extra["expression"]}) for task in examples)
+        return [*chain.from_iterable(turns), ask]
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
         if proposal.stop != "length":  # which may have cut a number short
@@ -71,9 +74,10 @@ class Variants:
                 return row
         raise RunError("The proposer found no row to vary. It needs rows with an answer and without images.")
 
-    def request(self, examples: Sequence[Task]) -> str:
+    def request(self, examples: Sequence[Task]) -> list[Message]:
         how = "in other words, with the same numbers and the same answer" if self._inherits else "with other numbers"
-        return f"Rewrite this problem {how}. Write only the problem, and do not solve it.\n\n{_question(examples[0])}"
+        order = f"Rewrite this problem {how}. Write only the problem, and do not solve it."
+        return [{"role": "user", "content": f"{order}\n\n{_question(examples[0])}"}]
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
         row, text = examples[0], _LEAD_IN.sub("", proposal.reply.rpartition("</think>")[2].strip()).strip()

@@ -62,10 +62,7 @@ class Proposer:
         assert self.voices is not None
         config, rng = self._config, random.Random(derive_seed(self._seed, "proposer", self._rounds))
         examples = [self._examples(rng) for _ in range(config.prompts)]
-        requests = [
-            Task([_SYSTEM, {"role": "user", "content": self._form.request(own)}], id="proposer", origin="proposer")
-            for own in examples
-        ]
+        requests = [Task([_SYSTEM, *self._form.request(own)], id="proposer", origin="proposer") for own in examples]
         limits = {"max_new_tokens": config.max_new_tokens or self._form.max_new_tokens, "stop": self._form.stop}
         groups = (self._remote or self.voices.write)(requests, _seeds(rng, len(requests), self._group_size), **limits)
         # Sample by sample, so that each request has its turn among those that are played.
