@@ -68,7 +68,8 @@ def summarise(lines: list[dict[str, float]], seconds: float) -> str:
     scored = [line for line in within if "val/reward" in line]
     reached = next((f"{line['seconds']:.0f}" for line in scored if line["val/reward"] >= TARGET), "never")
     late = fmean(line["groups/informative"] for line in within if line["seconds"] > seconds * 2 / 3)
-    return f"{within[-1]['step']} | {scored[0]['val/reward']:.2f} | {scored[-1]['val/reward']:.2f} | {reached} | {late:.2f}"
+    before, after = scored[0]["val/reward"], scored[-1]["val/reward"]
+    return f"{within[-1]['step']} | {before:.2f} | {after:.2f} | {reached} | {late:.2f}"
 
 
 def draw(runs: dict[tuple[str, str, int], list[dict[str, float]]], file: Path) -> None:
