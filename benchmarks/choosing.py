@@ -18,7 +18,7 @@ from watching import MODEL, etude, watch
 
 from etude import Task
 
-TARGET = 0.4
+TARGET = 0.3
 LEVELS, ROWS, HELD_OUT = 10, 100, 100
 HERE = Path(__file__).resolve()
 GENERATOR = f"data.generator={{path: '{HERE}:reversing', levels: {LEVELS}}}"

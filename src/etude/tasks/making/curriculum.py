@@ -14,7 +14,7 @@ from etude.tasks.identity import prompt_hash
 from etude.tasks.making.gate import Gate
 from etude.types import Feedback, Group, Task
 
-_ABOVE, _BELOW = 0.2, 0.2  # the shares of draws from the next level, and from any earlier one
+_ABOVE, _BELOW = 0.2, 0.1  # the shares of draws from the next level, and from any earlier one
 _TRIES = 200
 
 
