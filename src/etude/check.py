@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from etude.config.generator import CustomConfig
+from etude.config.generator import CustomConfig, ProposerConfig
 from etude.errors import UserError
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner
@@ -27,6 +27,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     # Only trying a user's generator can show its mistakes.
     task = source.take(1)[0] if isinstance(config.data.generator, CustomConfig) else plan.first_task()
     assert task is not None
+    plan.supply.check_requests()
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
     text = plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
@@ -36,7 +37,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     if prompt.images:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     yield f"\nIts answer: {task.answer}"
-    yield from grader.probe(task)
+    yield from grader.probe(task, _solved_at(plan))
 
     path = f"the plain path, since {plan.why_plain}" if plan.why_plain else "the fast path"
     yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
@@ -60,8 +61,9 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
+    plan.supply.check_requests()
     try:
-        lines = grader.probe(task) if (task := plan.first_task()) else []
+        lines = grader.probe(task, _solved_at(plan)) if (task := plan.first_task()) else []
     except UserError as error:
         if all(reward.path in BUILT_IN for reward in plan.config.reward):
             raise
@@ -71,6 +73,13 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
             log.warning(line.removeprefix("warning:").strip())
     if shortage := _shortage(_memory(plan, _count(plan)), plan.backend.memory()[0]):
         log.warning(shortage)
+
+
+def _solved_at(plan: Plan) -> float | None:
+    """Where the run's choice of tasks depends on it."""
+    data = plan.config.data
+    adapts = getattr(data.generator, "curriculum", None) == "adaptive" and getattr(data.generator, "levels", 1) != 1
+    return data.solved_at if adapts or data.selection != "all" or isinstance(data.generator, ProposerConfig) else None
 
 
 def _count(plan: Plan) -> Parameters:

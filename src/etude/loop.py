@@ -5,7 +5,7 @@ from time import perf_counter
 
 from etude.errors import Diverged, RunError
 from etude.run import Run
-from etude.runs.measures import training_metrics, validation_metrics
+from etude.runs.measures import solve_rates, training_metrics, validation_metrics
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
 
@@ -53,7 +53,8 @@ def take_step(run: Run, step: int) -> Metrics:
     run.folder.log_tasks(step, feedback.new_tasks)
     times = {"time/rollout": sampled - started, "time/reward": graded - sampled, "time/update": learned - graded}
     times["time/step"] = perf_counter() - started
-    return training_metrics(groups) | by_part | dict(feedback.metrics) | lesson.metrics | {"lr": rate} | times
+    of_tasks = solve_rates(groups, run.config.data.solved_at) | dict(feedback.metrics)
+    return training_metrics(groups) | by_part | of_tasks | lesson.metrics | {"lr": rate} | times
 
 
 def evaluate(run: Run, step: int) -> Metrics:

@@ -67,7 +67,8 @@ class Plan:
         settings = self.config.data
         shown = self.renderer.render(self.first_task() or Task("?")).tokens
         weights = [file.weight for file in settings.train_files]
-        return hashlib.sha256(repr((self.data.fingerprint, shown, weights)).encode()).hexdigest()
+        held_out = [(task.prompt, task.answer) for task in self.supply.held_out]
+        return hashlib.sha256(repr((self.data.fingerprint, shown, weights, held_out)).encode()).hexdigest()
 
     def first_task(self) -> Task | None:
         """None where only a user's generator can tell."""

@@ -112,6 +112,26 @@ def test_held_out_tasks_cover_every_level_and_are_never_drawn(kind, supply):
     assert not {task.prompt for task in drawn} & {task.prompt for task in made.validation}
 
 
+def test_held_out_tasks_are_no_rows_and_cannot_change_within_a_run(supply, runs):
+    held_out = supply({"data.generator": "arithmetic"}).validation
+    rows = write_rows(runs.folder / "same.jsonl", [{"prompt": task.prompt} for task in held_out[:5]])
+    others = supply({"data.generator": "arithmetic", "data.train_files": rows}).validation
+    assert not {task.prompt for task in held_out[:5]} & {task.prompt for task in others}
+
+    changes = {"data.generator": NESTED | {"val_size": 4}, "data.val_files": None}
+    runs.train(changes)
+    with pytest.raises(etude.UserError, match="content of the tasks"):
+        runs.train(changes | {"data.generator.kwargs": {"sign": "."}})
+
+
+def test_check_warns_when_a_wrong_reply_would_count_as_solved(runs, command):
+    rewards = ["math", {"path": "regex", "kwargs": {"pattern": r"\d"}}]
+    config = runs.yaml({"data.generator": "arithmetic", "reward": rewards})
+    assert "Set it between the two" in command("check", config)[1]
+    code, report, _ = command("check", config, "data.solved_at=2")
+    assert code == 0 and "warning" not in report
+
+
 def test_a_small_level_keeps_tasks_to_train_on(supply):
     made = supply({"data.generator": {"kind": "arithmetic", "levels": 1, "val_size": 500}})
     assert 10 < len(made.validation) <= 41 and len({task.prompt for task in made.source.take(400)}) >= 38

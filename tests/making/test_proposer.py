@@ -1,5 +1,6 @@
 import json
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import fmean
 
@@ -43,7 +44,7 @@ def proposer(supply):
 def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, played):
     asked = []
     first = ["20+1", "20 + 2 = 5", "20+3\nand", "20+4", "20 + 1", "twenty", "20 + 4...", "20+5"]
-    source = proposer(saying(first, ["no"] * 8, asked=asked), examples=2)
+    source = proposer(saying(first, *[["no"] * 8] * 9, asked=asked), examples=2)
     tasks = source.take(4)
     assert [(task.prompt, task.answer) for task in tasks] == [(f"What is 20 + {n}?", f"2{n}") for n in (1, 2, 3, 4)]
     feedback = source.observe(played(tasks, lambda task: {"21": 2, "22": 6, "23": 0, "24": 8}[task.answer]))
@@ -53,7 +54,12 @@ def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, playe
     assert (feedback.metrics["proposer/valid"], feedback.metrics["proposer/new"]) == (6 / 8, 5 / 8)
 
     assert source.take(1)[0].answer == "25"
-    assert sorted(message["content"] for message in asked[1] if message["role"] == "assistant") == ["20 + 1", "20 + 2"]
+    later = [task for _ in range(8) for task in source.take(2)]
+    assert len({task.prompt for task in later if task.origin == "first-examples"}) > 12
+    shown = Counter(
+        message["content"] for request in asked[1:] for message in request if message["role"] == "assistant"
+    )
+    assert {text for text, _ in shown.most_common(2)} == {"20 + 1", "20 + 2"}
 
 
 def test_a_proposal_never_repeats_a_held_out_task(proposer, runs, played):
@@ -75,28 +81,45 @@ def test_a_variant_inherits_its_answer_only_with_the_same_numbers(proposer, one_
     source = proposer(saying(texts), changes=one_row, form="variants")
     row, variant = tasks = source.take(2)
     assert (variant.prompt, variant.answer) == (good, "7")
-    assert variant.extra == {"variant_of": row.id, "answer_source": "model-labelled: inherited"}
+    assert variant.extra == {"answer": 7, "variant_of": row.id, "answer_source": "model-labelled: inherited"}
     (group,) = source.observe(played(tasks, lambda task: 4)).to_learn_from
     assert [episode.reward for episode in group.episodes] == [0.5, -0.5, *[-1] * 6]
 
 
-def test_a_voted_answer_needs_a_majority(proposer, one_row):
+def test_a_voted_answer_needs_a_majority(proposer, one_row, played):
     texts = [STORY.replace("4", "5"), STORY.replace("4", "6"), *[""] * 6]
     votes = saying(["3 + 5 = 8", "It is 8 eggs.", r"\boxed{8}", "9"], ["9", "9", "10", "so 9..."])
     source = proposer(saying(texts), votes, one_row, form="variants", label="vote", votes=4, share=1)
-    made = [task for task in source.take(4) if task.origin == "proposed"]
+    tasks = source.take(4)
+    made = [task for task in tasks if task.origin == "proposed"]
+    (group,) = source.observe(played(tasks, lambda task: 2)).to_learn_from
+    assert [episode.reward for episode in group.episodes[:3]] == [0.75, 0, -1]
     assert [(t.prompt, t.answer, t.extra["answer_source"]) for t in made] == [(texts[0], "8", "model-labelled: voted")]
 
 
-def test_the_policy_learns_to_propose_only_when_it_is_trained_to(runs, logged, monkeypatch):
+@pytest.fixture
+def digits_are_valid(monkeypatch):
     """A random model writes no expression by chance, so here any short run of digits passes for one."""
 
     def read(self, proposal, examples):
-        return etude.Task(f"{proposal.reply}?", "1") if proposal.reply.isdigit() else None
+        return (
+            etude.Task(f"{proposal.reply}?", "1", extra={"expression": proposal.reply})
+            if proposal.reply.isdigit()
+            else None
+        )
 
     monkeypatch.setattr("etude.tasks.making.proposals.Expressions.read", read)
+
+
+def test_resume_is_exact_while_proposals_are_played_and_trained(runs, digits_are_valid):
+    generator = {"kind": "proposer", "max_new_tokens": 1, "val_size": 4, "pool_size": 6}
+    metrics = runs.assert_resumes_exactly({"data.generator": generator, "data.solved_at": 0.3}).metrics[1:]
+    assert sum(line["proposer/new"] > 0 for line in metrics) > 2
+
+
+def test_the_policy_learns_to_propose_only_when_it_is_trained_to(runs, logged, digits_are_valid):
     (template := runs.folder / "format.jinja").write_text("{{ content }} and nothing of this in a request")
-    changes = {"data.train_files": None, "data.format_prompt": template, "run.steps": 14, "rollout.group_size": 12}
+    changes = {"data.train_files": None, "data.format_prompt": template, "run.steps": 24, "rollout.group_size": 12}
     changes["reward"] = {"path": lambda reply, task: 0.0, "in_process": True}
     valid = {}
     for train in (True, False):

@@ -96,6 +96,42 @@ def test_a_copied_task_does_not_keep_the_old_answer_or_origin(supply, runs, play
     assert (made.answer, made.origin) == ("99", "generate")
 
 
+def test_only_an_answer_column_that_disagrees_is_removed(supply):
+    stale = {"reward_model": {"ground_truth": "1"}, "answer": "so\n#### 1", "target": 24}
+    made = [etude.Task("a", "2", extra=stale), etude.Task("b", "1", extra=stale, id="mine")]
+    first, second = supply({"data.generator": lambda groups, unused=0: made}).source.take(2)
+    assert (first.extra, second.extra) == ({"target": 24}, stale)
+
+
+def test_a_backlog_does_not_push_the_played_tasks_out(supply, played):
+    def generate(groups):
+        return [etude.Task(str(next(numbers))) for _ in range(4)] + [group.task for group in groups]
+
+    numbers = iter(range(999))
+    source = supply({"data.generator": {"path": generate, "pool_size": 10}}).source
+    for _ in range(20):
+        metrics = source.observe(played(source.take(2), lambda task: 0)).metrics
+        assert metrics["tasks/dropped/repeated"] == 2 and metrics["tasks/pool"] <= 10
+
+
+def test_the_same_instance_resumes_exactly_with_state_on_its_class(runs):
+    def make():
+        class Drawing(etude.TaskGenerator):
+            drawn = []  # noqa: RUF012
+
+            def generate(self, groups):
+                self.drawn.append(self.rng.randrange(999))
+                return [etude.Task(f"{sum(self.drawn)} {len(self.tasks)}")]
+
+        return Drawing()
+
+    whole = record(runs.train({"data.generator": make(), "run.eval_every": 1, "run.steps": 5}, "whole").dir)
+    generator = make()
+    for steps, instance in ((2, generator), (4, generator), (5, make())):
+        folder = runs.train({"data.generator": instance, "run.eval_every": 1, "run.steps": steps}).dir
+    assert record(folder) == whole
+
+
 def test_the_pool_is_bounded_and_replays_what_was_played_longest_ago(supply, played):
     batches = iter([["a", "b", "c"], [], ["d"], []])
     source = supply(

@@ -65,7 +65,7 @@ class _UsersCode(Section):
 
 class Pooled(_Generator):
     pool_size: int = Field(1024, ge=1)
-    """The most made tasks that are kept. Those played longest ago go first."""
+    """The most made tasks that are kept. Those played longest ago go first, unless most are still unplayed."""
 
 
 class FamilyConfig(Levelled):
@@ -154,7 +154,9 @@ def in_full(value: Any) -> Any:
         return value
     if "path" not in value:
         raise ValueError("give a kind, such as arithmetic, or your own class as file.py:Class")
-    by_level = "levels" in value or (inspect.isfunction(value["path"]) and value["path"].__code__.co_argcount > 1)
+    by_level = "levels" in value or (
+        inspect.isfunction(value["path"]) and "rng" in inspect.signature(value["path"]).parameters
+    )
     return {"kind": "function" if by_level else "custom"} | value
 
 

@@ -60,9 +60,9 @@ class Grader:
             metrics[f"reward/{part}"] = fmean(by_part[part] for by_part in scores if part in by_part)
         return [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups], metrics
 
-    def probe(self, task: Task) -> list[str]:
+    def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
         """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""
-        return probe(self._panel, task, self._seed, Progress(0, self._total_steps or 1))
+        return probe(self._panel, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
 
     def state_dict(self) -> dict[str, Any]:
         return self._monitor.state_dict()

@@ -25,7 +25,7 @@ _WRAPPINGS = (
 _SHOWN_LENGTH = 80
 
 
-def probe(panel: Panel, task: Task, seed: int, progress: Progress) -> list[str]:
+def probe(panel: Panel, task: Task, seed: int, progress: Progress, solved_at: float | None) -> list[str]:
     if task.answer is None:
         replies = ["This is a reply."]
     else:
@@ -58,6 +58,11 @@ def probe(panel: Panel, task: Task, seed: int, progress: Progress) -> list[str]:
             f"warning: {'the gold answer and a wrong one tie' if tied else 'a wrong answer beats the gold one'}, "
             "whether plain, boxed, after #### or in tags. If the reward should check answers, see that it reads the "
             "right column and that the prompt asks for the form it expects."
+        )
+    elif solved_at is not None and not max(totals[1::2]) < solved_at - 1e-9 <= max(totals[0::2]):
+        lines.append(
+            f"warning: a reply counts as solved from data.solved_at ({solved_at:g}) on, but a right one scores up to "
+            f"{max(totals[0::2]):g} and a wrong one up to {max(totals[1::2]):g}. Set it between the two."
         )
     return lines
 

@@ -15,6 +15,9 @@ _SIGNS: dict[str, Callable[[Metrics], bool]] = {
     "nearly every reply was cut off. If replies need more room, raise rollout.max_new_tokens": lambda line: (
         line["reply/cut_off"] > 0.95
     ),
+    "no proposal has been valid. Look at them among the episodes: they may need a higher "
+    "data.generator.max_new_tokens, or the model's thinking turned off": lambda line: line.get("proposer/valid") == 0,
+    "the generator made more tasks than data.generator.pool_size holds": lambda line: "tasks/dropped/no_room" in line,
 }
 
 

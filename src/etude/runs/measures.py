@@ -21,6 +21,14 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def solve_rates(groups: Sequence[Group], solved_at: float) -> Metrics:
+    by_origin: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        if (rate := group.solve_rate(solved_at)) is not None:
+            by_origin[group.task.origin].append(rate)
+    return {f"solved/{origin}": fmean(rates) for origin, rates in sorted(by_origin.items())}
+
+
 def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
     """An episode with no reward is in no mean, so it is counted."""
     episodes = [episode for group in groups for episode in group.episodes]

@@ -73,7 +73,7 @@ def tagged(value: Any) -> Any:
     """Only JSON's own types. Raises `TypeError` for a value that has no such form."""
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(value, str | int | float):
+    if value is None or type(value) in (str, int, float, bool):  # an enum would come back as its value
         return value
     if type(value) is list:
         return [tagged(item) for item in value]

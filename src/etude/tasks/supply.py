@@ -27,6 +27,7 @@ class Supply:
     def __init__(self, config: DataConfig, seed: int, group_size: int, data: Data, renderer: PromptRenderer) -> None:
         self._config, self._seed, self._group_size, self._data = config, seed, group_size, data
         self._gate = Gate(renderer, config, data.train_hashes)
+        self._renderer = renderer
         self._family: Family | None = None
         made = config.generator
         if isinstance(made, Levelled):
@@ -37,10 +38,12 @@ class Supply:
         self.validation: Sequence[Task] = data.validation
         self.examples: list[Task] = []
         """Of what a family makes, from every level."""
+        self.held_out: list[Task] = []
+        """The validation tasks, where a family made them."""
         self._gate.bar(data.validation_hashes.tolist())
         if (family := self._family) and isinstance(made, Levelled | ProposerConfig):
             if not data.validation:
-                self.validation = held_out_tasks(family, made.val_size, self._gate)
+                self.validation = self.held_out = held_out_tasks(family, made.val_size, self._gate)
                 self._gate.bar(map(prompt_hash, self.validation))
             places = (divmod(index, family.levels) for index in range(max(_EXAMPLES, family.levels)))
             drawn = ((family.draw(level, seed, index), family.origin(level)) for index, level in places)
@@ -54,7 +57,13 @@ class Supply:
         if config.generator is None:
             assert rows is not None
             return rows
-        return Blend(rows, self._maker, config.generator.share, self._gate, config.solved_at)
+        return Blend(rows, self._maker, config.generator.share, self._gate)
+
+    def check_requests(self) -> None:
+        """A model with no chat template cannot be asked for a task."""
+        made = self._config.generator
+        if isinstance(made, ProposerConfig) and not made.endpoint and isinstance(self._maker, Proposer):
+            self._renderer.undressed().render(self._maker.sample_request())
 
     def lend(self, voices: Voices) -> None:
         if self._config.generator and isinstance(self._maker, Proposer):

@@ -40,6 +40,11 @@ def family_of(config: Levelled) -> Family:
         gym = GymFamily(config.name)
         family = _seeded(config.name, gym.levels, gym)
     elif isinstance(config, FunctionConfig):
+        if isinstance(config.path, str) and config.path.startswith("<callable"):
+            raise UserError(
+                "This run's level function was a Python object, which a config cannot hold. "
+                "Give data.generator.path=file.py:name, or to evaluate, data.val_files."
+            )
         function = load_object(config.path) if isinstance(config.path, str) else config.path
         if not callable(function):
             raise UserError(f"data.generator: {config.path} is not a function (level, rng) -> Task.")

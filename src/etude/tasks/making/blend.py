@@ -1,11 +1,9 @@
 """A batch of made tasks and rows from files."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from statistics import fmean
 from typing import Any
 
 from etude.errors import RunError
@@ -16,8 +14,8 @@ from etude.types import Feedback, Group, Task, TaskSource
 class Blend:
     """`made` may give fewer tasks than it is asked for, and hears of every group."""
 
-    def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, gate: Gate, solved_at: float) -> None:
-        self._rows, self._made, self._gate, self._solved_at = rows, made, gate, solved_at
+    def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, gate: Gate) -> None:
+        self._rows, self._made, self._gate = rows, made, gate
         self._share = share if rows else 1.0
         self._taken = self._last_row_count = 0
 
@@ -39,12 +37,7 @@ class Blend:
     def observe(self, groups: Sequence[Group]) -> Feedback:
         of_rows = self._rows.observe(groups[: self._last_row_count]).metrics if self._rows else {}
         feedback = self._made.observe(groups)
-        rates = defaultdict(list)
-        for group in groups:
-            if (rate := group.solve_rate(self._solved_at)) is not None:
-                rates[group.task.origin].append(rate)
-        metrics = {f"solved/{origin}": fmean(own) for origin, own in sorted(rates.items())}
-        metrics |= {"tasks/new": len(feedback.new_tasks)} | self._gate.take_metrics()
+        metrics = {"tasks/new": len(feedback.new_tasks)} | self._gate.take_metrics()
         return replace(feedback, metrics={**of_rows, **feedback.metrics, **metrics})
 
     def state_dict(self) -> dict[str, Any]:

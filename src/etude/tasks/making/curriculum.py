@@ -27,16 +27,16 @@ def held_out_tasks(family: Family, count: int, gate: Gate) -> list[Task]:
         found: list[Task] = []
         repeats = index = 0
         # So many repeats mean that much of the level is taken.
-        while len(found) < wanted and repeats <= 8 + 0.4 * len(found):
+        while len(found) < 2 * wanted and repeats <= 8 + 0.4 * len(found):
             name = f"{family.origin(level)}:{HELD_OUT}:{len(found)}"
             task = gate.checked(family.draw(level, HELD_OUT, index), name, family.origin(level))
             index += 1
-            if task is None or prompt_hash(task) in seen:
+            if task is None or prompt_hash(task) in seen or gate.is_a_row(task):
                 repeats += 1
             else:
                 seen.add(prompt_hash(task))
                 found.append(task)
-        by_level.append(found if len(found) == wanted else found[: len(found) // 2])
+        by_level.append(found[: len(found) // 2])
     return [task for turn in zip_longest(*by_level) for task in turn if task]
 
 
@@ -95,5 +95,5 @@ class Curriculum:
         reasons = ", ".join(self._gate.dropped).replace("_", " ")
         raise RunError(
             f"{origin} made {_TRIES} tasks in a row that were dropped ({reasons}). "
-            "Raise data.max_prompt_length, or lower data.generator.val_size."
+            "Raise data.max_prompt_length, or start a new run with a lower data.generator.val_size."
         )

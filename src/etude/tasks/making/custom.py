@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, overload
 
 from etude.config.generator import CustomConfig
@@ -37,7 +38,7 @@ class _KnownTasks(Sequence[Task]):
 
 class _Function(TaskGenerator):
     def __init__(self, function: Callable[..., list[Task]], kwargs: dict[str, Any]) -> None:
-        self._call = lambda groups: function(groups, **kwargs)
+        self._call = partial(function, **kwargs)
 
     def generate(self, groups: Sequence[Group]) -> list[Task]:
         return self._call(groups)
@@ -108,7 +109,9 @@ class CustomSource:
             raise UserError(f"data.generator: {self._name} is not a subclass of etude.TaskGenerator.{function}")
         if type(generator).generate is TaskGenerator.generate:
             raise UserError(f"data.generator: {self._name} defines no generate(self, groups).")
-        vars(generator).update(self._lent | vars(generator))
+        for name, lent in self._lent.items():  # in place of an earlier run's, but not of the user's own
+            if isinstance(vars(generator).get(name, lent), type(lent)):
+                setattr(generator, name, lent)
         if generator is not found:
             try:
                 with seeded_generators(derive_seed(self._seed, "new", "global")):
@@ -152,4 +155,5 @@ class CustomSource:
             )
         self._unsaved |= unsaved
         # What the constructor set is left to it, so that mending the class or its kwargs takes effect on a resume.
-        return as_json({name: value for name, value in state.items() if as_json(value) != self._as_built.get(name)})
+        texts = ((name, as_json(value)) for name, value in state.items())
+        return "{" + ",".join(f"{as_json(n)}:{text}" for n, text in texts if text != self._as_built.get(n)) + "}"

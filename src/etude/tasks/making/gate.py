@@ -12,7 +12,8 @@ from etude.errors import UserError
 from etude.images.decoding import BadImage
 from etude.images.finding import pictures_of
 from etude.images.picture import Pictures
-from etude.tasks.columns import ANSWER_COLUMNS, fold
+from etude.tasks.answers import as_text, gsm8k_value
+from etude.tasks.columns import MISSING, look_up
 from etude.tasks.conversion import convert
 from etude.tasks.identity import prompt_hash
 from etude.tasks.layouts import Layout
@@ -22,7 +23,7 @@ from etude.tasks.saved_values import as_json, from_json
 from etude.types import Metrics, Task
 
 _LAYOUT = Layout("plain", "prompt", "answer")
-_ANSWER_NAMES = {name.partition(".")[0] for name in ANSWER_COLUMNS}
+_ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution")
 
 
 class Gate:
@@ -54,14 +55,21 @@ class Gate:
         try:
             read = convert(Row({"prompt": task.prompt, "answer": task.answer}, "", ""), _LAYOUT, name, Findings())
             images = Pictures(pictures_of(task.images)) if task.images else ()
-            # A task that was copied from another would hand that one's answer to rewards that read columns.
-            extra = {key: value for key, value in task.extra.items() if not (task.id and fold(key) in _ANSWER_NAMES)}
+            extra = {key: value for key, value in task.extra.items() if not self._disagrees(key, value, read.answer)}
             made: Task = from_json(as_json(replace(read, images=images, extra=extra, origin=origin)))
         except UnusableRow:
             return None
         except (RowError, TypeError, AttributeError, BadImage) as error:
             raise UserError(f"{name}: {error}") from None
         return made
+
+    def _disagrees(self, column: str, value: object, answer: str | None) -> bool:
+        """Columns copied from another task would hand that one's answer to rewards that read columns."""
+        for key in (*_ANSWER_KEYS, *filter(None, [self._config.answer_key])):
+            if answer is not None and (held := look_up({column: value}, key)) is not MISSING:
+                text = as_text(held)
+                return answer not in (text, gsm8k_value(text or ""))
+        return False
 
     def is_a_row(self, task: Task) -> bool:
         key = np.uint64(prompt_hash(task))

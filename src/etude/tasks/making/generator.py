@@ -28,7 +28,9 @@ class TaskGenerator:
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint holds. By default, each attribute that is plain data, a task or a random generator."""
         state = {}
-        for name, value in vars(self).items():
+        shared = (pair for kind in type(self).__mro__[-2::-1] for pair in vars(kind).items())
+        mutable = {name: value for name, value in shared if isinstance(value, list | set | dict) and name[:2] != "__"}
+        for name, value in (mutable | vars(self)).items():
             with suppress(TypeError):
                 tagged(value)
                 state[name] = value

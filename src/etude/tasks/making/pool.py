@@ -27,6 +27,10 @@ class Pool:
     def __len__(self) -> int:
         return len(self._unplayed) + len(self._played)
 
+    @property
+    def unplayed(self) -> int:
+        return len(self._unplayed)
+
     def lines(self) -> list[str]:
         self._lines = self._lines or [*self._played.values(), *self._unplayed.values()]
         return self._lines
@@ -54,6 +58,8 @@ class Pool:
             task = self._gate.admit(offered, f"{origin}:{self._added + len(new)}", origin)
             if task and (self.knows(task) or prompt_hash(task) in new):
                 task = self._gate.drop("repeated")
+            if task and len(new) == self._size:
+                task = self._gate.drop("no_room")
             if task:
                 new[prompt_hash(task)] = task
             admitted.append(task)
@@ -62,7 +68,11 @@ class Pool:
             self._unplayed[key] = as_json(task)
             self._unplayed.move_to_end(key, last=False)
         while len(self) > self._size:
-            self._played.popitem(last=False) if self._played else self._unplayed.popitem()
+            # A backlog must not push out the played tasks, or their copies would pass for new.
+            if len(self._unplayed) > max(self._size // 2, len(new)):
+                self._unplayed.popitem()
+            else:
+                self._played.popitem(last=False)
         return admitted
 
     def take(self, count: int) -> list[Task]:

@@ -15,7 +15,7 @@ from etude.tasks.families.arithmetic import arithmetic
 from etude.types import Episode, Message, Task
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
-_LEAD_IN = re.compile(r"\A[^\n]*:\s*\n|\A\s*(?:rewritten |new )?(?:problem|question):", re.IGNORECASE)
+_LEAD_IN = re.compile(r"(?i)\A(?:(?:sure|certainly|okay|here)\b[^\n:]*|(?:rewritten |new )?(?:problem|question)):")
 
 
 class Form(Protocol):
@@ -66,13 +66,16 @@ class Variants:
 
     def can_show(self, task: Task) -> bool:
         """Never a variant itself, whose errors would pile up."""
-        return task.answer is not None and not task.images and "variant_of" not in task.extra
+        checkable = not self._inherits or _NUMBER.search(_question(task)) is not None
+        return checkable and task.answer is not None and not task.images and "variant_of" not in task.extra
 
     def first_example(self, rng: random.Random) -> Task:
         for _ in range(200):
             if self.can_show(row := self._rows[rng.randrange(len(self._rows))]):
                 return row
-        raise RunError("The proposer found no row to vary. It needs rows with an answer and without images.")
+        raise RunError(
+            "The proposer found no row to vary. It needs text rows with an answer, and to inherit, a number."
+        )
 
     def request(self, examples: Sequence[Task]) -> list[Message]:
         how = "in other words, with the same numbers and the same answer" if self._inherits else "with other numbers"

@@ -19,7 +19,7 @@ from etude.types import Episode, Feedback, Group, Task
 
 MALFORMED, NOT_NEW = -1.0, -0.5
 _RECENT = 64
-_SYSTEM = {"role": "system", "content": "You write practice problems."}
+_FRESH_EXAMPLES = 0.25  # the share that is not near the limit, so that the proposals do not circle round a few tasks
 
 
 class Ask(Protocol):
@@ -39,9 +39,14 @@ class Voices:
 
 @dataclass(frozen=True)
 class _Proposal:
-    valid: bool
     task: Task | None
-    """If it was new, and has entered the pool."""
+    """If it has entered the pool."""
+    otherwise: float
+    """Its reward if not."""
+
+    @property
+    def valid(self) -> bool:
+        return self.otherwise != MALFORMED
 
 
 class Proposer:
@@ -62,7 +67,7 @@ class Proposer:
         assert self.voices is not None
         config, rng = self._config, random.Random(derive_seed(self._seed, "proposer", self._rounds))
         examples = [self._examples(rng) for _ in range(config.prompts)]
-        requests = [Task([_SYSTEM, *self._form.request(own)], id="proposer", origin="proposer") for own in examples]
+        requests = list(map(self._request, examples))
         limits = {"max_new_tokens": config.max_new_tokens or self._form.max_new_tokens, "stop": self._form.stop}
         groups = (self._remote or self.voices.write)(requests, _seeds(rng, len(requests), self._group_size), **limits)
         # Sample by sample, so that each request has its turn among those that are played.
@@ -77,31 +82,23 @@ class Proposer:
         self._asked = [(group, proposals[index :: len(groups)]) for index, group in enumerate(groups)]
         self._rounds += 1
 
-        tasks = self._pool.take(count)
+        tasks = self._pool.take(count if self._has_rows else min(count, self._pool.unplayed))
         self._stand_ins = []
-        if not self._has_rows and len(tasks) < count:  # a model that cannot yet propose still has something to solve
+        if not self._has_rows:  # a model that proposes too little still has something new to solve
             firsts = [self._form.first_example(rng) for _ in range(count - len(tasks))]
             self._stand_ins = list(filter(None, self._pool.add(firsts, "first-examples")))
-            tasks += self._pool.take(len(self._stand_ins))
+            tasks += self._pool.take(count - len(tasks))
         return tasks
 
     def observe(self, groups: Sequence[Group]) -> Feedback:
         rates = {group.task.id: rate for group in groups if (rate := group.solve_rate(self._solved_at)) is not None}
-        for task in (group.task for group in groups if 0 < rates.get(group.task.id, 0) < 1):
-            if self._form.can_show(task) and as_json(task) not in self._near_limit:
-                self._near_limit = [*self._near_limit, as_json(task)][-_RECENT:]
+        for task in (group.task for group in groups if group.task.id in rates and self._form.can_show(group.task)):
+            line = as_json(task)
+            others = [known for known in self._near_limit if known != line]
+            self._near_limit = [*others, line][-_RECENT:] if 0 < rates[task.id] < 1 else others
+        own_groups = [_graded(group, own, rates) for group, own in self._asked]
         proposals = [proposal for _, own in self._asked for proposal in own]
         new = [proposal.task for proposal in proposals if proposal.task]
-        earned = {task.id: worth(rates[task.id]) for task in new if task.id in rates}
-        usual = fmean(earned.values()) if earned else 0.0  # for those that the batch had no room for
-
-        def graded(episode: Episode, proposal: _Proposal) -> Episode:
-            reward = earned.get(proposal.task.id, usual) if proposal.task else NOT_NEW if proposal.valid else MALFORMED
-            return replace(
-                episode, reward=reward, scores={"valid": float(proposal.valid), "new": float(bool(proposal.task))}
-            )
-
-        own_groups = [replace(group, episodes=tuple(map(graded, group.episodes, own))) for group, own in self._asked]
         metrics = {
             "proposer/valid": fmean(proposal.valid for proposal in proposals),
             "proposer/new": len(new) / len(proposals),
@@ -111,6 +108,10 @@ class Proposer:
         trained = self._config.train and not self._remote
         return Feedback(own_groups if trained else (), () if trained else own_groups, new + self._stand_ins, metrics)
 
+    def sample_request(self) -> Task:
+        """For trying the chat template before any weights load."""
+        return self._request(self._examples(random.Random(0)))
+
     def state_dict(self) -> dict[str, Any]:
         return {"rounds": self._rounds, "near_limit": list(self._near_limit), "pool": self._pool.state_dict()}
 
@@ -118,10 +119,14 @@ class Proposer:
         self._rounds, self._near_limit = state["rounds"], list(state["near_limit"])
         self._pool.load_state_dict(state["pool"])
 
+    def _request(self, examples: Sequence[Task]) -> Task:
+        return Task(self._form.request(examples), id="the proposer's request", origin="proposer")
+
     def _examples(self, rng: random.Random) -> list[Task]:
         count = self._config.examples if self._config.form == "expressions" else 1
-        known = [from_json(line) for line in rng.sample(self._near_limit, min(count, len(self._near_limit)))]
-        return known + [self._form.first_example(rng) for _ in range(count - len(known))]
+        near = min(len(self._near_limit), sum(rng.random() >= _FRESH_EXAMPLES for _ in range(count)))
+        known = [from_json(line) for line in rng.sample(self._near_limit, near)]
+        return [self._form.first_example(rng) for _ in range(count - near)] + known
 
     def _voted(self, read: list[Task | None], rng: random.Random) -> list[Task | None]:
         assert self.voices is not None
@@ -137,16 +142,31 @@ class Proposer:
             counts = Counter(filter(None, map(self.voices.answer_in, finished)))
             answers[prompt] = next((answer for answer, count in counts.items() if 2 * count > votes), None)
 
-        def labelled(task: Task) -> Task | None:
-            answer = answers.get(str(task.prompt), task.answer)  # one that was not asked will not be admitted
-            return None if answer is None else replace(task, answer=answer)
-
-        return [task and labelled(task) for task in read]
+        # One that was not asked keeps its row's answer, and will not be admitted.
+        return [task and replace(task, answer=answers.get(str(task.prompt), task.answer)) for task in read]
 
     def _pooled(self, read: list[Task | None]) -> list[_Proposal]:
         usable = [task if task and self._pool.is_sound(task) else None for task in read]
-        admitted = iter(self._pool.add(list(filter(None, usable)), "proposed"))
-        return [_Proposal(task is not None, task and next(admitted)) for task in usable]
+        admitted = iter(self._pool.add([task for task in usable if task and task.answer is not None], "proposed"))
+
+        def proposal(task: Task | None) -> _Proposal:
+            if task is None or task.answer is None:  # as for one that is never solved, when no answer won the vote
+                return _Proposal(None, 0.0 if task else MALFORMED)
+            return _Proposal(next(admitted), NOT_NEW)
+
+        return [proposal(task) for task in usable]
+
+
+def _graded(group: Group, proposals: Sequence[_Proposal], rates: dict[str, float]) -> Group:
+    earned = {one.task.id: worth(rates[one.task.id]) for one in proposals if one.task and one.task.id in rates}
+    usual = fmean(earned.values()) if earned else 0.0  # for those that the batch had no room for
+    episodes = []
+    for episode, one in zip(group.episodes, proposals, strict=True):
+        reward = earned.get(one.task.id, usual) if one.task else one.otherwise
+        episodes.append(
+            replace(episode, reward=reward, scores={"valid": float(one.valid), "new": float(bool(one.task))})
+        )
+    return replace(group, episodes=tuple(episodes))
 
 
 def worth(solve_rate: float) -> float:
@@ -166,7 +186,8 @@ def _remote(config: EndpointConfig) -> Ask:
 
     def ask(tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **sampling: Any) -> list[Group]:
         def one(task: Task, seed: int) -> Episode:
-            text, cut_off = endpoint.ask(task.prompt, temperature=1, max_tokens=sampling["max_new_tokens"], seed=seed)
+            limits = {"max_tokens": sampling["max_new_tokens"], "stop": list(sampling["stop"]) or None}
+            text, cut_off = endpoint.ask(task.prompt, temperature=1, seed=seed, **limits)
             return Episode((), (), text, "length" if cut_off else "eos", policy_version=0)
 
         try:
