@@ -25,7 +25,7 @@ def test_help_and_config_mistakes_need_no_torch(arguments):
 
 
 def test_a_printed_recipe_is_a_config(command, tmp_path):
-    assert command("recipes")[1].startswith("quickstart  Teach")
+    assert "\nquickstart  Teach" in command("recipes")[1]
     (tmp_path / "mine.yaml").write_text(command("recipes", "quickstart")[1])
     assert load_config(tmp_path / "mine.yaml") == load_config("quickstart")
     assert command("recipes", "quikstart") == (2, "", "Error: There is no recipe quikstart. Did you mean quickstart?\n")
