@@ -211,7 +211,8 @@ def test_chat_streams_a_token_at_a_time(tuner, fast, runs, command, monkeypatch)
 
     run, seen = runs.train({"tuner": tuner, "model.fast_path": fast}), []
     logged = max(RunFolder(run.dir).episodes("validation", 3), key=lambda episode: len(episode["reply"]))
-    reply = Chat(*open_run(run.dir), greedy=True).reply([{"role": "user", "content": logged["prompt"]}], seen.append)
+    asked = [{"role": "user", "content": logged["prompt"]}]
+    reply = Chat(*open_run(run.dir), greedy=True).reply(asked, watch=seen.append)
     assert reply.reply == logged["reply"] and seen == [reply.reply[:length] for length in range(1, 6)]
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{logged['prompt']}\n/reset\n{logged['prompt']}\n"))
     assert command("chat", run.dir, "rollout.max_new_tokens=6")[:2] == (0, f"{logged['reply']}\n" * 2)

@@ -180,7 +180,10 @@ def held_in_step_3(runs):
     config = runs.yaml({"reward": {"path": f"{runs.folder}/gated.py:reward", "timeout": 300}, "run.steps": 9})
     with Path("output").open("w") as output:
         command = [sys.executable, "-m", "etude", "train", config]
+        # A shell starts a background job with Ctrl-C ignored, and the run would inherit that from these tests.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+        signal.signal(signal.SIGINT, inherited)
     try:
         wait_for(Path("waiting").exists)
         workers = process.children(recursive=True)
