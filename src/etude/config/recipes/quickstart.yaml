@@ -1,4 +1,4 @@
-# Teach a 135M model short word problems, in about three minutes on a laptop's CPU.
+# Teach a 135M model short word problems, in a few minutes on a laptop's CPU.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
