@@ -14,7 +14,8 @@ from etude.tasks.identity import prompt_hash
 from etude.tasks.making.gate import Gate
 from etude.types import Feedback, Group, Task
 
-_ABOVE, _BELOW = 0.2, 0.1  # the shares of draws from the next level, and from any earlier one
+# The shares of draws from the next level, and from any earlier one. With a tenth, a model forgot the earlier ones.
+_ABOVE, _BELOW = 0.2, 0.3
 _TRIES = 200
 
 
