@@ -335,3 +335,25 @@ fragments = st.sampled_from([*"{}()[]$\\^_/=+-.,:%* \n0179xe−½²", "\\boxed{"
 @given(st.text() | st.lists(fragments, max_size=12).map("".join), st.sampled_from(["7", "x+1", "(1,2)", "yes", "B"]))
 def test_any_text_gets_a_verdict(reply, gold):
     assert score(reply, gold) in (0.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply", "gold", "score"),
+    [
+        ("What is 9 + 5?", "9 + 5", "14", 0),
+        ("What is 9 + 5?", r"\boxed{5 + 9 + 0}", "14", 0),
+        ("What is 51 * 9 + 90?", "The answer is 459 + 90.", "549", 0),
+        ("3 packs of 4 eggs. How many?", "We need to find 3 x 4", "12", 0),
+        ("3 packs of 4 eggs. How many?", r"\boxed{3 \times 4}", "12", 0),
+        ("What is 84 / 2?", "84 / 2", "42", 0),
+        ("What is 2^10?", "2^{10}", "1024", 0),
+        ("What is 9 + 5?", "9 + 5 = 14", "14", 1),
+        ("What is 2 - 5?", "-3", "-3", 1),
+        ("Is 1,000 or 5 larger?", "1,000", "1000", 1),
+        ("What share is 1 of 2?", r"\boxed{\frac{1}{2}}", "0.5", 1),
+        ("Ten coins with 2 sides. How many outcomes?", r"\boxed{2^{10}}", "1024", 1),
+        ("Double 1 + \\sqrt{2}.", r"\boxed{2 + 2\sqrt{2}}", r"2\sqrt{2} + 2", 1),
+    ],
+)
+def test_copying_the_questions_arithmetic_is_no_answer(asked, reply, gold, score):
+    assert math_answer(reply, Task(asked, gold)) == score

@@ -48,3 +48,11 @@ def test_a_reply_without_a_reward_is_counted_and_left_out():
         **{name: {"mean": 1, "low": None, "high": None} for name in ("reward", "pass@1")},
         "pass@2": None,
     }
+
+
+def test_a_gain_on_few_tasks_is_neither_certain_nor_past_what_is_possible():
+    def gain(*after):
+        return summarise(groups(*after), groups([0], [0]), passing=1)["difference"]["reward"]
+
+    assert gain([1], [1]) == {"mean": 1, "low": None, "high": None}
+    assert gain([1], [0]) == {"mean": 0.5, "low": -1, "high": 1}

@@ -22,6 +22,12 @@ _NUMBER_WORDS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
     *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
 )
+_NUMERAL = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
+_PLAIN_NUMBER = re.compile(rf"-?{_NUMERAL.pattern}")
+_OPERATORS = {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\frac": "/", r"\$": "", "x": "*", "×": "*", "÷": "/"}
+_OPERATOR_NAMES = re.compile("|".join(map(re.escape, _OPERATORS)))
+_ARITHMETIC = re.compile(r"[\d\s.,+*/^(){}$-]+")
+_ADDS_OR_MULTIPLIES = re.compile(r"[\d)}]\s*[-+*]")
 
 
 def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> float:
@@ -36,6 +42,8 @@ def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> floa
         return 0.0
     answers = [answer for text in statement.texts for answer in _answers_in(text, statement, gold)]
     answers = list(dict.fromkeys(answers))
+    if any(_leaves_the_sum_undone(answer, gold, task) for answer in answers):
+        return 0.0
     if answers and all(_equal(answer, gold) for answer in answers):
         return 1.0
     # Several answers are a hedge, unless the gold answer is itself several.
@@ -66,6 +74,19 @@ def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:
         return [whole]
     values = first_values(text) if statement.mark in ("hashes", "phrase") else last_values(text)
     return [normalize(value) for value in values] or [whole]
+
+
+def _leaves_the_sum_undone(answer: str, gold: str, task: Task) -> bool:
+    """`9 + 5` equals 14, but a model that is paid for it learns to copy the question."""
+    working = _OPERATOR_NAMES.sub(lambda name: _OPERATORS[name[0]], _without_unit(_result_of(answer, gold)))
+    if not (_PLAIN_NUMBER.fullmatch(gold) and _ARITHMETIC.fullmatch(working)):
+        return False
+    asked = task.prompt if isinstance(task.prompt, str) else " ".join(str(turn["content"]) for turn in task.prompt)
+    copied = [number in _NUMERAL.findall(asked) for number in _NUMERAL.findall(working)]
+    if _ADDS_OR_MULTIPLIES.search(working) and "^" not in working:
+        return any(copied)
+    # A power or a fraction can be a finished answer.
+    return len(copied) > 1 and all(copied) and "." not in gold
 
 
 def _equal(answer: str, gold: str) -> bool:

@@ -64,7 +64,7 @@ def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: fl
         before = _by_task(start, passing)
         summary["start"] = {name: _interval(name, values) for name, values in before.items()}
         gains = {name: [now[name][at] - old for at, old in before[name].items() if at in now[name]] for name in now}
-        summary["difference"] = {name: mean_interval(values) if values else None for name, values in gains.items()}
+        summary["difference"] = {name: _gain_interval(values) if values else None for name, values in gains.items()}
     return summary
 
 
@@ -87,6 +87,16 @@ def _interval(name: str, by_task: dict[int, float]) -> Interval | None:
     if not values:
         return None
     return share_interval(values) if name != "reward" or set(values) <= {0, 1} else mean_interval(values)
+
+
+def _gain_interval(gains: Sequence[float]) -> Interval:
+    """Equal gains show no spread to estimate from, and a gain in a share lies within -1 and 1."""
+    interval = mean_interval(gains)
+    if interval["low"] is None or interval["high"] is None or len(set(gains)) == 1:
+        return Interval(mean=interval["mean"], low=None, high=None)
+    if set(gains) <= {-1, 0, 1}:
+        return Interval(mean=interval["mean"], low=max(-1.0, interval["low"]), high=min(1.0, interval["high"]))
+    return interval
 
 
 def _student_t(freedom: int) -> float:
