@@ -2,7 +2,7 @@
 
     python benchmarks/choosing.py OUT_DIR [levels] [rows] [--seeds 0 1 2] [--seconds 240]
 
-The real model learns to reverse a list of 2 to 11 letters. The two arms of a comparison run side by side on one thread
+The real model learns to reverse a list of 2 to 11 letters. The two arms of a comparison run at once, on one thread
 each, for the same training time, and are scored on the same held-out lists of every length. Runs that are already in
 OUT_DIR are kept. The output is a Markdown table, and OUT_DIR/choosing.png.
 """
