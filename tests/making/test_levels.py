@@ -150,6 +150,19 @@ def test_the_level_follows_the_solve_rate_up_and_down(supply, played):
     assert [settle(skill) for skill in (6, 2, 99, -9)] == [6, 2, 9, 0]
 
 
+def test_an_earlier_level_is_drawn_more_once_it_is_being_forgotten(supply, played):
+    source = supply({"data.generator": NESTED | {"start_level": 6}}).source
+
+    def share_of_level_two(shaky):
+        drawn = []
+        for _ in range(60):
+            drawn += (tasks := source.take(8))
+            source.observe(played(tasks, lambda task: 4 if int(task.answer) in shaky else 8))
+        return sum(task.answer == "2" for task in drawn[240:]) / 240
+
+    assert 0 < share_of_level_two({6}) < 0.1 < 0.2 < share_of_level_two({2, 6})
+
+
 def test_a_users_function_by_file_or_from_python(runs, logged):
     by_file = runs.train({"data.generator": NESTED | {"kwargs": {"sign": "."}}, "data.train_files": None})
     assert re.fullmatch(r"0\.\d+\?", logged(by_file.dir, "tasks", 1)[0]["prompt"].replace("1.", "0.", 1))

@@ -14,8 +14,9 @@ from etude.tasks.identity import prompt_hash
 from etude.tasks.making.gate import Gate
 from etude.types import Feedback, Group, Task
 
-# The shares of draws from the next level, and from any earlier one. With a tenth, a model forgot the earlier ones.
-_ABOVE, _BELOW = 0.2, 0.3
+_PRESENT_SHARE = 0.25
+_LEAST_WEIGHT = 0.1  # of a level that teaches nothing: one that is never revisited is forgotten
+_WEIGHT_OF_LATEST = 0.25
 _TRIES = 200
 
 
@@ -47,6 +48,8 @@ class Curriculum:
         self._level = config.start_level
         self._rates: list[float] = []
         """Of the latest groups at the present level."""
+        self._informative = [1.0] * family.levels
+        """By level, a running share of its groups."""
         self._drawn = [0] * family.levels
         self._out: dict[str, tuple[int, Task]] = {}
 
@@ -58,8 +61,11 @@ class Curriculum:
     def observe(self, groups: Sequence[Group]) -> Feedback:
         config, metrics = self._config, {}
         if config.curriculum == "adaptive" and self._family.levels > 1:
-            at_level = (g for g in groups if g.task.id in self._out and self._out[g.task.id][0] == self._level)
-            self._rates += [rate for group in at_level if (rate := group.solve_rate(self._solved_at)) is not None]
+            for group in groups:
+                if group.task.id in self._out and (rate := group.solve_rate(self._solved_at)) is not None:
+                    level = self._out[group.task.id][0]
+                    self._informative[level] += _WEIGHT_OF_LATEST * (group.informative - self._informative[level])
+                    self._rates += [rate] * (level == self._level)
             del self._rates[: -config.window]
             if len(self._rates) == config.window:
                 move = (fmean(self._rates) >= config.raise_at) - (fmean(self._rates) <= config.lower_at)
@@ -69,18 +75,21 @@ class Curriculum:
         return Feedback(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level": self._level, "rates": list(self._rates), "drawn": list(self._drawn)}
+        lists = {"rates": self._rates, "informative": self._informative, "drawn": self._drawn}
+        return {"level": self._level} | {name: list(values) for name, values in lists.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._level, self._rates, self._drawn = state["level"], list(state["rates"]), list(state["drawn"])
+        self._informative = list(state["informative"])
 
     def _choose_level(self) -> int:
         rng = random.Random(derive_seed(self._seed, "level", sum(self._drawn)))
         if self._config.curriculum == "uniform":
             return rng.randrange(self._family.levels)
-        if (draw := rng.random()) < _ABOVE:
-            return min(self._level + 1, self._family.levels - 1)
-        return rng.randrange(self._level) if self._level and draw < _ABOVE + _BELOW else self._level
+        if rng.random() < _PRESENT_SHARE:
+            return self._level
+        weights = [max(share, _LEAST_WEIGHT) for share in self._informative[: self._level + 2]]
+        return rng.choices(range(len(weights)), weights)[0]
 
     def _draw(self, level: int) -> tuple[int, Task]:
         origin = self._family.origin(level)
