@@ -1,9 +1,10 @@
-"""One GRPO step in Etude and in TRL, on the same generated prompts.
+"""One step in Etude and in TRL, on the same generated prompts.
 
-    python benchmarks/step.py [short] [long] [vision] [--steps 3] [--only etude|trl]
+    python benchmarks/step.py [short] [long] [vision] [dpo] [--steps 3] [--only etude|trl]
 
-A step is 4 prompts x 8 replies, with LoRA of rank 16 and no KL. The reward is noise, so that no group is skipped. Both
-trainers use the precision that is faster on this machine. The first step warms up, and is not counted.
+A GRPO step is 4 prompts x 8 replies, with no KL. The reward is noise, so that no group is skipped. A DPO step is 4
+pairs. Both trainers use LoRA of rank 16, and the precision that is faster on this machine. The first step warms up,
+and is not counted.
 """
 
 import argparse
@@ -12,13 +13,15 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from watching import MODEL, VISION_MODEL, etude, watch
 
 PROMPTS, REPLIES, RANK = 4, 8, 16
-LENGTHS = {"short": (100, 128), "long": (850, 32), "vision": (82, 16)}  # tokens of a prompt, and the limit of a reply
+# The tokens of a prompt, and the limit of a reply.
+LENGTHS = {"short": (100, 128), "long": (850, 32), "vision": (82, 16), "dpo": (850, 64)}
 ONE_TILE = 512 * 512
 # What `etude train` sets for itself. Without it, TRL loses much of its step to page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**28)}
@@ -28,7 +31,7 @@ def noise(completions: list[object], **_: object) -> list[float]:
     return [random.random() for _ in completions]
 
 
-def write_prompts(file: Path, count: int, length: int) -> None:
+def write_prompts(file: Path, count: int, length: int, reply_length: int | None) -> None:
     """Lists of word problems, which draw long replies. No two share more than the chat template's opening."""
     from transformers import AutoTokenizer
 
@@ -39,11 +42,17 @@ def write_prompts(file: Path, count: int, length: int) -> None:
     def chat(text: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": f"{text}\n\nSolve each problem above. Explain every step in detail."}]
 
+    def problems(tokens: int) -> str:
+        text = "\n".join(str(word_problem(0, rng).prompt) for _ in range(max(length, tokens) // 10))
+        return str(tokenizer.decode(tokenizer.encode(text)[:tokens]))
+
     room = length - len(tokenizer.apply_chat_template(chat(""), add_generation_prompt=True)["input_ids"])
     with file.open("w") as rows:
         for _ in range(count):
-            problems = "\n".join(str(word_problem(0, rng).prompt) for _ in range(length // 10))
-            print(json.dumps({"prompt": chat(tokenizer.decode(tokenizer.encode(problems)[:room]))}), file=rows)
+            row = {"prompt": chat(problems(room))}
+            for side in ("chosen", "rejected") if reply_length else ():
+                row[side] = [{"role": "assistant", "content": problems((reply_length or 0) - 1)}]
+            print(json.dumps(row), file=rows)
 
 
 def write_picture_prompts(file: Path, count: int) -> None:
@@ -75,26 +84,31 @@ def run_trl(folder: Path, workload: str, steps: int) -> None:
         lengths.append(sum(map(len, completion_ids)))
         return noise(completions)
 
-    class Trainer(trl.GRPOTrainer):
+    class Trainer(trl.DPOTrainer if workload == "dpo" else trl.GRPOTrainer):
         def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
             if "loss" in logs:
                 with (folder / "trl/metrics.jsonl").open("a") as lines:
-                    print(json.dumps({"tokens/completion": lengths[-1]}), file=lines)
+                    print(json.dumps({"tokens/completion": lengths[-1]} if lengths else {}), file=lines)
 
     lengths: list[int] = []
-    settings = trl.GRPOConfig(
+    configure = partial(trl.DPOConfig, per_device_train_batch_size=1, gradient_accumulation_steps=PROMPTS)
+    if workload != "dpo":
+        configure = partial(
+            trl.GRPOConfig,
+            num_generations=REPLIES,
+            max_completion_length=LENGTHS[workload][1],
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=PROMPTS * REPLIES // micro_batch,
+            shuffle_dataset=False,
+        )
+    settings = configure(
         str(folder / "trl"),
         model_init_kwargs={"dtype": backend.dtype_name},
         bf16=backend.dtype_name == "bfloat16",
         use_cpu=backend.device.type == "cpu",
-        num_generations=REPLIES,
-        max_completion_length=LENGTHS[workload][1],
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=PROMPTS * REPLIES // micro_batch,
         gradient_checkpointing=False,
         learning_rate=1e-6,
         max_steps=steps,
-        shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -105,6 +119,8 @@ def run_trl(folder: Path, workload: str, steps: int) -> None:
         rows = rows.cast_column("images", datasets.List(datasets.Image()))
         processor = transformers.AutoProcessor.from_pretrained(VISION_MODEL, do_image_splitting=False)
         Trainer(VISION_MODEL, logged_noise, settings, rows, processing_class=processor, peft_config=adapter).train()
+    elif workload == "dpo":
+        Trainer(MODEL, args=settings, train_dataset=rows, peft_config=adapter).train()
     else:
         Trainer(MODEL, logged_noise, settings, rows, peft_config=adapter).train()
 
@@ -118,6 +134,7 @@ def commands(folder: Path, workload: str, steps: int) -> dict[str, list[str]]:
             *(f"tuner.rank={RANK}", "optim.lr=1e-6", f"reward={Path(__file__).resolve()}:noise"),
             *(f"data.train_files={folder}/prompts.jsonl", f"data.rollout_batch_size={PROMPTS}", "data.shuffle=false"),
             *(f"rollout.group_size={REPLIES}", f"rollout.max_new_tokens={LENGTHS[workload][1]}"),
+            f"algorithm.kind={'dpo' if workload == 'dpo' else 'grpo'}",
             *(f"run.steps={steps}", f"run.dir={folder}/etude"),
         ),
         "trl": [sys.executable, __file__, workload, f"--steps={steps}", f"--be-trl-in={folder}"],
@@ -130,23 +147,24 @@ def time_steps(name: str, command: list[str], metrics: Path) -> float:
 
     def note_new_lines() -> None:
         whole = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        seen.extend((time.perf_counter(), json.loads(line)["tokens/completion"]) for line in whole[len(seen) :])
+        seen.extend((time.perf_counter(), json.loads(line).get("tokens/completion", 0)) for line in whole[len(seen) :])
 
     watched = watch(command, KEEP_FREED_MEMORY if name == "trl" else None, note_new_lines)
     seconds, tokens = (seen[-1][0] - seen[0][0]) / (len(seen) - 1), fmean(count for _, count in seen[1:])
-    print(f"  {name:5} {seconds:6.1f} s a step, {tokens:,.0f} reply tokens, {watched.peak_gb:.1f} GB", flush=True)
+    counted = f"{tokens:,.0f} reply tokens, " if tokens else ""
+    print(f"  {name:5} {seconds:6.1f} s a step, {counted}{watched.peak_gb:.1f} GB", flush=True)
     return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="short|long|vision", default=list(LENGTHS))
+    parser.add_argument("workloads", nargs="*", metavar="short|long|vision|dpo", default=list(LENGTHS))
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--only", choices=["etude", "trl"])
     parser.add_argument("--be-trl-in", type=Path, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.steps < 2 or not LENGTHS.keys() >= set(asked.workloads):
-        parser.error("the workloads are short, long and vision, and two steps or more are needed")
+        parser.error("the workloads are short, long, vision and dpo, and two steps or more are needed")
     if asked.be_trl_in:
         run_trl(asked.be_trl_in, asked.workloads[0], asked.steps)
         return
@@ -157,7 +175,10 @@ def main() -> None:
             if workload == "vision":
                 write_picture_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps)
             else:
-                write_prompts(folder / "prompts.jsonl", PROMPTS * asked.steps, LENGTHS[workload][0])
+                length, reply = LENGTHS[workload]
+                write_prompts(
+                    folder / "prompts.jsonl", PROMPTS * asked.steps, length, reply if workload == "dpo" else None
+                )
             seconds = {
                 name: time_steps(name, command, folder / name / "metrics.jsonl")
                 for name, command in commands(folder, workload, asked.steps).items()

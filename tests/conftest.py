@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_vision", "kill_runs")
+pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -53,6 +53,13 @@ class Runs:
     def config(self, changes=None, name="run"):
         return replace(load_config(self.base), {"run.dir": str(self.folder / name)} | (changes or {}))
 
+    def pairs(self):
+        """Settings for rows in which digits are chosen over letters."""
+        rows = [row | {"chosen": str(111 * (i % 9 + 1)), "rejected": "abcdef"[i % 4 :]} for i, row in enumerate(ROWS)]
+        rows = [{key: value for key, value in row.items() if key != "answer"} for row in rows]
+        parts = {"data.train_files": rows[:8], "data.val_files": rows[8:]}
+        return {key: write_rows(self.folder / f"{key}.jsonl", part) for key, part in parts.items()}
+
     def train(self, changes=None, name="run"):
         return etude.train(self.config(changes, name))
 
@@ -64,7 +71,10 @@ class Runs:
 
     def assert_resumes_exactly(self, changes):
         """Resumes from each step of an unbroken run, with that run's later logs still lying in the folder."""
-        unbroken = self.train(EVERYTHING | {"run.save_every": 1, "run.keep_last": 99} | changes, "unbroken")
+        moving = {
+            key: value for key, value in EVERYTHING.items() if "algorithm" not in changes or "algorithm" not in key
+        }
+        unbroken = self.train(moving | {"run.save_every": 1, "run.keep_last": 99} | changes, "unbroken")
         assert len({record(unbroken.dir, step)["state"]["weights.safetensors"] for step in (1, 5, 9)}) == 3
         for step in range(1, unbroken.step):
             folder = shutil.copytree(unbroken.dir, self.folder / f"from-{step}")

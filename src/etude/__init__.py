@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from etude import rewards
+    from etude import objectives, rewards
     from etude.config.tree import Config
     from etude.errors import RunError, UserError
     from etude.export import load
@@ -26,6 +26,7 @@ __all__ = [
     "TaskGenerator",
     "UserError",
     "load",
+    "objectives",
     "rewards",
     "train",
 ]
@@ -44,8 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rewards":
-        return import_module("etude.rewards")
+    if name in ("objectives", "rewards"):
+        return import_module(f"etude.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'etude' has no attribute {name!r}")
     return getattr(import_module(f"etude.{_HOMES[name]}"), name)

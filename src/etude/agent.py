@@ -26,10 +26,11 @@ class Agent:
         self._sampler_is_stale = True
         self.steps_learned = 0
 
-    def sample(self, tasks: Sequence[Task], step: int) -> list[Group]:
-        """A group of attempts at each task, for `step` to learn from."""
+    def sample(self, tasks: Sequence[Task], step: int, first_slot: int = 0) -> list[Group]:
+        """A group of attempts at each task, for `step` to learn from. Seeds go by a task's slot in its step."""
         seed, samples, turn = self._config.run.seed, range(self._config.rollout.group_size), 0
-        seeds = [tuple(derive_seed(seed, step, slot, sample, turn) for sample in samples) for slot in range(len(tasks))]
+        slots = range(first_slot, first_slot + len(tasks))
+        seeds = [tuple(derive_seed(seed, step, slot, sample, turn) for sample in samples) for slot in slots]
         return self._fresh_rollout().play(tasks, seeds, self._sampling, policy_version=step - 1)
 
     def predict(self, tasks: Sequence[Task], step: int) -> list[Group]:

@@ -14,16 +14,17 @@ from etude.images.decoding import BadImage
 from etude.images.finding import Finder
 from etude.images.picture import Picture, Pictures
 from etude.policies import load_trained, load_untuned
-from etude.preflight import make_plan
+from etude.preflight import make_plan, without_tasks
 from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import refuse_a_reward_model
 from etude.seeds import derive_seed
 from etude.types import Episode, Message, Task
 
 
 class Chat:
     def __init__(self, config: Config, checkpoint: Checkpoint | None, *, greedy: bool) -> None:
-        no_tasks = dict.fromkeys(("data.train_files", "data.val_files", "data.generator"))
-        self._plan = plan = make_plan(replace(config, no_tasks | {"data.overlong": "drop"}), tasks_known=False)
+        refuse_a_reward_model(config)
+        self._plan = plan = make_plan(replace(without_tasks(config), {"data.overlong": "drop"}), tasks_known=False)
         if checkpoint:
             policy = load_trained(plan.config, plan.backend, checkpoint, plan.processing).policy
         else:

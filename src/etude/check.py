@@ -2,16 +2,22 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from etude.algorithms.own_functions import check_own_functions
+from etude.config.algorithm import OnlineConfig, PpoConfig
+from etude.config.built_in_rewards import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
+from etude.config.reward import path_as_json
 from etude.errors import UserError
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner
 from etude.preflight import Plan
 from etude.rewards.grader import Grader
-from etude.rewards.loading import BUILT_IN
+from etude.types import Task, Trajectory
 
 log = logging.getLogger("etude")
 
@@ -19,7 +25,9 @@ log = logging.getLogger("etude")
 def rows(plan: Plan) -> Iterator[dict[str, Any]]:
     for task in plan.data.rows:
         prompt = plan.renderer.render(task)
-        yield {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
+        row = {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
+        replies = [episode.reply for episode in plan.transcriber.group(task).episodes] if plan.transcriber else []
+        yield row | ({"replies": replies} if replies else {})
 
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
@@ -30,18 +38,23 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     plan.supply.check_requests()
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
-    text = plan.tokenizer.decode(list(prompt.tokens), clean_up_tokenization_spaces=False)
-    for token in plan.processing.reserved if plan.processing else ():
-        text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"[{run[0].count(run[1])} x {run[1]}]", text)
-    yield text
+    yield _decoded(plan, prompt.tokens)
     if prompt.images:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
-    yield f"\nIts answer: {task.answer}"
-    yield from grader.probe(task, _solved_at(plan))
+    if isinstance(config.algorithm, OnlineConfig):
+        yield f"\nIts answer: {task.answer}"
+        yield from grader.probe(task, _solved_at(plan))
+        check_own_functions(config.algorithm)
+        used = vars(config.algorithm.parts).items()
+        parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
+        yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
+    else:
+        yield from _learned_text(plan, task)
 
     path = f"the plain path, since {plan.why_plain}" if plan.why_plain else "the fast path"
     yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
     batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
+    batch = f"{config.data.rollout_batch_size} rows" if plan.transcriber else batch
     yield f"Run: {config.run.steps} steps of {batch}"
     count = _count(plan)
     size = f"{count.trainable:,} of {count.total:,} parameters"
@@ -62,8 +75,11 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
     plan.supply.check_requests()
+    if isinstance(plan.config.algorithm, OnlineConfig):
+        check_own_functions(plan.config.algorithm)
     try:
-        lines = grader.probe(task, _solved_at(plan)) if (task := plan.first_task()) else []
+        task = None if plan.transcriber else plan.first_task()
+        lines = grader.probe(task, _solved_at(plan)) if task else []
     except UserError as error:
         if all(reward.path in BUILT_IN for reward in plan.config.reward):
             raise
@@ -73,6 +89,28 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
             log.warning(line.removeprefix("warning:").strip())
     if shortage := _shortage(_memory(plan, _count(plan)), plan.backend.memory()[0]):
         log.warning(shortage)
+
+
+def _decoded(plan: Plan, tokens: Sequence[int]) -> str:
+    text: str = plan.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+    for token in plan.processing.reserved if plan.processing else ():
+        text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"[{run[0].count(run[1])} x {run[1]}]", text)
+    return text
+
+
+def _learned_text(plan: Plan, task: Task) -> Iterator[str]:
+    def marked(path: Trajectory) -> Iterator[str]:
+        actions = set(path.actions)
+        for learned, places in groupby(range(len(path.tokens)), key=actions.__contains__):
+            text = _decoded(plan, [path.tokens[place] for place in places])
+            yield text if not learned else "⟦score⟧" if scored else f"⟦{text}⟧"
+
+    assert plan.transcriber is not None
+    scored = plan.transcriber.reading.scored
+    for episode in plan.transcriber.group(task).episodes:
+        which = "its reply" if episode.reward is None else "a good reply" if episode.reward else "a bad reply"
+        yield f"\nWith {which}, where the loss is on what is in ⟦brackets⟧:"
+        yield from ("".join(marked(path)) for path in episode.trajectories)
 
 
 def _solved_at(plan: Plan) -> float | None:
@@ -91,18 +129,20 @@ def _count(plan: Plan) -> Parameters:
 def _memory(plan: Plan, count: Parameters) -> Estimate:
     config = plan.config
     assert config.optim.micro_batch_tokens is not None
-    prompts, reply = config.data.rollout_batch_size, config.rollout.max_new_tokens
+    prompts, reply = config.data.rollout_batch_size, 0 if plan.transcriber else config.rollout.max_new_tokens
     step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
     validation_tokens = min(len(plan.validation), config.rollout.engine.max_batch) * (plan.longest_prompt + reply)
-    return estimate(
+    passes = 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
+    need = estimate(
         count,
         plan.backend,
         plan.per_token,
         cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),
-        update_tokens=max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
-        has_reference=config.algorithm.kl_coef > 0,
+        update_tokens=passes * max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
+        has_reference=config.algorithm.has_reference,
         fast=plan.why_plain is None,
     )
+    return replace(need, sampling=0) if plan.transcriber else need
 
 
 def _shortage(need: Estimate, free: int) -> str | None:

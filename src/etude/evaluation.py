@@ -15,8 +15,10 @@ from etude.errors import UserError
 from etude.model.policy import Policy
 from etude.policies import load_tuned, load_untuned, read_model
 from etude.preflight import Plan, make_plan
+from etude.reward_models import open_grader
 from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import refuse_a_reward_model
 from etude.runs.scores import summarise
 from etude.seeds import derive_seed
 from etude.types import Group
@@ -29,11 +31,12 @@ _TASKS_PER_BATCH = 256
 def evaluate(
     config: Config, checkpoint: Checkpoint | None, samples: int, passing: float, *, greedy: bool
 ) -> dict[str, Any]:
-    plan = make_plan(_for_evaluation(config))
+    refuse_a_reward_model(config)
+    plan = make_plan(_for_evaluation(config), training=False)
     sampling = sampling_of(config.rollout, greedy=greedy)
     if not plan.validation:
         raise UserError("There are no tasks to evaluate on. Set data.val_files.")
-    with Grader(config.reward, config.run.seed, total_steps=config.run.steps) as grader:
+    with open_grader(config) as grader:
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
             saved = read_model(checkpoint)  # now, since a run that is still going may prune it

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -18,20 +19,24 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import RunError, UserError
 from etude.model.backend import Backend, choose_backend
+from etude.model.heads import as_classifier
 from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
+from etude.model.policy import Policy
 from etude.model.vision.parts import reads_images
 from etude.model.vision.processing import Processing, copy_processor, sample_picture, token_types
-from etude.policies import load_trained, load_tuned, merged
+from etude.policies import load_trained, load_tuned, merged, reward_head
 from etude.prompting import load_prompting
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.model_card import model_card
 from etude.runs.opening import lineage, open_run, starting_run
 from etude.text import read_text
 from etude.tuners.base import Unmergeable
+from etude.types import Trajectory
 
 log = logging.getLogger("etude")
 
 _PROBE = "A baker has 12 eggs and buys 30 more. How many eggs does she have? She has 12 + 30 = 42 eggs."
+_EXACT = Backend(torch.device("cpu"), torch.float32)
 _SCRATCH = ".etude-export-"
 _TEMPLATES_FOLDER = "additional_chat_templates"
 _TOLERANCE = 1e-3  # of the largest logit, in float32
@@ -41,7 +46,7 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
     """A run's trained model and its tokenizer, as transformers objects. `checkpoint` is `last`, `best` or a step.
 
     A vision-language model comes with its processor instead. The tuner is merged into the weights. ReFT, which
-    cannot be, stays on the model as hooks.
+    cannot be, stays on the model as hooks. A reward model comes as a sequence classifier.
     """
     config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
     backend = choose_backend(config.model.device, config.model.dtype)
@@ -49,7 +54,10 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
     with suppress(Unmergeable):
         merged(tuner, backend.dtype)
     tokenizer, processing = _prompting(config)
-    return tuner.network.requires_grad_(False), processing.processor if processing else tokenizer
+    network = tuner.network.requires_grad_(False)
+    if config.algorithm.kind == "reward_model":
+        network = as_classifier(network, reward_head(network, chosen), _padding(tokenizer))
+    return network, processing.processor if processing else tokenizer
 
 
 def export(
@@ -57,6 +65,9 @@ def export(
 ) -> None:
     """The files reach `out` only once they have been loaded again and found to compute the same."""
     _check_destination(out, config, overwrite)
+    scoring = config.algorithm.kind == "reward_model"
+    if adapter and scoring:
+        raise UserError("A reward model leaves Etude as a whole sequence classifier. Export it without --adapter.")
     if adapter and (starting_run(config) or (config.model.adapter and config.tuner.kind != "peft")):
         raise UserError(
             "This run started from merged weights that exist in no folder, so an adapter would have no base to go on. "
@@ -65,9 +76,10 @@ def export(
     config = replace(config, {"model.fast_path": False})
     backend, (tokenizer, processing) = choose_backend("cpu", config.model.dtype), _prompting(config)
     precision = getattr(torch, dtype) if dtype else torch.float32 if adapter else backend.dtype
-    tuned, probe = load_tuned(config, backend), _probe(tokenizer, processing)
+    tuned, probe = load_tuned(config, backend), _probe(tokenizer, None if scoring else processing)
     vision = reads_images(tuned.policy.network.config)
     network = set_precision(tuned.policy.network, torch.float32)
+    head = reward_head(network, checkpoint) if scoring else None
     start = _logits(network, probe)
     tuned.restore(checkpoint)
     trained = _logits(network, probe)
@@ -84,6 +96,16 @@ def export(
                 written = _logits(with_adapter(base, folder), probe)
                 if stage == torch.float32:
                     _check_equal(written, trained)
+        elif head:
+            whole = Trajectory((*probe["input_ids"][0].tolist(), 0), (probe["input_ids"].shape[1],), ())
+            start, trained = torch.zeros(1), head(Policy(network, _EXACT, fast=False).states([[whole]])).detach()
+            classifier = as_classifier(merged(tuned.tuner, torch.float32), head, _padding(tokenizer))
+            _check_equal(_logits(classifier, probe), trained)
+            with without_progress_bars():
+                set_precision(classifier, precision).save_pretrained(folder)
+                del tuned, network, classifier
+                reloaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+            written = _logits(reloaded, probe)
         else:
             _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
             network.generation_config.eos_token_id = sorted(stop_tokens(network, tokenizer)) or None
@@ -93,7 +115,7 @@ def export(
             # Such as Gemma's embedding scale: not saved, but made in whatever precision the model is loaded in.
             narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
             del tuned, network
-            reloaded = load_network(str(folder), Backend(backend.device, torch.float32))
+            reloaded = load_network(str(folder), _EXACT)
             for name, buffer in narrow.items():
                 reloaded.get_buffer(name).copy_(buffer)
             written = _logits(reloaded, probe)
@@ -121,6 +143,13 @@ def _prompting(config: Config) -> tuple[Any, Processing | None]:
         return tokenizer, None
     processing.processor.chat_template = tokenizer.chat_template
     return tokenizer, processing
+
+
+def _padding(tokenizer: Any) -> int | None:
+    """A classifier scores the last token that is not this one, so it must not be what a conversation ends with."""
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    ending = tokenizer.apply_chat_template(turns, tokenize=False) if tokenizer.chat_template else ""
+    return None if not tokenizer.pad_token or ending.endswith(tokenizer.pad_token) else int(tokenizer.pad_token_id)
 
 
 def _probe(tokenizer: Any, processing: Processing | None) -> dict[str, Tensor]:

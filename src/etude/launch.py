@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from etude.config.loading import ConfigSource, load_config, replace
 from etude.config.tree import Config
 from etude.errors import Diverged, RunError, UserError
-from etude.rewards.grader import Grader
 from etude.runs import resuming
 from etude.runs.advice import Advice
 from etude.runs.checkpoints import Checkpoints
@@ -78,12 +77,13 @@ def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
     from etude.build import build_run
     from etude.check import warn_before_training
     from etude.preflight import make_plan
+    from etude.reward_models import open_grader
 
     plan = make_plan(config)
     config = plan.config
     if checkpoint:
         resuming.check_fingerprint("data", plan.data_fingerprint, config, checkpoint.origin)
-    grader = open_parts.enter_context(Grader(config.reward, config.run.seed, total_steps=config.run.steps))
+    grader = open_parts.enter_context(open_grader(config, training=True))
     warn_before_training(plan, grader)
     run = build_run(plan, grader, folder)
     if checkpoint:
@@ -130,7 +130,7 @@ def _carry_out(run: "Run", stop_request: StopRequest) -> None:
             run.checkpoints.set_aside_after(run.step)
             folder.cut_logs_after(first_step - 1)
             display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
-            for listener in (Trackers(folder.path, run.config, first_step), display, Advice()):
+            for listener in (Trackers(folder.path, run.config, first_step), display, Advice(run.config)):
                 run.listeners.append(listeners.enter_context(closing(listener)))
             train_until_done(run, stop_request)
     except KeyboardInterrupt:
@@ -166,6 +166,7 @@ def _say_how_it_ended(run: "Run") -> None:
     elif not run.done:
         command = f"etude train {shlex.quote(str(run.folder.path))}"
         paths = [getattr(run.config.data.generator, "path", ""), *(reward.path for reward in run.config.reward)]
+        paths += [getattr(run.config.algorithm, part, None) or "" for part in ("advantage", "loss")]
         if not all(isinstance(path, str) for path in paths):  # which a config file cannot hold
             command = "the same call, with this run.dir"
         log.info(f"Stopped after step {run.step}. To continue: {command}")

@@ -5,7 +5,6 @@ from time import perf_counter
 
 from etude.errors import Diverged, RunError
 from etude.run import Run
-from etude.runs.measures import solve_rates, training_metrics, validation_metrics
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
 
@@ -41,24 +40,20 @@ def train_until_done(run: Run, stop_request: StopRequest) -> None:
 
 def take_step(run: Run, step: int) -> Metrics:
     started, rate = perf_counter(), run.learner.optimizer.param_groups[0]["lr"]
-    groups = run.agent.sample(run.tasks.take(run.config.data.rollout_batch_size), step)
-    sampled = perf_counter()
-    groups, by_part = run.grader.grade(groups, step)
-    feedback = run.tasks.observe(groups)
-    graded = perf_counter()
-    lesson = run.agent.learn([*groups, *feedback.to_learn_from], step)
+    batch = run.experience.collect(step)
+    collected = perf_counter()
+    lesson = run.agent.learn(batch.to_learn_from, step)
     learned = perf_counter()
     run.schedule.step()
-    run.folder.log_episodes("episodes", step, [*groups, *feedback.to_learn_from, *feedback.to_log], lesson.advantages)
-    run.folder.log_tasks(step, feedback.new_tasks)
-    times = {"time/rollout": sampled - started, "time/reward": graded - sampled, "time/update": learned - graded}
-    times["time/step"] = perf_counter() - started
-    of_tasks = solve_rates(groups, run.config.data.solved_at) | dict(feedback.metrics)
-    return training_metrics(groups) | by_part | of_tasks | lesson.metrics | {"lr": rate} | times
+    run.folder.log_episodes("episodes", step, [*batch.to_learn_from, *batch.to_log], lesson.advantages)
+    run.folder.log_tasks(step, batch.new_tasks)
+    skipped = {"updates/skipped": run.learner.tally.skipped} if run.learner.tally.skipped else {}
+    times = {"time/update": learned - collected, "time/step": perf_counter() - started}
+    return {**batch.metrics, **lesson.metrics, **skipped, "lr": rate, **times}
 
 
 def evaluate(run: Run, step: int) -> Metrics:
     started = perf_counter()
-    groups, by_part = run.grader.grade(run.agent.predict(run.validation, step), step, validation=True)
-    run.folder.log_episodes("validation", step, groups)
-    return validation_metrics(groups, by_part) | {"time/eval": perf_counter() - started}
+    groups, lesson = run.experience.evaluate(run.validation, step)
+    run.folder.log_episodes("validation", step, groups, lesson.advantages)
+    return lesson.metrics | {"time/eval": perf_counter() - started}

@@ -7,9 +7,13 @@ from typing import Any, TypeAlias
 
 import torch
 
+from etude.config.algorithm import PpoConfig, ValueAdapterConfig
+from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.config.tuner import LoraConfig
 from etude.errors import UserError
 from etude.model.backend import Backend
+from etude.model.heads import ScalarHead, sharing_weights
 from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
 from etude.model.memory import GB
 from etude.model.policy import Policy, TrainableWeights
@@ -17,8 +21,10 @@ from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_not_fast
 from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
-from etude.runs.opening import open_run, starting_run
+from etude.runs.opening import open_run, refuse_a_reward_model, starting_run
+from etude.seeds import derive_seed
 from etude.tuners.base import Tuner, Unmergeable
+from etude.tuners.lora import Lora
 
 log = logging.getLogger("etude")
 
@@ -45,6 +51,7 @@ class Tuned:
     tuner: Tuner
     fingerprint: str
     """Of the weights that training starts from."""
+    critic_body: Policy | None = None
 
     def check_started(self, checkpoint: Checkpoint) -> None:
         if checkpoint.origin["weights"] != self.fingerprint:
@@ -68,13 +75,25 @@ def read_model(checkpoint: Checkpoint) -> SavedModel:
         raise UserError(f"Cannot read {checkpoint.path}: {error}. If the run is still going, try again.") from error
 
 
-def load_tuned(config: Config, backend: Backend, processing: Processing | None = None) -> Tuned:
+def reward_head(network: Any, checkpoint: Checkpoint | None) -> ScalarHead:
+    """It has no bias, which a comparison of two scores could not learn."""
+    head = ScalarHead(network, bias=False)
+    if checkpoint:
+        head.load_state_dict(read_state(checkpoint.path, "algorithm")["head"])
+    return head
+
+
+def load_tuned(
+    config: Config, backend: Backend, processing: Processing | None = None, *, training: bool = False
+) -> Tuned:
     """Without `processing`, the policy takes no images."""
     network, fingerprint = _base_network(config, backend)
+    if config.tuner.kind != "peft":
+        network = _with_adapter_merged(network, config, backend)
+    twin = _with_value_adapter(network, config) if training else None
     if config.tuner.kind == "peft":
         tuner = attach_tuner(network, config)
     else:
-        network = _with_adapter_merged(network, config, backend)
         before = own_logprobs(network, backend)
         tuner = attach_tuner(network, config)
         if gap := differs(before, own_logprobs(network, backend), backend):
@@ -86,7 +105,12 @@ def load_tuned(config: Config, backend: Backend, processing: Processing | None =
         from etude.tuners.peft_layers import saved_tensors
 
         fingerprint += f"+{weights_fingerprint(saved_tensors(config.model.adapter))}"
-    return Tuned(_policy(network, config, backend, processing), tuner, fingerprint)
+    policy, body = _policy(network, config, backend, processing), None
+    if twin is not None:
+        body = _policy(twin, replace(config, {"model.fast_path": policy.fast}), backend, processing)
+        if getattr(config.tuner, "trained_parts", None) == {"llm"}:  # so a picture still passes the tower once
+            body.encoder = policy.encoder
+    return Tuned(policy, tuner, fingerprint, body)
 
 
 def load_trained(
@@ -113,7 +137,10 @@ def attach_tuner(network: Any, config: Config) -> Tuner:
 def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
     """On a network without weights, which is enough to find its mistakes and its size."""
     if run := starting_run(config):
-        earlier = sketch_tuner(open_run(run)[0], dtype)
+        started_from = open_run(run)[0]
+        if config.algorithm.kind != "reward_model":
+            refuse_a_reward_model(replace(started_from, {"run.dir": config.model.path}))
+        earlier = sketch_tuner(started_from, dtype)
         try:
             earlier.check_mergeable()
         except Unmergeable as error:
@@ -157,6 +184,16 @@ def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
     earlier, checkpoint = open_run(run, overrides=["model.fast_path=false"])
     tuned = load_trained(earlier, backend, checkpoint)
     return merged(tuned.tuner, backend.dtype), f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
+
+
+def _with_value_adapter(network: Any, config: Config) -> Any:
+    """A second network over the same frozen weights, where the critic wants one."""
+    if not (
+        isinstance(config.algorithm, PpoConfig) and isinstance(critic := config.algorithm.critic, ValueAdapterConfig)
+    ):
+        return None
+    adapter = LoraConfig(rank=critic.rank, alpha=4 * critic.rank)
+    return Lora(sharing_weights(network), adapter, derive_seed(config.run.seed, "critic"), config.run.steps).network
 
 
 def _with_adapter_merged(network: Any, config: Config, backend: Backend) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from etude.config.algorithm import OfflineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
@@ -23,6 +24,7 @@ from etude.runs.opening import lineage
 from etude.tasks.loading import Data, load_data
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.supply import Supply
+from etude.tasks.transcripts import Reading, Transcriber
 from etude.types import Task
 
 log = logging.getLogger("etude")
@@ -40,6 +42,9 @@ class Plan:
     data: Data
     supply: Supply
     longest_prompt: int
+    """With its reply, where that is read from the row."""
+    transcriber: Transcriber | None
+    """Only where replies are read from the rows."""
     processing: Processing | None
     """Only where images will be shown."""
 
@@ -75,11 +80,16 @@ class Plan:
         return next(chain(self.data.rows, self.supply.examples, self.validation), None)
 
 
-def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
+def without_tasks(config: Config) -> Config:
+    return replace(config, dict.fromkeys(("data.train_files", "data.val_files", "data.generator")))
+
+
+def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
     renderer = PromptRenderer(tokenizer, config.data, images)
-    data = load_data(config.data, renderer, config.run.seed)
+    transcriber = _transcriber(config, renderer) if training else None
+    data = load_data(config.data, renderer, config.run.seed, transcriber)
     for line in data.report:
         log.info(line)
     for line in data.warnings:
@@ -97,13 +107,34 @@ def make_plan(config: Config, *, tasks_known: bool = True) -> Plan:
     fast = _why_plain(config, architecture, processing) is None
     per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
     config = _resolved(config, backend, per_token, data.train_count)
-    plan = Plan(config, backend, architecture, per_token, tokenizer, renderer, data, supply, longest_prompt, processing)
+    plan = Plan(
+        config,
+        backend,
+        architecture,
+        per_token,
+        tokenizer,
+        renderer,
+        data,
+        supply,
+        longest_prompt,
+        transcriber,
+        processing,
+    )
     if tasks_known:
         _check_lengths(plan)
         _check_images(plan)
     _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
+
+
+def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None:
+    algorithm = config.algorithm
+    if not isinstance(algorithm, OfflineConfig):
+        return None
+    earlier_turns = isinstance(algorithm, SftConfig) and algorithm.turns == "all"
+    reading = Reading(algorithm.reads, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
+    return Transcriber(renderer, config.data, reading)
 
 
 def _why_plain(config: Config, architecture: Any, processing: Processing | None) -> str | None:
@@ -132,15 +163,30 @@ def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int)
             "rollout.engine.cache_gb": config.rollout.engine.cache_gb or default_cache_gb(backend),
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,
+            **_watched_by_default(config),
         },
     )
+
+
+def _watched_by_default(config: Config) -> dict[str, str]:
+    """Only one of the two is ever measured, and a config may have been written for the other kind of algorithm."""
+    absent, metric, mode = "val/loss", "val/reward", "max"
+    if config.algorithm.reads:
+        absent, metric, mode = "val/reward", "val/loss", "min"
+    changes = {"run.best_metric": metric, "run.best_mode": mode} if config.run.best_metric == absent else {}
+    if getattr(config.optim.schedule, "metric", None) == absent:
+        changes |= {"optim.schedule.metric": metric, "optim.schedule.mode": mode}
+    return changes
 
 
 def _check_lengths(plan: Plan) -> None:
     reply = plan.config.rollout.max_new_tokens
     longest = plan.longest_prompt + reply
     need = f"The longest prompt ({plan.longest_prompt} tokens) and rollout.max_new_tokens ({reply}) come to {longest}"
-    if longest > plan.cache_tokens:
+    if plan.transcriber:
+        longest = plan.longest_prompt
+        need = f"The longest prompt and reply, within data.max_reply_length, come to {longest} tokens"
+    elif longest > plan.cache_tokens:
         raise UserError(f"{need}, and rollout.engine.cache_gb holds {plan.cache_tokens}. Raise it.")
     text = plan.architecture.get_text_config()
     limit = plan.positions
@@ -167,12 +213,14 @@ def _check_watched_metrics(plan: Plan) -> None:
         if metric.startswith("val/") and not plan.validation:
             raise UserError(
                 f"{key} is {metric}, but there is no validation data. "
-                f"Set data.val_files or data.val_fraction, or {key}=reward/mean."
+                f"Set data.val_files or data.val_fraction, or {key}={'loss' if plan.transcriber else 'reward/mean'}."
             )
 
 
 def _warn_of_an_idle_schedule(config: Config) -> None:
     run, schedule = config.run, config.optim.schedule
+    if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.warmup_steps >= run.steps:
+        log.warning(f"algorithm.critic.warmup_steps covers all {run.steps} steps, so the policy will not train.")
     if schedule.warmup_steps >= run.steps:
         log.warning(f"optim.schedule.warmup_steps is {schedule.warmup_steps}, so all {run.steps} steps are warm-up.")
     elif isinstance(schedule, PlateauConfig):

@@ -10,6 +10,7 @@ from typing import Any
 from etude.agent import Agent
 from etude.config.tree import Config
 from etude.errors import Diverged, RunError
+from etude.experience import Experience
 from etude.learner import Learner
 from etude.model.policy import TrainableWeights
 from etude.model.state_files import read_state, write_state
@@ -31,6 +32,7 @@ class Run:
     validation: Sequence[Task]
     grader: Grader
     agent: Agent
+    experience: Experience
     algorithm: Algorithm
     learner: Learner
     schedule: Schedule

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
 StopReason: TypeAlias = Literal["eos", "stop_string", "length"]
+ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
+"""What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Group:
 
     task: Task
     episodes: tuple[Episode, ...]
+    greedy: Episode | None = None
+    """A greedy attempt, for an algorithm that takes its reward as the baseline. It is not learned from."""
 
     @property
     def informative(self) -> bool:
@@ -81,10 +85,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Feedback:
-    """What a source of tasks makes of a step's groups."""
+    """What a source of tasks adds to a step's groups, or all that a step has collected."""
 
     to_learn_from: Sequence[Group] = ()
-    """Groups of its own, with their rewards."""
+    """With their rewards."""
     to_log: Sequence[Group] = ()
     """The same, but not to be trained on."""
     new_tasks: Sequence[Task] = ()
@@ -96,7 +100,7 @@ class Lesson:
     """What an algorithm made of a step's groups."""
 
     advantages: Sequence[Sequence[float]]
-    """By group, then by episode."""
+    """By group, then by episode. Offline, the model's score for each reply."""
     metrics: Metrics
 
 

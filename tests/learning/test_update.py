@@ -1,84 +1,13 @@
 """The algorithm and the learner together, against the formula computed one reply at a time."""
 
-import copy
-import statistics
-from dataclasses import replace
-
 import pytest
 import tiny
 import torch
+from tiny_updates import SHAPES, Setup, assert_same_gradient
 from torch.testing import assert_close
 
-from etude.algorithms.policy_gradient import PolicyGradient
-from etude.config.algorithm import GrpoConfig
-from etude.config.optim import OptimConfig
 from etude.errors import RunError
-from etude.learner import Learner, micro_batches
-from etude.tuners.base import Tuner
-from etude.types import Episode, Group, Task
-
-SHAPES = ((7, (1, 9, 4, 2)), (2, (3, 12, 5)), (12, (2, 6)))
-REWARDS = ((1, 0, 0.5, None), (0.35, 0.35, 0.35), (-1, 2))
-TEMPERATURE = 0.7
-
-
-class Unchanged(Tuner):
-    def attach(self):
-        """The network comes with its weights already trainable."""
-
-
-class Setup:
-    def __init__(self, budget=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
-        self.policy = tiny.tuned(family, tuner, dtype)
-        self.start = copy.deepcopy(self.policy.network)
-        optim = OptimConfig(**{"lr": 1e-3, "micro_batch_tokens": budget, "max_grad_norm": None} | (optim or {}))
-        self.learner = Learner(self.policy, Unchanged(self.policy.network, None, 0, 0), optim, TEMPERATURE)
-        self.algorithm = PolicyGradient(self.learner, GrpoConfig(**algorithm), max_logprob_gap=0.5)
-        self.gradients, self.rows = [], []
-        self.learner.optimizer.register_step_pre_hook(self._keep_gradient)
-        self.policy.network.get_input_embeddings().register_forward_hook(self._count_rows)
-
-    def groups(self, rewards=REWARDS, sampler_error=0.0):
-        def episode(path, reward):
-            with torch.no_grad():
-                logprobs = tiny.one_at_a_time(self.policy.network, [path], TEMPERATURE) + sampler_error
-            path = replace(path, sampler_logprobs=tuple(logprobs.tolist()))
-            return Episode((path,), (), "", "eos", 0, reward=reward)
-
-        pairs = zip(tiny.random_groups(0, SHAPES), rewards, strict=True)
-        groups = [Group(Task("?"), tuple(map(episode, paths, scores))) for paths, scores in pairs]
-        self.rows.clear()
-        return groups
-
-    def weights(self):
-        return torch.cat([parameter.detach().flatten() for parameter in self.policy.trainable().values()])
-
-    def formula(self, groups, kl_in_loss=0.0, kl_in_reward=0.0, per_reply=False):
-        """The gradient of GRPO's loss at the present weights."""
-        terms = []
-        for group in groups:
-            scored = [episode for episode in group.episodes if episode.reward is not None]
-            ours = [tiny.one_at_a_time(self.policy.network, e.trajectories, TEMPERATURE) for e in scored]
-            theirs = [tiny.one_at_a_time(self.start, e.trajectories, TEMPERATURE).detach() for e in scored]
-            gaps = [own - other for own, other in zip(ours, theirs, strict=True)]
-            rewards = [e.reward - kl_in_reward * gap.sum().item() for e, gap in zip(scored, gaps, strict=True)]
-            for logprobs, gap, reward in zip(ours, gaps, rewards, strict=True):
-                advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-                terms.append(-advantage * logprobs + kl_in_loss * ((-gap).exp() + gap - 1))
-        loss = torch.stack([term.mean() for term in terms]).mean() if per_reply else torch.cat(terms).mean()
-        parts = torch.autograd.grad(loss, list(self.policy.trainable().values()), materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])
-
-    def _keep_gradient(self, *_):
-        self.gradients.append(torch.cat([parameter.grad.flatten() for parameter in self.policy.trainable().values()]))
-
-    def _count_rows(self, layer, inputs, output):
-        self.rows.append(inputs[0].numel())
-
-
-def assert_same_gradient(found, wanted):
-    assert wanted.norm() > 0.01
-    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+from etude.learner import micro_batches
 
 
 @pytest.mark.parametrize("budget", [1, 16, 30, 1000])
@@ -189,7 +118,8 @@ def test_gradients_that_are_not_finite_are_skipped_counted_and_at_last_fatal():
     setup = Setup()
     start, parameter = setup.weights(), next(iter(setup.policy.trainable().values()))
     fault = parameter.register_hook(lambda grad: grad * torch.nan)
-    assert [setup.algorithm.learn(setup.groups(), n).metrics["updates/skipped"] for n in (1, 2)] == [1, 2]
+    assert not any(setup.algorithm.learn(setup.groups(), n).metrics for n in (1, 2))
+    assert setup.learner.tally.skipped == 2
     assert torch.equal(setup.weights(), start)
     fault.remove()
     setup.algorithm.learn(setup.groups(), 3)

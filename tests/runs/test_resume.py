@@ -47,6 +47,31 @@ def test_resume_is_exact(case, runs):
     runs.assert_resumes_exactly(CASES[case])
 
 
+KL = {"kl_coef": 0.1, "kl_target": 0.01, "reference": {"decay": 0.7, "every": 2}}
+ONLINE = [
+    *({"kind": kind} | KL for kind in ("dr_grpo", "cispo", "rloo", "reinforce_pp", "remax")),
+    {"kind": "dapo", "entropy_coef": 0.01},
+    {"kind": "gspo", "minibatches": 2},
+    {"kind": "ppo", "critic": {"kind": "head"}} | KL,
+    {"kind": "ppo", "critic": {"kind": "adapter", "warmup_steps": 2}},
+]
+OFFLINE = [
+    *({"kind": kind} for kind in ("sft", "simpo", "orpo", "reward_model")),
+    *({"kind": kind, "reference": KL["reference"]} for kind in ("dpo", "kto")),
+]
+
+
+@pytest.mark.parametrize("algorithm", ONLINE, ids=lambda algorithm: algorithm["kind"])
+def test_each_online_algorithm_resumes_exactly(algorithm, runs):
+    lines = runs.assert_resumes_exactly({"algorithm": algorithm, "rollout.group_size": 2}).metrics
+    assert algorithm["kind"] != "dapo" or any(line["groups/played"] > 2 for line in lines[1:])
+
+
+@pytest.mark.parametrize("algorithm", OFFLINE, ids=lambda algorithm: algorithm["kind"])
+def test_each_offline_algorithm_resumes_exactly_with_dropout(algorithm, runs):
+    runs.assert_resumes_exactly({"algorithm": algorithm, "tuner.dropout": 0.2} | runs.pairs())
+
+
 def test_extending_step_by_step_equals_one_long_run(runs):
     whole = record(runs.train(EVERYTHING, "whole").dir)
     for steps in (3, 4, 7, 9):

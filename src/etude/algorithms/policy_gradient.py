@@ -1,164 +1,226 @@
-"""GRPO: each reply's tokens are pushed up or down by how its reward compares with its group's."""
+"""Every online algorithm: a reply's tokens are pushed up or down by their advantages. The presets differ in parts."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from etude.algorithms.reference import Reference
-from etude.config.algorithm import GrpoConfig
+from etude.algorithms.credit import Credit, Reply, by_group, length_penalty
+from etude.algorithms.critic import Critic
+from etude.algorithms.own_functions import own_loss
+from etude.algorithms.reference import KlPenalty
+from etude.config.algorithm import LOSSES, OnlineConfig
+from etude.config.tree import RolloutConfig
 from etude.errors import RunError
-from etude.learner import Batch, Learner
-from etude.objectives.advantages import normalised
-from etude.objectives.kl import KL_ESTIMATORS
-from etude.objectives.losses import WEIGHTINGS, clipped_surrogate, mismatch_weights, ratio
+from etude.learner import Batch, Learner, Loss, lying_in
+from etude.objectives import losses as objectives
 from etude.types import Episode, Group, Lesson, Metrics
 
 log = logging.getLogger("etude")
 
 
-@dataclass(frozen=True)
-class _Reply:
-    """An episode with a reward, and what is known of its tokens so far."""
-
-    group: int
-    sample: int
-    episode: Episode
-    advantage: float = 0.0
-    weight: float = 0.0
-    """Of each of its tokens in its update's loss."""
-    old_logprobs: Tensor | None = None
-    ref_logprobs: Tensor | None = None
-
-
 class PolicyGradient:
-    def __init__(self, learner: Learner, config: GrpoConfig, max_logprob_gap: float) -> None:
-        self._learner, self._config, self._max_gap = learner, config, max_logprob_gap
-        self._reference = Reference(learner.policy, config) if config.kl_coef else None
-        self._kl = KL_ESTIMATORS[config.kl_estimator or ("k3" if config.kl_in == "loss" else "k1")]
-        self._kl_in_loss = bool(config.kl_coef) and config.kl_in == "loss"
-        self._kl_in_reward = bool(config.kl_coef) and config.kl_in == "reward"
+    def __init__(
+        self, learner: Learner, config: OnlineConfig, rollout: RolloutConfig, critic: Critic | None = None
+    ) -> None:
+        self._learner, self._config, self._rollout, self._critic = learner, config, rollout, critic
+        self._parts = config.parts
+        self._credit = Credit(config)
+        self._own_loss = None if self._parts.loss in LOSSES else own_loss(self._parts.loss)
+        self._kl = KlPenalty(learner.policy, config) if config.kl_coef else None
+        kl_in_loss = self._kl and not self._kl.in_reward
+        self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or self._own_loss)
 
     def learn(self, groups: Sequence[Group], step: int) -> Lesson:
         config, count = self._config, self._config.minibatches
-        minibatches = [replies for first in range(count) if (replies := self._prepare(groups, first, count))]
+        replies = self._scored(groups)
+        parts = [part for first in range(count) if (part := [r for r in replies if r.group % count == first])]
+        for part in parts:
+            self._look_before_credit(part)
+        metrics = self._credit.assign(replies) if replies else {}
+        minibatches = [kept for part in parts if (kept := self._weighted(part))]
         if not minibatches:
-            log.warning(f"Step {step}: no episode has a reward, so there is no update.")
+            cause = "every reply was cut off, and so masked" if replies else "no episode has a reward"
+            log.warning(f"Step {step}: {cause}, so there is no update.")
+        warming_up = self._critic is not None and step <= self._critic.config.critic.warmup_steps
         measured: dict[str, list[float]] = defaultdict(list)
-        for replies in minibatches * config.epochs:
-            for name, value in self._update(replies).items():
+        for part in minibatches * config.epochs:
+            for name, value in (self._update_critic(part) if warming_up else self._update(part)).items():
                 measured[name].append(value)
-        metrics = {name: fmean(values) for name, values in measured.items()}
-        if self._learner.tally.skipped:
-            metrics["updates/skipped"] = self._learner.tally.skipped
-        if self._reference:
-            metrics["kl_coef"] = self._reference.coefficient
-            self._reference.end_step(step, metrics.get("kl"))
+        metrics |= {name: fmean(values) for name, values in measured.items()}
+        if self._kl:
+            metrics["kl_coef"] = self._kl.coefficient
+            if "kl" in metrics:
+                self._kl.adapt(metrics["kl"])
+            self._kl.end_step(step)
         advantages = [[0.0] * len(group.episodes) for group in groups]
-        for reply in (reply for replies in minibatches for reply in replies):
+        for reply in replies:
             advantages[reply.group][reply.sample] = reply.advantage
         return Lesson(advantages, metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reference": self._reference.state_dict() if self._reference else None}
+        return {"reference": self._kl and self._kl.state_dict(), "critic": self._critic and self._critic.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._reference and state["reference"]:
-            self._reference.load_state_dict(state["reference"])
+        if self._kl and state["reference"]:
+            self._kl.load_state_dict(state["reference"])
+        if self._critic:
+            self._critic.load_state_dict(state["critic"])
 
-    def _prepare(self, groups: Sequence[Group], first: int, stride: int) -> list[_Reply]:
-        """One minibatch. Its weights are fixed here, before it is split, so no split changes its gradient."""
-        replies = [
-            _Reply(index, sample, episode)
-            for index in range(first, len(groups), stride)
-            for sample, episode in enumerate(groups[index].episodes)
-            if episode.reward is not None
+    def _scored(self, groups: Sequence[Group]) -> list[Reply]:
+        def shaped(episode: Episode | None) -> float | None:
+            if episode is None or episode.reward is None:
+                return None
+            limit = self._rollout.max_new_tokens
+            return episode.reward - length_penalty(episode.action_count, limit, self._parts.length_penalty)
+
+        device = self._learner.policy.backend.device
+        return [
+            Reply(
+                index, sample, episode, reward, shaped(group.greedy), torch.zeros(episode.action_count, device=device)
+            )
+            for index, group in enumerate(groups)
+            for sample, episode in enumerate(group.episodes)
+            if (reward := shaped(episode)) is not None
         ]
+
+    def _look_before_credit(self, replies: list[Reply]) -> None:
+        if self._kl:
+            with self._kl.in_place_of_policy():
+                _share_out(replies, "ref_logprobs", self._learner.outputs(_batch(replies)))
+        if self._critic or (self._kl and self._kl.in_reward):
+            self._look_at_old(replies)
+        if self._kl and self._kl.in_reward:
+            kl = self._kl.estimate(_joined(replies, "old_logprobs"), _joined(replies, "ref_logprobs"))
+            _share_out(replies, "penalties", self._kl.coefficient * kl)
+
+    def _look_at_old(self, replies: list[Reply]) -> None:
+        logprobs, _, values = self._learner.outputs(_batch(replies), self._read).unbind(1)
+        _share_out(replies, "old_logprobs", logprobs)
+        _share_out(replies, "old_values", values)
+
+    def _weighted(self, replies: list[Reply]) -> list[Reply]:
+        """One minibatch. Its weights are fixed here, before it is split, so no split changes its gradient."""
+        config = self._config
+        replies = [reply for reply in replies if not (config.mask_cut_off and reply.episode.stop == "length")]
         if not replies:
             return []
-        if self._reference:
-            with self._reference.in_place_of_policy():
-                replies = self._with_logprobs(replies, "ref_logprobs")
-        if self._kl_in_reward:
-            replies = self._with_logprobs(replies, "old_logprobs")
-        advantages = [a for group in _by_group(replies) for a in normalised([self._reward(reply) for reply in group])]
-        weights = WEIGHTINGS[self._config.weighting]([reply.episode.action_count for reply in replies])
-        replies = [replace(r, advantage=a, weight=w) for r, a, w in zip(replies, advantages, weights, strict=True)]
-        if not self._reference:
+        lengths = [reply.episode.action_count for reply in replies]
+        weights = objectives.token_weights(self._parts.weighting, lengths, self._rollout.max_new_tokens)
+        for reply, weight in zip(replies, weights, strict=True):
+            reply.weight = weight
+        if self._only_advantages_teach and not self._kl:
             # These add nothing to the gradient. If that is all of them, one group stays, to watch the sampler's gap.
-            replies = [reply for reply in replies if reply.advantage] or _by_group(replies)[0]
-        if not self._kl_in_reward and self._config.minibatches * self._config.epochs > 1:
-            replies = self._with_logprobs(replies, "old_logprobs")
+            replies = [reply for reply in replies if reply.advantages.any()] or by_group(replies)[0]
+        if replies[0].old_logprobs is None and config.minibatches * config.epochs > 1:
+            self._look_at_old(replies)
         return replies
 
-    def _with_logprobs(self, replies: list[_Reply], field: str) -> list[_Reply]:
-        each = self._learner.logprobs(_batch(replies)).split([reply.episode.action_count for reply in replies])
-        changes: list[dict[str, Any]] = [{field: logprobs} for logprobs in each]
-        return [replace(reply, **change) for reply, change in zip(replies, changes, strict=True)]
+    def _read(self, groups: Batch) -> Tensor:
+        """For each action its log-prob, entropy and value. What no part needs is left at 0."""
+        critic, policy = self._critic, self._learner.policy
+        states = critic is not None and critic.reads_policy_states
+        found = policy.read(groups, self._rollout.temperature, entropy=self._config.entropy_coef > 0, states=states)
+        columns = (found.logprobs, found.entropies, critic.values(groups, found.states) if critic else None)
+        return torch.stack([torch.zeros_like(found.logprobs) if column is None else column for column in columns], 1)
 
-    def _reward(self, reply: _Reply) -> float | None:
-        if not (self._reference and self._kl_in_reward):
-            return reply.episode.reward
-        assert reply.episode.reward is not None and reply.old_logprobs is not None and reply.ref_logprobs is not None
-        kl = self._kl(reply.old_logprobs, reply.ref_logprobs).sum().item()
-        return reply.episode.reward - self._reference.coefficient * kl
+    def _update(self, replies: list[Reply]) -> Metrics:
+        config, kl, batch = self._config, self._kl, _batch(replies)
+        paths = [(reply.weight, path) for reply in replies for path in reply.episode.trajectories]
+        lengths, advantages = [len(path.actions) for _, path in paths], _joined(replies, "advantages")
+        per_token = [(weight, logprob) for weight, path in paths for logprob in path.sampler_logprobs]
+        weights, sampler = torch.tensor(per_token, device=advantages.device).T
+        old = None if replies[0].old_logprobs is None else _joined(replies, "old_logprobs")
+        ref = _joined(replies, "ref_logprobs") if kl else advantages
+        value_share = self._value_share(replies) if self._critic else None
 
-    def _update(self, replies: list[_Reply]) -> Metrics:
-        config, device = self._config, self._learner.policy.backend.device
-        per_token = [(r.advantage, r.weight, logprob) for r in replies for logprob in _sampler_logprobs(r.episode)]
-        advantages, weights, sampler = torch.tensor(per_token, device=device).T
-        old, ref = _joined([r.old_logprobs for r in replies]), _joined([r.ref_logprobs for r in replies])
-
-        def loss(logprobs: Tensor, part: slice) -> Tensor:
-            old_part = logprobs.detach() if old is None else old[part]  # with one update, this policy sampled
-            losses = clipped_surrogate(ratio(logprobs, old_part), advantages[part], config.clip_low, config.clip_high)
+        def policy_share(outputs: Tensor, part: slice) -> Tensor:
+            logprobs, entropies, _ = outputs.unbind(1)
+            before = logprobs.detach() if old is None else old[part]  # with one update, this policy sampled
+            losses = self._surrogate(logprobs, before, advantages[part], lengths[lying_in(part, lengths)])
             if config.mismatch_cap:
-                losses = losses * mismatch_weights(old_part, sampler[part], config.mismatch_cap)
-            if self._reference and self._kl_in_loss and ref is not None:
-                losses = losses + self._reference.coefficient * self._kl(logprobs, ref[part])
-            return torch.sum(losses * weights[part])
+                losses = losses * objectives.mismatch_weights(before, sampler[part], config.mismatch_cap)
+            if kl and not kl.in_reward:
+                losses = losses + kl.coefficient * kl.estimate(logprobs, ref[part])
+            return torch.sum((losses - config.entropy_coef * entropies) * weights[part])
 
-        if self._kl_in_loss or advantages.any():
-            logprobs = self._learner.backward(_batch(replies), loss)
+        def loss(outputs: Tensor, part: slice) -> Tensor:
+            if self._critic is None or value_share is None:
+                return policy_share(outputs, part)
+            return policy_share(outputs, part) + self._critic.config.value_coef * value_share(outputs[:, 2], part)
+
+        if advantages.any() or not self._only_advantages_teach:
+            outputs = self._learner.backward(batch, loss, self._read)
         else:
-            logprobs = self._learner.logprobs(_batch(replies))
+            outputs = self._learner.outputs(batch, self._read)
+        logprobs, whole = outputs[:, 0], slice(0, len(outputs))
         before = logprobs if old is None else old
-        metrics = {"loss": loss(logprobs, slice(None)).item(), "sampler/logprob_gap": self._gap(before, sampler)}
-        if ref is not None:
-            metrics["kl"] = self._kl(before, ref).mean().item()
-        if (norm := self._learner.step()) is None:
-            return {}
-        return metrics | {"grad_norm": norm}
+        metrics = {"loss": policy_share(outputs, whole).item(), "sampler/logprob_gap": self._gap(before, sampler)}
+        if value_share:
+            metrics["value/loss"] = value_share(outputs[:, 2], whole).item()
+        if kl:
+            metrics["kl"] = kl.estimate(before, ref).mean().item()
+        if self._parts.loss == "clip" and config.minibatches * config.epochs > 1:
+            moved = self._ratios(logprobs, before, lengths) - 1
+            stopped = (moved > self._parts.clip_high).where(advantages > 0, moved < -self._parts.clip_low)
+            metrics["updates/clipped"] = stopped.logical_and(advantages).float().mean().item()
+        norm = self._learner.step()
+        return {} if norm is None else metrics | {"grad_norm": norm}
+
+    def _update_critic(self, replies: list[Reply]) -> Metrics:
+        assert self._critic is not None
+        share, weight = self._value_share(replies), self._critic.config.value_coef
+        values = self._learner.backward(
+            _batch(replies), lambda values, part: weight * share(values, part), self._critic.values, policy=False
+        )
+        applied = self._learner.step(policy=False) is not None
+        return {"value/loss": share(values, slice(None)).item()} if applied else {}
+
+    def _value_share(self, replies: list[Reply]) -> Loss:
+        """From some tokens' values to their share of the mean value loss."""
+        assert self._critic is not None
+        old, returns, clip = _joined(replies, "old_values"), _joined(replies, "returns"), self._critic.config.value_clip
+        return lambda values, part: objectives.value_loss(values, old[part], returns[part], clip).sum() / len(old)
+
+    def _surrogate(self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int]) -> Tensor:
+        parts = self._parts
+        if self._own_loss:
+            return torch.cat(list(map(self._own_loss, *(each.split(lengths) for each in (logprobs, old, advantages)))))
+        if parts.loss == "reinforce":
+            return objectives.reinforce(logprobs, advantages)
+        ratios = self._ratios(logprobs, old, lengths)
+        if parts.loss == "cispo":
+            return objectives.cispo(logprobs, ratios, advantages, self._config.cispo_cap)
+        return objectives.clipped_surrogate(ratios, advantages, parts.clip_low, parts.clip_high, self._config.dual_clip)
+
+    def _ratios(self, logprobs: Tensor, old: Tensor, lengths: list[int]) -> Tensor:
+        if self._parts.ratio == "token":
+            return objectives.ratio(logprobs, old)
+        return objectives.reply_ratio(logprobs, old, lengths, mean=self._parts.ratio == "mean")
 
     def _gap(self, trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> float:
-        gap = (trainer_logprobs - sampler_logprobs).abs().mean().item()
-        if gap > self._max_gap:
+        gap, limit = (trainer_logprobs - sampler_logprobs).abs().mean().item(), self._rollout.max_logprob_gap
+        if gap > limit:
             raise RunError(
                 f"The sampler's log-probs differ from the trainer's by {gap:.3g} on average, which is past "
-                f"rollout.max_logprob_gap ({self._max_gap:g}). They are not running the same policy, so this step "
+                f"rollout.max_logprob_gap ({limit:g}). They are not running the same policy, so this step "
                 "was not learned from."
             )
         return gap
 
 
-def _by_group(replies: Sequence[_Reply]) -> list[list[_Reply]]:
-    return [list(group) for _, group in groupby(replies, key=lambda reply: reply.group)]
+def _batch(replies: Sequence[Reply]) -> Batch:
+    return [[path for reply in group for path in reply.episode.trajectories] for group in by_group(replies)]
 
 
-def _batch(replies: Sequence[_Reply]) -> Batch:
-    return [[part for reply in group for part in reply.episode.trajectories] for group in _by_group(replies)]
+def _joined(replies: Sequence[Reply], field: str) -> Tensor:
+    return torch.cat([getattr(reply, field) for reply in replies])
 
 
-def _sampler_logprobs(episode: Episode) -> list[float]:
-    return [logprob for trajectory in episode.trajectories for logprob in trajectory.sampler_logprobs]
-
-
-def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
-    known = [part for part in parts if part is not None]
-    return torch.cat(known) if known else None
+def _share_out(replies: Sequence[Reply], field: str, values: Tensor) -> None:
+    for reply, own in zip(replies, values.split([reply.episode.action_count for reply in replies]), strict=True):
+        setattr(reply, field, own)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from etude.config.algorithm import GrpoConfig
+from etude.config.algorithm import OnlineConfig, ReferenceConfig
 from etude.model.base import move_towards
 from etude.model.policy import Policy
+from etude.objectives.kl import KL_ESTIMATORS
 
 _MAX_ERROR = 0.2
 
@@ -14,16 +15,11 @@ _MAX_ERROR = 0.2
 class Reference:
     """Made from the starting policy, before a checkpoint is loaded into it."""
 
-    def __init__(self, policy: Policy, config: GrpoConfig) -> None:
+    def __init__(self, policy: Policy, config: ReferenceConfig) -> None:
         self._live = policy.trainable()
         self._shadow = {name: parameter.detach().clone() for name, parameter in self._live.items()}
-        self._config = config
+        self._moves = config
         self._moved = False
-        self._adaptation = 1.0
-
-    @property
-    def coefficient(self) -> float:
-        return self._config.kl_coef * (self._adaptation if self._config.kl_target else 1.0)
 
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
@@ -33,24 +29,45 @@ class Reference:
         finally:
             self._swap()
 
-    def end_step(self, step: int, kl: float | None) -> None:
-        config = self._config
-        if config.kl_target and kl is not None:
-            error = max(-_MAX_ERROR, min(_MAX_ERROR, kl / config.kl_target - 1))
-            self._adaptation *= 1 + error / config.kl_horizon
-        if config.reference.decay < 1 and step % config.reference.every == 0:
-            move_towards(self._shadow, self._live, config.reference.decay)
+    def end_step(self, step: int) -> None:
+        if self._moves.decay < 1 and step % self._moves.every == 0:
+            move_towards(self._shadow, self._live, self._moves.decay)
             self._moved = True
 
     def state_dict(self) -> dict[str, Any]:
         """A shadow that never moved is the starting policy, which the config rebuilds: it need not fill the disk."""
-        return {"shadow": self._shadow if self._moved else None, "adaptation": self._adaptation}
+        return {"shadow": self._shadow if self._moved else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adaptation, self._moved = state["adaptation"], state["shadow"] is not None
+        self._moved = state["shadow"] is not None
         if self._moved:
             move_towards(self._shadow, state["shadow"], decay=0)
 
     def _swap(self) -> None:
         for name, parameter in self._live.items():
             parameter.data, self._shadow[name] = self._shadow[name], parameter.data
+
+
+class KlPenalty(Reference):
+    def __init__(self, policy: Policy, config: OnlineConfig) -> None:
+        super().__init__(policy, config.reference)
+        self._config = config
+        self._adaptation = 1.0
+        self.in_reward = config.parts.kl_in == "reward"
+        self.estimate = KL_ESTIMATORS[config.kl_estimator or ("k1" if self.in_reward else "k3")]
+
+    @property
+    def coefficient(self) -> float:
+        return self._config.kl_coef * (self._adaptation if self._config.kl_target else 1.0)
+
+    def adapt(self, kl: float) -> None:
+        if self._config.kl_target:
+            error = max(-_MAX_ERROR, min(_MAX_ERROR, kl / self._config.kl_target - 1))
+            self._adaptation *= 1 + error / self._config.kl_horizon
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"adaptation": self._adaptation}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._adaptation = state["adaptation"]

@@ -3,7 +3,6 @@
 import json
 
 from etude.config.tree import Config
-from etude.rewards.grader import Grader
 from etude.runs.display import notes_on_stderr, plain
 from etude.tasks.loading import check_files_exist
 
@@ -12,6 +11,7 @@ def print_check(config: Config, *, rows_only: bool) -> None:
     check_files_exist(config.data)
     from etude.check import report, rows  # these import torch, which a missing file should not wait for
     from etude.preflight import make_plan
+    from etude.reward_models import open_grader
 
     with notes_on_stderr():
         plan = make_plan(config)
@@ -19,6 +19,6 @@ def print_check(config: Config, *, rows_only: bool) -> None:
             for row in rows(plan):
                 print(json.dumps(row))
             return
-        with Grader(config.reward, config.run.seed, total_steps=plan.config.run.steps) as grader:
+        with open_grader(plan.config, training=True) as grader:
             for line in report(plan, grader):
                 print(plain(line), flush=True)

@@ -1,13 +1,53 @@
-"""How rewards become a loss."""
+"""How rewards, or replies from a file, become a loss."""
 
-from typing import Annotated, Literal, Self, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
+from etude.errors import did_you_mean
+from etude.types import ReplyForm
 
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
-Weighting: TypeAlias = Literal["token", "reply"]
+Weighting: TypeAlias = Literal["token", "reply", "fixed", "sum"]
+Ratio: TypeAlias = Literal["token", "mean", "product"]
+NameOrCode: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
+
+ADVANTAGES = ("normalised", "centred", "leave_one_out", "whitened", "greedy")
+LOSSES = ("clip", "cispo", "reinforce")
+_WITHIN_GROUPS = ADVANTAGES[:3]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a preset decides. The defaults are GRPO's."""
+
+    advantage: str | Callable[..., Any] = "normalised"
+    loss: str | Callable[..., Any] = "clip"
+    ratio: Ratio = "token"
+    weighting: Weighting = "token"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    refills: int = 0
+    length_penalty: float = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
+
+
+PRESETS = {
+    "grpo": Parts(),
+    "dr_grpo": Parts(advantage="centred", weighting="fixed"),
+    "dapo": Parts(clip_high=0.28, refills=3, length_penalty=0.2),
+    "gspo": Parts(ratio="mean", weighting="reply", clip_low=3e-4, clip_high=4e-4),
+    "cispo": Parts(loss="cispo"),
+    "rloo": Parts(advantage="leave_one_out", loss="reinforce", weighting="sum", kl_in="reward"),
+    "reinforce_pp": Parts(advantage="whitened", kl_in="reward"),
+    "remax": Parts(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
+    "ppo": Parts(advantage="gae", kl_in="reward"),
+}
 
 
 class ReferenceConfig(Section):
@@ -17,14 +57,42 @@ class ReferenceConfig(Section):
     """Steps between moves."""
 
 
-class GrpoConfig(Section):
-    kind: Literal["grpo"] = "grpo"
-    clip_low: float = Field(0.2, gt=0, lt=1)
+def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(value, str) and value not in names and ":" not in value and not value.startswith("<callable "):
+        raise ValueError(f"there is no {value}. {did_you_mean(value, names)} For your own, write file.py:function")
+    return value
+
+
+class OnlineConfig(Section):
+    """A part stays null in a saved config, so that changing `kind` there changes the algorithm."""
+
+    reads: ClassVar[None] = None
+
+    kind: str
+    loss: NameOrCode | None = None
+    """`clip`, `cispo`, `reinforce`, or `file.py:function`. null, here and below: the [preset's](algorithms.md)."""
+    ratio: Ratio | None = None
+    """Each token's own, or one for the reply: the geometric mean or the product of its tokens'."""
+    weighting: Weighting | None = None
+    """How [tokens' losses become one](algorithms.md#the-parts)."""
+    clip_low: float | None = Field(None, gt=0, lt=1)
     """The ratio is clipped below at 1 - clip_low."""
-    clip_high: float = Field(0.2, gt=0)
+    clip_high: float | None = Field(None, gt=0)
     """The ratio is clipped above at 1 + clip_high."""
-    weighting: Weighting = "token"
-    """`token`: the mean over all of an update's tokens. `reply`: the mean of each reply's own mean."""
+    refills: int | None = Field(None, ge=0)
+    """The most further rounds of tasks that a step plays, to replace groups whose rewards are all equal."""
+    length_penalty: float | None = Field(None, ge=0, le=1)
+    """Over this last share of `rollout.max_new_tokens`, a reply loses from 0 up to 1 of its reward."""
+    kl_in: Literal["loss", "reward"] | None = None
+    """Where the KL penalty goes."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the ratio is clipped at this too. null: never."""
+    cispo_cap: float = Field(5.0, ge=1)
+    """The most that the `cispo` loss weights a token by."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Of a bonus for each token's entropy."""
+    mask_cut_off: bool = False
+    """Leaves replies that were cut off out of the loss. Their rewards still count in the others' advantages."""
     minibatches: int = Field(1, ge=1)
     """Optimiser updates that a step's groups are divided among."""
     epochs: int = Field(1, ge=1)
@@ -33,8 +101,6 @@ class GrpoConfig(Section):
     """Each token is weighted by min(trainer's probability / sampler's, this). null turns the correction off."""
     kl_coef: float = Field(0.0, ge=0)
     """Of the KL penalty. At 0 there is no reference, and no cost for one."""
-    kl_in: Literal["loss", "reward"] = "loss"
-    """Where the penalty goes."""
     kl_estimator: KlEstimator | None = None
     """null: k3 in the loss, k1 in the reward."""
     kl_target: float | None = Field(None, gt=0)
@@ -43,13 +109,166 @@ class GrpoConfig(Section):
     """The adaptive coefficient changes by at most 20% over about this many steps."""
     reference: ReferenceConfig = ReferenceConfig()
 
+    @property
+    def parts(self) -> Parts:
+        given = {part.name: getattr(self, part.name, None) for part in fields(Parts)}
+        chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return replace(PRESETS[self.kind], **chosen)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.kl_coef > 0
+
+    @property
+    def needs_unequal_rewards(self) -> bool:
+        """Whether a reply is judged only against its own group."""
+        return self.parts.advantage in _WITHIN_GROUPS or self.parts.refills > 0
+
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, loss: Any) -> Any:
+        return _name_or_code(loss, LOSSES)
+
+    @field_serializer("loss", "advantage", when_used="json-unless-none", check_fields=False)
+    def _write_code(self, code: Any) -> str:
+        return path_as_json(code)
+
     @model_validator(mode="after")
-    def _kl_has_an_effect(self) -> Self:
-        if self.kl_in == "loss" and self.kl_estimator == "k1":
+    def _everything_has_an_effect(self) -> Self:
+        parts = self.parts
+        if parts.kl_in == "loss" and self.kl_estimator == "k1":
             raise ValueError("k1 has no gradient on average in the loss. Use kl_estimator k2 or k3, or kl_in: reward")
         if not self.kl_coef and (self.kl_target or self.reference.decay < 1):
             raise ValueError("kl_target and a moving reference do nothing while kl_coef is 0. Set kl_coef above 0")
+        unread = {name: parts.loss != "clip" and getattr(self, name) for name in ("clip_low", "clip_high", "dual_clip")}
+        unread["cispo_cap"] = parts.loss != "cispo" and "cispo_cap" in self.model_dump(exclude_defaults=True)
+        unread["ratio"] = parts.loss not in ("clip", "cispo") and self.ratio
+        if names := [name for name, given in unread.items() if given]:
+            raise ValueError(
+                f"{names[0]} does nothing with the loss {path_as_json(parts.loss)}. Remove it, or set loss"
+            )
         return self
 
 
-AlgorithmConfig: TypeAlias = Annotated[GrpoConfig, default_kind("grpo")]
+class PresetConfig(OnlineConfig):
+    kind: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax"] = "grpo"
+    advantage: NameOrCode | None = None
+    """`normalised`, `centred`, `leave_one_out`, `whitened`, `greedy`, or `file.py:function`. null: the preset's."""
+
+    @field_validator("advantage")
+    @classmethod
+    def _known_advantage(cls, advantage: Any) -> Any:
+        return _name_or_code(advantage, ADVANTAGES)
+
+
+class _CriticConfig(Section):
+    lr: float = Field(3e-4, gt=0)
+    """The base rate of the critic's own weights. It follows `optim.schedule`."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps at the start in which only those train."""
+
+
+class ValueHeadConfig(_CriticConfig):
+    kind: Literal["head"] = "head"
+    """A linear map of the policy's last hidden state. It needs no pass of its own."""
+
+
+class ValueAdapterConfig(_CriticConfig):
+    kind: Literal["adapter"] = "adapter"
+    """A head on a LoRA of its own over the same frozen weights, so that values never pull on the policy."""
+    rank: int = Field(8, ge=1)
+    """Of that LoRA."""
+
+
+class PpoConfig(OnlineConfig):
+    kind: Literal["ppo"] = "ppo"
+    gamma: float = Field(1.0, gt=0, le=1)
+    """The discount for each token."""
+    lam: float = Field(0.95, ge=0, le=1)
+    """GAE's lambda: 0 trusts the critic, and 1 the rewards alone."""
+    whiten: bool = True
+    """Brings a step's advantages to mean 0 and deviation 1."""
+    value_clip: float | None = Field(0.2, gt=0)
+    """How far a step may pull a value from what it was. null: any way."""
+    value_coef: float = Field(0.1, gt=0)
+    """The value loss's weight beside the policy's."""
+    critic: Annotated[ValueHeadConfig | ValueAdapterConfig, Field(discriminator="kind"), default_kind("head")] = (
+        ValueHeadConfig()
+    )
+
+
+class OfflineConfig(Section):
+    reads: ClassVar[ReplyForm] = "pair"
+
+    @property
+    def has_reference(self) -> bool:
+        return isinstance(self, WithReference)
+
+
+class WithReference(OfflineConfig):
+    beta: float = Field(0.1, gt=0)
+    """Higher keeps the policy nearer the reference."""
+    reference: ReferenceConfig = ReferenceConfig()
+
+
+class SftConfig(OfflineConfig):
+    reads: ClassVar[ReplyForm] = "reply"
+
+    kind: Literal["sft"] = "sft"
+    turns: Literal["all", "last"] = "all"
+    """Which of a conversation's assistant turns are learned."""
+
+
+class DpoConfig(WithReference):
+    kind: Literal["dpo"] = "dpo"
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """`ipo` aims at a fixed gap, and so cannot push a pair apart for ever."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The share of pairs that are taken to be labelled the wrong way round."""
+
+    @model_validator(mode="after")
+    def _smoothing_has_an_effect(self) -> Self:
+        if self.loss == "ipo" and self.label_smoothing:
+            raise ValueError("label_smoothing belongs to the sigmoid loss, and ipo has no probability to smooth")
+        return self
+
+
+class SimpoConfig(OfflineConfig):
+    kind: Literal["simpo"] = "simpo"
+    beta: float = Field(2.0, gt=0)
+    """A reply's score is this times its mean log-prob."""
+    margin: float = Field(0.5, ge=0)
+    """By which the chosen reply's score should lead. The paper calls it gamma."""
+
+
+class OrpoConfig(OfflineConfig):
+    kind: Literal["orpo"] = "orpo"
+    beta: float = Field(0.1, gt=0)
+    """The odds ratio's weight beside the chosen replies' SFT loss. The paper calls it lambda."""
+
+
+class KtoConfig(WithReference):
+    reads: ClassVar[ReplyForm] = "verdict"
+
+    kind: Literal["kto"] = "kto"
+    desirable_weight: float = Field(1.0, gt=0)
+    """Of a good reply's loss."""
+    undesirable_weight: float = Field(1.0, gt=0)
+    """Of a bad one's. Raise the weight of the rarer kind."""
+
+
+class RewardModelConfig(OfflineConfig):
+    kind: Literal["reward_model"] = "reward_model"
+    margin: float = Field(0.0, ge=0)
+    """By which the chosen reply's score should lead. A row's `margin` column adds to it."""
+    centre_coef: float = Field(0.01, ge=0)
+    """Of a penalty on the square of a pair's sum, which keeps scores around 0."""
+    head_lr: float = Field(3e-4, gt=0)
+    """The base rate of the linear map that gives the score."""
+
+
+AlgorithmConfig: TypeAlias = Annotated[
+    PresetConfig | PpoConfig | SftConfig | DpoConfig | SimpoConfig | OrpoConfig | KtoConfig | RewardModelConfig,
+    Field(discriminator="kind"),
+    default_kind("grpo"),
+]

@@ -77,8 +77,10 @@ class DataConfig(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     max_prompt_length: int = Field(1024, ge=1)
     """In tokens, measured after the templates, with those of the images."""
+    max_reply_length: int = Field(1024, ge=1)
+    """In tokens, of a reply that an offline algorithm reads from a row."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What becomes of a longer prompt. `drop` keeps validation rows whole; `truncate` cuts the end of the content."""
+    """What becomes of a longer one. `drop` keeps validation rows whole; `truncate` cuts the end of the content."""
     shuffle: bool = True
     """Each epoch in an order drawn from `run.seed`. Otherwise in file order."""
     rollout_batch_size: int = Field(8, ge=1)

@@ -69,8 +69,8 @@ class Pooled(_Generator):
 
 
 class FamilyConfig(Levelled):
-    kind: Literal["arithmetic", "word_problems", "sorting", "strings"]
-    """A built-in family with exact answers. Grade `strings` with `reward=exact`, and the others with `math`."""
+    kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews"]
+    """A built-in family. Grade `strings` with `exact`, `reviews` with a classifier, and the others with `math`."""
 
 
 class ShapesConfig(Levelled):

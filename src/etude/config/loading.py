@@ -101,6 +101,14 @@ def _forget_default_rate(tree: dict[str, Any]) -> None:
         tree["optim"]["lr"] = None
 
 
+def _forget_defaults(tree: dict[str, Any]) -> None:
+    """A saved config has them written out, and another algorithm's `beta` or `loss` is another thing."""
+    if isinstance(section := tree.get("algorithm"), dict):
+        for variant in locate(["algorithm", str(section.get("kind", "grpo"))])[1][:1]:
+            defaults = {name: field.default for name, field in variant.model_fields.items() if name != "kind"}
+            tree["algorithm"] = {k: v for k, v in section.items() if k not in defaults or v != defaults[k]}
+
+
 def _parse_override(text: str) -> tuple[list[str], Any]:
     key, equals, value = text.partition("=")
     if not equals or not all(key.split(".")):
@@ -109,6 +117,8 @@ def _parse_override(text: str) -> tuple[list[str], Any]:
 
 
 def _override(tree: dict[str, Any], keys: list[str], value: Any) -> None:
+    if keys == ["algorithm", "kind"]:
+        _forget_defaults(tree)
     section = _put(tree, keys, value)
     if keys == ["run", "steps"]:
         section.pop("epochs", None)

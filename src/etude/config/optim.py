@@ -30,7 +30,7 @@ class DecayConfig(WarmupConfig):
 class PlateauConfig(WarmupConfig):
     kind: Literal["plateau"] = "plateau"
     metric: str = "val/reward"
-    """Read every `run.eval_every` steps."""
+    """Read every `run.eval_every` steps. Offline, the default stands for the lowest `val/loss`."""
     mode: Mode = "max"
     """Whether higher or lower is better."""
     decay_rate: float = Field(0.1, gt=0, lt=1)

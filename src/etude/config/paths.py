@@ -3,10 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from etude.config.built_in_rewards import BUILT_IN
 from etude.config.generator import in_full
 from etude.errors import UserError
 
@@ -31,7 +33,10 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     if isinstance(model := tree.get("model"), dict) and not model.get("adapter"):
         _split_off_adapter(model, folders)
     if "reward" in tree:
-        tree["reward"] = _anchor(tree["reward"], folders, _WITH_NAME, whole=False)
+        tree["reward"] = _anchor(tree["reward"], folders, _WITH_NAME, whole=True, names=BUILT_IN)
+    if isinstance(algorithm := tree.get("algorithm"), dict):
+        for key in algorithm.keys() & {"advantage", "loss"}:
+            algorithm[key] = _anchor(algorithm[key], folders, _WITH_NAME, whole=False)
     if isinstance(data := tree.get("data"), dict) and data.get("generator"):
         with suppress(ValueError):  # which validation reports
             data["generator"] = _anchor(in_full(data["generator"]), folders, _WITH_NAME, whole=False)
@@ -53,13 +58,13 @@ def _split_off_adapter(model: dict[str, Any], folders: list[Path]) -> None:
     model.update(path=_anchor(base, folders, _WITH_SPLIT, whole=True), adapter=model["path"])
 
 
-def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool) -> Any:
-    """`pattern` splits a path from its suffix. With `whole`, text that has no suffix is a path too."""
+def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool, names: Container[str] = ()) -> Any:
+    """`pattern` splits a path from its suffix. With `whole`, text that has none is a path too, unless in `names`."""
     if isinstance(value, list):
-        return [_anchor(item, folders, pattern, whole=whole) for item in value]
+        return [_anchor(item, folders, pattern, whole=whole, names=names) for item in value]
     if isinstance(value, dict) and "path" in value:
-        return value | {"path": _anchor(value["path"], folders, pattern, whole=whole)}
-    if not isinstance(value, str) or not value:
+        return value | {"path": _anchor(value["path"], folders, pattern, whole=whole, names=names)}
+    if not isinstance(value, str) or not value or value in names:
         return value
     readings = [(value, "")] if whole else []
     if match := re.fullmatch(pattern, value):

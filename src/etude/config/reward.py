@@ -26,7 +26,7 @@ class RewardConfig(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     path: str | SkipJsonSchema[Callable[..., Any]]
-    """A built-in name, `file.py:function`, `file.py`, `package.module:function` or, from Python, a callable."""
+    """A built-in name, `file.py:function`, `file.py`, `package.module:function`, a reward model, or a callable."""
     name: str | None = Field(None, min_length=1)
     """What the reward is logged as. Null: the name of the built-in, function or file."""
     weight: float = 1.0
@@ -49,9 +49,16 @@ class RewardConfig(Section):
         return named_file(self.path) if isinstance(self.path, str) else None
 
     @property
+    def is_model(self) -> bool:
+        """A hub id or a folder."""
+        return isinstance(self.path, str) and "/" in self.path and not self.file
+
+    @property
     def label(self) -> str:
         if self.name is not None:
             return self.name
+        if self.is_model:
+            return Path(str(self.path)).name
         if not isinstance(self.path, str):
             return name_of(self.path)
         if self.file is not None and self.path.endswith(".py"):

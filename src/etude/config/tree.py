@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.config.algorithm import AlgorithmConfig, GrpoConfig
+from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, PresetConfig
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
 from etude.config.section import Section, default_kind, one_or_many
-from etude.config.tuner import LoraConfig, TunerConfig, WithDropout
+from etude.config.tuner import LoraConfig, Targeted, TunerConfig, WithDropout
 
 
 class ModelConfig(Section):
@@ -36,8 +36,8 @@ class EngineConfig(Section):
 
 
 class RolloutConfig(Section):
-    group_size: int = Field(8, ge=2)
-    """Replies to each prompt. They are compared with each other, so there must be two or more."""
+    group_size: int = Field(8, ge=1)
+    """Replies to each prompt. Most algorithms compare them with each other, and so need two or more."""
     max_new_tokens: int = Field(256, ge=1)
     """A reply is cut off at this length."""
     temperature: float = Field(1.0, gt=0)
@@ -69,7 +69,7 @@ class RunConfig(Section):
     keep_last: int = Field(2, ge=1)
     """Checkpoints to keep, beside the best."""
     best_metric: str = "val/reward"
-    """Picks the best checkpoint, and drives early stopping."""
+    """Picks the best checkpoint, and drives early stopping. Offline, the default stands for the lowest `val/loss`."""
     best_mode: Mode = "max"
     """Whether higher or lower is better."""
     early_stop_patience: int | None = Field(None, ge=1)
@@ -85,11 +85,11 @@ class Config(Section):
 
     model: ModelConfig
     tuner: TunerConfig = LoraConfig()
-    algorithm: AlgorithmConfig = GrpoConfig()
+    algorithm: AlgorithmConfig = PresetConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: Rewards = Field("math", validate_default=True)
-    """A built-in name, `file.py:function`, `{path, weight, kwargs}`, or a list of them."""
+    """A built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of them."""
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
 
@@ -104,16 +104,50 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.tuner.kind == "peft" and not self.model.adapter:
             raise ValueError("tuner.kind peft goes on training an existing adapter. Name it with model.adapter")
-        if isinstance(self.tuner, WithDropout) and self.tuner.dropout:
-            raise ValueError(
-                f"tuner.dropout must be 0 with {self.algorithm.kind}, which learns from the model's own samples: "
-                "with dropout, the policy that is trained is not the one that sampled"
-            )
         pruning_waits = self.tuner.tinit + self.tuner.tfinal if self.tuner.kind == "adalora" else 0
         if pruning_waits >= self.run.steps and not self.run.epochs:
             raise ValueError("tuner.tinit and tuner.tfinal leave none of run.steps for pruning. Lower them")
         if self.run.epochs and not self.data.train_files:
             raise ValueError("run.epochs counts passes over data.train_files, and there are none. Use run.steps")
-        if self.algorithm.minibatches > self.data.rollout_batch_size:
-            raise ValueError("algorithm.minibatches is above data.rollout_batch_size, so some would hold no group")
+        if isinstance(self.algorithm, OnlineConfig):
+            self._check_online(self.algorithm)
+        else:
+            self._check_offline()
         return self
+
+    def _check_online(self, algorithm: OnlineConfig) -> None:
+        data, tuner = self.data, self.tuner
+        if isinstance(tuner, WithDropout) and tuner.dropout:
+            raise ValueError(
+                f"tuner.dropout must be 0 with {algorithm.kind}, which learns from the model's own samples: "
+                "with dropout, the policy that is trained is not the one that sampled"
+            )
+        if algorithm.minibatches > data.rollout_batch_size:
+            raise ValueError("algorithm.minibatches is above data.rollout_batch_size, so some would hold no group")
+        comparing = {
+            f"algorithm.kind {algorithm.kind}": algorithm.needs_unequal_rewards,
+            "data.selection": data.selection != "all",
+            "a proposer": data.generator is not None and data.generator.kind == "proposer",
+            "whitening a batch of one prompt": algorithm.parts.advantage == "whitened" and data.rollout_batch_size == 1,
+        }
+        if self.rollout.group_size == 1 and (needs := [name for name, does in comparing.items() if does]):
+            raise ValueError(f"rollout.group_size must be 2 or more, since {needs[0]} compares a prompt's replies")
+        trains_base = tuner.kind in ("full", "lisa") or (isinstance(tuner, Targeted) and tuner.modules_to_save)
+        if isinstance(algorithm, PpoConfig) and algorithm.critic.kind == "adapter" and trains_base:
+            raise ValueError(
+                "a value adapter shares the model's frozen weights, and this tuner trains them. "
+                "Set algorithm.critic.kind=head, or use an adapter for the policy too"
+            )
+
+    def _check_offline(self) -> None:
+        kind = self.algorithm.kind
+        for key, given in (("generator", self.data.generator), ("selection", self.data.selection != "all")):
+            if given:
+                raise ValueError(
+                    f"data.{key} goes by the rewards of the model's own replies, and {kind} samples none: it learns "
+                    "the replies in data.train_files. Remove it"
+                )
+        if kind == "kto" and self.data.rollout_batch_size == 1:
+            raise ValueError(
+                "kto finds its baseline by giving each prompt another's reply. Raise data.rollout_batch_size"
+            )

@@ -57,7 +57,7 @@ class Targeted(ByPart):
 
 class WithDropout(Targeted):
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Must be 0 for an algorithm that learns from the model's own samples."""
+    """Within the adapter. Only for offline algorithms: with it, what trains is not what sampled."""
 
 
 class FullConfig(ByPart):

@@ -13,6 +13,7 @@ from etude.model.linear import apply_linear
 
 LOGITS_PER_CHUNK = 2**24
 _ROWS_IN_CPU_CACHE = 8
+_NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf never arises
 
 
 def ban(logits: Tensor, tokens: Sequence[int]) -> Tensor:
@@ -22,20 +23,34 @@ def ban(logits: Tensor, tokens: Sequence[int]) -> Tensor:
     return logits
 
 
-def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float, banned: Sequence[int] = ()) -> Tensor:
-    return ban(logits.float() / temperature, banned).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float, banned: Sequence[int], entropy: bool) -> Tensor:
+    """A column of them, and with `entropy` a second: that of each row's distribution."""
+    every = ban(logits.float() / temperature, banned).log_softmax(-1)
+    picked = every.gather(-1, tokens[:, None])
+    if not entropy:
+        return picked
+    finite = every.clamp(min=_NEGLIGIBLE_LOGPROB)
+    return torch.cat([picked, -(every.exp() * finite).sum(-1, keepdim=True)], dim=1)
 
 
 def head_logprobs(
-    hidden: Tensor, head: Any, tokens: Tensor, temperature: float, softcap: float | None, banned: Sequence[int] = ()
+    hidden: Tensor,
+    head: Any,
+    tokens: Tensor,
+    temperature: float,
+    softcap: float | None,
+    banned: Sequence[int],
+    entropy: bool,
 ) -> Tensor:
     rows = max(1, LOGITS_PER_CHUNK // head.out_features)
-    if type(head) is nn.Linear and head.bias is None and not head.weight.requires_grad and softcap is None:
-        logprobs: Tensor = _FrozenHead.apply(hidden, head.weight, tokens, temperature, rows, banned)
-        return logprobs
+    plain = type(head) is nn.Linear and head.bias is None and softcap is None
+    if plain and not head.weight.requires_grad and not entropy:
+        arguments = (hidden, head.weight, tokens, temperature, rows, banned)
+        logprobs: Tensor = _FrozenHead.apply(*arguments)  # type: ignore[no-untyped-call]
+        return logprobs[:, None]
 
     def chunk_logprobs(states: Tensor, chosen: Tensor) -> Tensor:
-        return pick_logprobs(soft_cap(apply_linear(head, states), softcap), chosen, temperature, banned)
+        return pick_logprobs(soft_cap(apply_linear(head, states), softcap), chosen, temperature, banned, entropy)
 
     chunks = zip(hidden.split(rows), tokens.split(rows), strict=True)
     return torch.cat([checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks])

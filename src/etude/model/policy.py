@@ -1,9 +1,9 @@
 """A causal language model as a policy, with a fast path and a plain one that give the same log-probs."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,14 @@ from etude.model.vision.parts import placeholder_tokens
 from etude.model.vision.plain import PlainImages
 from etude.model.vision.processing import Processing
 from etude.types import Trajectory
+
+
+class Reading(NamedTuple):
+    """Each has a row for every action, in order."""
+
+    logprobs: Tensor
+    entropies: Tensor | None
+    states: Tensor | None
 
 
 class Policy(Model):
@@ -70,9 +78,38 @@ class Policy(Model):
 
     def logprobs(self, groups: Sequence[Sequence[Trajectory]], temperature: float) -> Tensor:
         """Of every action, in order, in float32."""
+        return self.read(groups, temperature).logprobs
+
+    def read(
+        self, groups: Sequence[Sequence[Trajectory]], temperature: float, *, entropy: bool = False, states: bool = False
+    ) -> Reading:
         if self.fast:
-            return self.packed_logprobs(groups, temperature)
-        return self.padded_logprobs([trajectory for group in groups for trajectory in group], temperature)
+            hidden, actions, order, softcap = self._packed(groups)
+            head = self.network.get_output_embeddings()
+            columns = head_logprobs(hidden, head, actions, temperature, softcap, self.banned, entropy)
+            columns, kept = columns.index_select(0, order), [hidden.index_select(0, order)] if states else []
+        else:
+            parts, kept = [], []
+            for batch in _plain_batches(groups):
+                with self._head_inputs(listening=states) as seen:
+                    logits = self._padded_logits(batch)
+                tokens = torch.tensor([path.tokens[at] for path in batch for at in path.actions], device=logits.device)
+                parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
+                kept += [_before_actions(one, batch) for one in seen]
+            columns = torch.cat(parts)
+        return Reading(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
+
+    def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
+        """What the head would read before each action. No logit is computed."""
+        if self.fast:
+            hidden, _, order, _ = self._packed(groups)
+            return hidden.index_select(0, order)
+        kept = []
+        for batch in _plain_batches(groups):
+            with self._head_inputs(listening=True, skip_head=True) as seen:
+                self._padded_logits(batch)
+            kept.append(_before_actions(seen[0], batch))
+        return torch.cat(kept)
 
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """The rows that `logprobs` sends through the network."""
@@ -81,7 +118,8 @@ class Policy(Model):
         lengths = [trajectory.actions[-1] for group in groups for trajectory in group]
         return len(lengths) * max(lengths)
 
-    def packed_logprobs(self, groups: Sequence[Sequence[Trajectory]], temperature: float) -> Tensor:
+    def _packed(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[Tensor, Tensor, Tensor, float | None]:
+        """The distinct pairs of a state and an action, the pair that each action is, and the logits' soft cap."""
         packed = pack(groups, self.backend.device)
         attention = TreeAttention(packed.trees)
         decoder = Decoder(self.network, self.backend.dtype)
@@ -94,43 +132,52 @@ class Policy(Model):
             predictors,
             recompute=self.recompute and torch.is_grad_enabled(),
         )
-        head = self.network.get_output_embeddings()
-        logprobs = head_logprobs(hidden, head, actions, temperature, decoder.softcap, self.banned)
-        return logprobs.index_select(0, order.to(logprobs.device))
+        return hidden, actions, order.to(hidden.device), decoder.softcap
 
-    def padded_logprobs(self, trajectories: Sequence[Trajectory], temperature: float) -> Tensor:
-        """Those with pictures go one at a time, since each family has its own way to batch them."""
-        batches: list[list[Trajectory]] = []
-        for trajectory in trajectories:
-            if not batches or trajectory.images or batches[-1][0].images:
-                batches.append([])
-            batches[-1].append(trajectory)
-        return torch.cat([self._batch_logprobs(batch, temperature) for batch in batches])
-
-    def _batch_logprobs(self, trajectories: Sequence[Trajectory], temperature: float) -> Tensor:
-        """Padding stands on the right, where no causal layer of any kind can see it."""
-        device = self.backend.device
+    def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        """Of the last positions, or all. Padding stands on the right, where no causal layer of any kind can see it."""
         inputs = [torch.tensor(trajectory.tokens[: trajectory.actions[-1]]) for trajectory in trajectories]
         padding = min(set(range(len(self.banned) + 1)) - set(self.banned))
-        tokens = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=padding).to(device)
-        length = tokens.shape[1]
+        tokens = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=padding).to(self.backend.device)
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
         if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
-            options["logits_to_keep"] = length - min(trajectory.actions[0] for trajectory in trajectories) + 1
+            options["logits_to_keep"] = tokens.shape[1] - min(trajectory.actions[0] for trajectory in trajectories) + 1
         with self.showing(trajectories[0].images, tokens) as pictures:
-            logits = self.policy(tokens, **options, **pictures)
-        first = length - logits.shape[1]
-        places = [
-            (row, action - 1 - first, trajectory.tokens[action])
-            for row, trajectory in enumerate(trajectories)
-            for action in trajectory.actions
-        ]
-        rows, columns, actions = torch.tensor(places, device=device).T
-        return pick_logprobs(logits[rows, columns], actions, temperature, self.banned)
+            return self.policy(tokens, **options, **pictures)
+
+    @contextmanager
+    def _head_inputs(self, *, listening: bool, skip_head: bool = False) -> Iterator[list[Tensor]]:
+        """Every family hands its last states to its head, however it names them."""
+        seen: list[Tensor] = []
+
+        def note(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+            seen.append(inputs[0])
+            return inputs[0][:, -1:].detach() if skip_head else None
+
+        with self.network.get_output_embeddings().register_forward_pre_hook(note) if listening else nullcontext():
+            yield seen
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """What trains at some time in the run. A tuner may rest part of it, by clearing `requires_grad`."""
         return self._trainable
+
+
+def _plain_batches(groups: Sequence[Sequence[Trajectory]]) -> list[list[Trajectory]]:
+    """Those with pictures go one at a time, since each family has its own way to batch them."""
+    batches: list[list[Trajectory]] = []
+    for trajectory in (trajectory for group in groups for trajectory in group):
+        if not batches or trajectory.images or batches[-1][0].images:
+            batches.append([])
+        batches[-1].append(trajectory)
+    return batches
+
+
+def _before_actions(outputs: Tensor, trajectories: Sequence[Trajectory]) -> Tensor:
+    """From a padded batch's outputs at its last positions, the one that predicts each action."""
+    first = max(trajectory.actions[-1] for trajectory in trajectories) - outputs.shape[1]
+    places = [(row, action - 1 - first) for row, path in enumerate(trajectories) for action in path.actions]
+    rows, columns = torch.tensor(places, device=outputs.device).T
+    return outputs[rows, columns]
 
 
 class TrainableWeights:

@@ -26,16 +26,17 @@ def why_not_fast(policy: Policy) -> str | None:
     trial = Policy(policy.network, policy.backend, fast=True, processing=small, image_cache_bytes=1 << 28)
     probe = _probe(policy.network, small)
     try:
-        packed = trial.packed_logprobs([probe], temperature=1.0)
+        packed = trial.logprobs([probe], temperature=1.0)
     except (AttributeError, TypeError, RuntimeError) as error:
         return f"its layers are not laid out as expected ({error})"
-    gap = differs(packed, trial.padded_logprobs(probe, temperature=1.0), policy.backend)
+    trial.fast = False
+    gap = differs(packed, trial.logprobs([probe], temperature=1.0), policy.backend)
     return None if gap is None else f"it differs from the model's own pass by {gap:.2g}"
 
 
 @torch.no_grad()
 def own_logprobs(network: Any, backend: Backend) -> Tensor:
-    return Policy(network, backend, fast=False).padded_logprobs(_probe(network), temperature=1.0)
+    return Policy(network, backend, fast=False).logprobs([_probe(network)], temperature=1.0)
 
 
 def differs(logprobs: Tensor, other: Tensor, backend: Backend) -> float | None:

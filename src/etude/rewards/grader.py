@@ -26,10 +26,13 @@ class Grader:
         self._panel = Panel(rewards, seed)
         self._monitor = Monitor()
 
-    def grade(self, groups: Sequence[Group], step: int, *, validation: bool = False) -> tuple[list[Group], Metrics]:
+    def grade(
+        self, groups: Sequence[Group], step: int, *, validation: bool = False, first: int = 0
+    ) -> tuple[list[Group], Metrics]:
         """The groups with `reward` and `scores` filled in, and their metrics. Raises `RunError` if errors persist.
 
-        Training step 1 is graded before the first update, and validation at step 1 after it.
+        Training step 1 is graded before the first update, and validation at step 1 after it. Seeds go by an episode's
+        place in its step, counted from `first`.
         """
         episodes = [(index, group.task, episode) for index, group in enumerate(groups) for episode in group.episodes]
         samples = [
@@ -41,7 +44,7 @@ class Grader:
                 group=index,
                 seed=derive_seed(self._seed, step, validation, position),
             )
-            for position, (index, task, episode) in enumerate(episodes)
+            for position, (index, task, episode) in enumerate(episodes, first)
         ]
         rows = self._panel.judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
         errors = [{name: verdict.error for name, verdict in row.items() if verdict.error is not None} for row in rows]
@@ -55,10 +58,8 @@ class Grader:
             replace(episode, reward=self._panel.total(row), scores=by_part)
             for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
         )
-        metrics = {"reward/errors": float(sum(map(bool, errors)))}
-        for part in dict.fromkeys(part for by_part in scores for part in by_part):
-            metrics[f"reward/{part}"] = fmean(by_part[part] for by_part in scores if part in by_part)
-        return [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups], metrics
+        groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
+        return groups, {"reward/errors": float(sum(map(bool, errors)))} | part_metrics(groups)
 
     def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
         """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""
@@ -78,6 +79,12 @@ class Grader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def part_metrics(groups: Sequence[Group]) -> Metrics:
+    scores = [episode.scores for group in groups for episode in group.episodes]
+    parts = dict.fromkeys(part for by_part in scores for part in by_part)
+    return {f"reward/{part}": fmean(by_part[part] for by_part in scores if part in by_part) for part in parts}
 
 
 def _scores(verdicts: Mapping[str, Verdict]) -> dict[str, float]:

@@ -6,22 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from etude.config.built_in_rewards import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import SIGNATURES, Parameters, Reward, detect
 from etude.user_code import load_module, load_object, user_traceback
 
-BUILT_IN = {
-    "math": "etude.rewards.mathematics:math_answer",
-    "exact": "etude.rewards.text:exact",
-    "choice": "etude.rewards.text:choice",
-    "regex": "etude.rewards.text:Regex",
-    "format": "etude.rewards.text:Format",
-    "length": "etude.rewards.text:Length",
-    "repetition": "etude.rewards.text:Repetition",
-    "json_schema": "etude.rewards.json_schema:JsonSchema",
-    "judge": "etude.rewards.judge:Judge",
-}
 _WAS_AN_OBJECT = re.compile(r"<(?:callable|object) \S+>")
 _ENTRY_NAMES = ("compute_score", "reward")
 _FACTORY_PREFIXES = ("get_", "make_", "build_", "create_")
@@ -88,7 +78,7 @@ def _find(source: str) -> Callable[..., Any]:
     if source not in BUILT_IN and ":" not in source:
         raise UserError(
             f"there is no built-in reward {source}. {did_you_mean(source, BUILT_IN)} "
-            "For your own, write file.py:function."
+            "For your own, write file.py:function, or name a reward model's folder or hub id."
         )
     found = load_object(BUILT_IN.get(source, source))
     if not callable(found):

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from etude.config.built_in_rewards import BUILT_IN
 from etude.config.reward import RewardConfig
 from etude.errors import UserError
 from etude.rewards.calls import Call, Failure, Outcome, Progress, RewardSpec, Runner, Sample, Style, Verdict
-from etude.rewards.loading import BUILT_IN, declared_type
+from etude.rewards.loading import declared_type
 from etude.rewards.local import LocalRunner
 from etude.rewards.pool import WorkerPool
 from etude.seeds import derive_seed

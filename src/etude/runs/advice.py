@@ -4,14 +4,19 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
+from etude.config.algorithm import OnlineConfig
+from etude.config.tree import Config
 from etude.types import Metrics
 
 log = logging.getLogger("etude")
 
 _STEPS = 5
-_SIGNS: dict[str, Callable[[Metrics], bool]] = {
+_EQUAL_REWARDS = (
     "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
-    "or the reward cannot tell replies apart": lambda line: line["groups/informative"] == 0,
+    "or the reward cannot tell replies apart"
+)
+_SIGNS: dict[str, Callable[[Metrics], bool]] = {
+    _EQUAL_REWARDS: lambda line: line["groups/informative"] == 0,
     "nearly every reply was cut off. If replies need more room, raise rollout.max_new_tokens": lambda line: (
         line["reply/cut_off"] > 0.95
     ),
@@ -24,9 +29,11 @@ _SIGNS: dict[str, Callable[[Metrics], bool]] = {
 class Advice:
     """Says each thing once."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         self._recent: deque[Metrics] = deque(maxlen=_STEPS)
-        self._unsaid = dict(_SIGNS)
+        self._unsaid = dict(_SIGNS) if isinstance(config.algorithm, OnlineConfig) else {}
+        if config.rollout.group_size == 1:
+            self._unsaid.pop(_EQUAL_REWARDS, None)
 
     def log(self, line: Metrics) -> None:
         if line["step"]:

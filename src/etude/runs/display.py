@@ -78,7 +78,8 @@ class ProgressDisplay:
             seconds = self._seconds_a_step * (self._steps - step) + self._seconds_an_evaluation * evaluations
             left = timedelta(seconds=round(seconds))
             reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
-            text = f"reward {reward}  length {line['reply/length']:.0f}  {took:.1f} s a step  {left} left"
+            progress = f"reward {reward}  length {line['reply/length']:.0f}" if "entropy" in line else _fit(line)
+            text = f"{progress}  {took:.1f} s a step  {left} left"
             self._bar.update(self._task, completed=step, description=text)
             if self._bar.disable:
                 _notes.print(plain(f"step {step}/{self._steps}  {text}"))
@@ -86,6 +87,8 @@ class ProgressDisplay:
             sources = [f"{name.removeprefix('val/source/')} {line[name]:.3f}" for name in line if "val/source/" in name]
             by_source = f" ({', '.join(sources)})" if sources else ""
             _notes.print(plain(f"step {step}: held-out reward {_held_out(line)}{by_source}", "bold"))
+        elif "val/loss" in line:
+            _notes.print(plain(f"step {step}: held-out {_fit(line, 'val/')}", "bold"))
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -111,7 +114,15 @@ def print_summary(folder: RunFolder) -> None:
         count = min(_STEPS_COMPARED, len(rewards) // 2)
         ends = f"{fmean(rewards[:count]):.3f} at the start, {fmean(rewards[-count:]):.3f} at the end"
         console.print(plain(f"\nTraining reward, over {count} of the steps: {ends}", "bold"))
+    elif len(fits := [line for line in lines if "val/loss" in line]) > 1:
+        start, end = (_fit(line, "val/") for line in (fits[0], fits[-1]))
+        console.print(plain(f"\nHeld out: {start} before, and {end} after step {fits[-1]['step']}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
+
+
+def _fit(line: Metrics, prefix: str = "") -> str:
+    """How an offline algorithm is doing."""
+    return "  ".join(f"{name} {line[prefix + name]:.3f}" for name in ("loss", "accuracy") if prefix + name in line)
 
 
 def _held_out(line: Metrics) -> str:

@@ -10,10 +10,18 @@ from etude.types import Group, Metrics
 def training_metrics(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    tokens = sum(episode.action_count for episode in episodes)
+    sizes = size_metrics(groups)
     return ({"reward/mean": fmean(rewards)} if rewards else {}) | {
         "groups/informative": fmean(group.informative for group in groups),
-        "entropy": sum(episode.entropy for episode in episodes) / tokens,
+        "entropy": sum(episode.entropy for episode in episodes) / sizes["tokens/completion"],
+        **sizes,
+    }
+
+
+def size_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    tokens = sum(episode.action_count for episode in episodes)
+    return {
         "reply/length": tokens / len(episodes),
         "reply/cut_off": fmean(episode.stop == "length" for episode in episodes),
         "tokens/prompt": sum(group.episodes[0].trajectories[0].actions[0] for group in groups),

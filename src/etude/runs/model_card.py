@@ -27,12 +27,14 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
         "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
         "tasks": [Path(file.path).name for file in data.train_files]
         + ([data.generator.kind] if data.generator else []),
-        "rewards": [reward.label for reward in config.reward],
         "steps": checkpoint.step,
         "learning rate": config.optim.lr,
-        "most tokens in a reply": config.rollout.max_new_tokens,
-        "held-out reward": checkpoint.metrics.get("val/reward", "not measured at this step"),
     }
+    if not config.algorithm.reads:
+        training["rewards"] = [reward.label for reward in config.reward]
+        training["most tokens in a reply"] = config.rollout.max_new_tokens
+    held_out = [name for name in ("reward", "loss", "accuracy") if f"val/{name}" in checkpoint.metrics]
+    training |= {f"held-out {name}": checkpoint.metrics[f"val/{name}"] for name in held_out}
     prompting = {
         "system prompt": data.system_prompt,
         "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,
@@ -45,6 +47,8 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
     package, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
     if vision:
         loader = "AutoPeftModel" if adapter else "AutoModelForImageTextToText"
+    if config.algorithm.kind == "reward_model":
+        header["pipeline_tag"], loader = "text-classification", "AutoModelForSequenceClassification"
     parts = [
         f"---\n{dump_yaml(header | tags)}---",
         f"# {'An adapter' if adapter else 'A model'} trained with Etude",

@@ -43,6 +43,14 @@ def open_model_or_run(name: str, which: str | None, overrides: Sequence[str]) ->
     return config, None
 
 
+def refuse_a_reward_model(config: Config) -> None:
+    if config.algorithm.kind == "reward_model":
+        raise UserError(
+            f"{config.run.dir} is a reward model, which scores replies and writes none. "
+            f"Use it as reward={config.run.dir}. Its own accuracy is val/accuracy in its metrics.jsonl."
+        )
+
+
 def starting_run(config: Config) -> Path | None:
     """The run that this one starts from, if any: the copy that it keeps, once it has one."""
     places = [Path(config.run.dir) / STARTING_RUN] if config.run.dir else []

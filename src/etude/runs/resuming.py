@@ -13,6 +13,7 @@ from etude.runs.folder import STARTING_RUN
 _DEFINING = (
     *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
     *(f"data.generator.{key}" for key in ("kind", "name", "form", "levels", "val_size")),
+    *("algorithm.critic.kind", "algorithm.critic.rank"),
     *("data.shuffle", "data.min_pixels", "data.max_pixels"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.

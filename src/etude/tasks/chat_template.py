@@ -38,15 +38,26 @@ class ChatTemplate:
             return False
         return _PROBE in text and f"'{_PROBE}'" not in text
 
-    def render(self, messages: list[Message]) -> str:
-        """Raises whatever the template does."""
+    @cached_property
+    def closing(self) -> tuple[str, str]:
+        """What stands between a reply's last word and the token that ends its turn, and that token."""
+        content: Any = [{"type": "text", "text": _PROBE}] if self.takes_parts else _PROBE
+        turns = [{"role": role, "content": content} for role in ("user", "assistant")]
+        after = self.render(turns, finished=True).rpartition(_PROBE)[2]
+        special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        if found := sorted((after.index(token), token) for token in special if token in after):
+            return after[: found[0][0]], found[0][1]
+        return "", self._tokenizer.eos_token or ""
+
+    def render(self, messages: list[Message], *, finished: bool = False) -> str:
+        """Ready for a reply, unless `finished`. Raises whatever the template does."""
         source = self._tokenizer.get_chat_template(self._own_source)
-        continues = messages[-1]["role"] == "assistant"
+        continues = messages[-1]["role"] == "assistant" and not finished
         text: str = self._tokenizer.apply_chat_template(
             messages,
             chat_template=_FIXED_DATE + source if "strftime_now" in source else source,
             tokenize=False,
-            add_generation_prompt=not continues,
+            add_generation_prompt=not (continues or finished),
             continue_final_message=continues,
             **self._variables,
         )

@@ -28,7 +28,7 @@ def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
             extra[name] = value
 
     prompt, reference = _read_prompt(columns, layout)
-    prompt = _with_context(prompt, extra)
+    prompt = with_context(prompt, extra)
     _check_prompt(prompt)
     if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
         note = "{rows}: the model continues a last assistant turn (with data.layout: messages, that is the answer)"
@@ -57,7 +57,7 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
     if layout.name == "preference":
         chosen, rejected = look_up(columns, "chosen"), look_up(columns, "rejected")
         if layout.prompt is None:
-            return _split_pair(chosen, rejected)
+            return split_pair(chosen, rejected)[:2]
         _check_pair(_side(chosen), _side(rejected))
     assert layout.prompt is not None
     value = look_up(columns, layout.prompt)
@@ -84,7 +84,7 @@ def _verbatim(value: Any) -> str:
     return value if isinstance(value, str) else as_text(value) or ""
 
 
-def _with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | list[Message]:
+def with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | list[Message]:
     """Fold in the `system` and `history` columns."""
     system, history = look_up(columns, "system"), unpack(look_up(columns, "history"))
     if is_blank(system) and is_blank(history):
@@ -124,14 +124,14 @@ def _check_pair(chosen: Any, rejected: Any) -> None:
         raise UnusableRow("the two sides of the pair are equal")
 
 
-def _split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any]:
-    """The start that two whole conversations or texts share, and the rest of the chosen one."""
+def split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any, Any]:
+    """The start that two whole conversations or texts share, and the rest of each."""
     good, bad = _side(chosen), _side(rejected)
     _check_pair(good, bad)
     if isinstance(good, list) and isinstance(bad, list):
         shared = next((i for i, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b), min(len(good), len(bad)))
         _check_pair(good[shared:], bad[shared:])
-        return good[:shared], good[shared:]
+        return good[:shared], good[shared:], bad[shared:]
     if not (isinstance(chosen, str) and isinstance(rejected, str) and type(good) is type(bad)):
         raise RowError("chosen and rejected must both be text, or both be messages. Mend the row.")
     start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
@@ -141,4 +141,4 @@ def _split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any]:
     elif words := re.match(r"(?s).*(?=\s)", start):
         start = words.group()
     _check_pair(chosen[len(start) :], rejected[len(start) :])
-    return start, chosen[len(start) :]
+    return start, chosen[len(start) :], rejected[len(start) :]

@@ -23,6 +23,7 @@ from etude.tasks.readers import open_source
 from etude.tasks.rows import count_of
 from etude.tasks.selection import SelectingSource
 from etude.tasks.store import Store
+from etude.tasks.transcripts import Transcriber
 from etude.types import Task, TaskSource
 
 __all__ = ["Data", "check_files_exist", "load_data"]
@@ -92,14 +93,14 @@ class Data:
         return MixedSource(pools, weights or [1.0], self._seed, self._config.shuffle)
 
 
-def load_data(config: DataConfig, renderer: PromptRenderer, seed: int) -> Data:
+def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcriber: Transcriber | None = None) -> Data:
     entries = [(file.path, False) for file in config.train_files] + [(file.path, True) for file in config.val_files]
     locations = [locate(path, held_out) for path, held_out in entries]
     train: list[_Selection] = []
     validation: list[_Selection] = []
     for (_, held_out), location, name in zip(entries, locations, short_names(locations), strict=True):
         source = open_source(location, name, config, held_out)
-        store = prepare(source, config, renderer, held_out)
+        store = prepare(source, config, renderer, held_out, transcriber)
         (validation if held_out else train).append(_Selection(source.name, store, np.arange(len(store))))
 
     report = [*_file_reports("train", train), *_file_reports("validation", validation)]
@@ -110,7 +111,8 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int) -> Data:
     if weights := _weights(config):
         shares = (f"{file.name} {weight / sum(weights):.1%}" for file, weight in zip(train, weights, strict=True))
         report.append(f"share of draws: {', '.join(shares)}")
-    report += [_length_report(role, files) for role, files in (("train", train), ("validation", validation)) if files]
+    roles, noun = (("train", train), ("validation", validation)), "row" if transcriber else "prompt"
+    report += [_length_report(f"{role} {noun}", files) for role, files in roles if files]
 
     data = Data(config, seed, train, validation)
     data.report = report
@@ -183,9 +185,9 @@ def _file_reports(role: str, files: list[_Selection]) -> Iterator[str]:
         yield from (f"{file.name}: {note}" for note in notes)
 
 
-def _length_report(role: str, files: list[_Selection]) -> str:
+def _length_report(noun: str, files: list[_Selection]) -> str:
     lengths = _lengths(files)
     return (
-        f"{count_of(len(lengths), f'{role} prompt')}: {lengths.min():,} to {lengths.max():,} tokens, "
+        f"{count_of(len(lengths), noun)}: {lengths.min():,} to {lengths.max():,} tokens, "
         f"median {np.median(lengths):,.0f}"
     )

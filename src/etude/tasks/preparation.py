@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,9 +18,11 @@ from etude.tasks.identity import prompt_hash
 from etude.tasks.layouts import Layout, detect_layout, sample_rows
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.readers import RowSource
+from etude.tasks.replies import with_replies
 from etude.tasks.row_images import RowImages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow, count_of
 from etude.tasks.store import Store, StoreWriter
+from etude.tasks.transcripts import Transcriber
 from etude.types import Task
 
 _BATCH_ROWS = 512
@@ -29,19 +31,23 @@ _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimite
 _READING_SETTINGS |= {"image_key", "image_dir", "image_urls"}
 
 
-def prepare(source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool) -> Store:
+def prepare(
+    source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool, transcriber: Transcriber | None
+) -> Store:
+    """With a `transcriber`, a row must hold replies too, and its length includes the longest."""
     parts = [
         _code_hash(),
         source.digest,
         renderer.fingerprint,
         config.model_dump(include=_READING_SETTINGS),
         validation,
+        transcriber and (astuple(transcriber.reading), config.max_reply_length),
     ]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
     images = RowImages(config, source.folder, wanted=renderer.takes_images)
     return cached_store(
         key,
-        lambda writer: _Preparation(source, config, renderer, images, validation).write(writer),
+        lambda writer: _Preparation(source, config, renderer, images, validation, transcriber).write(writer),
         lambda store: store.sees_the_same_files(images.anchors),
     )
 
@@ -66,8 +72,15 @@ def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
 
 class _Preparation:
     def __init__(
-        self, source: RowSource, config: DataConfig, renderer: PromptRenderer, images: RowImages, validation: bool
+        self,
+        source: RowSource,
+        config: DataConfig,
+        renderer: PromptRenderer,
+        images: RowImages,
+        validation: bool,
+        transcriber: Transcriber | None,
     ) -> None:
+        self._transcriber = transcriber
         self._images = images
         self._source = source
         self._config = config
@@ -85,8 +98,9 @@ class _Preparation:
 
         kept = 0
         for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
-            if (length := self._fit(row, task, whole_length)) is not None:
-                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length, prompt_hash(task))
+            length = self._fit(row, task, whole_length)
+            if length is not None and (reply := self._fit_reply(row, task)) is not None:
+                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length + reply, prompt_hash(task))
                 kept += 1
 
         if mismatch := self._images.mismatch():
@@ -108,6 +122,9 @@ class _Preparation:
             where = self._source.describe(row)
             try:
                 task = convert(row, layout, where, self._findings)
+                if self._transcriber:
+                    form = self._transcriber.reading.form
+                    task = with_replies(task, row, layout, form, self._config.answer_key, self._findings)
                 images = self._images.read(row, task, layout, self._findings)
                 yield row, replace(task, images=images) if images else task
             except UnusableRow as reason:
@@ -146,4 +163,21 @@ class _Preparation:
             return length
         remedy = "lower data.max_pixels" if task.images else "set data.overlong to truncate"
         tally.add(f"dropped {{rows}}: {too_long}. Raise it, or {remedy}.", row)
+        return None
+
+    def _fit_reply(self, row: Row, task: Task) -> int | None:
+        limit, tally = self._config.max_reply_length, self._findings.row_warnings
+        length = self._transcriber.reply_length(task) if self._transcriber else 0
+        if length <= limit:
+            return length
+        too_long = f"a reply is longer than data.max_reply_length ({limit:,} tokens)"
+        if self._config.overlong == "error":
+            raise UserError(f"{task.id}: {too_long}. Raise it, or set data.overlong to drop or truncate.")
+        if self._config.overlong == "truncate":
+            tally.add(f"truncated {{rows}}: {too_long}.", row)
+            return limit
+        if self._validation:
+            tally.add(f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file.", row)
+            return length
+        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or set data.overlong to truncate.", row)
         return None

@@ -80,6 +80,47 @@ class PromptRenderer:
             return self.truncate(task)
         raise self.overlong_error(task, len(prompt.tokens))
 
+    def up_to(self, task: Task, messages: list[Message], whole: Prompt) -> Prompt:
+        """The prompt for an earlier or later turn of a conversation that was rendered as `whole`."""
+        pictures = whole.images[: sum(message["content"].count(MARK) for message in messages)]
+        return self._tokenized(task, messages, pictures)
+
+    def reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
+        """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
+        content = reply["content"]
+        if self._is_bare(task):
+            text = content + (self._tokenizer.eos_token or "")
+        else:
+            gap, end = self._template.closing
+            prefilled = prompt.messages[-1]["role"] == "assistant"
+            whole = "" if prefilled else self._text(task, [*prompt.messages, reply], finished=True)
+            text = whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
+            if text and content.strip() in text:
+                text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
+            else:  # the template opens a thought for a new reply, or drops that of a finished one
+                opened = "" if prefilled else prompt.prefill.strip()
+                text = (content.removeprefix(opened).lstrip("\n") if opened else content) + gap + end
+        # After some text, since many tokenizers put a space before a text's first word.
+        before, joined, alone = self._plain_tokens([prompt.text[-32:], prompt.text[-32:] + text, text])
+        return tuple(joined[len(before) :] if joined[: len(before)] == before else alone)
+
+    def finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
+        """The tokens of a whole exchange, as a classifier is shown it."""
+        if self._is_bare(task):
+            text = prompt.text + "".join(turn["content"] for turn in turns)
+        else:
+            messages = [*prompt.messages, *turns]
+            if (begun := prompt.messages[-1])["role"] == turns[0]["role"] == "assistant":
+                messages = [*prompt.messages[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
+                messages += turns[1:]
+            text = self._text(task, messages, finished=True)
+        return tuple(self._encode([self._spelled_out(task, text, prompt.images)])[0])
+
+    def check_reply(self, task: Task, turns: Sequence[Message]) -> None:
+        reserved = (*self._spelling.reserved, *[MARK] * bool(task.images)) if self._spelling else ()
+        if held := next((token for token in reserved for turn in turns if token in turn["content"]), None):
+            raise _task_error(task, f"a reply holds {held}, which the model keeps for the prompt's images. Remove it.")
+
     def undressed(self) -> "PromptRenderer":
         """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
         config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
@@ -154,8 +195,10 @@ class PromptRenderer:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
-        messages = self._dress(task, own_messages)
-        text, pictures = self._text(task, messages), self._pictures(task)
+        return self._tokenized(task, self._dress(task, own_messages), self._pictures(task))
+
+    def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[Picture, ...]) -> Prompt:
+        text = self._text(task, messages)
         tokens = self._encode([self._spelled_out(task, text, pictures)])[0]
         return Prompt(tuple(messages), text, tuple(tokens), _prefill(messages, text), pictures)
 
@@ -200,8 +243,11 @@ class PromptRenderer:
         except ValueError as error:
             raise _task_error(task, str(error)) from None
 
-    def _text(self, task: Task, messages: list[Message]) -> str:
-        bare = not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
+    def _is_bare(self, task: Task) -> bool:
+        return not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
+
+    def _text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
+        bare = self._is_bare(task)
         if not bare and (self._template.takes_parts if self._spelling else self._template.needs_parts):
             messages = [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
         elif self._spelling and task.images:
@@ -215,7 +261,7 @@ class PromptRenderer:
                 )
             return "\n\n".join(message["content"] for message in messages if message["content"])
         try:
-            return self._template.render(messages)
+            return self._template.render(messages, finished=finished)
         except Exception as error:  # Templates raise whatever they like at roles that they do not take.
             reason = str(error).partition("\n")[0][:300].rstrip(".")
             raise _task_error(
@@ -224,12 +270,13 @@ class PromptRenderer:
             ) from None
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
+        return [self._with_start(tokens) for tokens in self._plain_tokens(texts)] if texts else []
+
+    def _plain_tokens(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )
-        return [self._with_start(tokens) for tokens in encoded["input_ids"]]
+        return list(encoded["input_ids"])
 
     def _with_start(self, tokens: list[int]) -> list[int]:
         if self._bos is not None:

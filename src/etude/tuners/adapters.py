@@ -3,7 +3,7 @@
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.model.adapted import AdaptedLinear, merge_adapted
 from etude.model.linear import apply_linear, linear
@@ -52,13 +52,18 @@ class LowRankLinear(AdaptedLinear):
 
     multiplier: float
 
+    def __init__(self, base: Any, dropout: float = 0.0) -> None:
+        super().__init__(base)
+        self.dropout = nn.Dropout(dropout) if dropout else None
+
     def factors(self) -> tuple[Tensor, Tensor]:
         """Up, which is [out, rank], and down, which is [rank, in]."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
         up, down = self.factors()
-        return apply_linear(self.base, inputs) + linear(linear(inputs, down) * self.multiplier, up)
+        seen = self.dropout(inputs) if self.dropout else inputs
+        return apply_linear(self.base, inputs) + linear(linear(seen, down) * self.multiplier, up)
 
     def merged(self) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(self.base.weight.device.type, enabled=False):

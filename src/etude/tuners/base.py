@@ -1,12 +1,16 @@
 """The one interface that the learner, the checkpoint and the export know a tuner by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from etude.config.tuner import WithDropout
 from etude.errors import UserError
+from etude.seeds import derive_seed
 from etude.types import Metrics, Trajectory
 
 
@@ -20,7 +24,7 @@ class PendingUpdate:
 
     batch: Sequence[Sequence[Trajectory]]
     slopes: Callable[[], Tensor]
-    """Computes the loss's derivative in each action's log-prob."""
+    """Computes the loss's derivative in each action's outputs."""
     backward: Callable[[Sequence[Sequence[Trajectory]], Tensor], object]
     """Accumulates the gradient of any batch, given such derivatives for it."""
 
@@ -43,13 +47,28 @@ class Tuner:
 
     def __init__(self, network: Any, config: Any, seed: int, steps: int) -> None:
         self.network, self.config, self.seed, self.steps = network, config, seed, steps
+        before = set(network.modules())
         self.attach()
+        added = [one for one in network.modules() if one not in before] if isinstance(config, WithDropout) else []
+        self._dropouts = nn.ModuleList(module for module in added if isinstance(module, nn.Dropout)).eval()
 
     def attach(self) -> None:
         raise NotImplementedError
 
     def begin_step(self, step: int) -> None:
         """Before a step's updates. Steps count from 1."""
+
+    @contextmanager
+    def dropping(self, step: int) -> Iterator[None]:
+        """Turns the tuner's own dropout on. It draws from torch's generator, since recomputed layers rewind that."""
+        device = self.network.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.manual_seed(derive_seed(self.seed, "dropout", step))
+            self._dropouts.train()
+            try:
+                yield
+            finally:
+                self._dropouts.eval()
 
     def before_gradient(self, update: PendingUpdate) -> None:
         """May change anything but what the network computes."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.config.tuner import BoftConfig
 from etude.errors import UserError
@@ -17,8 +17,9 @@ _TILE_WIDTH = 64
 
 
 class BoftLinear(AdaptedLinear):
-    def __init__(self, base: Any, blocks: int) -> None:
+    def __init__(self, base: Any, blocks: int, dropout: float = 0.0) -> None:
         super().__init__(base)
+        self.dropout = nn.Dropout(dropout) if dropout else None
         size = self.in_features // blocks
         self.boft_R = self.new_parameter(torch.zeros(blocks, size, size))
         self.boft_s = self.new_parameter(torch.ones(self.out_features))
@@ -36,6 +37,8 @@ class BoftLinear(AdaptedLinear):
         skew = (self.boft_R - self.boft_R.mT) / 2
         identity = torch.eye(skew.shape[-1], device=skew.device)
         blocks = torch.linalg.solve(identity + skew, -2 * skew)  # Cayley's (I + S)⁻¹ (I - S), less I
+        if self.dropout:  # a dropped block does not turn, and the others turn no further for it
+            blocks = blocks * self.dropout(blocks.new_ones(len(blocks), 1, 1)).sign()
         diagonal = torch.eye(self._blocks_per_tile, device=skew.device)[:, None, :, None]
         tiles: Tensor = blocks.unflatten(0, (-1, self._blocks_per_tile))[:, :, :, None] * diagonal
         return tiles.flatten(3).flatten(1, 2)
@@ -55,7 +58,7 @@ class Boft(AdapterTuner[BoftLinear]):
         key, divisor = ("block_num", count) if count else ("block_size", size)
         if width % divisor or count == width:
             raise UserError(f"tuner.{key} is {divisor}, which does not cut the {width} inputs of {name} into blocks.")
-        return BoftLinear(base, count or width // size)
+        return BoftLinear(base, count or width // size, self.config.dropout)
 
     def as_peft(self) -> PeftFiles:
         if any(layer.transposed for layer in self.layers.values()):

@@ -15,7 +15,7 @@ class LoraLinear(LowRankLinear):
     """B starts at 0."""
 
     def __init__(self, base: Any, config: LowRankConfig) -> None:
-        super().__init__(base)
+        super().__init__(base, config.dropout)
         self.multiplier = config.multiplier
         self.lora_A = self.new_parameter(torch.zeros(config.rank, self.in_features))
         self.lora_B = self.new_parameter(torch.zeros(self.out_features, config.rank))

@@ -44,7 +44,8 @@ class LoraGa(LowRankTuner):
         finally:
             for layer in layers.values():
                 layer.base.weight.requires_grad_(False)
-        if all(gradient.isfinite().all() for gradient in gradients.values()):
+        # A reward model's head starts at 0, and lets no gradient through until it has moved.
+        if any(map(torch.any, gradients.values())) and all(one.isfinite().all() for one in gradients.values()):
             for name, layer in layers.items():
                 self._start(name, layer, gradients.pop(name, layer.base_weight))
             self.started = True

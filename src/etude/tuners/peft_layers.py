@@ -124,7 +124,9 @@ class Vera(_FreshPeftTuner):
 
     def peft_config(self, targets: Targets) -> Any:
         own = self.config.model_dump(include={"projection_prng_key", "d_initial"})
-        return peft.VeraConfig(r=self.config.rank, target_modules=targets.names, **own)
+        return peft.VeraConfig(
+            r=self.config.rank, vera_dropout=self.config.dropout, target_modules=targets.names, **own
+        )
 
     def random_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self._model.base_model, name)[_NAME] for name in ("vera_A", "vera_B")}

@@ -75,8 +75,8 @@ class Curriculum:
         return Feedback(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        lists = {"rates": self._rates, "informative": self._informative, "drawn": self._drawn}
-        return {"level": self._level} | {name: list(values) for name, values in lists.items()}
+        measured = {"rates": list(self._rates), "informative": list(self._informative)}
+        return {"level": self._level, "drawn": list(self._drawn), **measured}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._level, self._rates, self._drawn = state["level"], list(state["rates"]), list(state["drawn"])

@@ -1,0 +1,93 @@
+"""From rewards to an advantage for each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from etude.algorithms.own_functions import own_advantage
+from etude.config.algorithm import OnlineConfig, PpoConfig
+from etude.objectives.advantages import centred, explained_variance, gae, leave_one_out, normalised, whitened
+from etude.types import Episode, Metrics
+
+_WITHIN_GROUPS = {"normalised": normalised, "centred": centred, "leave_one_out": leave_one_out, "greedy": centred}
+
+
+@dataclass
+class Reply:
+    """An episode with a reward, and what is known of it so far. Each tensor has a number for each token."""
+
+    group: int
+    sample: int
+    episode: Episode
+    reward: float
+    """After the length penalty."""
+    baseline: float | None
+    """The greedy reply's."""
+    advantages: Tensor
+    advantage: float = 0.0
+    """Their mean."""
+    weight: float = 0.0
+    """Of each of its tokens in its update's loss."""
+    old_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    penalties: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+
+def by_group(replies: Sequence[Reply]) -> list[list[Reply]]:
+    return [list(group) for _, group in groupby(replies, key=lambda reply: reply.group)]
+
+
+def length_penalty(length: int, limit: int, share: float) -> float:
+    """Rises in a line from 0 to 1 over the last `share` of the limit."""
+    return min(1.0, max(0.0, 1 - (limit - length) / (share * limit))) if share else 0.0
+
+
+class Credit:
+    def __init__(self, config: OnlineConfig) -> None:
+        self._config, self._kind = config, config.parts.advantage
+        by_token = self._kind in ("whitened", "gae")
+        self._in_group = None if by_token else _WITHIN_GROUPS.get(str(self._kind)) or own_advantage(self._kind)
+
+    def assign(self, replies: Sequence[Reply]) -> Metrics:
+        """To all of a step's replies at once, since whitening is over all of them."""
+        if self._in_group is None:
+            return self._by_token(replies)
+        for group in by_group(replies):
+            rewards = [r.reward - (0.0 if r.penalties is None else r.penalties.sum().item()) for r in group]
+            baseline = group[0].baseline  # where the greedy reply got no reward, the group's mean stands in
+            advantages = self._in_group(rewards) if baseline is None else [reward - baseline for reward in rewards]
+            for reply, advantage in zip(group, advantages, strict=True):
+                reply.advantage = reply.advantages[:] = advantage
+        return {}
+
+    def _by_token(self, replies: Sequence[Reply]) -> Metrics:
+        """Without a critic every value is 0, and the advantages are the plain returns."""
+        ppo = self._config if isinstance(self._config, PpoConfig) else None
+        zeros = [torch.zeros_like(reply.advantages) for reply in replies]
+        rewards = [z.clone() if r.penalties is None else -r.penalties for r, z in zip(replies, zeros, strict=True)]
+        for own, reply in zip(rewards, replies, strict=True):
+            own[-1] += reply.reward
+        values = [z if r.old_values is None else r.old_values for r, z in zip(replies, zeros, strict=True)]
+        lengths = list(map(len, zeros))
+        padded = gae(pad_sequence(rewards), pad_sequence(values), *((ppo.gamma, ppo.lam) if ppo else (1.0, 1.0)))
+        advantages = torch.cat([padded[:length, index] for index, length in enumerate(lengths)])
+        returns = advantages + torch.cat(values)
+        if ppo is None or ppo.whiten:
+            advantages = whitened(advantages)
+        for reply, own, targets in zip(replies, advantages.split(lengths), returns.split(lengths), strict=True):
+            reply.advantages, reply.advantage, reply.returns = own, own.mean().item(), targets
+        if ppo is None:
+            return {}
+        # Against what was really earned. GAE's own targets lean on the critic, and would flatter it.
+        earned = gae(pad_sequence(rewards), pad_sequence(zeros), ppo.gamma, 1.0)
+        earned = torch.cat([earned[:length, index] for index, length in enumerate(lengths)])
+        explained = explained_variance(torch.cat(values), earned)
+        return {"value/mean": torch.cat(values).mean().item()} | (
+            {} if explained is None else {"value/explained_variance": explained}
+        )

@@ -1,0 +1,71 @@
+"""A user's advantage or loss. Each is tried as it is loaded, and what it returns is checked at every call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.config.algorithm import ADVANTAGES, LOSSES, OnlineConfig, PresetConfig
+from etude.errors import RunError, UserError
+from etude.user_code import load_object, user_traceback
+
+
+def check_own_functions(config: OnlineConfig) -> None:
+    if isinstance(config, PresetConfig) and config.parts.advantage not in ADVANTAGES:
+        own_advantage(config.parts.advantage)
+    if config.parts.loss not in LOSSES:
+        own_loss(config.parts.loss)
+
+
+def own_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float | None]], list[float]]:
+    function = _loaded("advantage", source)
+
+    def advantages(rewards: Sequence[float | None]) -> list[float]:
+        found = _called("advantage", lambda: [float(one) for one in function(list(rewards))])
+        if len(found) != len(rewards) or not all(map(math.isfinite, found)):
+            raise RunError(f"algorithm.advantage gave {found} for {rewards}. Return a finite number for each reward.")
+        return list(found)
+
+    _tried(lambda: advantages([1.0, 0.0, 0.5]))
+    return advantages
+
+
+def own_loss(source: str | Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    function = _loaded("loss", source)
+
+    def losses(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
+        found = _called("loss", lambda: function(logprobs, old_logprobs, advantages))
+        if not isinstance(found, Tensor) or found.shape != logprobs.shape:
+            raise RunError("algorithm.loss must return a tensor with a loss for each token. Etude takes the mean.")
+        if logprobs.requires_grad and not found.requires_grad:
+            raise RunError("algorithm.loss returned a tensor with no gradient. Compute it from its first argument.")
+        return found
+
+    trial = torch.tensor([-1.0, -0.5, -2.0], requires_grad=True)
+    _tried(lambda: losses(trial, trial.detach(), torch.ones(3)))
+    return losses
+
+
+def _loaded(key: str, source: str | Callable[..., Any]) -> Any:
+    if isinstance(source, str) and source.startswith("<callable"):
+        raise UserError(f"algorithm.{key} was a Python object. Pass it again, or write it as file.py:function.")
+    try:
+        return load_object(source) if isinstance(source, str) else source
+    except UserError as error:
+        raise UserError(f"algorithm.{key}: {error}") from error
+
+
+def _called(key: str, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        raise RunError(f"algorithm.{key} failed:\n{user_traceback(error)}") from error
+
+
+def _tried(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except RunError as error:
+        raise UserError(str(error)) from error

@@ -1,0 +1,13 @@
+"""The rewards that a config may name by one word, and where each lives."""
+
+BUILT_IN = {
+    "math": "etude.rewards.mathematics:math_answer",
+    "exact": "etude.rewards.text:exact",
+    "choice": "etude.rewards.text:choice",
+    "regex": "etude.rewards.text:Regex",
+    "format": "etude.rewards.text:Format",
+    "length": "etude.rewards.text:Length",
+    "repetition": "etude.rewards.text:Repetition",
+    "json_schema": "etude.rewards.json_schema:JsonSchema",
+    "judge": "etude.rewards.judge:Judge",
+}

@@ -1,0 +1,84 @@
+"""An algorithm and its learner on a tiny model, with each update's gradient kept."""
+
+import copy
+import statistics
+from dataclasses import replace
+
+import tiny
+import torch
+
+from etude.build import build_algorithm
+from etude.config.optim import OptimConfig
+from etude.config.tree import Config
+from etude.learner import Learner
+from etude.tuners.base import Tuner
+from etude.types import Episode, Group, Task
+
+SHAPES = ((7, (1, 9, 4, 2)), (2, (3, 12, 5)), (12, (2, 6)))
+REWARDS = ((1, 0, 0.5, None), (0.35, 0.35, 0.35), (-1, 2))
+TEMPERATURE, LIMIT = 0.7, 12
+
+
+class Unchanged(Tuner):
+    def attach(self):
+        """The network comes with its weights already trainable."""
+
+
+class Setup:
+    def __init__(self, budget=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
+        self.policy = tiny.tuned(family, tuner, dtype)
+        rollout = {"temperature": TEMPERATURE, "max_new_tokens": LIMIT}
+        config = Config(model={"path": "tiny"}, algorithm=algorithm, rollout=rollout)
+        self.start = copy.deepcopy(self.policy.network)
+        optim = OptimConfig(**{"lr": 1e-3, "micro_batch_tokens": budget, "max_grad_norm": None} | (optim or {}))
+        tuner, offline = Unchanged(self.policy.network, None, 0, 0), bool(config.algorithm.reads)
+        self.learner = Learner(self.policy, tuner, optim, TEMPERATURE, whole_groups=offline)
+        self.algorithm = build_algorithm(self.learner, config)
+        self.gradients, self.rows = [], []
+        self.learner.optimizer.register_step_pre_hook(self._keep_gradient)
+        self.policy.network.get_input_embeddings().register_forward_hook(self._count_rows)
+
+    def groups(self, rewards=REWARDS, sampler_error=0.0):
+        def episode(path, reward):
+            with torch.no_grad():
+                logprobs = tiny.one_at_a_time(self.policy.network, [path], TEMPERATURE) + sampler_error
+            path = replace(path, sampler_logprobs=tuple(logprobs.tolist()))
+            return Episode((path,), (), "", "length" if len(path.actions) == LIMIT else "eos", 0, reward=reward)
+
+        pairs = zip(tiny.random_groups(0, SHAPES), rewards, strict=True)
+        groups = [Group(Task("?"), tuple(map(episode, paths, scores))) for paths, scores in pairs]
+        self.rows.clear()
+        return groups
+
+    def weights(self):
+        return torch.cat([parameter.detach().flatten() for parameter in self.policy.trainable().values()])
+
+    def formula(self, groups, kl_in_loss=0.0, kl_in_reward=0.0, per_reply=False):
+        """The gradient of GRPO's loss at the present weights."""
+        terms = []
+        for group in groups:
+            scored = [episode for episode in group.episodes if episode.reward is not None]
+            ours = [tiny.one_at_a_time(self.policy.network, e.trajectories, TEMPERATURE) for e in scored]
+            theirs = [tiny.one_at_a_time(self.start, e.trajectories, TEMPERATURE).detach() for e in scored]
+            gaps = [own - other for own, other in zip(ours, theirs, strict=True)]
+            rewards = [e.reward - kl_in_reward * gap.sum().item() for e, gap in zip(scored, gaps, strict=True)]
+            for logprobs, gap, reward in zip(ours, gaps, rewards, strict=True):
+                advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
+                terms.append(-advantage * logprobs + kl_in_loss * ((-gap).exp() + gap - 1))
+        loss = torch.stack([term.mean() for term in terms]).mean() if per_reply else torch.cat(terms).mean()
+        return self.gradient_of(loss)
+
+    def gradient_of(self, loss):
+        parts = torch.autograd.grad(loss, list(self.policy.trainable().values()), materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    def _keep_gradient(self, *_):
+        self.gradients.append(torch.cat([parameter.grad.flatten() for parameter in self.policy.trainable().values()]))
+
+    def _count_rows(self, layer, inputs, output):
+        self.rows.append(inputs[0].numel())
+
+
+def assert_same_gradient(found, wanted):
+    assert wanted.norm() > 0.01
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
