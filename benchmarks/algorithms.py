@@ -17,7 +17,7 @@ from watching import etude, watch
 
 from etude.config.algorithm import PRESETS
 
-STEPS, COMPARED = 24, 4
+STEPS, COMPARED = 16, 4
 PREFERENCES = ("dpo", "simpo", "orpo", "kto")
 POSITIVE = "reward/is_positive"
 

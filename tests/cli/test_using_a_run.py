@@ -171,7 +171,7 @@ def test_eval_of_a_model_gives_pass_at_k_for_each_source(runs, command, tiny_mod
 
 def test_a_run_that_did_not_move_differs_from_its_start_by_exactly_nothing(runs, command):
     scores = json.loads(command("eval", runs.train({"optim.lr": 1e-15}).dir, "--samples=4", "--json")[1])
-    assert scores["difference"]["reward"] == {"mean": 0, "low": 0, "high": 0}
+    assert scores["difference"]["reward"] == {"mean": 0, "low": None, "high": None}
     assert scores["reward"]["low"] < scores["reward"]["high"]
 
 

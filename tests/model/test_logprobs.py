@@ -82,7 +82,7 @@ def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
 
 
 def test_temperature_scales_the_logits():
-    picked = logprobs.pick_logprobs(torch.tensor([[0.0, 1.0]]), torch.tensor([1]), temperature=0.5)
+    picked = logprobs.pick_logprobs(torch.tensor([[0.0, 1.0]]), torch.tensor([1]), 0.5, banned=(), entropy=False)
     assert picked.exp().item() == pytest.approx(0.881, abs=1e-3)
 
 

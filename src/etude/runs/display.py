@@ -115,8 +115,9 @@ def print_summary(folder: RunFolder) -> None:
         ends = f"{fmean(rewards[:count]):.3f} at the start, {fmean(rewards[-count:]):.3f} at the end"
         console.print(plain(f"\nTraining reward, over {count} of the steps: {ends}", "bold"))
     elif len(fits := [line for line in lines if "val/loss" in line]) > 1:
-        start, end = (_fit(line, "val/") for line in (fits[0], fits[-1]))
-        console.print(plain(f"\nHeld out: {start} before, and {end} after step {fits[-1]['step']}", "bold"))
+        names = [name for name in ("val/loss", "val/accuracy") if name in fits[0]]
+        changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
+        console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
 
 

@@ -16,6 +16,7 @@ FALLBACK_PROMPT_COLUMNS = ("input", "text")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
 REPLY_COLUMNS = ("completion", "response", "output", "chosen")
 """A whole reference reply, which is the answer where there is no other."""
+REJECTED_COLUMNS = ("rejected", "rejected_response", "rejected_messages")
 IMAGE_COLUMNS = ("images", "image")
 UNREAD_MEDIA_COLUMNS = ("videos", "video", "audios", "audio")
 

@@ -16,6 +16,7 @@ from etude.tasks.columns import (
     IMAGE_COLUMNS,
     MISSING,
     PROMPT_COLUMNS,
+    REJECTED_COLUMNS,
     REPLY_COLUMNS,
     UNREAD_MEDIA_COLUMNS,
     fold,
@@ -57,7 +58,7 @@ class Layout:
     def appends_input(self) -> bool:
         return self.name == "alpaca" or (self.name != "plain" and fold(self.prompt or "") == "instruction")
 
-    def describe(self) -> str:
+    def describe(self, *, with_answer: bool = True) -> str:
         prompt = self.prompt or "the shared start of chosen and rejected"
         if self.appends_input:
             prompt += " and input"
@@ -66,7 +67,7 @@ class Layout:
             answer += ", after ####"
         elif self.ends_in_reference and not self.answer:
             answer = "answer from a last assistant turn"
-        return f"{self.name} layout, prompt from {prompt}, {answer}"
+        return f"{self.name} layout, prompt from {prompt}" + f", {answer}" * with_answer
 
 
 def label_as_flag(value: Any) -> bool | None:
@@ -111,7 +112,9 @@ def sample_rows(rows: Iterable[Row], config: DataConfig) -> list[Row]:
     return sample
 
 
-def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, findings: Findings) -> Layout:
+def detect_layout(
+    rows: Sequence[Row], config: DataConfig, address: str, findings: Findings, *, offline: bool = False
+) -> Layout:
     sample = _Sample(rows)
     for setting in ("prompt_key", "answer_key", "image_key"):
         if (key := getattr(config, setting)) is not None and not sample.has(key):
@@ -137,16 +140,18 @@ def detect_layout(rows: Sequence[Row], config: DataConfig, address: str, finding
         raise UserError(f"data.layout is {name}, but {address} has no {lacks}. Leave data.layout out to detect it.")
     answer_is_reply = config.answer_key is None and answer in REPLY_COLUMNS
     layout = Layout(name, prompt, answer, answer_is_reply, _labels_are_flags(sample), config.image_key)
-    _note_other_columns(sample, layout, findings)
+    _note_other_columns(sample, layout, findings, offline)
     return layout
 
 
-def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings) -> None:
+def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings, offline: bool) -> None:
     """Say what the model will not see, since a question without its choices or context trains without complaint."""
     read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *UNREAD_MEDIA_COLUMNS}
     read.update([fold(layout.image)] if layout.image else IMAGE_COLUMNS)
     if layout.appends_input:
         read.add("input")
+    if offline:
+        read.update(REPLY_COLUMNS, REJECTED_COLUMNS, ("solution", "label", "margin"))
     if others := [name[:40] for name in sample.names if fold(name) not in read]:
         findings.notes.append(f"other columns, which only rewards see: {', '.join(others[:20])}")
 

@@ -8,13 +8,13 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from etude.config.data import DataConfig
 from etude.errors import UserError
+from etude.tasks.lazy import LazyTasks
 from etude.tasks.locations import check_files_exist, locate, short_names
 from etude.tasks.mixing import MixedSource
 from etude.tasks.preparation import prepare
@@ -42,7 +42,7 @@ class _Selection:
         return self.store.prompt_hashes[self.indices]
 
 
-class _Tasks(Sequence[Task]):
+class _Tasks(LazyTasks):
     """Selections end to end. A task is read from disk when it is asked for."""
 
     def __init__(self, selections: Sequence[_Selection]) -> None:
@@ -52,17 +52,10 @@ class _Tasks(Sequence[Task]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[index]
-        file = bisect_right(self._starts, position) - 1
+    def read(self, place: int) -> Task:
+        file = bisect_right(self._starts, place) - 1
         selection = self._selections[file]
-        return selection.store.task(int(selection.indices[position - self._starts[file]]), selection.name)
+        return selection.store.task(int(selection.indices[place - self._starts[file]]), selection.name)
 
 
 class Data:

@@ -94,7 +94,8 @@ class _Preparation:
         sample = sample_rows(self._rows(Findings()), self._config)
         if not sample:
             raise UserError(f"{source.address} has no rows. Check that it was written or downloaded in full.")
-        layout = detect_layout(sample, self._config, source.address, findings)
+        offline = self._transcriber is not None
+        layout = detect_layout(sample, self._config, source.address, findings, offline=offline)
 
         kept = 0
         for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
@@ -110,7 +111,12 @@ class _Preparation:
             raise UserError("\n  ".join([f"{source.address}: no row is left.", *warnings]))
         counts = f"kept {kept:,} of {count_of(self._read, 'row')}, dropped {self._read - kept:,}"
         counts += f"; {writer.rows_with_images:,} with images" if writer.rows_with_images else ""
-        notes = [layout.describe(), *dict.fromkeys(findings.notes), counts, *findings.row_notes.lines()]
+        notes = [
+            layout.describe(with_answer=not offline),
+            *dict.fromkeys(findings.notes),
+            counts,
+            *findings.row_notes.lines(),
+        ]
         writer.finish(notes, warnings, self._images.anchors)
 
     def _rows(self, findings: Findings) -> Iterator[Row]:

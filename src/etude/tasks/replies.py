@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from etude.tasks.answers import as_text
-from etude.tasks.columns import REPLY_COLUMNS, is_blank, look_up
+from etude.tasks.columns import REJECTED_COLUMNS, REPLY_COLUMNS, is_blank, look_up
 from etude.tasks.conversion import split_pair, with_context
 from etude.tasks.layouts import Layout, label_as_flag
 from etude.tasks.messages import is_conversation, read_messages
@@ -15,17 +15,16 @@ from etude.types import Message, ReplyForm, Task
 REPLIES = "etude/replies"
 """In a task's `extra`: for each reply its `turns`, and its `reward` and `margin` where it has them."""
 
-_REJECTED_COLUMNS = ("rejected", "rejected_response", "rejected_messages")
-
 
 def with_replies(
     task: Task, row: Row, layout: Layout, form: ReplyForm, answer_key: str | None, findings: Findings
 ) -> Task:
     """Raises `RowError` or `UnusableRow`."""
     columns = row.columns
-    rejected = next((value for name in _REJECTED_COLUMNS if not is_blank(value := look_up(columns, name))), None)
+    rejected = next((value for name in REJECTED_COLUMNS if not is_blank(value := look_up(columns, name))), None)
     if rejected is not None and not is_blank(look_up(columns, "chosen")):
         task, good, bad = _pair(task, columns, layout, rejected)
+        findings.row_notes.add("{rows}: the replies are from chosen" + " and rejected" * (form != "reply"), row)
     else:
         source, good = _lone_reply(columns, layout, answer_key)
         findings.row_notes.add(f"{{rows}}: the reply is from {source}", row)

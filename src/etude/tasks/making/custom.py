@@ -4,11 +4,12 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, overload
+from typing import Any
 
 from etude.config.generator import CustomConfig
 from etude.errors import RunError, UserError
 from etude.seeds import derive_seed
+from etude.tasks.lazy import LazyTasks
 from etude.tasks.making.generator import LentRandom, TaskGenerator
 from etude.tasks.making.pool import Pool
 from etude.tasks.saved_values import as_json, from_json
@@ -18,22 +19,16 @@ from etude.user_code import load_object, name_of, seeded_generators, user_traceb
 log = logging.getLogger("etude")
 
 
-class _KnownTasks(Sequence[Task]):
+class _KnownTasks(LazyTasks):
     def __init__(self, rows: Sequence[Task], pool: Pool) -> None:
         self._rows, self._pool = rows, pool
 
     def __len__(self) -> int:
         return len(self._rows) + len(self._pool)
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
-        place = range(len(self))[index] - len(self._rows)
-        return self._rows[place] if place < 0 else from_json(self._pool.lines()[place])
+    def read(self, place: int) -> Task:
+        rows = len(self._rows)
+        return self._rows[place] if place < rows else from_json(self._pool.lines()[place - rows])
 
 
 class _Function(TaskGenerator):
