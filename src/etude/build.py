@@ -106,7 +106,7 @@ def build_experience(plan: Plan, agent: Agent, grader: Grader, algorithm: Algori
 
 def build_rollout(policy: Policy, plan: Plan) -> Rollout:
     decode = partial(plan.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer), decode)
+    vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
     kind = NativeEngine if policy.fast else PlainEngine
     engine = kind(vocabulary, plan.cache_tokens, plan.config.rollout.engine.max_batch)
     return Rollout(engine, plan.renderer, plan.tokenizer)

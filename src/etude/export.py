@@ -29,6 +29,7 @@ from etude.prompting import load_prompting
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.model_card import model_card
 from etude.runs.opening import lineage, open_run, starting_run
+from etude.tasks.chat_template import ChatTemplate
 from etude.text import read_text
 from etude.tuners.base import Unmergeable
 from etude.types import Trajectory
@@ -108,7 +109,8 @@ def export(
             written = _logits(reloaded, probe)
         else:
             _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
-            network.generation_config.eos_token_id = sorted(stop_tokens(network, tokenizer)) or None
+            stops = stop_tokens(network, tokenizer) | ChatTemplate(tokenizer, None, config.data).stop_tokens
+            network.generation_config.eos_token_id = sorted(stops) or None
             with without_progress_bars():
                 set_precision(network, precision).save_pretrained(folder)
             rounded = _logits(set_precision(network, torch.float32), probe)
@@ -131,6 +133,12 @@ def export(
         f"Wrote step {checkpoint.step} to {out}, in {str(precision).removeprefix('torch.')}. Its logits are within "
         f"{error:.2g} of the trained model's on average, and training moved them by {learned:.2g}."
     )
+    data = config.data
+    if scoring and (data.system_prompt is not None or data.format_prompt or data.chat_template == "off"):
+        log.warning(
+            "This reward model scores as it was trained only on text that is prompted as its README.md says, which "
+            f"its chat template alone does not do. In Etude, use the run itself: reward={config.run.dir}"
+        )
     if precision != torch.float32 and error > learned / 2:
         log.warning("Rounding is large beside what was learned. To keep all of that, export with --dtype float32.")
 

@@ -163,19 +163,21 @@ def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int)
             "rollout.engine.cache_gb": config.rollout.engine.cache_gb or default_cache_gb(backend),
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,
-            **_watched_by_default(config),
+            **_watched(config),
         },
     )
 
 
-def _watched_by_default(config: Config) -> dict[str, str]:
-    """Only one of the two is ever measured, and a config may have been written for the other kind of algorithm."""
-    absent, metric, mode = "val/loss", "val/reward", "max"
-    if config.algorithm.reads:
-        absent, metric, mode = "val/reward", "val/loss", "min"
-    changes = {"run.best_metric": metric, "run.best_mode": mode} if config.run.best_metric == absent else {}
-    if getattr(config.optim.schedule, "metric", None) == absent:
-        changes |= {"optim.schedule.metric": metric, "optim.schedule.mode": mode}
+def _watched(config: Config) -> dict[str, str]:
+    """A run measures val/reward or val/loss, and its config may name the other. A loss is always best when lowest."""
+    absent, present = ("val/reward", "val/loss") if config.algorithm.reads else ("val/loss", "val/reward")
+    watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
+    changes = {}
+    for key, metric in watched.items():
+        if metric == absent:
+            changes |= {f"{key}metric": (metric := present), f"{key}mode": "max"}
+        if metric.endswith("loss"):
+            changes[f"{key}mode"] = "min"
     return changes
 
 
@@ -229,8 +231,4 @@ def _warn_of_an_idle_schedule(config: Config) -> None:
             log.warning(
                 f"The plateau schedule cannot cut the rate before step {first_cut}, and the run has {run.steps}. "
                 "Lower optim.schedule.patience or run.eval_every."
-            )
-        if schedule.metric.endswith("loss") and schedule.mode == "max":
-            log.warning(
-                f"The plateau schedule takes a higher {schedule.metric} as better. Set optim.schedule.mode=min."
             )

@@ -21,7 +21,7 @@ from etude.rewards.grader import Grader
 from etude.runs.opening import is_run, open_run
 from etude.tasks.replies import REPLIES
 from etude.tasks.transcripts import Reading, Transcriber
-from etude.types import Message, Task
+from etude.types import Episode, Message, Task, Trajectory
 
 Text = str | list[Message]
 
@@ -57,6 +57,7 @@ class TrainedReward:
         self._policy = load_trained(plan.config, plan.backend, chosen, plan.processing).policy
         self._head = reward_head(self._policy.network, chosen)
         self._transcriber = Transcriber(plan.renderer, plan.config.data, Reading("pair", scored=True))
+        self._positions = plan.positions
         self._budget = plan.config.optim.micro_batch_tokens or 1
 
     @torch.no_grad()
@@ -67,9 +68,16 @@ class TrainedReward:
             if not asked or (asked[-1].prompt, asked[-1].images) != (prompt, pictures or ()):
                 asked.append(Task(prompt, images=pictures or (), extra={REPLIES: []}))
             asked[-1].extra[REPLIES].append({"turns": [{"role": "assistant", "content": reply}]})
-        batch = [[episode.trajectories[0] for episode in self._transcriber.group(task).episodes] for task in asked]
+        batch = [list(map(self._within_limit, self._transcriber.group(task).episodes)) for task in asked]
         parts = micro_batches(batch, self._policy.cost, self._budget)
         return [score for part in parts for score in self._head(self._policy.states(part.groups)).tolist()]
+
+    def _within_limit(self, episode: Episode) -> Trajectory:
+        """A text that is too long loses its start, unless pictures stand there."""
+        path = episode.trajectories[0]
+        if path.images or not self._positions or path.actions[0] <= self._positions:
+            return path
+        return Trajectory(path.tokens[-self._positions - 1 :], (self._positions,), ())
 
 
 class Classifier:

@@ -41,6 +41,7 @@ def learned(tmp_path, notes):
     return read
 
 
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 7}'}}]}
 ONE_TURN = "<user>q<end><assistant>[a<end>]"
 TWO_TURNS = "<user>p<end><assistant>[x<end>]<user>q<end><assistant>[a<end>]"
 
@@ -57,6 +58,8 @@ TWO_TURNS = "<user>p<end><assistant>[x<end>]<user>q<end><assistant>[a<end>]"
         ({"messages": chat("p", "x", "q", "a")}, TWO_TURNS),
         ({"query": "q", "response": "a", "history": [["p", "x"]]}, TWO_TURNS),
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, ONE_TURN),
+        ({"prompt": "p", "messages": chat("p", "x", "q", "a")}, TWO_TURNS),
+        ({"prompt": "p", "chosen": chat("p", "x", "q", "a")}, TWO_TURNS),
         ({"prompt": chat("q", "a"), "completion": "b"}, "<user>q<end><assistant>a[b<end>]"),
         (
             {"messages": [*chat("p"), chat("p", "x")[1] | {"weight": 0}, *chat("q", "a")]},
@@ -76,6 +79,7 @@ def test_only_assistant_turns_are_learned(row, wanted, learned):
         {"prompt": "p", "chosen": chat("p", "x", "q", "a"), "rejected": chat("p", "x", "q", "b")},
         {"prompt": chat("p", "x", "q"), "chosen": chat("q", "a")[1:], "rejected": chat("q", "b")[1:]},
         {"messages": chat("p", "x", "q", "a"), "rejected_response": "b"},
+        {"messages": chat("p", "x", "q", "a"), "rejected_messages": chat("p", "x", "q", "b")},
     ],
 )
 @pytest.mark.parametrize("form", ["pair", "verdict"])
@@ -85,15 +89,19 @@ def test_a_pair_in_each_layout(row, form, learned):
     assert [episode.reward for episode in learned.episodes] == [1, 0]
 
 
-@pytest.mark.parametrize("prompt", [{}, {"prompt": "sky is"}])
-def test_bare_text_keeps_its_spaces(prompt, learned):
-    rows = [prompt | {"chosen": "sky is blue", "rejected": "sky is big", "margin": "0.5"}]
+@pytest.mark.parametrize(
+    "row",
+    [{"chosen": "sky is blue", "rejected": "sky is big"}, {"prompt": "sky is", "chosen": " blue", "rejected": " big"}],
+)
+def test_bare_text_keeps_its_spaces(row, learned):
+    rows = [row | {"margin": "0.5"}]
     assert learned(rows, "pair", chat_template="off") == ["sky is[ blue<end>]", "sky is[ big<end>]"]
     assert learned.episodes[0].scores == {"margin": 0.5}
 
 
-def test_labels_are_verdicts_and_sft_leaves_bad_replies_out(learned):
-    rows = [{"prompt": "q", "completion": "a", "label": True}, {"prompt": "q", "completion": "b", "label": False}]
+@pytest.mark.parametrize("kind", [bool, int, float, lambda flag: str(float(flag))])
+def test_labels_are_verdicts_and_sft_leaves_bad_replies_out(kind, learned):
+    rows = [{"prompt": "q", "completion": "a", "label": kind(1)}, {"prompt": "q", "completion": "b", "label": kind(0)}]
     assert len(learned(rows, "verdict")) == 2
     assert [episode.reward for episode in learned.episodes] == [1, 0]
     assert learned(rows) == [ONE_TURN]
@@ -106,6 +114,57 @@ def test_a_template_that_rewrites_past_turns_gives_each_turn_the_prompt_it_would
         "<user>p<end><assistant>[hm.x<end>]",
         "<user>p<end><assistant>x<end><user>q<end><assistant>[so.a<end>]",
     ]
+
+
+@pytest.mark.parametrize("arguments", ['{"x": 7}', {"x": 7, "filled in by parquet": None}])
+def test_a_tool_call_is_learned_as_its_template_writes_it(arguments, learned):
+    arguments_shown = "{% for k, v in c.function.arguments.items() %}+{{ k }}{{ v }}{% endfor %}"
+    calls = "{% for c in m.tool_calls %}" + arguments_shown + "{% endfor %}"
+    call = CALL | {"content": "so.a", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    template = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content.replace('.', ' ') }}" + calls)
+    assert learned([{"messages": [*chat("q"), call]}], template=template) == ["<user>q<end><assistant>[so a+x7<end>]"]
+
+
+@pytest.mark.parametrize(
+    "reply", [{"content": "<think>\nhm\n</think>\n\na"}, {"content": "a", "reasoning_content": "hm"}]
+)
+def test_a_thought_that_the_template_opens_is_closed(reply, learned):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "\n"])
+    template = tiny.TEMPLATE.replace("<assistant>", "<assistant><think>{{ '\\n' }}")
+    rows = [{"messages": [*chat("q"), {"role": "assistant"} | reply]}]
+    assert learned(rows, "reply", template, tokenizer) == ["<user>q<end><assistant><think>\n[hm\n</think>\n\na<end>]"]
+
+
+def test_the_answer_key_and_a_false_label_hold_whatever_else_a_file_has(learned):
+    assert learned([{"prompt": "q", "chosen": "c", "rejected": "b", "mended": "a"}], answer_key="mended") == [ONE_TURN]
+    rows = [{"prompt": "q", "completion": "a", "label": "unsure"}, {"prompt": "q", "completion": "b", "label": "false"}]
+    assert learned(rows) == [ONE_TURN]
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"prompt": "hi", "chosen": "hi there", "rejected": "hi you"}, "both replies begin with the prompt"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "tools": '[{"name": "f"}]'}, "not shown the tools column"),
+        ({side: f"\n\nHuman: q\n\nAssistant: {side}" for side in ("chosen", "rejected")}, "chat_template=off"),
+    ],
+)
+def test_a_doubtful_row_is_kept_with_a_warning(row, said, learned):
+    assert len(learned([row], "pair")) == 2
+    assert said in learned.data.warnings[0]
+
+
+def test_a_base_model_stops_at_the_end_of_turn_that_sft_taught_it(runs, tmp_path, command):
+    model, tokenizer = tiny.save_model(tmp_path / "base", eos_token_id=3), tiny.tokenizer()
+    tokenizer.eos_token = "<unknown>"
+    tokenizer.save_pretrained(model)
+    rows = {"data.train_files": write_rows(tmp_path / "ok.jsonl", [{"prompt": "q", "completion": "ok"}])}
+    settings = {"model.path": model, "algorithm": "sft", "tuner": "full", "data.val_files": None, "run.steps": 30}
+    taught = runs.train(settings | rows, "sft").dir
+    assert runs.train({"model.path": str(taught), "rollout.temperature": 0.1} | rows).metrics[1]["reply/length"] == 3
+    command("export", taught, "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [0, 3]
 
 
 def test_a_reply_ends_at_its_stop_token_whatever_the_template_adds_or_lacks(learned):
@@ -135,6 +194,11 @@ def test_a_turn_that_truncation_cut_is_not_learned(learned):
         ({"prompt": "q", "completion": "a"}, "pair", "needs chosen and rejected"),
         ({"prompt": "q", "completion": "a"}, "verdict", "no label of true or false"),
         ({"prompt": "q", "chosen": "a", "rejected": "b", "margin": "big"}, "pair", "the margin is 'big'"),
+        ({"messages": chat("p", "x", "q", "a"), "rejected_messages": chat("p", "y", "q", "b")}, "pair", "differs"),
+        ({"prompt": "q", "chosen": "A", "rejected": "B"}, "pair", "equal, as the model would be shown them"),
+        ({"prompt": "q", "completion": "a\ud83d"}, "reply", "a reply holds half of a character"),
+        ({"messages": [*chat("q"), chat("q", "a")[1] | {"weight": 0}]}, "reply", "dropped 1 row"),
+        ({"messages": [*chat("q"), CALL]}, "reply", "does not show a turn's tool_calls"),
     ],
 )
 def test_rows_that_do_not_fit_the_algorithm_say_what_it_needs(row, form, said, learned):

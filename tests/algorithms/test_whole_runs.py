@@ -142,6 +142,12 @@ def test_a_users_functions_by_file_are_saved_with_the_run(runs, tmp_path):
         etude.train(load_config(as_object, ["run.steps=4"]))
 
 
+def test_a_loss_that_is_named_is_best_when_lowest(runs):
+    watched = {"run.best_metric": "val/loss", "optim.schedule": {"kind": "plateau", "metric": "loss"}}
+    config = make_plan(runs.config({"algorithm": "sft"} | watched)).config
+    assert (config.run.best_mode, config.optim.schedule.mode) == ("min", "min")
+
+
 def test_a_saved_config_takes_on_another_kinds_parts(runs):
     folder = runs.train({"algorithm.clip_low": 0.1}).dir
     parts = load_config(folder, ["algorithm.kind=dapo"]).algorithm.parts

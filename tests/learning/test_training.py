@@ -109,7 +109,6 @@ def test_without_validation_the_summary_has_the_training_reward(runs, capsys, no
     [
         ("plateau", "cannot cut the rate before step 120"),
         ({"warmup_steps": 3}, "all 3 steps are warm-up"),
-        ({"kind": "plateau", "metric": "loss"}, "mode=min"),
     ],
 )
 def test_a_schedule_that_cannot_do_its_work_draws_a_warning(schedule, warning, runs, notes):

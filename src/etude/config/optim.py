@@ -32,7 +32,7 @@ class PlateauConfig(WarmupConfig):
     metric: str = "val/reward"
     """Read every `run.eval_every` steps. Offline, the default stands for the lowest `val/loss`."""
     mode: Mode = "max"
-    """Whether higher or lower is better."""
+    """Whether higher or lower is better. In a run, for a loss it is always `min`."""
     decay_rate: float = Field(0.1, gt=0, lt=1)
     """Each cut multiplies the rate by this."""
     patience: int = Field(10, ge=0)

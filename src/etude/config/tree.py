@@ -71,7 +71,7 @@ class RunConfig(Section):
     best_metric: str = "val/reward"
     """Picks the best checkpoint, and drives early stopping. Offline, the default stands for the lowest `val/loss`."""
     best_mode: Mode = "max"
-    """Whether higher or lower is better."""
+    """Whether higher or lower is better. For a loss it is always `min`."""
     early_stop_patience: int | None = Field(None, ge=1)
     """End after this many evaluations in a row without a new best. null: never."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], one_or_many] = ()

@@ -49,6 +49,15 @@ class ChatTemplate:
             return after[: found[0][0]], found[0][1]
         return "", self._tokenizer.eos_token or ""
 
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """A base model's own may lack the one that ends a turn, which SFT teaches it."""
+        try:
+            end = self.closing[1]
+        except Exception:  # there is no template, or it takes no such conversation
+            return frozenset()
+        return frozenset([self._tokenizer.convert_tokens_to_ids(end)] if end else [])
+
     def render(self, messages: list[Message], *, finished: bool = False) -> str:
         """Ready for a reply, unless `finished`. Raises whatever the template does."""
         source = self._tokenizer.get_chat_template(self._own_source)

@@ -105,8 +105,12 @@ def _check_prompt(prompt: str | list[Message]) -> None:
         asked = next((message["content"] for message in reversed(prompt) if message["role"] != "assistant"), "")
     if is_blank(asked):
         raise UnusableRow("the prompt is empty")
+    check_characters(texts, "the prompt")
+
+
+def check_characters(texts: list[str], noun: str) -> None:
     if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts):
-        raise RowError("the prompt holds half of a character, such as \\ud83d from an emoji cut in two. Remove it.")
+        raise RowError(f"{noun} holds half of a character, such as \\ud83d from an emoji cut in two. Remove it.")
 
 
 def _side(value: Any) -> Any:

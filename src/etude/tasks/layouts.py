@@ -72,7 +72,7 @@ class Layout:
 
 def label_as_flag(value: Any) -> bool | None:
     """What a `label` says of its row's reply, where it is a verdict."""
-    return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower())
+    return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower().removesuffix(".0"))
 
 
 class _Sample:
@@ -151,7 +151,7 @@ def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings, off
     if layout.appends_input:
         read.add("input")
     if offline:
-        read.update(REPLY_COLUMNS, REJECTED_COLUMNS, ("solution", "label", "margin"))
+        read.update(REPLY_COLUMNS, CONVERSATION_COLUMNS, REJECTED_COLUMNS, ("solution", "label", "margin"))
     if others := [name[:40] for name in sample.names if fold(name) not in read]:
         findings.notes.append(f"other columns, which only rewards see: {', '.join(others[:20])}")
 

@@ -74,7 +74,22 @@ def _read_turn(turn: dict[str, Any], column: str) -> list[Message]:
         raise RowError(f"a message in {column} has no {'content' if role else 'role'}. Write it like {_EXAMPLE}.")
     if role.strip().lower() not in _ROLES:
         raise RowError(f"a message in {column} has the unknown role {role[:40]!r}. {did_you_mean(role, _ROLES)}")
+    if isinstance(fields.get("tool_calls"), list):
+        fields["tool_calls"] = _as_templates_take(fields["tool_calls"])
     return [{"role": _ROLES[role.strip().lower()], "content": _read_content(content, column), **fields}]
+
+
+def _as_templates_take(calls: Any) -> Any:
+    """Arguments as a mapping, where OpenAI writes JSON text, and without the nulls that Parquet fills in."""
+    if isinstance(calls, list):
+        return list(map(_as_templates_take, calls))
+    if not isinstance(calls, dict):
+        return calls
+    filled = {key: value for key, value in calls.items() if value is not None}
+    return {
+        key: unpack(one) if key == "arguments" and isinstance(one, str) else _as_templates_take(one)
+        for key, one in filled.items()
+    }
 
 
 def _read_content(content: Any, column: str) -> str:

@@ -130,7 +130,7 @@ class _Preparation:
                 task = convert(row, layout, where, self._findings)
                 if self._transcriber:
                     form = self._transcriber.reading.form
-                    task = with_replies(task, row, layout, form, self._config.answer_key, self._findings)
+                    task = with_replies(task, row, layout, form, self._config, self._findings)
                 images = self._images.read(row, task, layout, self._findings)
                 yield row, replace(task, images=images) if images else task
             except UnusableRow as reason:
@@ -173,7 +173,11 @@ class _Preparation:
 
     def _fit_reply(self, row: Row, task: Task) -> int | None:
         limit, tally = self._config.max_reply_length, self._findings.row_warnings
-        length = self._transcriber.reply_length(task) if self._transcriber else 0
+        try:
+            length = self._transcriber.reply_length(task) if self._transcriber else 0
+        except UnusableRow as reason:
+            tally.add(f"dropped {{rows}}: {reason}.", row)
+            return None
         if length <= limit:
             return length
         too_long = f"a reply is longer than data.max_reply_length ({limit:,} tokens)"

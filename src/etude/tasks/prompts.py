@@ -21,6 +21,7 @@ from etude.images.finding import pictures_of
 from etude.images.picture import Picture
 from etude.tasks.chat_template import ChatTemplate
 from etude.tasks.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
+from etude.tasks.rows import UnusableRow
 from etude.text import read_text
 from etude.types import Message, Task
 
@@ -87,19 +88,21 @@ class PromptRenderer:
 
     def reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
         """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
-        content = reply["content"]
-        if self._is_bare(task):
-            text = content + (self._tokenizer.eos_token or "")
-        else:
-            gap, end = self._template.closing
-            prefilled = prompt.messages[-1]["role"] == "assistant"
-            whole = "" if prefilled else self._text(task, [*prompt.messages, reply], finished=True)
-            text = whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
-            if text and content.strip() in text:
-                text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
-            else:  # the template opens a thought for a new reply, or drops that of a finished one
-                opened = "" if prefilled else prompt.prefill.strip()
-                text = (content.removeprefix(opened).lstrip("\n") if opened else content) + gap + end
+
+        def as_templated(turn: Message) -> str:
+            if self._is_bare(task) or prompt.messages[-1]["role"] == "assistant":
+                return ""
+            whole = self._text(task, [*prompt.messages, turn], finished=True)
+            return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
+
+        gap, end = ("", self._tokenizer.eos_token or "") if self._is_bare(task) else self._template.closing
+        text, calls = as_templated(reply), reply.get("tool_calls")
+        if calls and text == as_templated({key: value for key, value in reply.items() if key != "tool_calls"}):
+            raise UnusableRow("the chat template does not show a turn's tool_calls, so they cannot be learned")
+        if text and (calls or reply["content"].strip() in text):
+            text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
+        else:  # the template opens a thought for a new reply, or drops that of a finished one
+            text = _going_on(prompt, reply) + gap + end
         # After some text, since many tokenizers put a space before a text's first word.
         before, joined, alone = self._plain_tokens([prompt.text[-32:], prompt.text[-32:] + text, text])
         return tuple(joined[len(before) :] if joined[: len(before)] == before else alone)
@@ -125,6 +128,10 @@ class PromptRenderer:
         """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
         config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
         return PromptRenderer(self._tokenizer, config, self._spelling or self._why_no_images)
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        return self._template.stop_tokens
 
     @property
     def takes_images(self) -> bool:
@@ -343,3 +350,14 @@ def _prefill(messages: list[Message], text: str) -> str:
         begun = begun.strip()
     opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
     return (opened.group() if opened else "") + begun
+
+
+def _going_on(prompt: Prompt, reply: Message) -> str:
+    """A reply's text after its prompt, which may have opened a thought that must then be closed."""
+    content: str = reply["content"]
+    opened = prompt.prefill.strip()
+    if not opened or prompt.messages[-1]["role"] == "assistant":
+        return content
+    if (closed := f"{opened[0]}/{opened[1:]}") in content:
+        return content.lstrip().removeprefix(opened).lstrip("\n")
+    return f"{reply.get('reasoning_content', '')}\n{closed}\n\n{content}"

@@ -1,12 +1,15 @@
 """Finds a row's replies, for the algorithms that learn from a file's own."""
 
+import json
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from etude.config.data import DataConfig
 from etude.tasks.answers import as_text
-from etude.tasks.columns import REJECTED_COLUMNS, REPLY_COLUMNS, is_blank, look_up
-from etude.tasks.conversion import split_pair, with_context
+from etude.tasks.columns import CONVERSATION_COLUMNS, REJECTED_COLUMNS, REPLY_COLUMNS, is_blank, look_up, unpack
+from etude.tasks.conversion import check_characters, split_pair, with_context
 from etude.tasks.layouts import Layout, label_as_flag
 from etude.tasks.messages import is_conversation, read_messages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow
@@ -16,29 +19,35 @@ REPLIES = "etude/replies"
 """In a task's `extra`: for each reply its `turns`, and its `reward` and `margin` where it has them."""
 
 
-def with_replies(
-    task: Task, row: Row, layout: Layout, form: ReplyForm, answer_key: str | None, findings: Findings
-) -> Task:
+def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: DataConfig, findings: Findings) -> Task:
     """Raises `RowError` or `UnusableRow`."""
     columns = row.columns
     rejected = next((value for name in REJECTED_COLUMNS if not is_blank(value := look_up(columns, name))), None)
-    if rejected is not None and not is_blank(look_up(columns, "chosen")):
+    if (
+        rejected is not None
+        and not is_blank(look_up(columns, "chosen"))
+        and not (form == "reply" and config.answer_key)
+    ):
+        source = "chosen" + " and rejected" * (form != "reply")
         task, good, bad = _pair(task, columns, layout, rejected)
-        findings.row_notes.add("{rows}: the replies are from chosen" + " and rejected" * (form != "reply"), row)
     else:
-        source, good = _lone_reply(columns, layout, answer_key)
-        findings.row_notes.add(f"{{rows}}: the reply is from {source}", row)
-        bad = [] if rejected is None else _last_turns(_turns(rejected))
+        source, whole = _lone_reply(columns, layout, config.answer_key)
+        context, good = _context_and_reply(whole)
+        task = _asking(task, context, columns)
+        context, bad = ([], []) if rejected is None or form == "reply" else _context_and_reply(_turns(rejected))
+        if context and _said(context) != _said(task.prompt):
+            raise UnusableRow("the rejected conversation differs from the chosen one before its last reply")
+    findings.row_notes.add(f"{{rows}}: what is learned is from {source}", row)
 
-    verdict = label_as_flag(look_up(columns, "label"))
+    label = look_up(columns, "label")
+    verdict = None if source == "label" else label_as_flag(label)
     replies: list[dict[str, Any]]
     if form == "reply":
-        if verdict is False and layout.label_is_verdict and layout.answer != "label" and not bad:
+        # Among other numbers, 0 is a class and no verdict.
+        if verdict is False and rejected is None and (layout.label_is_verdict or str(label).strip().isalpha()):
             raise UnusableRow("the label marks the reply as bad")
         replies = [{"turns": good}]
     elif bad:
-        if good == bad:
-            raise UnusableRow("the two sides of the pair are equal")
         replies = [{"turns": good, "reward": 1.0} | _margin(columns), {"turns": bad, "reward": 0.0}]
     elif form == "pair":
         raise UnusableRow(
@@ -50,11 +59,29 @@ def with_replies(
         replies = [{"turns": good, "reward": float(verdict)}]
     if not all(any(map(_speaks, reply["turns"])) for reply in replies):
         raise UnusableRow("a reply has no assistant turn that says anything")
+    check_characters([json.dumps(replies, ensure_ascii=False, default=str)], "a reply")
+    for doubt in _doubts(task, columns, [reply["turns"] for reply in replies], config):
+        findings.row_warnings.add(f"{{rows}}: {doubt}", row)
     return replace(task, extra={**task.extra, REPLIES: replies})
+
+
+def _doubts(task: Task, columns: dict[str, Any], replies: list[list[Message]], config: DataConfig) -> Iterator[str]:
+    if not is_blank(unpack(look_up(columns, "tools"))):
+        yield "the model is not shown the tools column. To teach calls, describe the tools in a system message."
+    if not isinstance(task.prompt, str):
+        return
+    if len(replies) > 1 and all(turns[0]["content"].startswith(task.prompt) for turns in replies):
+        yield "both replies begin with the prompt, and are learned whole. If they repeat it, remove the prompt column."
+    if task.prompt.endswith("\nAssistant:") and config.chat_template != "off":
+        yield "the prompt is a transcript, which a chat template makes one user message. Set data.chat_template=off."
 
 
 def _speaks(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
+
+
+def _said(prompt: str | list[Message]) -> list[str]:
+    return [prompt] if isinstance(prompt, str) else [one["content"] for one in prompt if one["role"] != "system"]
 
 
 def _turns(value: Any) -> list[Message]:
@@ -64,12 +91,17 @@ def _turns(value: Any) -> list[Message]:
     return [{"role": "assistant", "content": value if isinstance(value, str) else as_text(value) or ""}]
 
 
-def _last_turns(messages: list[Message]) -> list[Message]:
+def _context_and_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """A reply may come with the conversation that led to it."""
     if messages[0]["role"] == "assistant":
-        return messages
-    asked = max(index for index, message in enumerate(messages) if message["role"] != "assistant")
-    return messages[asked + 1 :]
+        return [], messages
+    start = 1 + max(index for index, message in enumerate(messages) if message["role"] != "assistant")
+    return messages[:start], messages[start:]
+
+
+def _asking(task: Task, context: list[Message], columns: dict[str, Any]) -> Task:
+    """Beside a whole conversation, a prompt column often has just one of its turns."""
+    return replace(task, prompt=with_context(context, columns)) if len(context) > 1 else task
 
 
 def _pair(
@@ -77,16 +109,15 @@ def _pair(
 ) -> tuple[Task, list[Message], list[Message]]:
     chosen = look_up(columns, "chosen")
     good, bad = _turns(chosen), _turns(rejected)
-    whole_conversations = good[0]["role"] != "assistant" and good[0] == bad[0]
-    if layout.prompt is None or whole_conversations:
+    if layout.prompt is None or good[0]["role"] != "assistant" != bad[0]["role"]:
         start, good_rest, bad_rest = split_pair(chosen, rejected)
-        if layout.prompt and len(start) > 1:  # beside whole conversations, a prompt column often has just one turn
-            task = replace(task, prompt=with_context(start, columns))
-        return (task, good_rest, bad_rest) if isinstance(start, list) else (task, _turns(good_rest), _turns(bad_rest))
-    prompt = look_up(columns, layout.prompt)
-    if all(isinstance(text, str) and text.startswith(str(prompt)) for text in (chosen, rejected)):
-        return task, _turns(chosen[len(prompt) :]), _turns(rejected[len(prompt) :])
-    return task, _last_turns(good), _last_turns(bad)
+        if isinstance(start, str):
+            return task, _turns(good_rest), _turns(bad_rest)
+        if not _said(start):
+            raise UnusableRow("the two conversations of the pair begin differently")
+        return _asking(task, start, columns), good_rest, bad_rest
+    (context, good), (other_context, bad) = _context_and_reply(good), _context_and_reply(bad)
+    return _asking(task, context or other_context, columns), good, bad
 
 
 def _lone_reply(columns: dict[str, Any], layout: Layout, answer_key: str | None) -> tuple[str, list[Message]]:
@@ -96,9 +127,9 @@ def _lone_reply(columns: dict[str, Any], layout: Layout, answer_key: str | None)
         last = read_messages(asked, layout.prompt or "")[-1]
         if _speaks(last):
             return "the last assistant turn", [last]
-    for name in [answer_key] if answer_key else [*REPLY_COLUMNS, "solution", layout.answer]:
+    for name in [answer_key] if answer_key else [*REPLY_COLUMNS, *CONVERSATION_COLUMNS, "solution", layout.answer]:
         if name and name != layout.prompt and not is_blank(value := look_up(columns, name)):
-            return name, _last_turns(_turns(value))
+            return name, _turns(value)
     raise UnusableRow("there is no reply. End the messages with an assistant's, or name its column in data.answer_key")
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.config.data import DataConfig
-from etude.errors import UserError
 from etude.tasks.prompts import Prompt, PromptRenderer
 from etude.tasks.replies import REPLIES
+from etude.tasks.rows import UnusableRow
 from etude.types import Episode, Group, Message, ReplyForm, Task, Trajectory
 
 
@@ -33,28 +33,30 @@ class Transcriber:
         return Group(task, tuple(self._episode(task, prompt, reply) for reply in task.extra[REPLIES]))
 
     def reply_length(self, task: Task) -> int:
-        """Of the longest, before any truncation."""
+        """Of the longest, before any truncation. Raises `UnusableRow`."""
         prompt = self._renderer.render(task)
-        ends = (self._trajectories(task, prompt, _composed(reply["turns"])) for reply in task.extra[REPLIES])
-        return max((len(path.tokens) for paths in ends for path in paths), default=0) - len(prompt.tokens)
+        sides = [self._trajectories(task, prompt, _composed(reply["turns"])) for reply in task.extra[REPLIES]]
+        if len(sides) == 2 and self._fitted(sides[0], prompt) == self._fitted(sides[1], prompt):
+            raise UnusableRow("the two sides of the pair are equal, as the model would be shown them")
+        return max(len(path.tokens) for paths in sides for path in paths) - len(prompt.tokens)
 
     def _episode(self, task: Task, prompt: Prompt, reply: dict[str, Any]) -> Episode:
         turns = _composed(reply["turns"])
-        paths = whole = self._trajectories(task, prompt, turns)
-        if self._config.overlong == "truncate":
-            paths = self._cut(whole, len(prompt.tokens) + self._config.max_reply_length)
+        paths = self._fitted(whole := self._trajectories(task, prompt, turns), prompt)
         text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
         scores = {"margin": reply["margin"]} if "margin" in reply else {}
         stop: Any = "eos" if paths == whole else "length"
         return Episode(tuple(paths), (*prompt.messages, *turns), text, stop, 0, 0.0, reply.get("reward"), scores)
 
-    def _cut(self, paths: list[Trajectory], length: int) -> list[Trajectory]:
+    def _fitted(self, paths: list[Trajectory], prompt: Prompt) -> list[Trajectory]:
+        length = len(prompt.tokens) + self._config.max_reply_length
+
         def cut(path: Trajectory) -> Trajectory:
             tokens = path.tokens[:length]
             actions = (len(tokens) - 1,) if self.reading.scored else tuple(at for at in path.actions if at < length)
             return replace(path, tokens=tokens, actions=actions)
 
-        return [path for path in map(cut, paths) if path.actions]
+        return [path for path in map(cut, paths) if path.actions] if self._config.overlong == "truncate" else paths
 
     def _trajectories(self, task: Task, prompt: Prompt, turns: list[Message]) -> list[Trajectory]:
         """One for the whole conversation, and more only where the template rewrites a turn once it is past."""
@@ -71,9 +73,7 @@ class Transcriber:
                 actions = paths.pop().actions + actions
             paths.append(Trajectory(tokens, actions, (), asked.images))
         if not paths:
-            raise UserError(
-                f"{task.id}: every assistant turn has a weight of 0, so the row teaches nothing. Remove it."
-            )
+            raise UnusableRow("every assistant turn has a weight of 0")
         return paths
 
     def _taught(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
