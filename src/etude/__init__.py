@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from etude import objectives, rewards
     from etude.config.tree import Config
+    from etude.envs.base import Env, GymEnv
     from etude.errors import RunError, UserError
     from etude.export import load
     from etude.launch import train
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "Env",
+    "GymEnv",
     "Model",
     "PlateauSchedule",
     "RunError",
@@ -33,6 +36,8 @@ __all__ = [
 
 _HOMES = {
     "Config": "config.tree",
+    "Env": "envs.base",
+    "GymEnv": "envs.base",
     "Model": "model.base",
     "PlateauSchedule": "optim.plateau",
     "RunError": "errors",

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from etude.config.tree import Config, RolloutConfig
+from etude.config.rollout import RolloutConfig
+from etude.config.tree import Config
 from etude.engines.interface import Sampling
 from etude.model.policy import Policy
 from etude.rollout import Rollout

@@ -18,6 +18,7 @@ from etude.config.tree import Config
 from etude.engines.interface import Vocabulary
 from etude.engines.native.engine import NativeEngine
 from etude.engines.plain import PlainEngine
+from etude.envs.world import Worlds
 from etude.experience import Experience, Played, Written
 from etude.learner import Learner
 from etude.model.loading import stop_tokens
@@ -35,6 +36,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run, starting_run
 from etude.runs.stopping import EarlyStopping
 from etude.tasks.making.proposer import Voices
+from etude.turns import MultiTurnRollout
 from etude.types import Algorithm
 
 log = logging.getLogger("etude")
@@ -109,6 +111,8 @@ def build_rollout(policy: Policy, plan: Plan) -> Rollout:
     vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
     kind = NativeEngine if policy.fast else PlainEngine
     engine = kind(vocabulary, plan.cache_tokens, plan.config.rollout.engine.max_batch)
+    if plan.config.rollout.has_turns:
+        return MultiTurnRollout(engine, plan.renderer, plan.tokenizer, Worlds(plan.config.rollout), plan.episode_tokens)
     return Rollout(engine, plan.renderer, plan.tokenizer)
 
 

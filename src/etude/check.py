@@ -9,9 +9,10 @@ from typing import Any
 
 from etude.algorithms.own_functions import check_own_functions
 from etude.config.algorithm import OnlineConfig, PpoConfig
-from etude.config.built_in_rewards import BUILT_IN
+from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
+from etude.envs.world import EnvFailed, World, Worlds
 from etude.errors import UserError
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner
@@ -33,8 +34,8 @@ def rows(plan: Plan) -> Iterator[dict[str, Any]]:
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
     config, source = plan.config, plan.supply.source
     # Only trying a user's generator can show its mistakes.
-    task = source.take(1)[0] if isinstance(config.data.generator, CustomConfig) else plan.first_task()
-    assert task is not None
+    task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
+    task = _as_started(plan, task or source.take(1)[0])
     plan.supply.check_requests()
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
@@ -43,7 +44,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     if isinstance(config.algorithm, OnlineConfig):
         yield f"\nIts answer: {task.answer}"
-        yield from grader.probe(task, _solved_at(plan))
+        if not config.rollout.env:  # whose reward only a played episode shows
+            yield from grader.probe(task, _solved_at(plan))
         check_own_functions(config.algorithm)
         used = vars(config.algorithm.parts).items()
         parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
@@ -77,8 +79,10 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
     plan.supply.check_requests()
     if isinstance(plan.config.algorithm, OnlineConfig):
         check_own_functions(plan.config.algorithm)
+    if plan.config.rollout.env and (first := plan.first_task()):
+        _as_started(plan, first)
     try:
-        task = None if plan.transcriber else plan.first_task()
+        task = None if plan.transcriber or plan.config.rollout.env else plan.first_task()
         lines = grader.probe(task, _solved_at(plan)) if task else []
     except UserError as error:
         if all(reward.path in BUILT_IN for reward in plan.config.reward):
@@ -89,6 +93,17 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
             log.warning(line.removeprefix("warning:").strip())
     if shortage := _shortage(_memory(plan, _count(plan)), plan.backend.memory()[0]):
         log.warning(shortage)
+
+
+def _as_started(plan: Plan, task: Task) -> Task:
+    """With the prompt that its environment gives."""
+    world = World(Worlds(plan.config.rollout), task)
+    try:
+        return replace(task, prompt=world.start().result())
+    except EnvFailed as error:
+        raise UserError(f"rollout.env failed to start:\n{error}") from None
+    finally:
+        world.close().exception()
 
 
 def _decoded(plan: Plan, tokens: Sequence[int]) -> str:
@@ -129,7 +144,7 @@ def _count(plan: Plan) -> Parameters:
 def _memory(plan: Plan, count: Parameters) -> Estimate:
     config = plan.config
     assert config.optim.micro_batch_tokens is not None
-    prompts, reply = config.data.rollout_batch_size, 0 if plan.transcriber else config.rollout.max_new_tokens
+    prompts, reply = config.data.rollout_batch_size, 0 if plan.transcriber else config.rollout.most_actions
     step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
     validation_tokens = min(len(plan.validation), config.rollout.engine.max_batch) * (plan.longest_prompt + reply)
     passes = 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1

@@ -166,6 +166,7 @@ def _say_how_it_ended(run: "Run") -> None:
     elif not run.done:
         command = f"etude train {shlex.quote(str(run.folder.path))}"
         paths = [getattr(run.config.data.generator, "path", ""), *(reward.path for reward in run.config.reward)]
+        paths += [*run.config.rollout.tools, getattr(run.config.rollout.env, "path", "")]
         paths += [getattr(run.config.algorithm, part, None) or "" for part in ("advantage", "loss")]
         if not all(isinstance(path, str) for path in paths):  # which a config file cannot hold
             command = "the same call, with this run.dir"

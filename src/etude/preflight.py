@@ -13,6 +13,7 @@ from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
+from etude.envs.tools import load_tools
 from etude.errors import UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_unfit
@@ -67,6 +68,11 @@ class Plan:
         return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
 
     @property
+    def episode_tokens(self) -> int:
+        """The most that a context of several turns may hold."""
+        return min(filter(None, (self.config.rollout.max_episode_tokens, self.positions, self.cache_tokens)))
+
+    @property
     def data_fingerprint(self) -> str:
         """Covers the templates too, through one prompt as the model sees it."""
         settings = self.config.data
@@ -81,13 +87,18 @@ class Plan:
 
 
 def without_tasks(config: Config) -> Config:
-    return replace(config, dict.fromkeys(("data.train_files", "data.val_files", "data.generator")))
+    return replace(
+        config, dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
+    )
 
 
 def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
-    renderer = PromptRenderer(tokenizer, config.data, images)
+    tools = [tool.schema for tool in load_tools(config.rollout.tools).values()]
+    renderer = PromptRenderer(tokenizer, config.data, images, tools)
+    if config.rollout.has_turns and not renderer.has_template:
+        raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
     transcriber = _transcriber(config, renderer) if training else None
     data = load_data(config.data, renderer, config.run.seed, transcriber)
     for line in data.report:
@@ -95,7 +106,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     for line in data.warnings:
         log.warning(line)
 
-    supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer)
+    supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer, config.rollout.env)
     lengths = (len(renderer.render(task).tokens) for task in supply.examples)
     longest_prompt = max([data.longest_prompt, *lengths])
     generator = config.data.generator
@@ -190,6 +201,10 @@ def _check_lengths(plan: Plan) -> None:
         need = f"The longest prompt and reply, within data.max_reply_length, come to {longest} tokens"
     elif longest > plan.cache_tokens:
         raise UserError(f"{need}, and rollout.engine.cache_gb holds {plan.cache_tokens}. Raise it.")
+    if (most := plan.config.rollout.max_episode_tokens) and plan.longest_prompt >= most:
+        raise UserError(
+            f"The longest prompt has {plan.longest_prompt} tokens. Raise rollout.max_episode_tokens above that."
+        )
     text = plan.architecture.get_text_config()
     limit = plan.positions
     if limit and longest > limit:

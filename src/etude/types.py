@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
-StopReason: TypeAlias = Literal["eos", "stop_string", "length"]
+StopReason: TypeAlias = Literal["eos", "stop_string", "length", "done", "max_turns", "max_tokens", "error"]
 ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
 
@@ -49,6 +49,7 @@ class Episode:
     trajectories: tuple[Trajectory, ...]
     messages: tuple[Message, ...]
     reply: str
+    """The last turn's."""
     stop: StopReason
     policy_version: int
     """How many steps the policy that played it had learned."""
@@ -57,6 +58,14 @@ class Episode:
     reward: float | None = None
     """None where the reward abstained or failed: the episode then teaches nothing."""
     scores: Mapping[str, float] = field(default_factory=dict)
+    env_reward: float | None = None
+    """The sum of what its environment gave."""
+    events: Mapping[str, int] = field(default_factory=dict)
+    """With tools or an environment: how many `turns` it had, and how many calls and faults of each kind."""
+
+    @property
+    def cut_off(self) -> bool:
+        return self.stop in ("length", "max_tokens")
 
     @property
     def action_count(self) -> int:

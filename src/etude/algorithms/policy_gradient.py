@@ -14,7 +14,7 @@ from etude.algorithms.critic import Critic
 from etude.algorithms.own_functions import own_loss
 from etude.algorithms.reference import KlPenalty
 from etude.config.algorithm import LOSSES, OnlineConfig
-from etude.config.tree import RolloutConfig
+from etude.config.rollout import RolloutConfig
 from etude.errors import RunError
 from etude.learner import Batch, Learner, Loss, lying_in
 from etude.objectives import losses as objectives
@@ -75,7 +75,7 @@ class PolicyGradient:
         def shaped(episode: Episode | None) -> float | None:
             if episode is None or episode.reward is None:
                 return None
-            limit = self._rollout.max_new_tokens
+            limit = self._rollout.most_actions
             return episode.reward - length_penalty(episode.action_count, limit, self._parts.length_penalty)
 
         device = self._learner.policy.backend.device
@@ -106,11 +106,11 @@ class PolicyGradient:
     def _weighted(self, replies: list[Reply]) -> list[Reply]:
         """One minibatch. Its weights are fixed here, before it is split, so no split changes its gradient."""
         config = self._config
-        replies = [reply for reply in replies if not (config.mask_cut_off and reply.episode.stop == "length")]
+        replies = [reply for reply in replies if not (config.mask_cut_off and reply.episode.cut_off)]
         if not replies:
             return []
         lengths = [reply.episode.action_count for reply in replies]
-        weights = objectives.token_weights(self._parts.weighting, lengths, self._rollout.max_new_tokens)
+        weights = objectives.token_weights(self._parts.weighting, lengths, self._rollout.most_actions)
         for reply, weight in zip(replies, weights, strict=True):
             reply.weight = weight
         if self._only_advantages_teach and not self._kl:

@@ -69,7 +69,7 @@ class Pooled(_Generator):
 
 
 class FamilyConfig(Levelled):
-    kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews"]
+    kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews", "long_arithmetic"]
     """A built-in family. Grade `strings` with `exact`, `reviews` with a classifier, and the others with `math`."""
 
 

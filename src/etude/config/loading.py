@@ -42,8 +42,8 @@ def load_config(
         _override(tree, keys, value)
     anchor_paths(tree, folders)
     config = validate(tree)
-    if needs_tasks and not config.data.train_files and config.data.generator is None:
-        raise UserError("Config: there are no tasks. Set data.train_files, or data.generator.")
+    if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
+        raise UserError("Config: there are no tasks. Set data.train_files, data.generator or rollout.env.")
     return config
 
 
@@ -147,7 +147,7 @@ def _put(tree: dict[str, Any], keys: list[str], value: Any) -> Any:
             inner = entries[0] if len(entries) == 1 and not keys[depth + 1].isdecimal() else entries
         if not isinstance(inner, dict | list):
             in_list = any(tuple(keys[: len(known)]) == known for known in _LISTS)
-            inner = {} if inner is None else {"path" if in_list else "kind": inner}
+            inner = {} if inner is None else {"path" if in_list or key == "env" else "kind": inner}
         holder[place] = inner
         holder = inner
     return holder

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from etude.config.built_in_rewards import BUILT_IN
+from etude.config.built_in import BUILT_IN
 from etude.config.generator import in_full
 from etude.errors import UserError
 
@@ -37,6 +37,14 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     if isinstance(algorithm := tree.get("algorithm"), dict):
         for key in algorithm.keys() & {"advantage", "loss"}:
             algorithm[key] = _anchor(algorithm[key], folders, _WITH_NAME, whole=False)
+    if isinstance(rollout := tree.get("rollout"), dict):
+        for key in rollout.keys() & {"tools", "env"}:
+            rollout[key] = _anchor(rollout[key], folders, _WITH_NAME, whole=False)
+        if isinstance(env := rollout.get("env"), dict) and isinstance(given := env.get("kwargs"), dict):
+            env["kwargs"] = {
+                name: _anchor(value, folders, _WITH_NAME, whole=False) if name in ("describe", "parse") else value
+                for name, value in given.items()
+            }
     if isinstance(data := tree.get("data"), dict) and data.get("generator"):
         with suppress(ValueError):  # which validation reports
             data["generator"] = _anchor(in_full(data["generator"]), folders, _WITH_NAME, whole=False)

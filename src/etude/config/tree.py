@@ -8,7 +8,8 @@ from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, Pre
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
-from etude.config.section import Section, default_kind, one_or_many
+from etude.config.rollout import RolloutConfig
+from etude.config.section import Section, one_or_many
 from etude.config.tuner import LoraConfig, Targeted, TunerConfig, WithDropout
 
 
@@ -25,32 +26,6 @@ class ModelConfig(Section):
     """false runs the model's own code on padded batches, as is done for a model that the fast path does not fit."""
     image_cache_gb: float = Field(1.0, ge=0)
     """The most memory for what a frozen vision tower has made of pictures. It changes speed, and never a result."""
-
-
-class EngineConfig(Section):
-    kind: Literal["native"] = "native"
-    cache_gb: float | None = Field(None, gt=0)
-    """The most memory for keys and values while sampling. null: chosen for the device."""
-    max_batch: int = Field(256, ge=1)
-    """The most replies that are decoded together."""
-
-
-class RolloutConfig(Section):
-    group_size: int = Field(8, ge=1)
-    """Replies to each prompt. Most algorithms compare them with each other, and so need two or more."""
-    max_new_tokens: int = Field(256, ge=1)
-    """A reply is cut off at this length."""
-    temperature: float = Field(1.0, gt=0)
-    """For training. Validation is greedy."""
-    top_k: int | None = Field(None, ge=1)
-    """Sample from only this many likeliest tokens."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from only the likeliest tokens that together hold this probability."""
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], one_or_many] = ()
-    """Strings that end a reply, and stay in it."""
-    max_logprob_gap: float = Field(0.5, gt=0)
-    """The run stops if `sampler/logprob_gap` passes this. About 0.03 is normal in bfloat16."""
-    engine: Annotated[EngineConfig, default_kind("native")] = EngineConfig()
 
 
 class RunConfig(Section):
@@ -89,7 +64,8 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: Rewards = Field("math", validate_default=True)
-    """A built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of them."""
+    """A built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of them.
+    With `rollout.env` the default is `env`."""
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
 
@@ -100,8 +76,21 @@ class Config(Section):
         adapter = model.get("adapter") if isinstance(model, dict) else getattr(model, "adapter", None)
         return {"tuner": "peft"} | tree if adapter else tree
 
+    @model_validator(mode="before")
+    @classmethod
+    def _an_environment_gives_the_reward(cls, tree: Any) -> Any:
+        rollout = tree.get("rollout") if isinstance(tree, dict) else None
+        env = rollout.get("env") if isinstance(rollout, dict) else getattr(rollout, "env", None)
+        return {"reward": "env"} | tree if env else tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.rollout.has_turns and self.data.chat_template == "off":
+            raise ValueError("rollout.tools and rollout.env talk in messages, which need a data.chat_template")
+        if self.rollout.tools and self.rollout.max_turns == 1:
+            raise ValueError("rollout.max_turns is 1, so no tool's result would ever be read. Raise it")
+        if not self.rollout.env and any(reward.path == "env" for reward in self.reward):
+            raise ValueError("the reward env is an environment's own, and there is no rollout.env")
         if self.tuner.kind == "peft" and not self.model.adapter:
             raise ValueError("tuner.kind peft goes on training an existing adapter. Name it with model.adapter")
         pruning_waits = self.tuner.tinit + self.tuner.tfinal if self.tuner.kind == "adalora" else 0
@@ -147,6 +136,8 @@ class Config(Section):
                     f"data.{key} goes by the rewards of the model's own replies, and {kind} samples none: it learns "
                     "the replies in data.train_files. Remove it"
                 )
+        if self.rollout.env:
+            raise ValueError(f"rollout.env answers the model's own replies, and {kind} samples none. Remove it")
         if kind == "kto" and self.data.rollout_batch_size == 1:
             raise ValueError(
                 "kto finds its baseline by giving each prompt another's reply. Raise data.rollout_batch_size"

@@ -9,6 +9,8 @@ from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
 from etude.types import StopReason
 
+SAMPLING_OUT_OF_MEMORY = ("sampling", "Lower rollout.engine.cache_gb or rollout.engine.max_batch.")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -30,6 +32,10 @@ class Request:
     """Is shown a sample's tokens each time that it grows without finishing."""
     images: tuple[Picture, ...] = ()
     """Those that the prompt's placeholders stand for."""
+    keep: bool = False
+    """Another turn may follow, so each sample's cache is held until it is continued or released."""
+    continues: tuple[int, int] | None = None
+    """The handle and sample of such a turn. Its cache is used if this prompt begins with its tokens."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,14 @@ class Engine(Protocol):
     def submit(self, request: Request) -> int:
         """Returns the handle that the request's completions will carry."""
 
+    def release(self, handle: int, sample: int) -> None:
+        """No turn will go on from that sample."""
+
     def step(self) -> list[Completion]:
         """Does some work, and returns what finished."""
 
 
-@explaining_out_of_memory("sampling", "Lower rollout.engine.cache_gb or rollout.engine.max_batch.")
+@explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
 def complete(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
     """Every request's samples, in order."""
     handles = [engine.submit(request) for request in requests]

@@ -31,6 +31,9 @@ class PlainEngine:
         self._waiting += [Draft(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
         return handle
 
+    def release(self, handle: int, sample: int) -> None:
+        """It holds no cache between turns."""
+
     def step(self) -> list[Completion]:
         first = self._waiting[0].request
         rows = min(self._max_batch, max(1, self._cache_tokens // (len(first.prompt) + first.sampling.max_new_tokens)))

@@ -6,7 +6,7 @@ device. On the CPU, `_SplitAttention` gives the same result without a mask or a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -131,22 +131,24 @@ class _SplitAttention(torch.autograd.Function):
         return *(total.to(grad.dtype) for total in totals), None, None
 
 
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    """For [batch, heads, length, width] inputs. The queries are the last of the keys' positions."""
+    mask = None
+    if q.shape[2] < k.shape[2] or (window is not None and window < k.shape[2]):
+        positions = torch.arange(k.shape[2], device=q.device)
+        distance = positions[-q.shape[2] :, None] - positions
+        mask = (distance >= 0) & (distance < (window or k.shape[2]))
+        # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
+        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
+    return functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
+    )
+
+
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, trees: Sequence[Tree], scale: float, window: int | None
 ) -> Tensor:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The queries are the last of the keys' positions."""
-        mask = None
-        if q.shape[2] < k.shape[2] or (window is not None and window < k.shape[2]):
-            positions = torch.arange(k.shape[2], device=q.device)
-            distance = positions[-q.shape[2] :, None] - positions
-            mask = (distance >= 0) & (distance < (window or k.shape[2]))
-            # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
-            k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
-        return functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
-        )
-
+    attend = partial(causal_attention, scale=scale, window=window)
     outputs = []
     for tree in trees:
         stem = _Run(tree.stem)

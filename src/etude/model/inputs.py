@@ -58,6 +58,8 @@ def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -
                     "Their settings do not belong together."
                 )
             states.append(whole[:, total - count : total])
+    if not states:  # all the pictures stand before these spans
+        return Inputs(tokens, torch.cat(places, dim=-1).to(device))
     rows = torch.cat(marks).nonzero()[:, 0].to(device)
     return Inputs(tokens, torch.cat(places, dim=-1).to(device), rows, torch.cat(states, dim=1))
 

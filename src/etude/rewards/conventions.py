@@ -164,8 +164,10 @@ class Reward:
                 "completions": [sample.reply for sample in samples],
                 "messages": [_prompt_messages(sample.task) + _reply_messages(sample) for sample in samples],
                 "response_token_ids": token_ids,
-                "finish_reason": ["length" if sample.stop == "length" else "stop" for sample in samples],
-                "is_truncated": [sample.stop == "length" for sample in samples],
+                "finish_reason": [
+                    "length" if sample.stop in ("length", "max_tokens") else "stop" for sample in samples
+                ],
+                "is_truncated": [sample.stop in ("length", "max_tokens") for sample in samples],
             }
         chat = self.as_messages or any(not isinstance(sample.task.prompt, str) for sample in samples)
         return keywords | {

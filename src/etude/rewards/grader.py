@@ -12,7 +12,7 @@ from etude.rewards.monitor import Monitor
 from etude.rewards.panel import RESERVED_NAMES, Panel
 from etude.rewards.probe import probe
 from etude.seeds import derive_seed
-from etude.types import Group, Metrics, Task
+from etude.types import Episode, Group, Metrics, Task
 
 
 class Grader:
@@ -37,7 +37,7 @@ class Grader:
         episodes = [(index, group.task, episode) for index, group in enumerate(groups) for episode in group.episodes]
         samples = [
             Sample(
-                task=task,
+                task=_as_played(task, episode),
                 reply=episode.reply,
                 token_ids=[turn.tokens[action] for turn in episode.trajectories for action in turn.actions],
                 stop=episode.stop,
@@ -48,14 +48,14 @@ class Grader:
         ]
         rows = self._panel.judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
         errors = [{name: verdict.error for name, verdict in row.items() if verdict.error is not None} for row in rows]
-        scores = [_scores(row) for row in rows]
+        scores = [{} if one.stop == "error" else _scores(row) for one, row in zip(samples, rows, strict=True)]
         if rows:
             self._monitor.record_errors(errors, "validation" if validation else "training")
             if not validation:
                 self._monitor.record_scores(scores, list(self._panel.configs))
 
         graded = (
-            replace(episode, reward=self._panel.total(row), scores=by_part)
+            replace(episode, reward=None if episode.stop == "error" else self._panel.total(row), scores=by_part)
             for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
         )
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
@@ -79,6 +79,12 @@ class Grader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _as_played(task: Task, episode: Episode) -> Task:
+    if not episode.events:
+        return task
+    return replace(task, extra={**task.extra, "transcript": list(episode.messages), "env_reward": episode.env_reward})
 
 
 def part_metrics(groups: Sequence[Group]) -> Metrics:

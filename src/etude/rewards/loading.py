@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from etude.config.built_in_rewards import BUILT_IN
+from etude.config.built_in import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import SIGNATURES, Parameters, Reward, detect

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from etude.config.built_in_rewards import BUILT_IN
+from etude.config.built_in import BUILT_IN
 from etude.config.reward import RewardConfig
 from etude.errors import UserError
 from etude.rewards.calls import Call, Failure, Outcome, Progress, RewardSpec, Runner, Sample, Style, Verdict

@@ -12,10 +12,10 @@ from pathlib import Path
 
 _WORKER = """\
 import sys
-descriptor, *sys.path[:] = sys.argv[1:]
+module, descriptor, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
-from etude.rewards.worker import serve
-serve(int(descriptor))
+from importlib import import_module
+import_module(module).serve(int(descriptor))
 """
 # A worker stuck in C code holds the interpreter's lock and cannot watch for itself, so a second, tiny process does.
 # Its input closes when the trainer dies, unless a fork of the trainer still holds it: hence the check of the parent.
@@ -31,11 +31,11 @@ _EXIT_GRACE = 1.0
 class WorkerProcess:
     """A worker in a process group of its own: Ctrl-C does not reach it, and what it started ends with it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, module: str = "etude.rewards.worker") -> None:
         self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _WORKER, str(theirs.fileno()), *_import_path()],
+                [sys.executable, "-u", "-c", _WORKER, module, str(theirs.fileno()), *_import_path()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # A reward's prints go to standard error, since standard output may be carrying data.
                 pass_fds=[theirs.fileno()],

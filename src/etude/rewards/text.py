@@ -31,6 +31,11 @@ def exact(reply: str, task: Task, *, ignore_case: bool = False) -> float:
     return float(all(plain(text) == expected for text in statement.texts))
 
 
+def env(reply: str, task: Task) -> float | None:
+    """The sum of the rewards that the episode's environment gave."""
+    return task.extra.get("env_reward")
+
+
 def choice(reply: str, task: Task) -> float:
     """1.0 if the reply picks the gold letter, and no other."""
     gold = as_words(normalize(gold_answer(task)))

@@ -113,6 +113,7 @@ class RunFolder:
                 "scores": dict(episode.scores),
                 "advantage": advantages[index][sample] if index < len(advantages) else None,
                 "stop": episode.stop,
+                **({"messages": episode.messages} if episode.events else {}),
             }
             for index, group in enumerate(groups)
             for sample, episode in enumerate(group.episodes)

@@ -1,10 +1,10 @@
 """The metrics that describe a batch of episodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from etude.types import Group, Metrics
+from etude.types import Episode, Group, Metrics
 
 
 def training_metrics(groups: Sequence[Group]) -> Metrics:
@@ -15,6 +15,7 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
         "groups/informative": fmean(group.informative for group in groups),
         "entropy": sum(episode.entropy for episode in episodes) / sizes["tokens/completion"],
         **sizes,
+        **_turn_metrics(episodes),
     }
 
 
@@ -23,7 +24,7 @@ def size_metrics(groups: Sequence[Group]) -> Metrics:
     tokens = sum(episode.action_count for episode in episodes)
     return {
         "reply/length": tokens / len(episodes),
-        "reply/cut_off": fmean(episode.stop == "length" for episode in episodes),
+        "reply/cut_off": fmean(episode.cut_off for episode in episodes),
         "tokens/prompt": sum(group.episodes[0].trajectories[0].actions[0] for group in groups),
         "tokens/completion": tokens,
     }
@@ -51,5 +52,14 @@ def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
         **{f"val/{name}": value for name, value in by_part.items()},
         "val/unscored": len(episodes) - len(rewards),
         "val/length": fmean(episode.action_count for episode in episodes),
-        "val/cut_off": fmean(episode.stop == "length" for episode in episodes),
+        "val/cut_off": fmean(episode.cut_off for episode in episodes),
+        **{f"val/{name}": value for name, value in _turn_metrics(episodes).items()},
     }
+
+
+def _turn_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Means for an episode, where there are tools or an environment."""
+    counts: Counter[str] = Counter()
+    for episode in (episode for episode in episodes if episode.events):
+        counts.update({**episode.events, f"stop/{episode.stop}": 1, "trajectories": len(episode.trajectories)})
+    return {name: count / len(episodes) for name, count in sorted(counts.items())}

@@ -56,7 +56,7 @@ def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: fl
     summary: dict[str, Any] = {
         "tasks": len(groups),
         "unscored": sum(episode.reward is None for episode in episodes),
-        "cut_off": fmean(episode.stop == "length" for episode in episodes),
+        "cut_off": fmean(episode.cut_off for episode in episodes),
     }
     now = _by_task(groups, passing)
     summary |= {name: _interval(name, values) for name, values in now.items()}

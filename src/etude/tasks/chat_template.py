@@ -1,10 +1,12 @@
 """Messages become text, by the model's chat template or the user's."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from etude.config.data import DataConfig
+from etude.tasks.tool_prompt import in_plain_messages
 from etude.types import Message
 
 # Some templates write today's date, which would change every prompt at midnight. They can be handed no function, so
@@ -18,7 +20,10 @@ _PROBE = "some words to look for"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, own_source: str | None, config: DataConfig) -> None:
+    def __init__(
+        self, tokenizer: Any, own_source: str | None, config: DataConfig, tools: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        self.tools = list(tools)
         self._tokenizer, self._own_source, self._variables = tokenizer, own_source, config.chat_template_kwargs
 
     @cached_property
@@ -33,7 +38,7 @@ class ChatTemplate:
 
     def _shows(self, content: object) -> bool:
         try:
-            text = self.render([{"role": "user", "content": content}])
+            text = self._applied([{"role": "user", "content": content}])
         except Exception:  # such as adding a list to a string
             return False
         return _PROBE in text and f"'{_PROBE}'" not in text
@@ -41,9 +46,7 @@ class ChatTemplate:
     @cached_property
     def closing(self) -> tuple[str, str]:
         """What stands between a reply's last word and the token that ends its turn, and that token."""
-        content: Any = [{"type": "text", "text": _PROBE}] if self.takes_parts else _PROBE
-        turns = [{"role": role, "content": content} for role in ("user", "assistant")]
-        after = self.render(turns, finished=True).rpartition(_PROBE)[2]
+        after = self._applied(self._probe("user", "assistant"), finished=True).rpartition(_PROBE)[2]
         special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         if found := sorted((after.index(token), token) for token in special if token in after):
             return after[: found[0][0]], found[0][1]
@@ -60,6 +63,37 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], *, finished: bool = False) -> str:
         """Ready for a reply, unless `finished`. Raises whatever the template does."""
+        if self.tools and not self.takes_tools:
+            return self._applied(
+                in_plain_messages(messages, self.tools, has_system=self._takes_system), finished=finished
+            )
+        return self._applied(messages, self.tools, finished=finished)
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether it lists them, and shows a result after a call that stands in the reply as the model wrote it."""
+        text = self._tried(self._probe("user", "assistant", "tool"), self.tools)
+        return (
+            text.count(_PROBE) == 3
+            and all(tool["function"]["name"] in text for tool in self.tools)
+            and text != self._tried(self._probe("user", "assistant", "tool"))
+        )
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._tried(self._probe("system", "user")).count(_PROBE) == 2
+
+    def _probe(self, *roles: str) -> list[Message]:
+        content: Any = [{"type": "text", "text": _PROBE}] if self.takes_parts else _PROBE
+        return [{"role": role, "content": content} for role in roles]
+
+    def _tried(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
+        try:
+            return self._applied(messages, tools)
+        except Exception:  # templates raise whatever they like
+            return ""
+
+    def _applied(self, messages: list[Message], tools: Sequence[dict[str, Any]] = (), *, finished: bool = False) -> str:
         source = self._tokenizer.get_chat_template(self._own_source)
         continues = messages[-1]["role"] == "assistant" and not finished
         text: str = self._tokenizer.apply_chat_template(
@@ -68,6 +102,6 @@ class ChatTemplate:
             tokenize=False,
             add_generation_prompt=not (continues or finished),
             continue_final_message=continues,
-            **self._variables,
+            **self._variables | ({"tools": list(tools)} if tools else {}),
         )
         return text

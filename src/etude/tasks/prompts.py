@@ -4,11 +4,11 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from jinja2 import meta
@@ -21,7 +21,6 @@ from etude.images.finding import pictures_of
 from etude.images.picture import Picture
 from etude.tasks.chat_template import ChatTemplate
 from etude.tasks.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
-from etude.tasks.rows import UnusableRow
 from etude.text import read_text
 from etude.types import Message, Task
 
@@ -50,9 +49,13 @@ class Prompt:
 
 class PromptRenderer:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, images: ImageSpelling | str = TEXT_ONLY
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        config: DataConfig,
+        images: ImageSpelling | str = TEXT_ONLY,
+        tools: Sequence[dict[str, Any]] = (),
     ) -> None:
-        """As text, `images` is why the model cannot be shown any."""
+        """As text, `images` is why the model cannot be shown any. `tools` are schemas."""
         self._spelling = None if isinstance(images, str) else images
         self._why_no_images = images if isinstance(images, str) else ""
         self._tokenizer = tokenizer
@@ -62,13 +65,13 @@ class PromptRenderer:
         self._own_template = None
         if config.chat_template not in CHAT_TEMPLATE_MODES:
             self._own_template = _read_setting("chat_template", config.chat_template)
-        self._has_template = bool(self._own_template or tokenizer.chat_template)
-        if config.chat_template not in ("auto", "off") and not self._has_template:
+        self.has_template = bool(self._own_template or tokenizer.chat_template)
+        if config.chat_template not in ("auto", "off") and not self.has_template:
             raise UserError(
                 f"data.chat_template is {config.chat_template}, but that gives no chat template. "
                 "Name a Jinja file that holds one, or set it to auto."
             )
-        self._template = ChatTemplate(tokenizer, self._own_template, config)
+        self._template = ChatTemplate(tokenizer, self._own_template, config, tools)
         self._bos = _bos_in_use(tokenizer)
 
     def render(self, task: Task) -> Prompt:
@@ -86,43 +89,37 @@ class PromptRenderer:
         pictures = whole.images[: sum(message["content"].count(MARK) for message in messages)]
         return self._tokenized(task, messages, pictures)
 
-    def reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
-        """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
+    def tokens(self, task: Task, text: str, pictures: Sequence[Picture]) -> tuple[int, ...]:
+        """Of a whole rendered text."""
+        return tuple(self._encode([self._spelled_out(task, text, pictures)])[0])
 
-        def as_templated(turn: Message) -> str:
-            if self._is_bare(task) or prompt.messages[-1]["role"] == "assistant":
-                return ""
-            whole = self._text(task, [*prompt.messages, turn], finished=True)
-            return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
+    def tokens_after(self, before: str, text: str) -> tuple[int, ...]:
+        """Of text that follows other text, since many tokenizers put a space before a first word."""
+        start, joined, alone = self._plain_tokens([before[-32:], before[-32:] + text, text])
+        return tuple(joined[len(start) :] if joined[: len(start)] == start else alone)
 
-        gap, end = ("", self._tokenizer.eos_token or "") if self._is_bare(task) else self._template.closing
-        text, calls = as_templated(reply), reply.get("tool_calls")
-        if calls and text == as_templated({key: value for key, value in reply.items() if key != "tool_calls"}):
-            raise UnusableRow("the chat template does not show a turn's tool_calls, so they cannot be learned")
-        if text and (calls or reply["content"].strip() in text):
-            text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
-        else:  # the template opens a thought for a new reply, or drops that of a finished one
-            text = _going_on(prompt, reply) + gap + end
-        # After some text, since many tokenizers put a space before a text's first word.
-        before, joined, alone = self._plain_tokens([prompt.text[-32:], prompt.text[-32:] + text, text])
-        return tuple(joined[len(before) :] if joined[: len(before)] == before else alone)
+    def closing(self, task: Task) -> tuple[str, str]:
+        """What stands between a reply's last word and the token that ends it, and that token."""
+        return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self._template.closing
 
-    def finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
-        """The tokens of a whole exchange, as a classifier is shown it."""
-        if self._is_bare(task):
-            text = prompt.text + "".join(turn["content"] for turn in turns)
-        else:
-            messages = [*prompt.messages, *turns]
-            if (begun := prompt.messages[-1])["role"] == turns[0]["role"] == "assistant":
-                messages = [*prompt.messages[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
-                messages += turns[1:]
-            text = self._text(task, messages, finished=True)
-        return tuple(self._encode([self._spelled_out(task, text, prompt.images)])[0])
+    @property
+    def image_tokens(self) -> tuple[str, ...]:
+        return self._spelling.reserved if self._spelling else ()
 
-    def check_reply(self, task: Task, turns: Sequence[Message]) -> None:
-        reserved = (*self._spelling.reserved, *[MARK] * bool(task.images)) if self._spelling else ()
-        if held := next((token for token in reserved for turn in turns if token in turn["content"]), None):
-            raise _task_error(task, f"a reply holds {held}, which the model keeps for the prompt's images. Remove it.")
+    @cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Finds the first character of any spelling of one."""
+        return self._finder(token for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+
+    @cached_property
+    def added_tokens(self) -> re.Pattern[str]:
+        """The same with those that a model writes as text, such as the tags round a tool's result."""
+        return self._finder(self._tokenizer.added_tokens_decoder.values())
+
+    def _finder(self, tokens: Iterable[Any]) -> re.Pattern[str]:
+        spellings = [token.content for token in tokens] + [*self.image_tokens, MARK] * bool(self._spelling)
+        known = "|".join(re.escape(text) for text in spellings if len(text.strip()) > 1)
+        return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
 
     def undressed(self) -> "PromptRenderer":
         """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
@@ -146,7 +143,7 @@ class PromptRenderer:
 
     def whole_text(self, task: Task) -> str:
         """What is tokenized, before any truncation."""
-        return self._spelled_out(task, self._text(task, self._dress(task, _messages_of(task))), self._pictures(task))
+        return self._spelled_out(task, self.text(task, self._dress(task, _messages_of(task))), self._pictures(task))
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         """The length of each rendered text. For one that is far beyond the limit, a lower bound."""
@@ -196,6 +193,7 @@ class PromptRenderer:
             self._own_template or tokenizer.chat_template,
             config.chat_template == "off",
             self._format_source,
+            self._template.tools,
             config.model_dump(include={"system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong"}),
             self._spelling and (self._spelling.fingerprint, config.min_pixels, config.max_pixels),
         ]
@@ -205,9 +203,8 @@ class PromptRenderer:
         return self._tokenized(task, self._dress(task, own_messages), self._pictures(task))
 
     def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[Picture, ...]) -> Prompt:
-        text = self._text(task, messages)
-        tokens = self._encode([self._spelled_out(task, text, pictures)])[0]
-        return Prompt(tuple(messages), text, tuple(tokens), _prefill(messages, text), pictures)
+        text = self.text(task, messages)
+        return Prompt(tuple(messages), text, self.tokens(task, text, pictures), prefill_of(messages, text), pictures)
 
     def _pictures(self, task: Task) -> tuple[Picture, ...]:
         try:
@@ -250,11 +247,11 @@ class PromptRenderer:
         except ValueError as error:
             raise _task_error(task, str(error)) from None
 
-    def _is_bare(self, task: Task) -> bool:
-        return not self._has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
+    def is_bare(self, task: Task) -> bool:
+        return not self.has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
 
-    def _text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
-        bare = self._is_bare(task)
+    def text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
+        bare = self.is_bare(task)
         if not bare and (self._template.takes_parts if self._spelling else self._template.needs_parts):
             messages = [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
         elif self._spelling and task.images:
@@ -344,20 +341,9 @@ def _messages_of(task: Task) -> list[Message]:
     return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
 
 
-def _prefill(messages: list[Message], text: str) -> str:
+def prefill_of(messages: list[Message], text: str) -> str:
     begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     if not text.endswith(begun):  # The template trimmed it.
         begun = begun.strip()
     opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
     return (opened.group() if opened else "") + begun
-
-
-def _going_on(prompt: Prompt, reply: Message) -> str:
-    """A reply's text after its prompt, which may have opened a thought that must then be closed."""
-    content: str = reply["content"]
-    opened = prompt.prefill.strip()
-    if not opened or prompt.messages[-1]["role"] == "assistant":
-        return content
-    if (closed := f"{opened[0]}/{opened[1:]}") in content:
-        return content.lstrip().removeprefix(opened).lstrip("\n")
-    return f"{reply.get('reasoning_content', '')}\n{closed}\n\n{content}"

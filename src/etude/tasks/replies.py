@@ -67,7 +67,7 @@ def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: 
 
 def _doubts(task: Task, columns: dict[str, Any], replies: list[list[Message]], config: DataConfig) -> Iterator[str]:
     if not is_blank(unpack(look_up(columns, "tools"))):
-        yield "the model is not shown the tools column. To teach calls, describe the tools in a system message."
+        yield "the model is not shown the tools column. To show it tools, name them in rollout.tools."
     if not isinstance(task.prompt, str):
         return
     if len(replies) > 1 and all(turns[0]["content"].startswith(task.prompt) for turns in replies):

@@ -5,8 +5,10 @@ from functools import cached_property
 
 from etude.config.data import DataConfig
 from etude.config.generator import CustomConfig, FamilyConfig, Levelled, ProposerConfig
+from etude.config.rollout import EnvConfig
 from etude.errors import UserError
-from etude.tasks.families.catalogue import Family, family_of
+from etude.tasks.blank import BlankTasks, blank_task
+from etude.tasks.families.catalogue import HELD_OUT, Family, family_of
 from etude.tasks.identity import prompt_hash
 from etude.tasks.loading import Data
 from etude.tasks.making.blend import Blend
@@ -24,7 +26,16 @@ _EXAMPLES = 64
 class Supply:
     """Making one runs no user's `TaskGenerator`, and needs no weights."""
 
-    def __init__(self, config: DataConfig, seed: int, group_size: int, data: Data, renderer: PromptRenderer) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        group_size: int,
+        data: Data,
+        renderer: PromptRenderer,
+        env: EnvConfig | None = None,
+    ) -> None:
+        self._blank = env is not None and not config.train_files and not config.generator
         self._config, self._seed, self._group_size, self._data = config, seed, group_size, data
         self._gate = Gate(renderer, config, data.train_hashes)
         self._renderer = renderer
@@ -41,6 +52,8 @@ class Supply:
         self.held_out: list[Task] = []
         """The validation tasks, where a family made them."""
         self._gate.bar(data.validation_hashes.tolist())
+        if env and self._blank and not data.validation:
+            self.validation = self.held_out = [blank_task(HELD_OUT, number) for number in range(env.val_size)]
         if (family := self._family) and isinstance(made, Levelled | ProposerConfig):
             if not data.validation:
                 self.validation = self.held_out = held_out_tasks(family, made.val_size, self._gate)
@@ -53,6 +66,8 @@ class Supply:
     def source(self) -> TaskSource:
         """At its start. There is one for the run, so that a user's generator is made once."""
         config, data = self._config, self._data
+        if self._blank:
+            return BlankTasks(self._seed)
         rows = data.source(self._group_size) if data.train_count or not config.generator else None
         if config.generator is None:
             assert rows is not None

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.config.data import DataConfig
+from etude.errors import UserError
+from etude.tasks.image_marks import MARK
 from etude.tasks.prompts import Prompt, PromptRenderer
 from etude.tasks.replies import REPLIES
 from etude.tasks.rows import UnusableRow
@@ -60,14 +62,14 @@ class Transcriber:
 
     def _trajectories(self, task: Task, prompt: Prompt, turns: list[Message]) -> list[Trajectory]:
         """One for the whole conversation, and more only where the template rewrites a turn once it is past."""
-        self._renderer.check_reply(task, turns)
+        self._check_reply(task, turns)
         if self.reading.scored:
-            tokens = self._renderer.finished(task, prompt, turns)
+            tokens = self._finished(task, prompt, turns)
             return [Trajectory((*tokens, tokens[-1]), (len(tokens),), (), prompt.images)]
         messages, paths = [*prompt.messages, *turns], list[Trajectory]()
         for index in self._taught(task, prompt, messages):
             asked = prompt if index == len(prompt.messages) else self._renderer.up_to(task, messages[:index], prompt)
-            tokens = asked.tokens + self._renderer.reply_tokens(task, asked, messages[index])
+            tokens = asked.tokens + self._reply_tokens(task, asked, messages[index])
             actions = tuple(range(len(asked.tokens), len(tokens)))
             if paths and asked.tokens[: len(paths[-1].tokens)] == paths[-1].tokens:
                 actions = paths.pop().actions + actions
@@ -75,6 +77,44 @@ class Transcriber:
         if not paths:
             raise UnusableRow("every assistant turn has a weight of 0")
         return paths
+
+    def _reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
+        """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
+
+        def as_templated(turn: Message) -> str:
+            if self._renderer.is_bare(task) or prompt.messages[-1]["role"] == "assistant":
+                return ""
+            whole = self._renderer.text(task, [*prompt.messages, turn], finished=True)
+            return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
+
+        gap, end = self._renderer.closing(task)
+        text, calls = as_templated(reply), reply.get("tool_calls")
+        if calls and text == as_templated({key: value for key, value in reply.items() if key != "tool_calls"}):
+            raise UnusableRow("the chat template does not show a turn's tool_calls, so they cannot be learned")
+        if text and (calls or reply["content"].strip() in text):
+            text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
+        else:  # the template opens a thought for a new reply, or drops that of a finished one
+            text = _going_on(prompt, reply) + gap + end
+        return self._renderer.tokens_after(prompt.text, text)
+
+    def _finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
+        """The tokens of a whole exchange, as a classifier is shown it."""
+        if self._renderer.is_bare(task):
+            text = prompt.text + "".join(turn["content"] for turn in turns)
+        else:
+            messages = [*prompt.messages, *turns]
+            if (begun := prompt.messages[-1])["role"] == turns[0]["role"] == "assistant":
+                messages = [*prompt.messages[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
+                messages += turns[1:]
+            text = self._renderer.text(task, messages, finished=True)
+        return self._renderer.tokens(task, text, prompt.images)
+
+    def _check_reply(self, task: Task, turns: Sequence[Message]) -> None:
+        reserved = (*self._renderer.image_tokens, *[MARK] * bool(task.images))
+        if held := next((token for token in reserved for turn in turns if token in turn["content"]), None):
+            raise UserError(
+                f"{task.id}: a reply holds {held}, which the model keeps for the prompt's images. Remove it."
+            )
 
     def _taught(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
         first = len(prompt.messages)
@@ -94,3 +134,14 @@ class Transcriber:
 
 def _composed(messages: Sequence[Message]) -> list[Message]:
     return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
+
+
+def _going_on(prompt: Prompt, reply: Message) -> str:
+    """A reply's text after its prompt, which may have opened a thought that must then be closed."""
+    content: str = reply["content"]
+    opened = prompt.prefill.strip()
+    if not opened or prompt.messages[-1]["role"] == "assistant":
+        return content
+    if (closed := f"{opened[0]}/{opened[1:]}") in content:
+        return content.lstrip().removeprefix(opened).lstrip("\n")
+    return f"{reply.get('reasoning_content', '')}\n{closed}\n\n{content}"

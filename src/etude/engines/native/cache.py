@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.engines.native.scheduler import Capacity, Moves
-from etude.model.attention import TreeAttention, attention_part, join
+from etude.model.attention import TreeAttention, attention_part, causal_attention, join
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
 
@@ -28,6 +28,35 @@ class Cache:
             self._replies[:, :, gap, :, :longest_reply] = self._replies[:, :, source, :, :longest_reply]
         for source, gap in moves.slots:
             self._prompts[:, :, gap] = self._prompts[:, :, source]
+
+    def copy_of_prompt(self, slot: int, length: int) -> Tensor:
+        return self._prompts[:, :, slot, :, :length].clone()
+
+    def copy_of_reply(self, row: int, length: int) -> Tensor:
+        return self._replies[:, :, row, :, :length].clone()
+
+    def restore(self, slot: int, prompt: Tensor, reply: Tensor) -> None:
+        """An earlier turn's prompt and reply begin this slot's prompt."""
+        self._prompts[:, :, slot, :, : prompt.shape[3]] = prompt
+        self._prompts[:, :, slot, :, prompt.shape[3] : prompt.shape[3] + reply.shape[3]] = reply
+
+    def extending(self, slots: Sequence[int], starts: Sequence[int], lengths: Sequence[int]) -> Attend:
+        """Attention for the rest of prompts whose first `starts` tokens are in their slots."""
+        runs = list(pairwise(accumulate(lengths, initial=0)))
+
+        def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            outputs = []
+            for slot, known, (start, stop) in zip(slots, starts, runs, strict=True):
+                stores = self._prompts[block.index, :, slot : slot + 1, :, : known + stop - start]
+                for store, states in zip(stores, (key, value), strict=True):
+                    store[0, :, known:] = states[start:stop].transpose(0, 1)
+                queries = query[None, start:stop].transpose(1, 2)
+                outputs.append(
+                    causal_attention(queries, stores[0], stores[1], block.scale, block.window)[0].transpose(0, 1)
+                )
+            return torch.cat(outputs)
+
+        return attend
 
     def prefilling(self, slots: Sequence[int], lengths: Sequence[int]) -> Attend:
         """Attention for whole prompts laid end to end, which stores each in its slot."""

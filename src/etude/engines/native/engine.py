@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.native.cache import Cache
+from etude.engines.native.held import Held, Past
 from etude.engines.native.scheduler import Scheduler, plan_capacity
 from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
@@ -24,6 +25,7 @@ class NativeEngine:
     def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
         self._scheduler = Scheduler()
+        self._held = Held(cache_tokens)
         self._handles = count()
         self._cache: Cache | None = None
         self._prompt_states: dict[int, Tensor] = {}
@@ -44,6 +46,7 @@ class NativeEngine:
     def release_weights(self) -> None:
         if self._scheduler.rows or self._scheduler.waiting:
             raise RuntimeError("The weights cannot change while replies are in flight.")
+        self._held = Held(self._cache_tokens)
         if hasattr(self, "_decoder"):
             del self._decoder, self._head
 
@@ -51,6 +54,9 @@ class NativeEngine:
         handle = next(self._handles)
         self._scheduler.waiting += [Draft(handle, n, request, self._vocabulary) for n in range(len(request.seeds))]
         return handle
+
+    def release(self, handle: int, sample: int) -> None:
+        self._held.release(handle, sample)
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
@@ -67,6 +73,7 @@ class NativeEngine:
             logits = soft_cap(self._head(torch.cat(states))[0], self._decoder.softcap)
             extend(scheduler.rows, logits, self._policy.banned)
 
+        self._hold_finished(cache)
         finished, moves = scheduler.retire()
         cache.move(moves, max((len(draft.tokens) for draft in scheduler.rows), default=0))
         self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
@@ -84,22 +91,40 @@ class NativeEngine:
         return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
-        """Short prompts go through together, end to end."""
-        batches: list[dict[int, Span]] = []
-        room = 0
+        """Short prompts go through together, end to end. Of a later turn's, only what is new does."""
+        spans = {}
         for slot, request in waiting.items():
-            if len(request.prompt) > room:
+            if past := self._held.take(request):
+                cache.restore(slot, past.prompt, past.reply)
+            spans[slot] = Span(request.prompt, request.images, len(past.tokens) if past else 0)
+        batches: list[dict[int, Span]] = []
+        room, extending = 0, False
+        for slot, span in sorted(spans.items(), key=lambda item: bool(item[1].start)):
+            if len(span.tokens) - span.start > room or bool(span.start) != extending:
                 batches.append({})
-                room = _PREFILL_TOKENS
-            batches[-1][slot] = Span(request.prompt, request.images)
-            room -= len(request.prompt)
+                room, extending = _PREFILL_TOKENS, bool(span.start)
+            batches[-1][slot] = span
+            room -= len(span.tokens) - span.start
         for batch in batches:
-            lengths, inputs = [len(span.tokens) for span in batch.values()], self._policy.lay_out(list(batch.values()))
-            last_rows = self._ids([end - 1 for end in accumulate(lengths)])
-            states = self._decoder(inputs, cache.prefilling(list(batch), lengths), last_rows)
+            starts, inputs = [span.start for span in batch.values()], self._policy.lay_out(list(batch.values()))
+            lengths = [len(span.tokens) - span.start for span in batch.values()]
+            attend = (
+                cache.extending(list(batch), starts, lengths) if starts[0] else cache.prefilling(list(batch), lengths)
+            )
+            states = self._decoder(inputs, attend, self._ids([end - 1 for end in accumulate(lengths)]))
             for slot, state, positions in zip(batch, states.split(1), inputs.positions.split(lengths, -1), strict=True):
                 handle = self._scheduler.slots[slot]
                 self._prompt_states[handle], self._reply_starts[handle] = state, int(positions.max()) + 1
+
+    def _hold_finished(self, cache: Cache) -> None:
+        for row, draft in enumerate(self._scheduler.rows):
+            prompt, inputs = draft.request.prompt, len(draft.tokens) - 1
+            if draft.stop and draft.request.keep and self._held.fits(draft.handle, len(prompt), inputs):
+                shared = self._held.prompt_of(draft.handle)
+                if shared is None:
+                    shared = cache.copy_of_prompt(self._scheduler.slots.index(draft.handle), len(prompt))
+                past = Past((*prompt, *draft.tokens[:-1]), shared, cache.copy_of_reply(row, inputs))
+                self._held.keep(draft.handle, draft.sample, past)
 
     def _decode(self, cache: Cache) -> Tensor:
         drafts = self._scheduler.rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from etude.config.generator import FamilyConfig, FunctionConfig, GymConfig, Levelled, ShapesConfig
 from etude.errors import UserError
 from etude.seeds import derive_seed
-from etude.tasks.families import arithmetic, reviews, shapes, sorting, strings, word_problems
+from etude.tasks.families import arithmetic, long_arithmetic, reviews, shapes, sorting, strings, word_problems
 from etude.tasks.families.gym import GymFamily
 from etude.types import Task
 from etude.user_code import load_object, name_of, seeded_generators, user_traceback
@@ -19,6 +19,7 @@ _BUILT_IN = {
     "word_problems": (word_problems.LEVELS, word_problems.word_problem),
     "sorting": (sorting.LEVELS, sorting.sorting),
     "strings": (strings.LEVELS, strings.strings),
+    "long_arithmetic": (long_arithmetic.LEVELS, long_arithmetic.long_arithmetic),
     "reviews": (reviews.LEVELS, reviews.review_opening),
 }
 

@@ -1,4 +1,4 @@
-"""The rewards that a config may name by one word, and where each lives."""
+"""The rewards, tools and environments that a config may name by one word, and where each lives."""
 
 BUILT_IN = {
     "math": "etude.rewards.mathematics:math_answer",
@@ -10,4 +10,7 @@ BUILT_IN = {
     "repetition": "etude.rewards.text:Repetition",
     "json_schema": "etude.rewards.json_schema:JsonSchema",
     "judge": "etude.rewards.judge:Judge",
+    "env": "etude.rewards.text:env",
 }
+TOOLS = {"calculator": "etude.envs.built_in:calculator"}
+ENVS = {"guessing": "etude.envs.built_in:Guessing", "gymnasium": "etude.envs.base:GymEnv"}

@@ -1,0 +1,45 @@
+"""The keys and values of finished replies that another turn may go on from."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from etude.engines.interface import Request
+
+
+@dataclass(frozen=True)
+class Past:
+    tokens: tuple[int, ...]
+    """All that has been an input, which a reply's last token has not."""
+    prompt: Tensor
+    """[layers, 2, heads, length, width], shared by a request's replies."""
+    reply: Tensor
+
+
+class Held:
+    """Within a budget. What does not fit is computed again, so this changes only speed and rounding."""
+
+    def __init__(self, budget_tokens: int) -> None:
+        self._room = budget_tokens
+        self._pasts: dict[int, dict[int, Past]] = {}
+
+    def prompt_of(self, handle: int) -> Tensor | None:
+        return next((past.prompt for past in self._pasts.get(handle, {}).values()), None)
+
+    def fits(self, handle: int, prompt_length: int, reply_length: int) -> bool:
+        return reply_length + (0 if handle in self._pasts else prompt_length) <= self._room
+
+    def keep(self, handle: int, sample: int, past: Past) -> None:
+        self._room -= past.reply.shape[3] if handle in self._pasts else len(past.tokens)
+        self._pasts.setdefault(handle, {})[sample] = past
+
+    def take(self, request: Request) -> Past | None:
+        past = self.release(*request.continues) if request.continues else None
+        return past if past and request.prompt[:-1][: len(past.tokens)] == past.tokens else None
+
+    def release(self, handle: int, sample: int) -> Past | None:
+        if (past := self._pasts.get(handle, {}).pop(sample, None)) is not None:
+            self._room += past.reply.shape[3] if self._pasts[handle] else len(past.tokens)
+            if not self._pasts[handle]:
+                del self._pasts[handle]
+        return past

@@ -1,0 +1,1 @@
+"""What answers a model's turn: tools, and environments."""

@@ -1,0 +1,100 @@
+"""A typed function becomes a tool: a schema for the model, and a check of the arguments that it gives."""
+
+import asyncio
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pydantic
+
+from etude.config.built_in import TOOLS
+from etude.envs.calls import ToolCall
+from etude.errors import UserError, did_you_mean
+from etude.user_code import load_object, name_of
+
+_SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
+
+
+class Tool:
+    def __init__(self, source: str | Callable[..., Any]) -> None:
+        self._function = function = _found(source)
+        self.name = name_of(function)
+        try:
+            self._signature = inspect.signature(function, eval_str=True)
+            fields: dict[str, Any] = {
+                f"field_{index}": (
+                    one.annotation,
+                    pydantic.Field(... if one.default is one.empty else one.default, alias=name),
+                )
+                for index, (name, one) in enumerate(self._checked_parameters().items())
+            }
+            settings = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            self._arguments = pydantic.create_model(self.name, __config__=settings, **fields)
+            self.schema = self._described(self._arguments.model_json_schema())
+        except (pydantic.PydanticUserError, NameError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"rollout.tools: {self.name} takes a type that JSON cannot hold: {cause}") from None
+
+    def bind(self, call: ToolCall) -> dict[str, Any]:
+        """Raises `ValueError`, in words for the model."""
+        names = list(self._signature.parameters)
+        if len(call.positional) > len(names) or not call.arguments.keys().isdisjoint(names[: len(call.positional)]):
+            raise ValueError(f"{self.name} takes {', '.join(names) or 'no arguments'}")
+        try:
+            checked = self._arguments.model_validate(dict(zip(names, call.positional, strict=False)) | call.arguments)
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            raise ValueError("; ".join(problems)) from None
+        return dict(zip(names, dict(checked).values(), strict=True))
+
+    def run(self, arguments: dict[str, Any]) -> str:
+        result = finished(self._function(**arguments))
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+    def _checked_parameters(self) -> dict[str, inspect.Parameter]:
+        for name, one in self._signature.parameters.items():
+            if one.annotation is one.empty or one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+                raise UserError(
+                    f"rollout.tools: {self.name} needs a type and a name for each argument, as in {name}: str."
+                )
+        return dict(self._signature.parameters)
+
+    def _described(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """In OpenAI's form, which chat templates read."""
+        text = inspect.getdoc(getattr(self._function, "func", self._function)) or ""
+        summary = _SECTION.split(text)[0]
+        for name, one in parameters["properties"].items():
+            one.pop("title", None)
+            pattern = rf"^( *)(?::param )?{name}(?: \(.*?\))?: *(.+(?:\n\1 +.+)*)"
+            if said := re.search(pattern, text[len(summary) :], re.MULTILINE):
+                one["description"] = " ".join(said[2].split())
+        kept = {key: value for key, value in parameters.items() if key not in ("title", "additionalProperties")}
+        function = {"name": self.name, "description": " ".join(summary.split()), "parameters": kept}
+        return {"type": "function", "function": function}
+
+
+def load_tools(sources: Sequence[str | Callable[..., Any]]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in map(Tool, sources):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise UserError(f"rollout.tools: two tools are called {tool.name}. Rename one.")
+    return tools
+
+
+def finished(result: Any) -> Any:
+    """What an async function gives in the end. No event loop may be running in this thread."""
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _found(source: str | Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(source, str):
+        return source
+    if source.startswith("<callable"):
+        raise UserError(f"rollout.tools: {source} was a Python object. Pass it again, or write file.py:function.")
+    if source not in TOOLS and ":" not in source:
+        raise UserError(f"rollout.tools: write file.py:function, not {source}. {did_you_mean(source, TOOLS)}")
+    if not callable(found := load_object(TOOLS.get(source, source))):
+        raise UserError(f"rollout.tools: {source} is not a function.")
+    return found
