@@ -100,8 +100,9 @@ def assert_each_turn_saw_what_the_template_gives(stage, episodes):
 @pytest.mark.parametrize("answering", ["env", "tools"])
 def test_masks_are_exact_and_the_trainer_agrees(template, answering, tmp_path, always_calling):
     always_calling(ToolCall("add", {"a": 1}), ToolCall("nothing"))
-    stage = Stage(tmp_path, template, **{answering: worlds.Echo if answering == "env" else worlds.add})
+    stage = Stage(tmp_path, template, max_new_tokens=8, **{answering: worlds.Echo if answering == "env" else worlds.add})
     episodes = stage.play()
+    assert "max_tokens" not in {episode.stop for episode in episodes}
     assert max(episode.events["turns"] for episode in episodes) == 3
     assert all(len(episode.trajectories) == 1 for episode in episodes)
     assert_each_turn_saw_what_the_template_gives(stage, episodes)

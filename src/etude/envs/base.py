@@ -24,7 +24,7 @@ class Env:
         """What the model is told next, this turn's reward, and whether the episode is over."""
         raise NotImplementedError(f"{type(self).__name__} defines no step(self, reply)")
 
-    def close(self) -> None:
+    def close(self) -> Any:
         """Called once, however the episode ends."""
 
 
