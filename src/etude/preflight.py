@@ -172,7 +172,7 @@ def _watched(config: Config) -> dict[str, str]:
     """A run measures val/reward or val/loss, and its config may name the other. A loss is always best when lowest."""
     absent, present = ("val/reward", "val/loss") if config.algorithm.reads else ("val/loss", "val/reward")
     watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
-    changes = {}
+    changes: dict[str, str] = {}
     for key, metric in watched.items():
         if metric == absent:
             changes |= {f"{key}metric": (metric := present), f"{key}mode": "max"}
