@@ -12,5 +12,5 @@ rollout:
   max_new_tokens: 12
 reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 run:
-  steps: 40
-  eval_every: 20
+  steps: 24
+  eval_every: 12
