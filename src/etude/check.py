@@ -12,7 +12,8 @@ from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
-from etude.envs.world import EnvFailed, World, Worlds
+from etude.envs.own_thread import EnvFailed
+from etude.envs.world import World, Worlds
 from etude.errors import UserError
 from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
 from etude.policies import sketch_tuner

@@ -8,7 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Engine, Request, Sampling
-from etude.envs.world import Answer, EnvFailed, World, Worlds
+from etude.envs.own_thread import EnvFailed
+from etude.envs.world import Answer, World, Worlds
 from etude.errors import RunError
 from etude.model.backend import explaining_out_of_memory
 from etude.rollout import Rollout
@@ -63,7 +64,9 @@ class MultiTurnRollout(Rollout):
             teams = [self._team(*group) for group in zip(tasks, worlds, openings, seeds, strict=True)]
             self._play_out(teams, sampling)
         finally:
-            wait([world.close() for own in worlds for world in own])
+            for closing in [world.close() for own in worlds for world in own]:
+                if error := closing.exception():
+                    self._worlds.tell_once("rollout.env", "failed to close", str(error))
         players = [player for team in teams for player in team]
         if len(players) > 1 and all(player.stop == "error" for player in players):
             raise RunError(f"rollout.env failed in every episode of a batch. The first:\n{players[0].error}")
@@ -84,6 +87,8 @@ class MultiTurnRollout(Rollout):
                 raise RunError(
                     f"{task.id}: the prompt alone has {len(prompt.tokens):,} of an episode's {self._limit:,} tokens."
                 )
+            if self._config.env and len(prompt.tokens) > self._renderer.max_length:
+                raise RunError(f"rollout.env started with {len(prompt.tokens):,} tokens. Raise data.max_prompt_length.")
             team.append(_Player(asked, world, Conversation(self._renderer, asked, prompt), seed))
         return team
 
@@ -121,8 +126,10 @@ class MultiTurnRollout(Rollout):
         player.place = (done.handle, done.sample)
         player.entropy += done.entropy
         player.events["turns"] += 1
-        player.conversation.add_reply(turn.trajectories[0], turn.reply, ended=done.stop == "eos")
+        end = self._tokenizer.decode(done.tokens[-1:]) if done.stop == "eos" else ""
+        player.conversation.add_reply(turn.trajectories[0], turn.reply, end)
         cut_off, last = done.stop == "length", player.events["turns"] == self._config.max_turns
+        player.events["turns/cut_off"] += cut_off
         answer = player.world.answer(turn.reply, player.turn_seed, cut_off=cut_off, last=last)
         if answer is None:
             self._end(player, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else done.stop)

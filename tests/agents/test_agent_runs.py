@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import threading
@@ -5,12 +6,13 @@ from statistics import fmean
 
 import pytest
 import worlds
+from tiny_runs import write_rows
 
 import etude
 from etude.config.loading import load_config
 from etude.envs.built_in import Guessing, calculator
-from etude.envs.calls import ToolCall
 from etude.runs.folder import RunFolder
+from etude.tasks.tool_calls import ToolCall
 
 NO_DATA = {"data.train_files": None, "data.val_files": None, "reward": {"path": "env", "in_process": True}}
 DICTATION = NO_DATA | {"rollout.env": {"path": f"{worlds.__file__}:Dictation", "val_size": 8}}
@@ -94,7 +96,28 @@ def test_an_environment_that_fails_costs_its_own_episode(runs, notes):
     logged = RunFolder(result.dir).episodes("episodes", 1)
     assert {fault(episode["reply"]) for episode in logged if episode["stop"] == "error"} == {1, 2, 3}
     assert all((episode["reward"] is None) == (episode["stop"] == "error") for episode in logged)
-    assert notes.text.count("rollout.env failed") == 1 and len(closed) == 161  # one was the check before training
+    assert notes.text.count("rollout.env failed") == 1 and len(closed) == 1 + sum(
+        fault(one["reply"]) != 1 for one in logged
+    )
+
+
+def test_an_environment_keeps_its_thread_and_loop_and_each_row_has_its_own_chance(runs, notes):
+    class Connected(etude.Env):
+        async def start(self):
+            self.home = (threading.current_thread(), asyncio.get_running_loop())
+            return str(self.rng.random())
+
+        async def step(self, reply):
+            return "", float(self.home == (threading.current_thread(), asyncio.get_running_loop())), True
+
+        def close(self):
+            raise OSError("already gone")
+
+    rows = {"data.train_files": write_rows(runs.folder / "alike.jsonl", [{"prompt": "play"}] * 2)}
+    logged = RunFolder(runs.train(NO_DATA | rows | {"rollout.env": Connected}).dir).episodes("episodes", 1)
+    assert {episode["reward"] for episode in logged} == {1}
+    assert len({episode["prompt"] for episode in logged}) == 2
+    assert "already gone" in notes.text
 
 
 def test_an_environment_that_always_fails_stops_the_run(runs):

@@ -1,12 +1,16 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 import worlds
 
 from etude import UserError
-from etude.envs.calls import ToolCall, find_calls
 from etude.envs.toolbox import Toolbox
 from etude.envs.tools import Tool, load_tools
+from etude.tasks.tool_calls import ToolCall, find_calls
 
 ADD = ToolCall("add", {"a": 2, "b": 3})
 AS_JSON = '{"name": "add", "arguments": {"a": 2, "b": 3}}'
@@ -82,6 +86,39 @@ def test_an_answer_is_no_call(reply):
 @pytest.mark.parametrize("inside", ["", '{"name": "add"', "add(a=open('f'))", "add(a=2 ** 99)", "add(**{'a': 1})"])
 def test_anything_but_literals_is_malformed(inside):
     assert find_calls(f"<tool_call>{inside}</tool_call>", ["add"]) == [ToolCall(malformed=True)]
+
+
+@pytest.mark.parametrize("reply", [AS_JSON[:-1], f"{AS_JSON}; {AS_JSON}", "[add(a=2"])
+def test_a_broken_call_without_tags_is_malformed_too(reply):
+    assert find_calls(reply, ["add"]) == [ToolCall(malformed=True)]
+
+
+def test_only_an_argument_that_is_no_string_is_read_as_json():
+    def both(text: str | None, numbers: list[int]):
+        return text, numbers
+
+    [call] = find_calls("<function=both><parameter=text>[1]</parameter><parameter=numbers>[1]</parameter>", [])
+    assert Tool(both).bind(call) == {"text": "[1]", "numbers": [1]}
+
+
+def test_more_calls_than_may_run_at_once_wait_their_turn(toolbox):
+    turn = [ToolCall("add", {"a": number}) for number in range(16)]
+    with ThreadPoolExecutor(10) as episodes:
+        results = {tuple(one.text for one in own) for own in episodes.map(toolbox.run, [turn] * 10, range(10))}
+    assert results == {tuple(map(str, range(1, 17)))}
+
+
+def test_what_a_hung_call_started_is_killed_with_it(tmp_path):
+    def start_a_sleeper():
+        sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])
+        (tmp_path / "pid").write_text(str(sleeper.pid))
+        sleeper.wait()
+
+    toolbox = Toolbox([start_a_sleeper], timeout=2)
+    assert toolbox.run([ToolCall("start_a_sleeper")], 0)[0].fault == "timed_out"
+    with suppress(psutil.NoSuchProcess):
+        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+        assert not psutil.wait_procs([sleeper], 5)[1] or sleeper.status() == psutil.STATUS_ZOMBIE
 
 
 def test_each_call_gets_its_result_or_its_fault_in_order(toolbox):

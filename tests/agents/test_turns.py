@@ -18,9 +18,9 @@ import etude
 from etude.agent import sampling_of
 from etude.build import build_rollout
 from etude.config.loading import load_config
-from etude.envs.calls import ToolCall
 from etude.policies import load_tuned
 from etude.preflight import make_plan
+from etude.tasks.tool_calls import ToolCall
 
 # TRL ships these. Each has its end of turn first among its special tokens.
 TEMPLATES = {
@@ -28,6 +28,8 @@ TEMPLATES = {
     "qwen3": ["<|im_end|>", "<|im_start|>"],
     "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
     "gemma": ["<end_of_turn>", "<start_of_turn>"],
+    "lfm2": ["<|im_end|>", "<|im_start|>"],
+    "olmo3_instruct": ["<|im_end|>", "<|im_start|>", "<|endoftext|>"],  # its calls are in a form of its own
 }
 TASKS = [etude.Task("first"), etude.Task("and a second")]
 
@@ -100,7 +102,9 @@ def assert_each_turn_saw_what_the_template_gives(stage, episodes):
 @pytest.mark.parametrize("answering", ["env", "tools"])
 def test_masks_are_exact_and_the_trainer_agrees(template, answering, tmp_path, always_calling):
     always_calling(ToolCall("add", {"a": 1}), ToolCall("nothing"))
-    stage = Stage(tmp_path, template, max_new_tokens=8, **{answering: worlds.Echo if answering == "env" else worlds.add})
+    stage = Stage(
+        tmp_path, template, max_new_tokens=8, **{answering: worlds.Echo if answering == "env" else worlds.add}
+    )
     episodes = stage.play()
     assert "max_tokens" not in {episode.stop for episode in episodes}
     assert max(episode.events["turns"] for episode in episodes) == 3
@@ -110,7 +114,7 @@ def test_masks_are_exact_and_the_trainer_agrees(template, answering, tmp_path, a
     longest = stage.decode(max((episode.trajectories[0].tokens for episode in episodes), key=len))
     if answering == "tools":
         assert "Adds two numbers." in longest and "Error: there is no tool nothing" in longest
-        assert ("To use a tool" in longest) == (template == "gemma")
+        assert ("To use a tool" in longest) == (template in ("gemma", "lfm2", "olmo3_instruct"))
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "gpt2"])
@@ -149,6 +153,13 @@ def test_a_result_that_spells_a_special_token_stays_text(rewriting, tmp_path):
     tokens = episode.trajectories[-1].tokens
     assert len(episode.trajectories) == 1 + rewriting and episode.messages[2]["content"] == said
     assert "|".join(said) in "|".join(stage.decode([token]) for token in tokens)
+
+
+def test_a_message_whose_role_the_template_passes_over_is_still_shown(tmp_path):
+    source = "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    env = {"path": worlds.Echo, "kwargs": {"says": [{"role": "tool", "content": "SEEN"}]}}
+    stage = Stage(tmp_path, source=source + "{{ '<|im_start|>' * add_generation_prompt }}", env=env)
+    assert all(stage.decode(episode.trajectories[-1].tokens).count("SEEN") == 2 for episode in stage.play())
 
 
 def test_each_token_passes_the_model_once_however_many_turns(tmp_path):

@@ -1,4 +1,4 @@
-"""The program that runs tools. It forks for each call, so any number run at once, and one can be killed alone.
+"""The program that runs tools. It forks for each call, so that many run at once, and one can be killed alone.
 
 trainer -> server     the pickled tools                       server -> trainer     None, or why they do not load
                       (number, call, seed, timeout), ...                            (number, outcome) as each ends
@@ -7,16 +7,22 @@ trainer -> server     the pickled tools                       server -> trainer 
 import multiprocessing
 import os
 import pickle
+import resource
 import time
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
-from etude.envs.calls import ToolCall
+import psutil
+
 from etude.envs.tools import Tool, load_tools
+from etude.tasks.tool_calls import ToolCall
 from etude.user_code import seed_generators, user_traceback
 
 _MOST_CHARACTERS = 1 << 20
+_MOST_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -29,36 +35,54 @@ class Outcome:
 
 def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    trainer, fork = Connection(descriptor), multiprocessing.get_context("fork")
-    running: dict[Any, tuple[int, Any, float]] = {}
+    trainer = Connection(descriptor)
     try:
-        try:
-            tools = load_tools(pickle.loads(trainer.recv()))
-        except Exception as error:
-            trainer.send(str(error))
-            return
+        tools = load_tools(pickle.loads(trainer.recv()))
+    except Exception as error:
+        trainer.send(str(error))
+        return
+    try:
         trainer.send(None)
-        while True:
-            soonest = min((deadline for _, _, deadline in running.values()), default=None)
-            ready = wait([trainer, *running], soonest and max(0.0, soonest - time.monotonic()))
-            for pipe, (number, child, deadline) in list(running.items()):
-                if pipe in ready or time.monotonic() >= deadline:
-                    trainer.send(
-                        (number, _received(pipe) if pipe in ready else Outcome("it took too long", "timed_out"))
-                    )
-                    child.kill()
-                    child.join()
-                    pipe.close()
-                    del running[pipe]
-            if trainer in ready:
-                number, call, seed, timeout = trainer.recv()
-                pipe, theirs = fork.Pipe(duplex=False)
-                child = fork.Process(target=_answer, args=(tools[call.name], call, seed, theirs, trainer))
-                child.start()
-                theirs.close()
-                running[pipe] = (number, child, time.monotonic() + timeout)
-    except (EOFError, ConnectionError):
-        os._exit(0)  # a normal exit would wait for calls that hang
+        _run_calls(tools, trainer)
+    finally:
+        os._exit(1)  # a normal exit would wait for calls that hang
+
+
+def _run_calls(tools: dict[str, Tool], trainer: Connection) -> None:
+    fork, descriptors = multiprocessing.get_context("fork"), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = _MOST_AT_ONCE if descriptors < 0 else max(1, min(_MOST_AT_ONCE, descriptors // 8))
+    waiting: deque[tuple[int, ToolCall, int, float]] = deque()
+    running: dict[Any, tuple[int, Any, float]] = {}
+    while True:
+        soonest = min((deadline for _, _, deadline in running.values()), default=None)
+        ready = wait([trainer, *running], soonest and max(0.0, soonest - time.monotonic()))
+        for pipe, (number, child, deadline) in list(running.items()):
+            if pipe in ready or time.monotonic() >= deadline:
+                outcome = _received(pipe) if pipe in ready else Outcome("it took too long", "timed_out")
+                _kill(child, with_its_own=outcome.fault == "timed_out")
+                pipe.close()
+                del running[pipe]
+                trainer.send((number, outcome))
+        if trainer in ready:
+            waiting.append(trainer.recv())
+        while waiting and len(running) < most:
+            number, call, seed, timeout = waiting.popleft()
+            pipe, theirs = fork.Pipe(duplex=False)
+            child = fork.Process(target=_answer, args=(tools[call.name], call, seed, theirs, trainer))
+            child.start()
+            theirs.close()
+            running[pipe] = (number, child, time.monotonic() + timeout)
+
+
+def _kill(child: Any, *, with_its_own: bool) -> None:
+    """All stay in the server's process group, which is what ends them if the trainer dies."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(child.pid).children(recursive=True) if with_its_own else ():
+            with suppress(psutil.Error):
+                process.kill()
+    child.kill()
+    child.join()
+    child.close()
 
 
 def _received(pipe: Connection) -> Outcome:

@@ -10,8 +10,9 @@ from typing import Any
 import pydantic
 
 from etude.config.built_in import TOOLS
-from etude.envs.calls import ToolCall
 from etude.errors import UserError, did_you_mean
+from etude.tasks.columns import unpack
+from etude.tasks.tool_calls import ToolCall
 from etude.user_code import load_object, name_of
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
@@ -42,15 +43,20 @@ class Tool:
         names = list(self._signature.parameters)
         if len(call.positional) > len(names) or not call.arguments.keys().isdisjoint(names[: len(call.positional)]):
             raise ValueError(f"{self.name} takes {', '.join(names) or 'no arguments'}")
+        given = dict(zip(names, call.positional, strict=False)) | call.arguments
+        for name, form in self.schema["function"]["parameters"]["properties"].items():
+            if name in given and "string" not in [one.get("type") for one in form.get("anyOf", [form])]:
+                given[name] = unpack(given[name])  # some formats write every argument as text
         try:
-            checked = self._arguments.model_validate(dict(zip(names, call.positional, strict=False)) | call.arguments)
+            checked = self._arguments.model_validate(given)
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             raise ValueError("; ".join(problems)) from None
         return dict(zip(names, dict(checked).values(), strict=True))
 
     def run(self, arguments: dict[str, Any]) -> str:
-        result = finished(self._function(**arguments))
+        result = self._function(**arguments)
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
     def _checked_parameters(self) -> dict[str, inspect.Parameter]:
@@ -81,11 +87,6 @@ def load_tools(sources: Sequence[str | Callable[..., Any]]) -> dict[str, Tool]:
         if tools.setdefault(tool.name, tool) is not tool:
             raise UserError(f"rollout.tools: two tools are called {tool.name}. Rename one.")
     return tools
-
-
-def finished(result: Any) -> Any:
-    """What an async function gives in the end. No event loop may be running in this thread."""
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 def _found(source: str | Callable[..., Any]) -> Callable[..., Any]:

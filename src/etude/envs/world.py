@@ -4,10 +4,7 @@ import inspect
 import logging
 import math
 import random
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,15 +12,15 @@ from typing import Any, TypeVar
 from etude.config.built_in import ENVS
 from etude.config.rollout import EnvConfig, RolloutConfig
 from etude.envs.base import Env
-from etude.envs.calls import ToolCall, find_calls
+from etude.envs.own_thread import EnvFailed, OwnThread
 from etude.envs.server import Outcome
 from etude.envs.toolbox import Toolbox
-from etude.envs.tools import finished
 from etude.errors import UserError, did_you_mean
 from etude.seeds import derive_seed
 from etude.tasks.identity import prompt_hash
+from etude.tasks.tool_calls import ToolCall, find_calls
 from etude.types import Message, Task
-from etude.user_code import load_object, user_traceback
+from etude.user_code import load_object
 
 log = logging.getLogger("etude")
 T = TypeVar("T")
@@ -36,10 +33,6 @@ class Answer:
     done: bool = False
     events: tuple[str, ...] = ()
     """What is counted."""
-
-
-class EnvFailed(Exception):
-    """The message is for the user."""
 
 
 class Worlds:
@@ -62,38 +55,41 @@ class World:
     def __init__(self, worlds: Worlds, task: Task) -> None:
         self._worlds, self._config, self._task, self._toolbox = worlds, worlds.config, task, worlds.toolbox
         self._env: Env | None = None
+        self._thread = OwnThread()
 
     def start(self) -> Future[str | list[Message]]:
-        return self._in_thread(self._start, self._config.turn_timeout)
+        return self._thread.submit(self._start, self._config.turn_timeout)
 
     def answer(self, reply: str, seed: int, *, cut_off: bool, last: bool) -> Future[Answer] | None:
         """None where nothing answers it. After the `last` turn only an environment does, for its reward."""
         calls = find_calls(reply, self._toolbox.names) if self._toolbox and not cut_off else []
         if calls:
-            return _known(Answer()) if last else self._in_thread(lambda: self._call(calls, seed), timeout=None)
-        return self._in_thread(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
+            return _known(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
+        return self._thread.submit(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
 
     def close(self) -> Future[Any]:
-        env, self._env = self._env, None
-        return self._in_thread(lambda: finished(env.close()), self._config.turn_timeout) if env else _known(None)
+        def close_env() -> None:
+            self._thread.finished(self._env.close() if self._env else None)
+
+        closing = _known(None) if self._thread.stuck else self._thread.submit(close_env, self._config.turn_timeout)
+        self._thread.end()
+        return closing
 
     def _start(self) -> str | list[Message]:
         if self._worlds.env_class is None or self._config.env is None:
             return self._task.prompt
         env = self._worlds.env_class(**self._config.env.kwargs)
-        env.task, env.rng = (
-            self._task,
-            random.Random(derive_seed("env", prompt_hash(self._task), str(self._task.answer))),
-        )
+        place = self._task.id.rpartition(":")[2]  # not its file's name, which may change
+        env.task, env.rng = self._task, random.Random(derive_seed("env", prompt_hash(self._task), place))
         self._env = env
-        opening = finished(env.start())
+        opening = self._thread.finished(env.start())
         if not _as_messages(opening, "start"):
             raise EnvFailed("start returned no prompt.")
         return opening if isinstance(opening, str) else list(opening)
 
     def _step(self, reply: str) -> Answer:
         assert self._env is not None
-        returned = finished(self._env.step(reply))
+        returned = self._thread.finished(self._env.step(reply))
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             raise EnvFailed(f"step must return (text or messages, reward, done), not {returned!r:.80}.")
         said, reward, done = returned
@@ -116,30 +112,6 @@ class World:
     def _shown(self, outcome: Outcome) -> str:
         text, limit = f"Error: {outcome.text}" if outcome.fault else outcome.text, self._config.max_result_chars
         return text if len(text) <= limit else f"{text[:limit]}\n[cut at {limit} characters]"
-
-    def _in_thread(self, work: Callable[[], T], timeout: float | None) -> Future[T]:
-        """A thread cannot be ended, so one that hangs is left behind, and does not hold up the exit."""
-        future: Future[T] = Future()
-
-        def settle(how: Callable[[Any], None], value: Any) -> None:
-            with suppress(InvalidStateError):
-                how(value)
-
-        def run() -> None:
-            try:
-                settle(future.set_result, work())
-            except BaseException as error:  # sys.exit() too
-                explained = isinstance(error, EnvFailed | UserError)
-                settle(future.set_exception, EnvFailed(str(error) if explained else user_traceback(error)))
-
-        if timeout:
-            late = EnvFailed(f"It took more than rollout.turn_timeout, which is {timeout:g} s.")
-            timer = threading.Timer(timeout, settle, (future.set_exception, late))
-            timer.daemon = True
-            timer.start()
-            future.add_done_callback(lambda _: timer.cancel())
-        threading.Thread(target=run, daemon=True).start()
-        return future
 
 
 def _known(value: T) -> Future[T]:

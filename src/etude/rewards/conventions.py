@@ -162,7 +162,10 @@ class Reward:
         if self.style.convention == "swift":
             return keywords | {
                 "completions": [sample.reply for sample in samples],
-                "messages": [_prompt_messages(sample.task) + _reply_messages(sample) for sample in samples],
+                "messages": [
+                    row.get("transcript") or _prompt_messages(sample.task) + _reply_messages(sample)
+                    for row, sample in zip(rows, samples, strict=True)
+                ],
                 "response_token_ids": token_ids,
                 "finish_reason": [
                     "length" if sample.stop in ("length", "max_tokens") else "stop" for sample in samples

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from etude.config.data import DataConfig
+from etude.tasks.tool_calls import ToolCall, find_calls
 from etude.tasks.tool_prompt import in_plain_messages
 from etude.types import Message
 
@@ -24,6 +26,7 @@ class ChatTemplate:
         self, tokenizer: Any, own_source: str | None, config: DataConfig, tools: Sequence[dict[str, Any]] = ()
     ) -> None:
         self.tools = list(tools)
+        self._roles_shown = {"user": True}
         self._tokenizer, self._own_source, self._variables = tokenizer, own_source, config.chat_template_kwargs
 
     @cached_property
@@ -41,7 +44,7 @@ class ChatTemplate:
             text = self._applied([{"role": "user", "content": content}])
         except Exception:  # such as adding a list to a string
             return False
-        return _PROBE in text and f"'{_PROBE}'" not in text
+        return _PROBE in text and not any(f"{quote}{_PROBE}{quote}" in text for quote in "'\"")
 
     @cached_property
     def closing(self) -> tuple[str, str]:
@@ -71,13 +74,27 @@ class ChatTemplate:
 
     @cached_property
     def takes_tools(self) -> bool:
-        """Whether it lists them, and shows a result after a call that stands in the reply as the model wrote it."""
-        text = self._tried(self._probe("user", "assistant", "tool"), self.tools)
-        return (
-            text.count(_PROBE) == 3
-            and all(tool["function"]["name"] in text for tool in self.tools)
-            and text != self._tried(self._probe("user", "assistant", "tool"))
-        )
+        """Whether it lists them, shows a result after a reply's raw text, and writes calls that can be read."""
+        exchange = self._probe("user", "assistant", "tool")
+        text, name = self._tried(exchange, self.tools), self.tools[0]["function"]["name"]
+        if text.count(_PROBE) != 3 or name not in text or text == self._tried(exchange):
+            return False
+        call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {"x": "y"}}}
+        calling = [exchange[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
+        asked, whole = self._tried(calling[:1], self.tools), self._tried(calling, self.tools, finished=True)
+        written = whole[len(commonprefix([asked, whole])) :]  # noqa: RUF071 - these are not paths
+        for token in self._tokenizer.added_tokens_decoder.values():
+            written = written.replace(token.content, "") if token.special else written  # as they are from a reply
+        return find_calls(written, [name]) == [ToolCall(name, {"x": "y"})]
+
+    def shows_later(self, role: str) -> bool:
+        """Whether a message of this role is shown after a reply. Many templates pass over some in silence."""
+        if role not in self._roles_shown:
+            made_plain = role == "tool" and bool(self.tools)
+            self._roles_shown[role] = (
+                made_plain or self._tried(self._probe("user", "assistant", role)).count(_PROBE) == 3
+            )
+        return self._roles_shown[role]
 
     @cached_property
     def _takes_system(self) -> bool:
@@ -87,9 +104,9 @@ class ChatTemplate:
         content: Any = [{"type": "text", "text": _PROBE}] if self.takes_parts else _PROBE
         return [{"role": role, "content": content} for role in roles]
 
-    def _tried(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
+    def _tried(self, messages: list[Message], tools: Sequence[dict[str, Any]] = (), *, finished: bool = False) -> str:
         try:
-            return self._applied(messages, tools)
+            return self._applied(messages, tools, finished=finished)
         except Exception:  # templates raise whatever they like
             return ""
 

@@ -29,10 +29,10 @@ class Conversation:
         self.goes_on = False
         """Whether that prompt begins with all of the last trajectory."""
         self._guarded = list(prompt.messages)
-        self._written, self._ended = "", False
+        self._written = self._end = ""
 
-    def add_reply(self, turn: Trajectory, reply: str, *, ended: bool) -> None:
-        """`ended` is whether its last token is an end token."""
+    def add_reply(self, turn: Trajectory, reply: str, end: str) -> None:
+        """`end` spells the end token that it was stopped by, if it was."""
         if self.goes_on:
             past = self.trajectories.pop()
             turn = replace(
@@ -46,26 +46,28 @@ class Conversation:
         guarded = _guard(reply, self._renderer.special_tokens)
         self.messages.append({"role": "assistant", "content": reply})
         self._guarded.append({"role": "assistant", "content": guarded})
-        self._written, self._ended = guarded.removeprefix(self.prompt.prefill), ended
+        self._written, self._end = guarded.removeprefix(self.prompt.prefill), end
 
     def add_messages(self, messages: Sequence[Message]) -> None:
         for message in messages:
             content = _HALF_CHARACTER.sub("\ufffd", message["content"])
-            self.messages.append({**message, "content": content})
+            role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
+            self.messages.append({**message, "role": role, "content": content})
             guarded = {
                 key: _guard(value, self._renderer.added_tokens)
                 for key, value in self.messages[-1].items()
                 if key != "role" and isinstance(value, str)
             }
-            self._guarded.append(message | guarded)
+            self._guarded.append(self.messages[-1] | guarded)
 
     def prepare_turn(self) -> None:
         renderer, task = self._renderer, self._task
         text, before = renderer.text(task, self._guarded), self.prompt.text + self._written
-        closing = "".join(renderer.closing(task)) if self._ended else ""
+        gap, usual_end = renderer.closing(task)
         self.goes_on = text.startswith(before)
         if self.goes_on:
-            before += closing if text.startswith(closing, len(before)) else ""
+            endings = (gap + self._end, self._end, gap + usual_end) if self._end else ()
+            before += next((ending for ending in endings if text.startswith(ending, len(before))), "")
             tokens, pieces = self.trajectories[-1].tokens, text[len(before) :].split(_BREAK)
         else:
             before, *pieces = text.split(_BREAK)

@@ -59,7 +59,7 @@ class PromptRenderer:
         self._spelling = None if isinstance(images, str) else images
         self._why_no_images = images if isinstance(images, str) else ""
         self._tokenizer = tokenizer
-        self._config = config
+        self._config, self.max_length = config, config.max_prompt_length
         self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
         self._format = None if self._format_source is None else self._compile_format(self._format_source)
         self._own_template = None
@@ -97,6 +97,9 @@ class PromptRenderer:
         """Of text that follows other text, since many tokenizers put a space before a first word."""
         start, joined, alone = self._plain_tokens([before[-32:], before[-32:] + text, text])
         return tuple(joined[len(start) :] if joined[: len(start)] == start else alone)
+
+    def shows_later(self, role: str) -> bool:
+        return self._template.shows_later(role)
 
     def closing(self, task: Task) -> tuple[str, str]:
         """What stands between a reply's last word and the token that ends it, and that token."""

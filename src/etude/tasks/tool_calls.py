@@ -14,6 +14,7 @@ _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.
 _FUNCTION = re.compile(r"<function=([\w.-]+)>(.*?)(?:</function>|\Z)", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([\w-]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _WRAPPING = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>|```\w*)|```\Z")
+_BEGUN = re.compile(r'\[?\s*(?:\{\s*"name"\s*:\s*"([\w.-]+)"|(\w+)\(\w+=)')
 _LONGEST_EXPRESSION = 1 << 16
 
 
@@ -32,13 +33,15 @@ def find_calls(reply: str, tools: Container[str]) -> list[ToolCall]:
     if blocks:
         return [call for block in blocks for call in _read(block.strip()) or [ToolCall(malformed=True)]]
     calls = _read(whole := _WRAPPING.sub("", text.strip()).strip())
+    if not calls and (begun := _BEGUN.match(whole)) and (begun[1] or begun[2]) in tools:
+        return [ToolCall(malformed=True)]
     return calls if whole.lstrip("[ \n").startswith("{") or any(call.name in tools for call in calls) else []
 
 
 def _read(text: str) -> list[ToolCall]:
     """Empty unless all of it is calls."""
     if found := _FUNCTION.fullmatch(text):
-        named = {name: unpack(value) for name, value in _PARAMETER.findall(found[2])}
+        named = dict(_PARAMETER.findall(found[2]))
         arguments = named or unpack(found[2].strip() or "{}")
         return [ToolCall(found[1], arguments)] if isinstance(arguments, dict) else []
     try:

@@ -1,0 +1,65 @@
+"""One thread and one event loop for all the calls to an environment, since connections are often tied to both."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from etude.errors import UserError
+from etude.user_code import user_traceback
+
+T = TypeVar("T")
+
+
+class EnvFailed(Exception):
+    """The message is for the user."""
+
+
+class OwnThread:
+    """A thread cannot be ended, so one that hangs is left behind, and does not hold up the exit."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._runner = asyncio.Runner()
+        self.stuck = False
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, job: Callable[[], T], timeout: float | None = None) -> Future[T]:
+        """The future's only exception is `EnvFailed`."""
+        future: Future[T] = Future()
+
+        def give_up() -> None:
+            self.stuck = True
+            with suppress(InvalidStateError):
+                future.set_exception(EnvFailed(f"It took more than rollout.turn_timeout, which is {timeout:g} s."))
+
+        if timeout:
+            timer = threading.Timer(timeout, give_up)
+            timer.daemon = True
+            timer.start()
+            future.add_done_callback(lambda _: timer.cancel())
+        self._jobs.put((job, future))
+        return future
+
+    def finished(self, result: Any) -> Any:
+        """For a job: what an async method gives in the end."""
+        return self._runner.run(result) if inspect.iscoroutine(result) else result
+
+    def end(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            with suppress(InvalidStateError):
+                try:
+                    result = job()
+                except BaseException as error:  # sys.exit() too
+                    explained = isinstance(error, EnvFailed | UserError)
+                    future.set_exception(EnvFailed(str(error) if explained else user_traceback(error)))
+                else:
+                    future.set_result(result)
+        self._runner.close()
