@@ -41,7 +41,7 @@ class Levelled(WithHeldOut):
         return self
 
 
-class _UsersCode(Section):
+class UsersCode(Section):
     path: Any
     """`file.py:name`, `package.module:name` or, from Python, the object itself."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -87,14 +87,14 @@ class GymConfig(Levelled):
     """Its name there."""
 
 
-class FunctionConfig(_UsersCode, Levelled):
+class FunctionConfig(UsersCode, Levelled):
     kind: Literal["function"]
     """Your function `(level, rng) -> Task`."""
     levels: int = Field(ge=1, le=1000)
     """How many levels it has."""
 
 
-class CustomConfig(_UsersCode, Pooled):
+class CustomConfig(UsersCode, Pooled):
     kind: Literal["custom"]
     """Your subclass of `etude.TaskGenerator`. `data.generator: file.py:Class` is short for this."""
 

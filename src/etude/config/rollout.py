@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from etude.config.reward import kwargs_as_json, path_as_json
+from etude.config.generator import UsersCode
+from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind, one_or_many
 
 
@@ -18,7 +19,7 @@ class EngineConfig(Section):
     """The most replies that are decoded together."""
 
 
-class EnvConfig(Section):
+class EnvConfig(UsersCode):
     path: Any
     """Your subclass of `etude.Env`, as `file.py:Class` or from Python; or `gymnasium` or `guessing`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -30,14 +31,6 @@ class EnvConfig(Section):
     @classmethod
     def _from_path_alone(cls, value: Any) -> Any:
         return value if isinstance(value, dict | EnvConfig) else {"path": value}
-
-    @field_serializer("path", when_used="json")
-    def _write_path(self, path: Any) -> str:
-        return path_as_json(path)
-
-    @field_serializer("kwargs", when_used="json")
-    def _write_kwargs(self, kwargs: dict[str, Any]) -> Any:
-        return kwargs_as_json(kwargs)
 
 
 def _as_list(tools: Any) -> Any:
