@@ -101,7 +101,7 @@ def test_the_contract(name, trained, tiny_model, command):
 
     assert max(line["sampler/logprob_gap"] for line in result.metrics[1:]) < 2e-5
     assert result.metrics[1]["kl"] == 0 < result.metrics[-1]["kl"]
-    with run.algorithm._reference.in_place_of_policy():
+    with run.algorithm._kl.in_place_of_policy():
         assert_close(logprobs(network), at_start, atol=1e-5, rtol=0)
     assert_exports_round_trip(result.dir, tiny_model, logprobs(network), has_adapter, command)
 
