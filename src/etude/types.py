@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
 StopReason: TypeAlias = Literal["eos", "stop_string", "length", "done", "max_turns", "max_tokens", "error"]
+CUT_OFF: tuple[StopReason, ...] = ("length", "max_tokens")
 ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
 
@@ -65,7 +66,7 @@ class Episode:
 
     @property
     def cut_off(self) -> bool:
-        return self.stop in ("length", "max_tokens")
+        return self.stop in CUT_OFF
 
     @property
     def action_count(self) -> int:

@@ -9,7 +9,7 @@ import os
 import random
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -64,6 +64,20 @@ def load_object(spec: str) -> object:
             raise UserError(f"{source} has no {name}. {advice}")
         found = getattr(found, attribute)
     return found
+
+
+def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str]) -> Any:
+    """The code that a setting holds, or names: by a word of `built_in`, or as `form` shows."""
+    if not isinstance(source, str):
+        return source
+    if source.startswith("<callable"):
+        raise UserError(f"{key}: {source} was a Python object. Pass it again, or write {form}.")
+    if source not in built_in and ":" not in source:
+        raise UserError(f"{key}: write {form}, not {source}. {did_you_mean(source, built_in)}")
+    try:
+        return load_object(built_in.get(source, source))
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
 
 
 def load_module(source: str) -> ModuleType:

@@ -48,6 +48,12 @@ def length_penalty(length: int, limit: int, share: float) -> float:
     return min(1.0, max(0.0, 1 - (limit - length) / (share * limit))) if share else 0.0
 
 
+def _gae_of_each(rewards: list[Tensor], values: list[Tensor], gamma: float, lam: float) -> Tensor:
+    """For replies of any lengths, laid end to end."""
+    padded = gae(pad_sequence(rewards), pad_sequence(values), gamma, lam)
+    return torch.cat([padded[: len(own), index] for index, own in enumerate(rewards)])
+
+
 class Credit:
     def __init__(self, config: OnlineConfig) -> None:
         self._config, self._kind = config, config.parts.advantage
@@ -75,8 +81,7 @@ class Credit:
             own[-1] += reply.reward
         values = [z if r.old_values is None else r.old_values for r, z in zip(replies, zeros, strict=True)]
         lengths = list(map(len, zeros))
-        padded = gae(pad_sequence(rewards), pad_sequence(values), *((ppo.gamma, ppo.lam) if ppo else (1.0, 1.0)))
-        advantages = torch.cat([padded[:length, index] for index, length in enumerate(lengths)])
+        advantages = _gae_of_each(rewards, values, *((ppo.gamma, ppo.lam) if ppo else (1.0, 1.0)))
         returns = advantages + torch.cat(values)
         if ppo is None or ppo.whiten:
             advantages = whitened(advantages)
@@ -85,8 +90,7 @@ class Credit:
         if ppo is None:
             return {}
         # Against what was really earned. GAE's own targets lean on the critic, and would flatter it.
-        earned = gae(pad_sequence(rewards), pad_sequence(zeros), ppo.gamma, 1.0)
-        earned = torch.cat([earned[:length, index] for index, length in enumerate(lengths)])
+        earned = _gae_of_each(rewards, zeros, ppo.gamma, 1.0)
         explained = explained_variance(torch.cat(values), earned)
         return {"value/mean": torch.cat(values).mean().item()} | (
             {} if explained is None else {"value/explained_variance": explained}

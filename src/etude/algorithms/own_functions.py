@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.config.algorithm import ADVANTAGES, LOSSES, OnlineConfig, PresetConfig
 from etude.errors import RunError, UserError
-from etude.user_code import load_object, user_traceback
+from etude.user_code import load_setting, user_traceback
 
 
 def check_own_functions(config: OnlineConfig) -> None:
@@ -20,7 +20,7 @@ def check_own_functions(config: OnlineConfig) -> None:
 
 
 def own_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float | None]], list[float]]:
-    function = _loaded("advantage", source)
+    function = load_setting("algorithm.advantage", source, "file.py:function", {})
 
     def advantages(rewards: Sequence[float | None]) -> list[float]:
         found = _called("advantage", lambda: [float(one) for one in function(list(rewards))])
@@ -33,7 +33,7 @@ def own_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float 
 
 
 def own_loss(source: str | Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    function = _loaded("loss", source)
+    function = load_setting("algorithm.loss", source, "file.py:function", {})
 
     def losses(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
         found = _called("loss", lambda: function(logprobs, old_logprobs, advantages))
@@ -46,15 +46,6 @@ def own_loss(source: str | Callable[..., Any]) -> Callable[[Tensor, Tensor, Tens
     trial = torch.tensor([-1.0, -0.5, -2.0], requires_grad=True)
     _tried(lambda: losses(trial, trial.detach(), torch.ones(3)))
     return losses
-
-
-def _loaded(key: str, source: str | Callable[..., Any]) -> Any:
-    if isinstance(source, str) and source.startswith("<callable"):
-        raise UserError(f"algorithm.{key} was a Python object. Pass it again, or write it as file.py:function.")
-    try:
-        return load_object(source) if isinstance(source, str) else source
-    except UserError as error:
-        raise UserError(f"algorithm.{key}: {error}") from error
 
 
 def _called(key: str, call: Callable[[], Any]) -> Any:

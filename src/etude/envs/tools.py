@@ -10,10 +10,10 @@ from typing import Any
 import pydantic
 
 from etude.config.built_in import TOOLS
-from etude.errors import UserError, did_you_mean
+from etude.errors import UserError
 from etude.tasks.columns import unpack
 from etude.tasks.tool_calls import ToolCall
-from etude.user_code import load_object, name_of
+from etude.user_code import load_setting, name_of
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
 
@@ -90,12 +90,7 @@ def load_tools(sources: Sequence[str | Callable[..., Any]]) -> dict[str, Tool]:
 
 
 def _found(source: str | Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(source, str):
-        return source
-    if source.startswith("<callable"):
-        raise UserError(f"rollout.tools: {source} was a Python object. Pass it again, or write file.py:function.")
-    if source not in TOOLS and ":" not in source:
-        raise UserError(f"rollout.tools: write file.py:function, not {source}. {did_you_mean(source, TOOLS)}")
-    if not callable(found := load_object(TOOLS.get(source, source))):
+    found: object = load_setting("rollout.tools", source, "file.py:function", TOOLS)
+    if not callable(found):
         raise UserError(f"rollout.tools: {source} is not a function.")
     return found

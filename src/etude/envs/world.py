@@ -15,12 +15,12 @@ from etude.envs.base import Env
 from etude.envs.own_thread import EnvFailed, OwnThread
 from etude.envs.server import Outcome
 from etude.envs.toolbox import Toolbox
-from etude.errors import UserError, did_you_mean
+from etude.errors import UserError
 from etude.seeds import derive_seed
 from etude.tasks.identity import prompt_hash
 from etude.tasks.tool_calls import ToolCall, find_calls
 from etude.types import Message, Task
-from etude.user_code import load_object
+from etude.user_code import load_setting
 
 log = logging.getLogger("etude")
 T = TypeVar("T")
@@ -130,13 +130,7 @@ def _as_messages(said: Any, method: str) -> tuple[Message, ...]:
 
 
 def _env_class(config: EnvConfig) -> type[Env]:
-    found = config.path
-    if isinstance(found, str):
-        if found.startswith("<callable"):
-            raise UserError(f"rollout.env: {found} was a Python object. Pass it again, or write file.py:Class.")
-        if found not in ENVS and ":" not in found:
-            raise UserError(f"rollout.env: write file.py:Class, not {found}. {did_you_mean(found, ENVS)}")
-        found = load_object(ENVS.get(found, found))
+    found = load_setting("rollout.env", config.path, "file.py:Class", ENVS)
     if not (inspect.isclass(found) and issubclass(found, Env)):
         raise UserError(f"rollout.env: {config.path} is not a subclass of etude.Env. Each episode gets one of its own.")
     return found

@@ -13,7 +13,7 @@ from typing import Any
 
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import Call, Sample, Style, Verdict
-from etude.types import Message, Task
+from etude.types import CUT_OFF, Message, Task
 
 SIGNATURES = """\
   etude   (reply, task)
@@ -167,10 +167,8 @@ class Reward:
                     for row, sample in zip(rows, samples, strict=True)
                 ],
                 "response_token_ids": token_ids,
-                "finish_reason": [
-                    "length" if sample.stop in ("length", "max_tokens") else "stop" for sample in samples
-                ],
-                "is_truncated": [sample.stop in ("length", "max_tokens") for sample in samples],
+                "finish_reason": ["length" if sample.stop in CUT_OFF else "stop" for sample in samples],
+                "is_truncated": [sample.stop in CUT_OFF for sample in samples],
             }
         chat = self.as_messages or any(not isinstance(sample.task.prompt, str) for sample in samples)
         return keywords | {

@@ -11,12 +11,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from etude.tasks.conversion import HALF_CHARACTER
 from etude.tasks.prompts import Prompt, PromptRenderer, prefill_of
 from etude.types import Message, Task, Trajectory
 
 # A noncharacter. Text is tokenized in pieces between these, so a token's spelling with one inside is only text.
 _BREAK = "\ufdd0"
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Conversation:
@@ -50,7 +50,7 @@ class Conversation:
 
     def add_messages(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            content = _HALF_CHARACTER.sub("\ufffd", message["content"])
+            content = HALF_CHARACTER.sub("\ufffd", message["content"])
             role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
             self.messages.append({**message, "role": role, "content": content})
             guarded = {

@@ -11,7 +11,7 @@ from etude.tasks.messages import TEXT_AND_IMAGES_ONLY, is_conversation, read_his
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow
 from etude.types import Message, Task
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
@@ -109,7 +109,7 @@ def _check_prompt(prompt: str | list[Message]) -> None:
 
 
 def check_characters(texts: list[str], noun: str) -> None:
-    if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts):
+    if any(not text.isascii() and HALF_CHARACTER.search(text) for text in texts):
         raise RowError(f"{noun} holds half of a character, such as \\ud83d from an emoji cut in two. Remove it.")
 
 

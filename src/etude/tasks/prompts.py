@@ -334,13 +334,17 @@ def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
 
 
 def _messages_of(task: Task) -> list[Message]:
-    """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
     messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     if not messages or not all(
         isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
         for message in messages
     ):
         raise _task_error(task, 'a prompt must be text, or a list like [{"role": "user", "content": "text"}].')
+    return composed(messages)
+
+
+def composed(messages: Sequence[Message]) -> list[Message]:
+    """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
     return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
 
 

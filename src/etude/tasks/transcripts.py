@@ -1,6 +1,5 @@
 """A row's replies become episodes, with the tokens that the model would have had to sample to write them."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from etude.config.data import DataConfig
 from etude.errors import UserError
 from etude.tasks.image_marks import MARK
-from etude.tasks.prompts import Prompt, PromptRenderer
+from etude.tasks.prompts import Prompt, PromptRenderer, composed
 from etude.tasks.replies import REPLIES
 from etude.tasks.rows import UnusableRow
 from etude.types import Episode, Group, Message, ReplyForm, Task, Trajectory
@@ -37,13 +36,13 @@ class Transcriber:
     def reply_length(self, task: Task) -> int:
         """Of the longest, before any truncation. Raises `UnusableRow`."""
         prompt = self._renderer.render(task)
-        sides = [self._trajectories(task, prompt, _composed(reply["turns"])) for reply in task.extra[REPLIES]]
+        sides = [self._trajectories(task, prompt, composed(reply["turns"])) for reply in task.extra[REPLIES]]
         if len(sides) == 2 and self._fitted(sides[0], prompt) == self._fitted(sides[1], prompt):
             raise UnusableRow("the two sides of the pair are equal, as the model would be shown them")
         return max(len(path.tokens) for paths in sides for path in paths) - len(prompt.tokens)
 
     def _episode(self, task: Task, prompt: Prompt, reply: dict[str, Any]) -> Episode:
-        turns = _composed(reply["turns"])
+        turns = composed(reply["turns"])
         paths = self._fitted(whole := self._trajectories(task, prompt, turns), prompt)
         text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
         scores = {"margin": reply["margin"]} if "margin" in reply else {}
@@ -120,7 +119,7 @@ class Transcriber:
         first = len(prompt.messages)
         earlier: list[int] = []
         if self.reading.earlier_turns and not isinstance(task.prompt, str):
-            uncut = {message["content"] for message in _composed(task.prompt)}
+            uncut = {message["content"] for message in composed(task.prompt)}
             asked = next((index for index, message in enumerate(messages) if message["role"] == "user"), first)
             # A last one is a prefill, which the reply goes on from.
             earlier = [index for index in range(asked, first - 1) if messages[index]["content"] in uncut]
@@ -130,10 +129,6 @@ class Transcriber:
             if messages[index]["role"] == "assistant"
             and 0 not in (messages[index].get("weight"), messages[index].get("loss"))  # OpenAI's and ms-swift's
         ]
-
-
-def _composed(messages: Sequence[Message]) -> list[Message]:
-    return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
 
 
 def _going_on(prompt: Prompt, reply: Message) -> str:
