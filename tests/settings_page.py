@@ -2,9 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import get_args
 
-from etude.config.schema import kinds_of, sections_in
+from etude.config.schema import choices_in, kinds_of, sections_in
 from etude.config.tree import Config
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
@@ -13,10 +12,6 @@ OPENING = """# Settings
 Every key, with its default. Write one in YAML, or as `section.key=value` on the command line. `kind` picks a variant,
 and can stand for its section: `tuner=boft`. This page is made from the code by `tests/settings_page.py`.
 """
-
-
-def choices(annotation):
-    return [one for part in get_args(annotation) for one in ([part] if isinstance(part, str) else choices(part))]
 
 
 def tables(section, key):
@@ -30,7 +25,7 @@ def tables(section, key):
         elif name == "kind" and not field.description:
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
-        options = "" if variants or len(named := choices(field.annotation)) < 2 else f" One of: {', '.join(named)}."
+        options = "" if variants or len(named := choices_in(field.annotation)) < 2 else f" One of: {', '.join(named)}."
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {' '.join(field.description.split())}{options} |")
     if rows:
         kinds = f", kind {' or '.join(kinds_of(section))}" if kinds_of(section) else ""

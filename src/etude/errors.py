@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class UserError(ValueError):
@@ -14,6 +15,11 @@ class RunError(RuntimeError):
 
 class Diverged(RunError):
     """The weights may be ruined, so they must not displace a sound checkpoint."""
+
+
+def require_extra(extra: str, package: str, feature: str) -> None:
+    if find_spec(package) is None:
+        raise UserError(f"{feature} needs {package}. In Etude's folder, run: pip install '.[{extra}]'")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -130,7 +130,8 @@ def _carry_out(run: "Run", stop_request: StopRequest) -> None:
             run.checkpoints.set_aside_after(run.step)
             folder.cut_logs_after(first_step - 1)
             display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
-            for listener in (Trackers(folder.path, run.config, first_step), display, Advice(run.config)):
+            advice = Advice(run.config, folder.metrics())
+            for listener in (Trackers(folder.path, run.config, first_step), display, advice):
                 run.listeners.append(listeners.enter_context(closing(listener)))
             train_until_done(run, stop_request)
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from etude.cli.process import keep_freed_memory, quieten_libraries
-from etude.errors import RunError, UserError, did_you_mean
+from etude.errors import RunError, UserError, did_you_mean, require_extra
 
 if TYPE_CHECKING:
     from etude.config.tree import Config
@@ -122,6 +122,7 @@ def chat(
     model: ModelOrRun,
     settings: Overrides = None,
     checkpoint: Which = None,
+    start: Annotated[bool, typer.Option("--start", help="Talk to the model that the run started from.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Answer each line of input with a line of JSON.")] = False,
 ) -> None:
     """Talk to a model or a run. Replies are greedy unless you set rollout.temperature."""
@@ -130,6 +131,8 @@ def chat(
     from etude.runs.opening import open_model_or_run
 
     with notes_on_stderr():
+        if start and checkpoint:
+            raise UserError("--start and --checkpoint both say which model to talk to. Keep one.")
         config, chosen = open_model_or_run(model, checkpoint, settings or [])
         if not _is_set("rollout.max_new_tokens", settings):
             config = replace(config, {"rollout.max_new_tokens": max(config.rollout.max_new_tokens, _CHAT_TOKENS)})
@@ -137,7 +140,7 @@ def chat(
         from etude.cli.chatting import answer_lines, converse
 
         serve = answer_lines if as_json else converse
-        serve(Chat(config, chosen, greedy=not _is_set("rollout.temperature", settings)))
+        serve(Chat(config, None if start else chosen, greedy=not _is_set("rollout.temperature", settings)))
 
 
 @app.command()
@@ -153,6 +156,21 @@ def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print, 
         print(texts[name], end="")
     else:
         raise UserError(f"There is no recipe {name}. {did_you_mean(name, texts)}")
+
+
+@app.command()
+def ui(
+    runs: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where the runs are, and new ones go.")] = Path(
+        "runs"
+    ),
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default 7860, or any that is free.")] = None,
+) -> None:
+    """Set up, launch, watch and understand runs in the browser."""
+    require_extra("ui", "gradio", "The web page")
+    from etude.ui.server import serve
+
+    serve(runs.expanduser().absolute(), host, port)
 
 
 def main() -> None:

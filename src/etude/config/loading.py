@@ -1,6 +1,7 @@
 """A YAML file, a recipe, a run folder or a dictionary, with `key=value` overrides, becomes a Config."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -34,24 +35,36 @@ def load_config(
         is_run = (file.parent / "status.json").exists()
     else:
         tree = as_tree(source or {})
-    changes = [_parse_override(text) for text in overrides]
-    if is_run and any(keys[0] == "tuner" for keys, _ in changes):
-        _forget_default_rate(tree)
-    # A change of kind drops settings of the old kind, which must not take the user's new ones with them.
-    for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
-        _override(tree, keys, value)
-    anchor_paths(tree, folders)
+    if is_run and any(re.match(r"tuner[.=]", text) for text in overrides):
+        forget_default_rate(tree)
+    anchor_paths(overridden(tree, overrides), folders)
     config = validate(tree)
     if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
         raise UserError("Config: there are no tasks. Set data.train_files, data.generator or rollout.env.")
     return config
 
 
+def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Changes `tree` in place."""
+    changes = [_parse_override(text) for text in overrides]
+    # A change of kind drops settings of the old kind, which must not take the user's new ones with them.
+    for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
+        _override(tree, keys, value)
+    return tree
+
+
+def parse_tree(text: str, source: str) -> dict[str, Any]:
+    tree = parse_yaml(text, source) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{source} must hold sections such as `model:` and `data:`, not a list or plain text.")
+    return dict(as_tree(tree))  # aliases share objects, and an override must change only one place
+
+
 def validate(tree: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate({key: value for key, value in tree.items() if value is not None})
     except ValidationError as error:
-        raise UserError(explain(error)) from None
+        raise explain(error) from None
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -85,16 +98,13 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
         raise UserError(f"There is no config file or run folder at {path}.")
     else:
         raise UserError(f"{path} is not a file, a run folder or a recipe. {did_you_mean(str(path), recipes())}")
-    tree = parse_yaml(read_text(file), str(file)) or {}
-    if not isinstance(tree, dict):
-        raise UserError(f"{file} must hold sections such as `model:` and `data:`, not a list or plain text.")
-    tree = as_tree(tree)  # aliases share objects, and an override must change only one place
+    tree = parse_tree(read_text(file), str(file))
     if is_run:
         _put(tree, ["run", "dir"], str(path))  # the folder may have moved
     return file, tree
 
 
-def _forget_default_rate(tree: dict[str, Any]) -> None:
+def forget_default_rate(tree: dict[str, Any]) -> None:
     """A run's config has its tuner's rate written out, and another tuner needs its own."""
     saved = validate(tree)
     if saved.optim.lr == saved.tuner.default_lr:

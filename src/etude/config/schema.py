@@ -8,7 +8,16 @@ from pydantic_core import ErrorDetails
 
 from etude.config.section import Section
 from etude.config.tree import Config
-from etude.errors import did_you_mean
+from etude.errors import UserError, did_you_mean
+
+
+class ConfigError(UserError):
+    def __init__(self, by_key: dict[str, str]) -> None:
+        super().__init__("\n".join(by_key.values()))
+        self.by_key = by_key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConfigError, (self.by_key,)
 
 
 def sections_in(annotation: Any) -> list[type[Section]]:
@@ -21,6 +30,11 @@ def sections_in(annotation: Any) -> list[type[Section]]:
 def kinds_of(section: type[Section]) -> tuple[str, ...]:
     kind = section.model_fields.get("kind")
     return get_args(kind.annotation) if kind else ()
+
+
+def choices_in(annotation: Any) -> list[str]:
+    """The words that a field of this type can be."""
+    return [one for part in get_args(annotation) for one in ([part] if isinstance(part, str) else choices_in(part))]
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
@@ -45,13 +59,13 @@ def locate(place: Sequence[str | int]) -> tuple[list[str], list[type[Section]]]:
     return keys, sections
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> ConfigError:
     """A line for each key at fault."""
     by_key: dict[str, str] = {}
     for detail in error.errors():
         key, message = _explain_one(detail)
         by_key.setdefault(key, message)  # a field that takes several forms fails once for each
-    return "\n".join(by_key.values())
+    return ConfigError(by_key)
 
 
 def _explain_one(detail: ErrorDetails) -> tuple[str, str]:

@@ -62,6 +62,7 @@ class WithDropout(Targeted):
 
 class FullConfig(ByPart):
     kind: Literal["full"] = "full"
+    """Trains every weight."""
 
     @property
     def default_lr(self) -> float:
@@ -89,6 +90,7 @@ class LowRankConfig(WithDropout):
 
 class LoraConfig(LowRankConfig):
     kind: Literal["lora"] = "lora"
+    """Adds a low-rank update to each linear layer. The one to start with."""
     init: Literal["default", "gaussian", "pissa", "olora"] = "default"
     """How the factors start: at random, or from the weight's SVD (`pissa`) or QR decomposition (`olora`)."""
 
@@ -99,6 +101,7 @@ class LoraConfig(LowRankConfig):
 
 class LoraGaConfig(LowRankConfig):
     kind: Literal["lora_ga"] = "lora_ga"
+    """LoRA whose factors start from the first batch's gradient."""
     batch_size: int = Field(2, ge=1)
     """Groups in each pass that estimates the gradient."""
     iters: int = Field(2, ge=1)
@@ -119,6 +122,7 @@ class LoraGaConfig(LowRankConfig):
 
 class AdaLoraConfig(Targeted):
     kind: Literal["adalora"] = "adalora"
+    """LoRA that moves its rank to the layers that need it."""
     target_r: int = Field(8, ge=1)
     """The mean rank to end with."""
     init_r: int = Field(12, ge=1)
@@ -151,6 +155,7 @@ class AdaLoraConfig(Targeted):
 
 class VeraConfig(WithDropout):
     kind: Literal["vera"] = "vera"
+    """Trains only scales on frozen random projections, for a very small checkpoint."""
     rank: int = Field(256, ge=1)
     """Of the frozen random projections that all layers share."""
     projection_prng_key: int = Field(0, ge=0, lt=2**63)
@@ -165,6 +170,7 @@ class VeraConfig(WithDropout):
 
 class BoftConfig(WithDropout):
     kind: Literal["boft"] = "boft"
+    """Rotates each layer's inputs, in small blocks."""
     block_size: int | None = Field(None, ge=2)
     """Inputs that each rotation mixes. null: 4, unless `block_num` is set."""
     block_num: int | None = Field(None, ge=1)
@@ -183,6 +189,7 @@ class BoftConfig(WithDropout):
 
 class FourierFtConfig(Targeted):
     kind: Literal["fourierft"] = "fourierft"
+    """Trains a few frequencies of each layer's update."""
     n_frequency: int = Field(2000, ge=1)
     """Coefficients that train in each layer's spectrum."""
     scaling: float = Field(300, gt=0)
@@ -195,6 +202,7 @@ class FourierFtConfig(Targeted):
 
 class ReftConfig(Section):
     kind: Literal["reft"] = "reft"
+    """Edits hidden states, and leaves the weights alone. It cannot be exported."""
     layers: Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = "all"
     """The blocks whose outputs are edited, counted from 0."""
     rank: int = Field(4, ge=1)
@@ -216,6 +224,7 @@ class ReftConfig(Section):
 
 class LisaConfig(Section):
     kind: Literal["lisa"] = "lisa"
+    """Trains a few whole blocks at a time, drawn anew every so often."""
     activated_layers: int = Field(2, ge=1)
     """Blocks that train at a time."""
     step_interval: int = Field(20, ge=1)
@@ -228,6 +237,7 @@ class LisaConfig(Section):
 
 class LlamaProConfig(Section):
     kind: Literal["llama_pro"] = "llama_pro"
+    """Adds new blocks, and trains only those."""
     num_new_blocks: int = Field(4, ge=1)
     """Blocks to add. Only they train."""
     num_groups: int | None = Field(None, ge=1)
@@ -245,9 +255,8 @@ class LlamaProConfig(Section):
 
 
 class PeftConfig(Section):
-    """Goes on training the PEFT adapter at `model.adapter`, with the settings that it was saved with."""
-
     kind: Literal["peft"] = "peft"
+    """Goes on training the PEFT adapter at `model.adapter`, with the settings that it was saved with."""
 
     @property
     def default_lr(self) -> float:

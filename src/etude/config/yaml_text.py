@@ -1,6 +1,8 @@
 """YAML as people mean it: `1e-5` is a number, `007` and `no` are text, and a repeated key is a mistake."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -75,6 +77,15 @@ def parse_value(text: str, source: str) -> Any:
     structured = text.startswith(("[", "{")) or (len(text) > 1 and text[0] == text[-1] and text[0] in "'\"")
     scalar = any(re.fullmatch(pattern, text) for tag, pattern in _SCALARS.items() if tag != "merge")
     return parse_yaml(text, source) if structured or scalar else text
+
+
+def value_as_text(value: Any) -> str:
+    """One line that `parse_value` reads back as `value`."""
+    if isinstance(value, str) and value.isprintable() and value == value.strip():
+        with suppress(UserError):
+            if parse_value(value, "") == value:
+                return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def dump_yaml(tree: Any) -> str:

@@ -1,8 +1,7 @@
-"""Plain-language warnings, read off the last few lines of metrics."""
+"""Plain-language warnings, read off a run's first and latest lines of metrics. The terminal and the page share them."""
 
 import logging
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from etude.config.algorithm import OnlineConfig
 from etude.config.tree import Config
@@ -10,38 +9,57 @@ from etude.types import Metrics
 
 log = logging.getLogger("etude")
 
-_STEPS = 5
-_EQUAL_REWARDS = (
-    "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
-    "or the reward cannot tell replies apart"
-)
-_SIGNS: dict[str, Callable[[Metrics], bool]] = {
-    _EQUAL_REWARDS: lambda line: line["groups/informative"] == 0,
-    "nearly every reply was cut off. If replies need more room, raise rollout.max_new_tokens": lambda line: (
-        line["reply/cut_off"] > 0.95
-    ),
-    "no proposal has been valid. Look at them among the episodes: they may need a higher "
-    "data.generator.max_new_tokens, or the model's thinking turned off": lambda line: line.get("proposer/valid") == 0,
-    "the generator made more tasks than data.generator.pool_size holds": lambda line: "tasks/dropped/no_room" in line,
-}
+STEPS = 5
+"""How long a sign must last."""
+
+
+def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
+    """`lines` may leave out the middle of the run."""
+    steps = [line for line in lines if line["step"] and "entropy" in line]
+    if len(steps) < STEPS or not isinstance(config.algorithm, OnlineConfig):
+        return []
+    first, recent = steps[0], steps[-STEPS:]
+
+    def values(name: str) -> list[float]:
+        return [line.get(name, 0.0) for line in recent]
+
+    cut_off, gap = values("reply/cut_off"), "sampler/logprob_gap"
+    collapsed = max(values("entropy")) < min(0.02, first["entropy"] / 10)
+    solved = min(values("reward/mean")) >= 0.9 * config.data.solved_at
+    signs = {
+        "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
+        "or the reward cannot tell replies apart": config.rollout.group_size > 1
+        and not any(values("groups/informative")),
+        "most replies were cut off. If they need more room, raise rollout.max_new_tokens": min(cut_off) > 0.5
+        and cut_off[-1] > first.get("reply/cut_off", 0) - 0.1,  # unless the model is learning to finish
+        "entropy has been near zero: the model always says the same, and has stopped exploring. "
+        "Lower optim.lr, or raise algorithm.entropy_coef or algorithm.kl_coef": collapsed and not solved,
+        "the gap between the sampler and the trainer has been far above what it started at. The sampler's weights may "
+        "be stale, or the updates too large for its precision: try a lower optim.lr": min(values(gap))
+        > max(0.1, 3 * first.get(gap, 0)),
+        "no proposal has been valid. Look at them among the episodes: they may need a higher "
+        "data.generator.max_new_tokens, or the model's thinking turned off": all(
+            line.get("proposer/valid") == 0 for line in recent
+        ),
+        "the generator made more tasks than data.generator.pool_size holds": all(values("tasks/dropped/no_room")),
+    }
+    return [f"For {STEPS} steps {text}." for text, shows in signs.items() if shows]
 
 
 class Advice:
     """Says each thing once."""
 
-    def __init__(self, config: Config) -> None:
-        self._recent: deque[Metrics] = deque(maxlen=_STEPS)
-        self._unsaid = dict(_SIGNS) if isinstance(config.algorithm, OnlineConfig) else {}
-        if config.rollout.group_size == 1:
-            self._unsaid.pop(_EQUAL_REWARDS, None)
+    def __init__(self, config: Config, earlier: Sequence[Metrics] = ()) -> None:
+        self._config, self._lines = config, list(earlier)
+        self._said: set[str] = set()
 
     def log(self, line: Metrics) -> None:
-        if line["step"]:
-            self._recent.append(line)
-        for text, shows in list(self._unsaid.items()):
-            if len(self._recent) == _STEPS and all(map(shows, self._recent)):
-                del self._unsaid[text]
-                log.warning(f"For {_STEPS} steps {text}.")
+        self._lines.append(line)
+        del self._lines[2:-STEPS]
+        for text in advice(self._config, self._lines):
+            if text not in self._said:
+                self._said.add(text)
+                log.warning(text)
 
     def close(self) -> None:
         """It holds nothing open."""

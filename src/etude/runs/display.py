@@ -1,11 +1,9 @@
 """What a person sees of a run: a live bar in a terminal, a line per step elsewhere, and a summary."""
 
 import logging
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from etude.runs.folder import RunFolder
+from etude.runs.pace import Pace
 from etude.types import Metrics
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -58,9 +57,7 @@ def notes_on_stderr() -> Iterator[None]:
 
 class ProgressDisplay:
     def __init__(self, step: int, steps: int, eval_every: int) -> None:
-        self._steps, self._eval_every = steps, eval_every
-        self._seconds_an_evaluation = 0.0
-        self._seconds_a_step: float | None = None
+        self._steps, self._pace = steps, Pace(steps, eval_every)
         columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=_notes, disable=not _notes.is_terminal, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=steps, completed=step)
@@ -68,18 +65,11 @@ class ProgressDisplay:
 
     def log(self, line: Metrics) -> None:
         step = int(line["step"])
-        self._seconds_an_evaluation = line.get("time/eval", self._seconds_an_evaluation)
+        self._pace.observe(line)
         if step:
-            took, usual = line["time/step"], self._seconds_a_step
-            self._seconds_a_step = took if usual is None else 0.7 * usual + 0.3 * took
-            evaluations = (
-                math.ceil(self._steps / self._eval_every) - step // self._eval_every if step < self._steps else 0
-            )
-            seconds = self._seconds_a_step * (self._steps - step) + self._seconds_an_evaluation * evaluations
-            left = timedelta(seconds=round(seconds))
             reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
             progress = f"reward {reward}  length {line['reply/length']:.0f}" if "entropy" in line else _fit(line)
-            text = f"{progress}  {took:.1f} s a step  {left} left"
+            text = f"{progress}  {line['time/step']:.1f} s a step  {self._pace.left} left"
             self._bar.update(self._task, completed=step, description=text)
             if self._bar.disable:
                 _notes.print(plain(f"step {step}/{self._steps}  {text}"))

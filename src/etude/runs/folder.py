@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -35,19 +36,32 @@ def check_format(found: int, path: Path) -> None:
         raise UserError(f"{path} has format {found}, and this Etude reads up to {FORMAT}. Upgrade Etude.")
 
 
+def parse_metrics(text: bytes) -> list[Metrics]:
+    """Passes over a line that a kill left half written, and anything else that is not a step's numbers."""
+    lines = []
+    for line in text.splitlines():
+        with suppress(ValueError, AttributeError):
+            lines.append({name: value for name, value in json.loads(line).items() if isinstance(value, int | float)})
+    return [line for line in lines if "step" in line]
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("etude", "torch", "transformers")} | {"python": platform.python_version()}
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
-        self._metrics = path / "metrics.jsonl"
-        self._versions = {name: version(name) for name in ("etude", "torch", "transformers")}
+        self._metrics, self._lock = path / "metrics.jsonl", path / ".lock"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """The system drops the lock when its process dies. A new folder that was never written to is removed."""
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        lock = filelock.FileLock(self._lock, timeout=1)  # `in_use` holds it for a moment
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -68,6 +82,17 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
+    def in_use(self) -> bool:
+        if not self._lock.exists():
+            return False
+        try:
+            with filelock.FileLock(self._lock, timeout=0.05):
+                return False
+        except filelock.Timeout:
+            return True
+        except OSError:  # another user's run
+            return self.status().get("state") == "running"
+
     def status(self) -> dict[str, Any]:
         """Empty if it cannot be read: everything that a resume needs is in the checkpoints."""
         with suppress(OSError, ValueError):
@@ -75,20 +100,14 @@ class RunFolder:
         return {}
 
     def write_status(self, state: State, step: int, steps: int, error: str | None = None) -> None:
-        versions = self._versions | {"python": platform.python_version()}
         status = {"format": FORMAT, "state": state, "step": step, "steps": steps, "pid": os.getpid()}
-        write_whole(self.path / "status.json", json.dumps(status | {"versions": versions, "error": error}, indent=2))
+        write_whole(self.path / "status.json", json.dumps(status | {"versions": _versions(), "error": error}, indent=2))
 
     def write_config(self, config: Config) -> None:
         write_whole(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
 
     def metrics(self) -> list[Metrics]:
-        """Passes over a line that a kill left half written."""
-        lines = []
-        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else []:
-            with suppress(ValueError):
-                lines.append(json.loads(text))
-        return [line for line in lines if isinstance(line, dict) and "step" in line]
+        return parse_metrics(self._metrics.read_bytes()) if self._metrics.exists() else []
 
     def log_metrics(self, line: Metrics) -> None:
         append(self._metrics, json_lines([line]))

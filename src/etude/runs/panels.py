@@ -1,0 +1,40 @@
+"""Which metrics are drawn together, on the page and in curves.png."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+# A title, then names or patterns. A metric is drawn once, in the first panel that names it.
+_PANELS = {
+    "Reward": ("reward/mean", "val/reward"),
+    "Loss": ("loss", "val/loss"),
+    "Pair accuracy": ("accuracy", "val/accuracy"),
+    "Scores": ("score/*",),
+    "Parts of the reward": ("reward/*",),
+    "Held-out reward by source": ("val/source/*",),
+    "Share of groups that teach, and of replies cut off": ("groups/informative", "reply/cut_off"),
+    "Reply length, in tokens": ("reply/length", "val/length"),
+    "Entropy, in nats": ("entropy",),
+    "KL from the reference": ("kl",),
+    "Curriculum level": ("tasks/level",),
+    "Proposals": ("proposer/*",),
+    "Turns and tool calls": ("turns", "tool*"),
+    "Critic": ("value/explained_variance", "value/loss"),
+    "Learning rate": ("lr",),
+    "Gradient norm": ("grad_norm",),
+    "Sampler's gap to the trainer": ("sampler/logprob_gap",),
+    "Where a step's time goes, in seconds": ("time/rollout", "time/reward", "time/update"),
+}
+
+
+def panels(measured: Collection[str]) -> dict[str, list[str]]:
+    """Those that fit a run with these metrics."""
+    left = set(measured) - {"reward/errors"}
+    if "entropy" in left:  # a policy gradient's loss says nothing of progress
+        left.discard("loss")
+    found = {}
+    for title, patterns in _PANELS.items():
+        names = [name for pattern in patterns for name in sorted(left) if fnmatchcase(name, pattern)]
+        left -= set(names)
+        if names and not (patterns == ("reward/*",) and len(names) == 1):  # one part is the reward again
+            found[title] = names
+    return found

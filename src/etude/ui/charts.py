@@ -1,0 +1,103 @@
+"""Lays curves out for the chart template, in a box of WIDTH by HEIGHT."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from etude.runs.panels import panels
+from etude.ui.series import Curve
+from etude.ui.views import number
+
+WIDTH, HEIGHT = 340, 130
+_MOST_POINTS = 200
+_MOST_DOTS = 30
+_MOST_LINES = 12
+_MOST_HINTS = 40
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    colour: int
+    style: int
+    points: list[tuple[float, float]]
+    dotted: bool
+    last: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    left_out: int
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    hints: list[tuple[float, float, str]]
+    """From and to which x a text is shown under the pointer."""
+
+
+def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
+    """With one run, colour tells metrics apart. With several it tells runs apart, and dashes do metrics."""
+    drawn = []
+    for title, names in panels({name for curves in runs.values() for name in curves}).items():
+        chosen = [
+            (f"{run}: {name}", index, style, own[name]) if len(runs) > 1 else (name, style, 0, own[name])
+            for index, (run, own) in enumerate(runs.items())
+            for style, name in enumerate(names)
+            if name in own
+        ]
+        drawn.append(_chart(title, chosen[:_MOST_LINES], left_out=max(0, len(chosen) - _MOST_LINES)))
+    return drawn
+
+
+def thinned(curve: Curve) -> Curve:
+    """Means of equal stretches, where there are more points than pixels."""
+    count = curve.shape[1]
+    if count <= _MOST_POINTS:
+        return curve
+    starts = np.linspace(0, count, _MOST_POINTS, endpoint=False).astype(int)
+    means: Curve = np.add.reduceat(curve, starts, axis=1) / np.diff([*starts, count])
+    return means
+
+
+def _chart(title: str, chosen: Sequence[tuple[str, int, int, Curve]], left_out: int) -> Chart:
+    shown = [thinned(curve) for *_, curve in chosen]
+    end = max(1.0, *(curve[0, -1] for *_, curve in chosen))
+    levels = _ticks(min(0.0, *(curve[1].min() for curve in shown)), max(0.0, *(curve[1].max() for curve in shown)))
+
+    def x(step: float) -> float:
+        return round(float(step / end * WIDTH), 1)
+
+    def y(value: float) -> float:
+        return round(float((levels[-1] - value) / (levels[-1] - levels[0]) * HEIGHT), 1)
+
+    lines = [
+        Line(label, colour, style, [(x(a), y(b)) for a, b in own.T], _is_sparse(own, label), float(whole[1, -1]))
+        for (label, colour, style, whole), own in zip(chosen, shown, strict=True)
+    ]
+    steps = np.unique(np.concatenate([curve[0] for curve in shown]))
+    steps = steps[:: math.ceil(len(steps) / _MOST_HINTS)]
+    edges = [0, *(steps[1:] + steps[:-1]) / 2, end]
+    hints = []
+    for step, start, stop in zip(steps, edges, edges[1:], strict=False):
+        near = [(line.label, own[:, np.abs(own[0] - step).argmin()]) for line, own in zip(lines, shown, strict=True)]
+        values = [f"{label}  {number(point[1])}" for label, point in near if start <= point[0] <= stop]
+        hints.append((x(start), x(stop), "\n".join([f"step {step:,.0f}", *values])))
+    x_ticks = [(x(step), number(step)) for step in _ticks(0, end) if step <= end and step == int(step)]
+    return Chart(title, lines, left_out, x_ticks, [(y(level), number(level)) for level in levels], hints)
+
+
+def _is_sparse(curve: Curve, label: str) -> bool:
+    return curve.shape[1] == 1 or ("val/" in label and curve.shape[1] <= _MOST_DOTS)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that cover the range."""
+    rough = max(high - low, 1e-300) / 5 if high > low else 0.2
+    power = 10.0 ** math.floor(math.log10(rough))
+    gap = next(size * power for size in (1, 2, 5, 10) if size * power >= rough * 0.999)
+    first = math.floor(low / gap + 1e-9)
+    last = max(first + 1, math.ceil(high / gap - 1e-9))
+    return [index * gap for index in range(first, last + 1)]

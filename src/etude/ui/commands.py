@@ -1,0 +1,51 @@
+"""Starts `etude` with a list of arguments. No text from the page ever meets a shell."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from etude.errors import UserError
+from etude.runs.files import write_whole
+
+LOG = "console.log"
+PID = "console.pid"
+CONFIG = "launch.yaml"
+
+# Out of reach of the Ctrl-C that ends the server.
+APART: dict[str, Any] = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+
+
+def command(*arguments: str | Path) -> list[str]:
+    """-P keeps a file in the working folder from standing in for a library."""
+    return [sys.executable, "-P", "-X", "utf8", "-m", "etude", *map(str, arguments)]
+
+
+def run_to_end(*arguments: str | Path) -> str:
+    """Returns all that it printed, or raises that."""
+    ended = subprocess.run(
+        command(*arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    printed = ended.stdout.decode(errors="replace").strip()
+    if ended.returncode:
+        raise UserError(printed or f"etude {arguments[0]} ended with code {ended.returncode}.")
+    return printed
+
+
+def check(config: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        write_whole(Path(folder) / CONFIG, config)
+        return run_to_end("check", Path(folder) / CONFIG)
+
+
+def train(folder: Path, *arguments: str | Path) -> None:
+    """The run writes to a file in its folder and not to a pipe, so it outlives the server."""
+    (folder / LOG).unlink(missing_ok=True)
+    with (folder / LOG).open("wb") as log:
+        process = subprocess.Popen(
+            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **APART
+        )
+    write_whole(folder / PID, str(process.pid))
+    threading.Thread(target=process.wait, daemon=True).start()

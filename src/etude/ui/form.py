@@ -1,0 +1,182 @@
+"""The form, made from the config's schema. It holds a text for each key, which is the right side of `key=value`."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, TypeAlias, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from etude.config.generator import in_full
+from etude.config.loading import as_tree, load_config, overridden, validate
+from etude.config.schema import ConfigError, choices_in, kinds_of, sections_in
+from etude.config.section import Section
+from etude.config.tree import Config
+from etude.config.tuner import Targeted
+from etude.config.yaml_text import dump_yaml, parse_value, value_as_text
+from etude.errors import UserError
+
+Texts: TypeAlias = Mapping[str, str]
+
+ESSENTIAL = (
+    *("model.path", "data.train_files", "data.val_files", "data.generator.kind"),
+    *("reward", "algorithm.kind", "tuner.kind", "run.steps"),
+)
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+@dataclass(frozen=True)
+class Field:
+    key: str
+    help: str
+    default: str
+    choices: tuple[str, ...] = ()
+    range: str = ""
+    is_text: bool = False
+
+
+@dataclass
+class Draft:
+    """What some texts come to."""
+
+    overrides: list[str] = field(default_factory=list)
+    config: Config | None = None
+    errors: dict[str, str] = field(default_factory=dict)
+    """By the key that they stand beside. That is empty for one that belongs to no field."""
+
+    @property
+    def yaml(self) -> str:
+        tree = overridden({}, self.overrides)
+        return dump_yaml({name: tree[name] for name in Config.model_fields if name in tree})
+
+    @property
+    def command(self) -> str:
+        return " \\\n  ".join(["etude train", *map(shlex.quote, self.overrides)])
+
+
+def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", optional: bool = False) -> Iterator[Field]:
+    """Those of the kinds that `texts` chooses. In an `optional` section, nothing is required until it is begun."""
+    # A tuner's own settings go before those that all tuners inherit.
+    shared = Targeted.model_fields if prefix == "tuner." else {}
+    for name, info in sorted(section.model_fields.items(), key=lambda item: item[0] in shared):
+        key = prefix + name
+        variants = _variants(info)
+        if not variants:
+            if name != "kind":
+                yield _leaf(key, info, optional)
+        elif by_kind := {kind: variant for variant in variants for kind in kinds_of(variant)}:
+            default = getattr(info.default, "kind", "none")
+            chosen = by_kind.get(texts.get(f"{key}.kind") or default)
+            about = (chosen.model_fields["kind"].description if chosen else None) or info.description or ""
+            yield Field(f"{key}.kind", about, default, tuple(by_kind))
+            yield from fields(texts, chosen, f"{key}.") if chosen else ()
+        else:
+            yield from fields(texts, variants[0], f"{key}.", info.default is None)
+
+
+def read(texts: Texts) -> Draft:
+    """Texts of another kind's fields are passed over, so that they are still there if it is chosen again."""
+    draft, shown = Draft(), {one.key: one for one in fields(texts)}
+    for key, one in shown.items():
+        if text := texts.get(key, "").strip():
+            if one.is_text and text[0] in "[{":  # which would be read as a list or a mapping
+                text = value_as_text(text)
+            try:
+                parse_value(text, key)
+                draft.overrides.append(f"{key}={text}")
+            except UserError as error:
+                draft.errors[key] = str(error)
+    try:
+        config = load_config(None, draft.overrides)
+    except UserError as error:
+        for key, message in error.by_key.items() if isinstance(error, ConfigError) else [("", str(error))]:
+            draft.errors.setdefault(_field_at_fault(key, message, shown), message.removeprefix("Config: "))
+    else:
+        draft.config = None if draft.errors else config
+    return draft
+
+
+def texts_of(tree: Mapping[str, Any]) -> dict[str, str]:
+    """A config need not be complete or right, but each key must have a field, or it would be lost."""
+    texts = dict(_flatten(tree, [Config], ""))
+    shown = {one.key for one in fields(texts)}
+    if stray := [key for key in texts if key not in shown]:
+        validate(tree)  # which explains it best
+        raise UserError(f"The form has no field for {stray[0]}. Start this config with `etude train`.")
+    return texts
+
+
+def all_texts(config: Config) -> dict[str, str]:
+    texts = texts_of(config.model_dump(mode="json"))
+    for key in ("reward", "data.train_files", "data.val_files"):
+        entries = attrgetter(key)(config)
+        short = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
+        short = [entry["path"] if len(entry) == 1 else entry for entry in short]
+        texts[key] = value_as_text(short[0] if len(short) == 1 else short)
+    return texts
+
+
+def changed_texts(config: Config) -> dict[str, str]:
+    """Without the defaults, which a run's config has written out."""
+    texts = all_texts(config)
+    given = [(one.key, texts[one.key], one.default) for one in fields(texts) if one.key in texts]
+    return {key: text for key, text, default in given if parse_value(text, key) != parse_value(default, key)}
+
+
+def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str) -> Iterator[tuple[str, str]]:
+    known = {name: info for section in sections for name, info in section.model_fields.items()}
+    for name, value in tree.items():
+        key, variants = f"{prefix}{name}", _variants(known[name]) if name in known else []
+        if key == "data.generator":
+            with suppress(ValueError):
+                value = in_full(value)
+        if variants and isinstance(value, str):
+            value = {"kind" if kinds_of(variants[0]) else "path": value}
+        if variants and isinstance(value, dict):
+            yield from _flatten(value, variants, f"{key}.")
+        elif not (variants and value is None):
+            yield key, value_as_text(value)
+
+
+def _variants(info: FieldInfo) -> list[type[Section]]:
+    """A list of sections is one field, written in brackets."""
+    return [] if get_origin(info.annotation) is tuple else list(dict.fromkeys(sections_in(info.annotation)))
+
+
+def _leaf(key: str, info: FieldInfo, optional: bool) -> Field:
+    annotation, parts = info.annotation, get_args(info.annotation)
+    choices = ["true", "false"] if annotation is bool else choices_in(annotation)
+    if choices and annotation is not bool and not _only_words(annotation):
+        choices = []
+    bounds = [
+        f"{words} {bound:g}"
+        for limit in info.metadata
+        for name, words in _BOUNDS.items()
+        if (bound := getattr(limit, name, None)) is not None
+    ]
+    if info.is_required():
+        default = "" if optional else "required"
+    else:
+        default = value_as_text(as_tree(info.get_default(call_default_factory=True)))
+    about = " ".join((info.description or "").split())
+    is_text = annotation is str or parts == (str, type(None))
+    return Field(key, about, default, tuple(choices), ", ".join(bounds), is_text)
+
+
+def _only_words(annotation: Any) -> bool:
+    parts = get_args(annotation)
+    return get_origin(annotation) is not tuple and all(
+        isinstance(part, str) or part is type(None) or (get_args(part) and _only_words(part)) for part in parts
+    )
+
+
+def _field_at_fault(key: str, message: str, shown: Mapping[str, Field]) -> str:
+    """The field that holds `key`. For a fault of a whole section, the first of its fields that the message names."""
+    if holders := [known for known in shown if f"{key}.".startswith(f"{known}.")]:
+        return holders[0]
+    words = [word.rstrip(".") for word in re.findall(r"[\w.]+", message.partition(": ")[2] or message)]
+    named = (name for word in words for name in (word, f"{key}.{word}", f"{word}.kind", f"{word}.path"))
+    return next((name for name in (*named, f"{key}.kind") if name in shown), "")

@@ -1,0 +1,86 @@
+"""Decides which requests reach the page. A config can name Python code, so whoever gets in can run anything."""
+
+import ipaddress
+import re
+import secrets
+import socket
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# Gradio has many more, which upload, proxy, and serve files from its cache.
+_ROUTES = re.compile(
+    r"/(|config|theme\.css|manifest\.json|favicon\.ico|picture|(assets|static|svelte)/.*"
+    r"|gradio_api/(app_id|cancel|component_server/?|queue/(join|data)|heartbeat/\w+|run/predict))"
+)
+_HEADERS = {
+    # Gradio needs inline scripts and `eval`. What this holds is that nothing is loaded from another host.
+    "content-security-policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
+    "form-action 'self'; frame-ancestors 'none'",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str, host: str, port: int) -> None:
+        self._app, self._token = app, token
+        self._cookie = f"etude-{port}"  # browsers share cookies between a host's ports
+        self._anywhere = _is_address(host) and ipaddress.ip_address(host).is_unspecified
+        self._hosts = {"localhost", "127.0.0.1", "::1", host.lower()}
+        if self._anywhere:
+            self._hosts.add(socket.gethostname().lower())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        request = HTTPConnection(scope)
+        if refusal := self._refusal(request):
+            return await PlainTextResponse(refusal[1], refusal[0])(scope, receive, send)
+        headers = dict(_HEADERS)
+        if self._is_token(request.query_params.get("token")):
+            headers["set-cookie"] = f"{self._cookie}={self._token}; Path=/; HttpOnly; SameSite=Strict"
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                added = [(name.encode(), value.encode()) for name, value in headers.items()]
+                message = {**message, "headers": [*message.get("headers", []), *added]}
+            await send(message)
+
+        # Gradio would take its own address from these, and there is no proxy to have set them.
+        own = [pair for pair in scope["headers"] if not pair[0].startswith((b"x-forwarded-", b"x-gradio-server"))]
+        return await self._app({**scope, "headers": own}, receive, send_with_headers)
+
+    def _refusal(self, request: HTTPConnection) -> tuple[int, str] | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if not self._is_own(host):
+            return 403, "This server does not answer to that name. Use the link that `etude ui` printed."
+        if origin is not None and origin.lower() != f"http://{host}".lower():
+            return 403, "Requests from other sites are refused."
+        if not any(map(self._is_token, (request.query_params.get("token"), request.cookies.get(self._cookie)))):
+            return 401, "Open the link that `etude ui` printed, with its token."
+        path = request.scope["path"]
+        if request.scope["type"] != "http" or not _ROUTES.fullmatch(path) or ".." in path:
+            return 404, "There is no such page."
+        return None
+
+    def _is_token(self, given: str | None) -> bool:
+        return given is not None and secrets.compare_digest(given.encode(errors="replace"), self._token.encode())
+
+    def _is_own(self, host: str) -> bool:
+        """Any port will do, as it may be forwarded. Another name may be a site's that was pointed at this machine."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        return "@" not in host and (name in self._hosts or (self._anywhere and _is_address(name)))
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,232 @@
+"""The runs in a folder, as the page sees them. Nothing outside that folder is read."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from etude.config.loading import parse_tree, validate
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.runs.advice import advice
+from etude.runs.files import by_step, write_whole
+from etude.runs.folder import RunFolder, parse_metrics
+from etude.runs.pace import Pace
+from etude.types import Metrics
+from etude.ui import commands
+
+_DEPTH = 3
+_END_BYTES = 2**16
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+class Library:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+
+    def names(self) -> list[str]:
+        """The newest first."""
+        found = {path: made for path in _run_folders(self.root, _DEPTH) if (made := _made(path))}
+        return [path.relative_to(self.root).as_posix() for path in sorted(found, key=found.__getitem__, reverse=True)]
+
+    def open(self, name: str | None) -> "SeenRun":
+        path = _within(self.root, name or "")
+        if not name or not _made(path):
+            raise UserError(f"There is no run {name} in {self.root}." if name else "Choose a run first.")
+        return SeenRun(name, path)
+
+    def place_for(self, name: str) -> Path:
+        """Of a new run. One that never got to start may be tried again."""
+        if not _NAME.fullmatch(name):
+            raise UserError("A name is made of letters, digits and . _ + -, and starts with a letter or a digit.")
+        path = _within(self.root, name)
+        if path.exists() and not (_made(path) and (run := SeenRun(name, path)).state == "failed" and not run.status):
+            raise UserError(f"{name} already exists. Choose another name, or resume it under Runs.")
+        return path
+
+    def start(self, name: str, config: str) -> None:
+        folder = self.place_for(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_whole(folder / commands.CONFIG, config)
+        commands.train(folder, folder / commands.CONFIG)
+
+
+class SeenRun:
+    """A run at one moment."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.path, self._folder = name, path, RunFolder(path)
+
+    def file(self, name: str) -> Path:
+        return _within(self.path, name)
+
+    @cached_property
+    def status(self) -> dict[str, Any]:
+        return {} if (self.path / "status.json").is_symlink() else self._folder.status()
+
+    @cached_property
+    def config(self) -> Config | None:
+        with suppress(UserError, OSError, ValueError):
+            return _config(self.config_text)
+        return None
+
+    @property
+    def config_text(self) -> str:
+        saved = self.file("config.yaml")
+        return (saved if saved.exists() else self.file(commands.CONFIG)).read_text(encoding="utf-8")
+
+    @cached_property
+    def state(self) -> str:
+        """starting, running, stopping, stopped, finished or failed."""
+        launching = self._launched_since_status
+        if self._folder.in_use():
+            if self._folder.stop_file.exists():
+                return "stopping"
+            said = self._folder.status().get("state")
+            return "running" if said == "running" and not launching else "starting"
+        if self._launcher_lives() and self._launched_since_status:
+            return "starting"
+        vars(self).pop("status", None)  # it may have ended since that was read
+        said = self.status.get("state")
+        return said if said in ("finished", "stopped") and not self._launched_since_status else "failed"
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("starting", "running", "stopping")
+
+    @property
+    def cause(self) -> str | None:
+        if self.state != "failed":
+            return None
+        if self._launched_since_status:
+            return self.console[max(0, self.console.rfind("Error: ")) :] or "It ended before it could say why."
+        return self.status.get("error") or (
+            "Its process is gone, and left no word. It may have been killed, or run out of memory. "
+            "Resuming goes on from the last checkpoint."
+        )
+
+    @property
+    def console(self) -> str:
+        """The last of what it printed, if the page started it."""
+        return "\n".join(self._ends(commands.LOG)[1].decode(errors="replace").splitlines()[-40:])
+
+    @cached_property
+    def lines(self) -> list[Metrics]:
+        """The first and the latest, which is all that a list of runs has time to read."""
+        first, last = (parse_metrics(part) for part in self._ends("metrics.jsonl"))
+        return first + last
+
+    @property
+    def step(self) -> int:
+        return self._count("step") or 0
+
+    @property
+    def steps(self) -> int:
+        return self._count("steps") or (self.config.run.steps if self.config else 0)
+
+    @property
+    def left(self) -> timedelta | None:
+        if self.state != "running" or not self.config:
+            return None
+        pace = Pace(self.steps, self.config.run.eval_every)
+        for line in self.lines:
+            pace.observe(line)
+        return pace.left
+
+    @property
+    def headline(self) -> tuple[str, float, float] | None:
+        """The most telling measure that it has, at the start and now."""
+        measures = {
+            "val/reward": "held-out reward",
+            "val/accuracy": "held-out accuracy",
+            "val/loss": "held-out loss",
+            "reward/mean": "reward",
+            "loss": "loss",
+        }
+        for name, title in measures.items():
+            if values := [line[name] for line in self.lines if name in line]:
+                return title, values[0], values[-1]
+        return None
+
+    @property
+    def advice(self) -> list[str]:
+        return advice(self.config, self.lines) if self.config else []
+
+    @property
+    def checkpoints(self) -> list[int]:
+        return list(by_step(self._folder.checkpoints))
+
+    def stop(self) -> None:
+        if self.state != "running":
+            raise UserError(f"{self.name} is {self.state}, and only a running run can be stopped.")
+        self._folder.stop_file.touch()
+
+    def resume(self, steps: int | None) -> None:
+        if self.live:
+            raise UserError(f"{self.name} is already {self.state}.")
+        if steps is not None and steps <= self.step:
+            raise UserError(f"{self.name} has taken {self.step} steps. To go on, ask for more than that.")
+        source = self.path if (self.path / "config.yaml").exists() else self.file(commands.CONFIG)
+        commands.train(self.path, source, *([f"run.steps={steps}"] if steps and steps != self.steps else []))
+
+    def _count(self, name: str) -> int | None:
+        return value if isinstance(value := self.status.get(name), int) else None
+
+    @property
+    def _launched_since_status(self) -> bool:
+        return _modified(self.path / commands.PID) > _modified(self.path / "status.json")
+
+    def _launcher_lives(self) -> bool:
+        with suppress(psutil.Error, OSError, ValueError):
+            process = psutil.Process(int(self.file(commands.PID).read_text()))
+            return any(str(self.path) in argument for argument in process.cmdline())  # an id may be used again
+        return False
+
+    def _ends(self, name: str) -> tuple[bytes, bytes]:
+        """A small file is all end."""
+        with suppress(OSError, UserError), self.file(name).open("rb") as file:
+            if os.fstat(file.fileno()).st_size <= 2 * _END_BYTES:
+                return b"", file.read()
+            first = file.read(_END_BYTES // 4)
+            file.seek(-_END_BYTES, os.SEEK_END)
+            return first, file.read()
+        return b"", b""
+
+
+@lru_cache(maxsize=1024)
+def _config(text: str) -> Config:
+    return validate(parse_tree(text, "config.yaml"))
+
+
+def _within(folder: Path, name: str) -> Path:
+    with suppress(OSError, ValueError, RuntimeError):
+        if (path := (folder / name).resolve()).is_relative_to(folder):
+            return path
+    raise UserError(f"{name} is outside {folder}, so it is not shown.")
+
+
+def _modified(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _made(path: Path) -> int:
+    """When a run was last started. 0 for any other folder."""
+    if not (_modified(path / "status.json") or _modified(path / commands.CONFIG)):
+        return 0
+    return max(_modified(path / name) for name in ("config.yaml", commands.CONFIG))
+
+
+def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if path.is_dir() and not path.is_symlink() and not path.name.startswith("."):
+                yield from [path] if _made(path) else _run_folders(path, depth - 1) if depth > 1 else []

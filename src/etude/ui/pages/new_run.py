@@ -1,0 +1,102 @@
+"""New run: fill in, check, start."""
+
+import json
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+import gradio as gr
+
+from etude.config.loading import as_tree, forget_default_rate, parse_tree, recipes, validate
+from etude.config.yaml_text import value_as_text
+from etude.errors import UserError
+from etude.ui import commands, form
+from etude.ui.library import Library
+from etude.ui.views import STATIC, Visit, explaining, notice, render, view
+
+NAME = form.Field("run.dir", "Its folder, within the runs folder.", "required")
+_COLLECT = "(texts, ...rest) => [JSON.stringify(window.etudeTexts()), ...rest]"
+
+
+def draft_of(library: Library, texts: form.Texts) -> form.Draft:
+    """The form's `run.dir` is only a name, so that a run cannot land where the page would not find it."""
+    try:
+        place = library.place_for(texts.get(NAME.key, "").strip())
+    except UserError as error:
+        draft = form.read({**texts, NAME.key: ""})
+        return form.Draft(draft.overrides, None, draft.errors | {NAME.key: str(error)})
+    return form.read({**texts, NAME.key: value_as_text(str(place))})
+
+
+def starting_texts(library: Library, kind: str, name: str, text: str = "") -> dict[str, str]:
+    """From a `recipe`, a `run`, the text of a `file`, or nothing."""
+    if kind == "run":
+        tree = as_tree(validate(parse_tree(library.open(name).config_text, name)))
+        forget_default_rate(tree)
+        texts = form.changed_texts(validate(tree))
+    else:
+        if kind == "recipe":
+            text = recipes()[name].read_text(encoding="utf-8")
+        texts = form.texts_of(parse_tree(text, name))
+    return texts | {NAME.key: f"{name if kind == 'recipe' else 'run'}-{datetime.now():%m%d-%H%M%S}"}
+
+
+def new_run_page(library: Library, visit: gr.State) -> Any:
+    """Returns the event of the button that starts."""
+
+    def begin(choice: dict[str, str]) -> dict[str, Any]:
+        try:
+            return {"texts": starting_texts(library, **choice)}
+        except (UserError, OSError) as error:
+            return {"error": str(error)}
+
+    def review(texts: dict[str, str]) -> dict[str, Any]:
+        draft = draft_of(library, texts)
+        shown = {one.key: one for one in form.fields(texts)} | {NAME.key: NAME}
+        essential = [shown.pop(key) for key in (NAME.key, *form.ESSENTIAL)]
+        sections = {name: list(own) for name, own in groupby(shown.values(), lambda one: one.key.partition(".")[0])}
+        sections = {"tuner": sections.pop("tuner", [])} | sections
+        return {
+            "fields": render("fields.html", essential=essential, sections=sections),
+            "starts": render("starts.html", recipes=recipes(), runs=library.names()),
+            "errors": draft.errors,
+            "yaml": draft.yaml,
+            "command": draft.command,
+        }
+
+    def sound(texts: str) -> form.Draft:
+        draft = draft_of(library, json.loads(texts))
+        if draft.errors:
+            raise UserError("\n".join(draft.errors.values()))
+        return draft
+
+    @explaining
+    def check(texts: str) -> str:
+        return notice(commands.check(sound(texts).yaml), "log", "The check passed")
+
+    @explaining
+    def start(texts: str, own: Visit) -> str:
+        own.just_started, name = False, json.loads(texts).get(NAME.key, "").strip()
+        library.start(name, sound(texts).yaml)
+        own.run, own.just_started = name, True
+        return notice(f"{name} has been started. It is under Runs.", "good")
+
+    with gr.Row(equal_height=False):
+        with gr.Column(scale=3):
+            gr.HTML(
+                render("form.html"),
+                js_on_load=(STATIC / "form.js").read_text(encoding="utf-8"),
+                server_functions=[begin, review],
+                elem_classes="etude",
+                apply_default_css=False,
+            )
+        with gr.Column(scale=2, elem_id="beside-form"):
+            with gr.Row():
+                check_button, start_button = gr.Button("Check"), gr.Button("Start", variant="primary")
+            outcome = view("outcome")
+            view("preview", render("preview.html"))
+    texts = gr.Textbox(visible=False)
+    check_button.click(lambda: notice("Checking the data, the reward and the memory…"), None, outcome).then(
+        check, texts, outcome, js=_COLLECT, show_progress="hidden"
+    )
+    return start_button.click(start, [texts, visit], outcome, js=_COLLECT, show_progress="hidden")
