@@ -1,8 +1,17 @@
 import logging
+from functools import cache
 
 import pytest
 
 pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,9 +37,33 @@ def runs(tiny_model, tmp_path, monkeypatch):
     """Tiny runs in this test's folder. They draw no curves, which would take most of their time."""
     from tiny_runs import Runs
 
-    monkeypatch.setattr("etude.launch.draw_curves", lambda lines, file: None)
+    monkeypatch.setattr("etude.launch.session.draw_curves", lambda lines, file: None)
     monkeypatch.chdir(tmp_path)
     return Runs(tiny_model, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    import tiny_vision
+
+    return cache(lambda family: tiny_vision.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def seeing_runs(runs, model_of):
+    """`runs`, on questions about pictures with a text row among them."""
+    from tiny_runs import write_rows
+    from tiny_vision import noise
+
+    rows = []
+    for index in range(13):
+        noise(index, (24 + index % 2 * 24, 24)).save(runs.folder / f"{index}.png")
+        rows.append({"prompt": "how many?", "answer": index, "images": None if index % 4 == 3 else [f"{index}.png"]})
+    rows[11]["prompt"] = "how few?"
+    runs.base["model"]["path"] = model_of("idefics3")
+    write_rows(runs.folder / "train.jsonl", rows[:8])
+    write_rows(runs.folder / "val.jsonl", rows[8:])
+    return runs
 
 
 @pytest.fixture

@@ -4,8 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+import torch
+
 import etude
 from etude.config.loading import load_config, replace
+from etude.model.state_files import read_tensors
 from etude.runs.files import by_step
 
 ROWS = [{"prompt": f"{a}+{b}?", "answer": a + b} for a in range(4) for b in range(4)]
@@ -84,6 +88,25 @@ class Runs:
             etude.train(replace(load_config(folder), {"run.save_every": 99}))
             assert record(folder) == record(unbroken.dir), f"resumed from step {step}"
         return unbroken
+
+
+def assert_same_within_rounding(folder, other):
+    """The same episodes, and the same weights, optimiser state and metrics but for the order of sums."""
+
+    def played(run):
+        lines = {name: map(json.loads, text.splitlines()) for name, text in record(run)["episodes"].items()}
+        return {name: [line | {"advantage": None} for line in own] for name, own in lines.items()}
+
+    assert played(folder) == played(other)
+    for line, expected in zip(record(folder)["metrics"], record(other)["metrics"], strict=True):
+        assert line == pytest.approx(expected, rel=2e-3, abs=2e-5)
+    for name in ("weights", "optimizer", "algorithm", "tuner"):
+        ours, theirs = (read_tensors(by_step(run / "checkpoints")[saved_steps(run)[-1]], name) for run in (folder, other))
+        assert ours.keys() == theirs.keys()
+        assert all(ours.pop(key) == theirs.pop(key) for key in list(ours) if key.endswith("/step"))
+        if theirs:
+            ours, theirs = (torch.cat([own[key].float().flatten() for key in theirs]) for own in (ours, theirs))
+            assert (ours - theirs).norm() <= 5e-5 * theirs.norm(), name
 
 
 def saved_steps(folder):

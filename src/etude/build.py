@@ -1,9 +1,13 @@
 """A config becomes objects. Only here and in `policies` is one implementation chosen over another."""
 
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from etude.agent import Agent
@@ -14,18 +18,24 @@ from etude.algorithms.policy_gradient import PolicyGradient
 from etude.config.algorithm import OnlineConfig, PpoConfig, RewardModelConfig
 from etude.config.generator import ProposerConfig
 from etude.config.optim import DecayConfig, PlateauConfig
+from etude.config.rollout import NativeConfig
 from etude.config.tree import Config
-from etude.engines.interface import Vocabulary
+from etude.config.tuner import AdaLoraConfig, LowRankConfig
+from etude.distributed.ranks import Ranks
+from etude.engines.interface import Engine, Vocabulary
+from etude.engines.lagging import Lagging
 from etude.engines.native.engine import NativeEngine
 from etude.engines.plain import PlainEngine
+from etude.engines.vllm.engine import VllmEngine
 from etude.envs.world import Worlds
-from etude.experience import Experience, Played, Written
+from etude.errors import UserError
+from etude.experience import Experience, Played, PlayedAhead, Written
 from etude.learner import Learner
 from etude.model.loading import stop_tokens
 from etude.model.policy import Policy
 from etude.optim.plateau import PlateauSchedule
 from etude.optim.schedules import DecaySchedule, Schedule
-from etude.policies import load_tuned, reward_head
+from etude.policies import Tuned, load_tuned, reward_head
 from etude.preflight import Plan
 from etude.rewards.grader import Grader
 from etude.rewards.mathematics import stated_answer
@@ -50,22 +60,30 @@ _OFFLINE: dict[str, type[Offline[Any]]] = {
 }
 
 
-def build_run(plan: Plan, grader: Grader, folder: RunFolder) -> Run:
+def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Run:
     """At step 0."""
     config = plan.config
-    tuned = load_tuned(config, plan.backend, plan.processing, training=True)
+    tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
     log.info(
         f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "
-        f"{backend.dtype_name} on {backend.device}"
+        f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
     )
+    if config.run.shard and ranks.size > 1:
+        if not policy.fast:
+            raise UserError(
+                "run.shard needs the fast path, which this model does not fit. run.processes alone does not."
+            )
+        policy.shard()
     origin = {"config": config.model_dump(mode="json"), "data": plan.data_fingerprint, "weights": tuned.fingerprint}
     learner = Learner(
-        policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber)
+        policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
     )
     algorithm = build_algorithm(learner, config, tuned.critic_body)
-    agent = Agent(policy, tuned.tuner, algorithm, build_rollout(policy, plan), config)
+    rollout = build_rollout(policy, plan, partial(_training_engine, tuned, plan, folder, ranks))
+    open_parts.callback(rollout.engine.close)
+    agent = Agent(policy, tuned.tuner, algorithm, rollout, config, ranks)
     if isinstance(config.data.generator, ProposerConfig):
         plan.supply.lend(Voices(partial(agent.ask, renderer=plan.renderer.undressed()), agent.ask, stated_answer))
     return Run(
@@ -77,11 +95,12 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder) -> Run:
         validation=plan.validation,
         grader=grader,
         agent=agent,
-        experience=build_experience(plan, agent, grader, algorithm),
+        experience=build_experience(plan, agent, grader, algorithm, ranks),
         algorithm=algorithm,
         learner=learner,
         schedule=build_schedule(learner.optimizer, config),
         early_stopping=EarlyStopping(config.run),
+        ranks=ranks,
     )
 
 
@@ -98,22 +117,51 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
     return _OFFLINE[settings.kind](learner, settings)
 
 
-def build_experience(plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm) -> Experience:
+def build_experience(plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm, ranks: Ranks) -> Experience:
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
-        return Played(plan.supply.source, agent, grader, config.data, config.algorithm.parts)
+        kind = PlayedAhead if config.rollout.max_lag else Played
+        return kind(plan.supply.source, agent, grader, config.data, config.algorithm.parts, ranks)
     assert plan.transcriber is not None and isinstance(algorithm, Offline)
     return Written(plan.supply.source, plan.transcriber, algorithm, config.data)
 
 
-def build_rollout(policy: Policy, plan: Plan) -> Rollout:
+def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary], Engine] | None = None) -> Rollout:
     decode = partial(plan.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
-    kind = NativeEngine if policy.fast else PlainEngine
-    engine = kind(vocabulary, plan.cache_tokens, plan.config.rollout.engine.max_batch)
+    engine = make_engine(vocabulary) if make_engine else _own_engine(policy, plan, vocabulary)
     if plan.config.rollout.has_turns:
         return MultiTurnRollout(engine, plan.renderer, plan.tokenizer, Worlds(plan.config.rollout), plan.episode_tokens)
     return Rollout(engine, plan.renderer, plan.tokenizer)
+
+
+def _own_engine(policy: Policy, plan: Plan, vocabulary: Vocabulary) -> Engine:
+    settings = plan.config.rollout.engine
+    assert isinstance(settings, NativeConfig)
+    return (NativeEngine if policy.fast else PlainEngine)(vocabulary, plan.cache_tokens, settings.max_batch)
+
+
+def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, vocabulary: Vocabulary) -> Engine:
+    config = plan.config
+    if isinstance(config.rollout.engine, NativeConfig):
+        engine = _own_engine(tuned.policy, plan, vocabulary)
+        return Lagging(engine) if config.rollout.max_lag else engine  # type: ignore[return-value]
+
+    def write_lora(place: Path) -> None:
+        from etude.tuners.peft_layers import write_adapter
+
+        write_adapter(tuned.tuner.as_peft(), place, config.model.path, torch.float32)
+
+    writer = write_lora if _is_plain_lora(config) else None
+    return VllmEngine(vocabulary, config.rollout.engine, folder.sampler_weights, ranks, writer)
+
+
+def _is_plain_lora(config: Config) -> bool:
+    """On the served model's own weights, and with nothing that vLLM's adapters lack."""
+    tuner = config.tuner
+    if not isinstance(tuner, LowRankConfig | AdaLoraConfig) or config.model.adapter or starting_run(config):
+        return False
+    return not (tuner.modules_to_save or getattr(tuner, "use_dora", False)) and tuner.trained_parts == {"llm"}
 
 
 def build_schedule(optimizer: Optimizer, config: Config) -> Schedule:

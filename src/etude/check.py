@@ -1,6 +1,7 @@
 """Finds mistakes before they cost a night: `etude check`, and the cheap part of it that every run starts with."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
+from etude.distributed.ranks import Ranks
 from etude.envs.own_thread import EnvFailed
 from etude.envs.world import World, Worlds
 from etude.errors import UserError
@@ -63,17 +65,19 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     size = f"{count.trainable:,} of {count.total:,} parameters"
     yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
     yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
-    need, free = _memory(plan, count), plan.backend.memory()[0]
+    processes = config.run.processes
+    need, free = _memory(plan, count, processes), _free(plan, processes)
     parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
     passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
-    yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free"
+    each = f", for each of {processes} processes" if processes > 1 else ""
+    yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free{each}"
     if plan.processing:
         yield f"Images add the vision tower's own work, and up to {config.model.image_cache_gb:g} GB of features"
     if shortage := _shortage(need, free):
         yield f"warning: {shortage}"
 
 
-def warn_before_training(plan: Plan, grader: Grader) -> None:
+def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
@@ -92,7 +96,7 @@ def warn_before_training(plan: Plan, grader: Grader) -> None:
     for line in lines:
         if line.startswith("warning:"):
             log.warning(line.removeprefix("warning:").strip())
-    if shortage := _shortage(_memory(plan, _count(plan)), plan.backend.memory()[0]):
+    if shortage := _shortage(_memory(plan, _count(plan), ranks.size), _free(plan, ranks.on_this_machine)):
         log.warning(shortage)
 
 
@@ -142,12 +146,15 @@ def _count(plan: Plan) -> Parameters:
     return count_parameters(tuner.network, lambda: tuner.begin_step(1))
 
 
-def _memory(plan: Plan, count: Parameters) -> Estimate:
+def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
     config = plan.config
     assert config.optim.micro_batch_tokens is not None
-    prompts, reply = config.data.rollout_batch_size, 0 if plan.transcriber else config.rollout.most_actions
+    prompts = math.ceil(config.data.rollout_batch_size / processes)
+    reply, engine = 0 if plan.transcriber else config.rollout.most_actions, config.rollout.engine
     step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
-    validation_tokens = min(len(plan.validation), config.rollout.engine.max_batch) * (plan.longest_prompt + reply)
+    validation_tokens = min(math.ceil(len(plan.validation) / processes), getattr(engine, "max_batch", 0)) * (
+        plan.longest_prompt + reply
+    )
     passes = 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
     need = estimate(
         count,
@@ -157,8 +164,17 @@ def _memory(plan: Plan, count: Parameters) -> Estimate:
         update_tokens=passes * max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
         has_reference=config.algorithm.has_reference,
         fast=plan.why_plain is None,
+        shards=processes if config.run.shard else 1,
+        adapted=config.tuner.kind not in ("full", "lisa", "llama_pro"),
     )
-    return replace(need, sampling=0) if plan.transcriber else need
+    if plan.transcriber or engine.kind != "native":
+        return replace(need, sampling=0)
+    twin = count.trainable * 4
+    return replace(need, sampling=0, update=need.update + need.sampling + twin) if config.rollout.max_lag else need
+
+
+def _free(plan: Plan, processes: int) -> int:
+    return plan.backend.memory()[0] // (processes if plan.backend.device.type == "cpu" else 1)
 
 
 def _shortage(need: Estimate, free: int) -> str | None:
@@ -167,5 +183,6 @@ def _shortage(need: Estimate, free: int) -> str | None:
     return (
         f"This run needs about {need.peak / GB:.1f} GB, and {free / GB:.1f} GB is free. Try "
         "optim.activation_checkpointing=true, a lower optim.micro_batch_tokens or rollout.engine.cache_gb, "
-        "model.fast_path=false (which keeps no second copy of the weights), or a smaller model."
+        "model.fast_path=false (which keeps no second copy of the weights), run.shard over several GPUs, "
+        "or a smaller model."
     )

@@ -1,10 +1,11 @@
-"""Asks a model behind an OpenAI-compatible endpoint, with bounded retries. The key is never written anywhere."""
+"""Talks JSON to a model's server, such as an OpenAI-compatible one. The key is never written anywhere."""
 
 import json
 import os
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,15 +14,22 @@ from etude.errors import UserError
 
 _PASSING_STATUSES = {408, 409, 425, 429}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
-_LARGEST_RESPONSE = 4 * 2**20
 
 
-class _PassingError(Exception):
+class PassingError(Exception):
     """A failure that another try may not meet."""
 
     def __init__(self, message: str, pause: float = 0.0) -> None:
         super().__init__(message)
         self.pause = pause
+
+
+class Refusal(Exception):
+    """One that it would."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -31,64 +39,84 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-class Endpoint:
-    def __init__(self, role: str, url: str, model: str, api_key_env: str, request_timeout: float, retries: int) -> None:
-        """`role` is what errors call it."""
+def pause_after(tries: int, asked: float = 0.0) -> float:
+    return min(max(asked, _FIRST_PAUSE * 2.0 ** min(tries - 1, 16)), _LONGEST_PAUSE)
+
+
+class JsonServer:
+    def __init__(self, url: str, api_key_env: str, timeout: float, largest_response: int = 4 * 2**20) -> None:
         address = urlsplit(url)
         if address.scheme not in ("http", "https") or not address.hostname:
             raise UserError("url must look like http://127.0.0.1:8000/v1.")
         self._key = os.environ.get(api_key_env, "").strip()
-        if not self._key and api_key_env != "OPENAI_API_KEY":
+        if not self._key and api_key_env not in ("OPENAI_API_KEY", "VLLM_API_KEY"):
             raise UserError("the environment variable that api_key_env names is not set.")
         if not (self._key.isascii() and self._key.isprintable()):  # The HTTP library's own complaint would quote it.
             raise UserError(f"the key in {api_key_env} holds a line break or another character that no key has.")
-        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._url = address._replace(path=f"{path}/chat/completions").geturl()
-        self._role, self._model, self._request_timeout, self._retries = role, model, request_timeout, retries
+        self._url, self._timeout, self._largest_response = url, timeout, largest_response
         is_local = address.hostname in ("localhost", "127.0.0.1", "::1")
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if is_local else None))
 
-    def ask(self, messages: object, **settings: Any) -> tuple[str, bool]:
-        """The reply, and whether it was cut off."""
-        body, tries = json.dumps({"model": self._model, **settings, "stream": False, "messages": messages}), 0
-        while True:
-            tries += 1
+    def call(self, route: str, body: Any = None) -> Any:
+        """A POST, or without a body a GET. An answer that is not JSON is returned as text."""
+        headers = {"Content-Type": "application/json", "User-Agent": "etude"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._url + route, data, headers)
+        try:
             try:
-                return self._post(body)
-            except _PassingError as error:
-                if tries > self._retries:
-                    raise UserError(f"The {self._role} at {self._url} {error} (tries: {tries}).") from None
-                time.sleep(min(max(error.pause, _FIRST_PAUSE * 2 ** (tries - 1)), _LONGEST_PAUSE))
+                response = self._opener.open(request, timeout=self._timeout)
+            except urllib.error.HTTPError as refusal:
+                response = refusal
+            with response:
+                text = response.read(self._largest_response).decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise PassingError(f"did not answer: {self.quoted(str(getattr(error, 'reason', error)))}") from None
+        if response.status == 200:
+            with suppress(ValueError):
+                return json.loads(text)
+            return text
+        message, pause = (
+            f"answered HTTP {response.status}: {self.quoted(text)}",
+            response.headers.get("Retry-After", ""),
+        )
+        if response.status >= 500 or response.status in _PASSING_STATUSES:
+            raise PassingError(message, float(pause) if pause.isdecimal() else 0.0)
+        raise Refusal(message, response.status)
 
     def quoted(self, text: str) -> str:
         """Short, and without the key, which some servers echo."""
         return repr((text.replace(self._key, "[key]") if self._key else text).strip()[:300])
 
-    def _post(self, body: str) -> tuple[str, bool]:
-        headers = {"Content-Type": "application/json", "User-Agent": "etude"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        request = urllib.request.Request(self._url, body.encode(), headers)
-        try:
+
+class Endpoint(JsonServer):
+    """Of chat completions, with bounded retries."""
+
+    def __init__(self, role: str, url: str, model: str, api_key_env: str, request_timeout: float, retries: int) -> None:
+        """`role` is what errors call it."""
+        address = urlsplit(url)
+        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        super().__init__(address._replace(path=f"{path}/chat/completions").geturl(), api_key_env, request_timeout)
+        self._role, self._model, self._retries = role, model, retries
+
+    def ask(self, messages: object, **settings: Any) -> tuple[str, bool]:
+        """The reply, and whether it was cut off."""
+        body, tries = {"model": self._model, **settings, "stream": False, "messages": messages}, 0
+        while True:
+            tries += 1
             try:
-                response = self._opener.open(request, timeout=self._request_timeout)
-            except urllib.error.HTTPError as refusal:
-                response = refusal
-            with response:
-                text = response.read(_LARGEST_RESPONSE).decode(errors="replace")
-        except (OSError, HTTPException) as error:
-            raise _PassingError(f"did not answer: {self.quoted(str(getattr(error, 'reason', error)))}") from None
-        if response.status >= 500 or response.status in _PASSING_STATUSES:
-            pause = response.headers.get("Retry-After", "")
-            message = f"answered HTTP {response.status}: {self.quoted(text)}"
-            raise _PassingError(message, float(pause) if pause.isdecimal() else 0.0)
-        if response.status != 200:
-            raise UserError(
-                f"The {self._role} at {self._url} answered HTTP {response.status}: {self.quoted(text)}. "
-                "Check url, model and the key."
-            )
+                return self._completion(self.call("", body))
+            except Refusal as refusal:
+                raise UserError(f"The {self._role} at {self._url} {refusal}. Check url, model and the key.") from None
+            except PassingError as error:
+                if tries > self._retries:
+                    raise UserError(f"The {self._role} at {self._url} {error} (tries: {tries}).") from None
+                time.sleep(pause_after(tries, error.pause))
+
+    def _completion(self, answer: Any) -> tuple[str, bool]:
         try:
-            choice = json.loads(text)["choices"][0]
+            choice = answer["choices"][0]
             return str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length"
-        except (ValueError, LookupError, TypeError):
-            raise _PassingError(f"answered with no chat completion: {self.quoted(text)}") from None
+        except (LookupError, TypeError):
+            raise PassingError(f"answered with no chat completion: {self.quoted(str(answer))}") from None

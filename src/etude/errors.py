@@ -13,8 +13,22 @@ class RunError(RuntimeError):
     """A run that started well cannot go on."""
 
 
-class Diverged(RunError):
+class Unsaveable(RunError):
+    """The run must end without another checkpoint."""
+
+
+class Diverged(Unsaveable):
     """The weights may be ruined, so they must not displace a sound checkpoint."""
+
+
+class RankLost(Unsaveable):
+    CAUSE = "One of the run's processes is gone."
+
+    def __init__(self, cause: str = CAUSE) -> None:
+        super().__init__(cause)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} The checkpoints are intact, and the same command resumes from the last."
 
 
 def require_extra(extra: str, package: str, feature: str) -> None:

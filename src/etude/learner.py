@@ -1,74 +1,33 @@
 """Micro-batches, the backward pass, clipping and the optimiser step. It knows no loss."""
 
 import logging
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import accumulate
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from etude.config.optim import OptimConfig
-from etude.errors import Diverged, RunError
-from etude.model.backend import is_out_of_memory
+from etude.distributed.ranks import ALONE, Ranks
+from etude.distributed.shards import is_sharded, local, split_like, total_norm
+from etude.errors import Diverged, RunError, Unsaveable
+from etude.micro_batches import Batch, MicroBatch, count_actions, micro_batches
+from etude.model.backend import explaining_out_of_memory, is_out_of_memory
 from etude.model.policy import Policy
 from etude.tuners.base import PendingUpdate, Tuner
 from etude.types import Trajectory
 
 log = logging.getLogger("etude")
-T = TypeVar("T")
 
 MAX_NON_FINITE_IN_A_ROW = 3
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    groups: list[list[Trajectory]]
-    actions: slice
-    """Where its actions lie among those of the whole batch."""
-
-
-Batch: TypeAlias = Sequence[Sequence[Trajectory]]
 Read: TypeAlias = Callable[[Batch], Tensor]
 """The forward pass, which gives a row of outputs for each action. By default that is its log-prob."""
 Loss: TypeAlias = Callable[[Tensor, slice], Tensor]
 """From the outputs for some of a batch's actions, and their place in it, their share of the batch's loss."""
-
-
-def lying_in(part: slice, lengths: Sequence[int]) -> slice:
-    """Which of some runs of actions, laid end to end, make up `part`."""
-    ends = list(accumulate(lengths))
-    return slice(bisect_right(ends, part.start), bisect_right(ends, part.stop))
-
-
-def micro_batches(
-    batch: Batch, cost: Callable[[Batch], int], budget: int, whole_groups: bool = False
-) -> Iterator[MicroBatch]:
-    """In order. A group is split, repeating its prompt, only if it is too large by itself."""
-    pieces: list[list[Trajectory]] = []
-    for group in batch:
-        if whole_groups or cost([group]) <= budget:
-            pieces.append(list(group))
-        else:
-            pieces += _fill(group, lambda part: cost([part]) <= budget)
-    start = 0
-    for groups in _fill(pieces, lambda part: cost(part) <= budget):
-        count = sum(len(trajectory.actions) for group in groups for trajectory in group)
-        yield MicroBatch(groups, slice(start, start + count))
-        start += count
-
-
-def _fill(items: Sequence[T], fits: Callable[[list[T]], bool]) -> list[list[T]]:
-    parts: list[list[T]] = []
-    for item in items:
-        if parts and fits([*parts[-1], item]):
-            parts[-1].append(item)
-        else:
-            parts.append([item])
-    return parts
 
 
 @dataclass
@@ -87,14 +46,27 @@ class Tally:
 
 class Learner:
     def __init__(
-        self, policy: Policy, tuner: Tuner, config: OptimConfig, temperature: float, *, whole_groups: bool = False
+        self,
+        policy: Policy,
+        tuner: Tuner,
+        config: OptimConfig,
+        temperature: float,
+        *,
+        whole_groups: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`whole_groups` is for a loss that needs all of a group's replies at once."""
         assert config.lr is not None and config.micro_batch_tokens is not None
-        self.policy, self.tuner = policy, tuner
+        self.policy, self.tuner, self._ranks = policy, tuner, ranks
         self._parameters = dict(policy.trainable())
+        alike = len(set(map(is_sharded, self._parameters.values()))) == 1  # a fused step takes one kind of tensor
         self.optimizer = torch.optim.AdamW(
-            self._parameters.values(), config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+            self._parameters.values(),
+            config.lr,
+            config.betas,
+            weight_decay=config.weight_decay,
+            fused=alike,
+            foreach=False,
         )
         self._max_norm = config.max_grad_norm
         self._logprobs = partial(policy.logprobs, temperature=temperature)
@@ -134,15 +106,12 @@ class Learner:
         for resting in [parameter for parameter in self.optimizer.state if not parameter.requires_grad]:
             del self.optimizer.state[resting]
         groups = self.optimizer.param_groups[0 if policy else 1 :]
-        trained = [[parameter for parameter in group["params"] if parameter.requires_grad] for group in groups]
-        for parameter in (parameter for own in trained for parameter in own):
-            if parameter.grad is None:  # Adam passes over a missing gradient, but not over one that is zero
-                parameter.grad = torch.zeros_like(parameter)
-        norms = [torch.nn.utils.get_total_norm([parameter.grad for parameter in own]) for own in trained]
+        gradients = [_gradients([one for one in group["params"] if one.requires_grad]) for group in groups]
+        norms = [total_norm(own, self._ranks) for own in gradients]
         if all(norm.isfinite() for norm in norms):
             if self._max_norm is not None:
-                for own, norm in zip(trained, norms, strict=True):
-                    torch.nn.utils.clip_grads_with_norm_(own, self._max_norm, norm)
+                for own, norm in zip(gradients, norms, strict=True):
+                    torch._foreach_mul_(list(map(local, own)), (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
             self.optimizer.step()
             if policy:
                 self.tuner.after_update()
@@ -172,29 +141,74 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates and betas stay as the config has them."""
         saved = state["optimizer"]
-        by_index = {index: saved[name] for index, name in enumerate(self._parameters) if name in saved}
+        by_index = {
+            index: {key: split_like(moment, parameter) for key, moment in saved[name].items()}
+            for index, (name, parameter) in enumerate(self._parameters.items())
+            if name in saved
+        }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": by_index})
         if state["budget"]["asked"] == self._asked_budget:
             self.budget = state["budget"]["used"]
         self.tally.load_state_dict(state["tally"])
 
     def _run(self, batch: Batch, read: Read | None, loss: Loss | None) -> Tensor:
+        """Each rank takes whole groups. All get every output, and the sum of the gradients."""
+        ranks, shards, reading = self._ranks, self.policy.shards, read or self._logprobs
+        costs = [self.policy.cost([group]) for group in batch] if ranks.size > 1 else [1] * len(batch)
+        share = ranks.own_share(costs)
+        shards.release()
+        # A sharded pass is a string of collectives, so a rank that fails in one cannot wait to tell the others.
+        done = self._run_in_step(batch, share, reading, loss) if shards.split else None
+        shards.release()  # or the next pass would read weights from before an update
+
+        def own_outputs() -> list[Tensor]:
+            outputs = self._run_retrying(batch, share, reading, loss) if done is None else done
+            lengths = [count_actions(batch[index]) for index in share]
+            return [part.to("cpu", copy=True) for part in torch.cat(outputs).split(lengths)] if share else []
+
+        outputs = torch.cat(ranks.joined(costs, own_outputs)).to(self.policy.backend.device)
+        if ranks.size > 1:
+            self._agree(summing=loss is not None)
+        return outputs
+
+    def _agree(self, summing: bool) -> None:
+        """On the budget and the gradients. A rank may have no gradient for a weight, as for a tower with no picture."""
+        weights = dict.fromkeys([*self.policy.parameters(), *self._parameters.values()])
+        whole = [weight for weight in weights if weight.requires_grad and not is_sharded(weight)]
+        told = self._ranks.gather(lambda: (self.budget, [weight.grad is not None for weight in whole]))
+        self.budget = min(budget for budget, _ in told)
+        reached = [weight for weight, *has in zip(whole, *(own for _, own in told), strict=True) if any(has)]
+        self._ranks.sum(_gradients(reached) if summing else [])
+
+    def _run_retrying(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
         while True:
             try:
-                return torch.cat([_run_one(part, read or self._logprobs, loss) for part in self._split(batch)])
+                return [_run_one(part, read, loss) for part in self._split(batch, share)]
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the failed pass's activations.
             self.policy.zero_grad()
             self.optimizer.zero_grad()
-            self._halve_budget(batch)
+            self._halve_budget(self._split(batch, share))
 
-    def _split(self, batch: Batch) -> Iterator[MicroBatch]:
-        return micro_batches(batch, self.policy.cost, self.budget, self._whole_groups)
+    def _run_in_step(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
+        """A rank with fewer micro-batches than another makes up for them with passes that add nothing."""
+        parts = self._split(batch, share)
+        spare = max(self._ranks.gather(lambda: len(parts))) - len(parts)
+        token = self.policy.harmless_token
+        filler = MicroBatch([[Trajectory((token, token), (1,), ())]], [slice(0, 1)])
+        with explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.", Unsaveable):
+            outputs = [_run_one(part, read, loss) for part in parts]
+            for _ in range(spare):
+                _run_one(filler, read, loss and (lambda outputs, _: outputs.sum() * 0))
+        return outputs
 
-    def _halve_budget(self, batch: Batch) -> None:
-        parts = [part.groups for part in self._split(batch)]
+    def _split(self, batch: Batch, share: list[int]) -> list[MicroBatch]:
+        return list(micro_batches(batch, self.policy.cost, self.budget, self._whole_groups, share))
+
+    def _halve_budget(self, split: list[MicroBatch]) -> None:
+        parts = [part.groups for part in split]
         divisible = [part for part in parts if len(part) > 1 or (len(part[0]) > 1 and not self._whole_groups)]
         if not divisible:
             unit, reply = (
@@ -211,5 +225,14 @@ class Learner:
 def _run_one(part: MicroBatch, read: Read, loss: Loss | None) -> Tensor:
     outputs = read(part.groups)
     if loss is not None and outputs.requires_grad:  # text alone does not reach a tower that alone trains
-        loss(outputs, part.actions).backward()
+        stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
+        torch.stack(list(map(loss, stretches, part.actions))).sum().backward()
     return outputs.detach()
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """With zeros for those that are missing: Adam passes over a missing gradient, but not over one that is zero."""
+    gradients = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    return gradients

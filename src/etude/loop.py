@@ -1,9 +1,10 @@
 """Collect, learn, evaluate, report, save."""
 
 import logging
+from functools import partial
 from time import perf_counter
 
-from etude.errors import Diverged, RunError
+from etude.errors import RunError, Unsaveable
 from etude.run import Run
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
@@ -16,7 +17,7 @@ def train_until_done(run: Run, stop_request: StopRequest) -> None:
     if run.step == 0 and run.validation:
         log.info(f"Evaluating on {len(run.validation):,} tasks, now and every {settings.eval_every} steps.")
         run.report({"step": 0} | evaluate(run, 0))
-    while not run.done and not stop_request:
+    while not run.done and not any(run.ranks.gather(stop_request.__bool__)):
         step = run.step + 1
         with run.saving_on_failure():
             line = {"step": step} | take_step(run, step)
@@ -25,15 +26,17 @@ def train_until_done(run: Run, stop_request: StopRequest) -> None:
             try:
                 line |= evaluate(run, step)
             except RunError as error:
-                if not isinstance(error, Diverged):  # the step itself is sound, and is kept
+                if not isinstance(error, Unsaveable):  # the step itself is sound, and is kept
                     run.report(line)
                     run.save()
                 raise
         if scheduled:  # an extended run must not differ by its former last evaluation
+            line = run.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched
             run.schedule.observe(line)
             run.early_stopping.observe(line)
         run.report(line)
-        if step % settings.save_every == 0 or (scheduled and run.checkpoints.would_be_best(line)):
+        is_best = scheduled and run.ranks.lead(partial(run.checkpoints.would_be_best, line))
+        if is_best or step % settings.save_every == 0:
             run.save()
     run.save()
 
@@ -44,9 +47,11 @@ def take_step(run: Run, step: int) -> Metrics:
     collected = perf_counter()
     lesson = run.agent.learn(batch.to_learn_from, step)
     learned = perf_counter()
+    run.experience.catch_up()
     run.schedule.step()
-    run.folder.log_episodes("episodes", step, [*batch.to_learn_from, *batch.to_log], lesson.advantages)
-    run.folder.log_tasks(step, batch.new_tasks)
+    groups = [*batch.to_learn_from, *batch.to_log]
+    run.ranks.lead(lambda: run.folder.log_episodes("episodes", step, groups, lesson.advantages))
+    run.ranks.lead(lambda: run.folder.log_tasks(step, batch.new_tasks))
     skipped = {"updates/skipped": run.learner.tally.skipped} if run.learner.tally.skipped else {}
     times = {"time/update": learned - collected, "time/step": perf_counter() - started}
     return {**batch.metrics, **lesson.metrics, **skipped, "lr": rate, **times}
@@ -55,5 +60,5 @@ def take_step(run: Run, step: int) -> Metrics:
 def evaluate(run: Run, step: int) -> Metrics:
     started = perf_counter()
     groups, lesson = run.experience.evaluate(run.validation, step)
-    run.folder.log_episodes("validation", step, groups, lesson.advantages)
+    run.ranks.lead(lambda: run.folder.log_episodes("validation", step, groups, lesson.advantages))
     return lesson.metrics | {"time/eval": perf_counter() - started}

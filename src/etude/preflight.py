@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -60,8 +61,10 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
-        assert self.config.rollout.engine.cache_gb is not None
-        return int(self.config.rollout.engine.cache_gb * GB) // self.per_token.cache
+        if (engine := self.config.rollout.engine).kind != "native":
+            return sys.maxsize
+        assert engine.cache_gb is not None
+        return int(engine.cache_gb * GB) // self.per_token.cache
 
     @property
     def positions(self) -> int | None:
@@ -94,6 +97,8 @@ def without_tasks(config: Config) -> Config:
 
 def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:
     backend = choose_backend(config.model.device, config.model.dtype)
+    if backend.device.type == "mps" and config.run.processes > 1:
+        backend = choose_backend("cpu", config.model.dtype)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
     tools = [tool.schema for tool in load_tools(config.rollout.tools).values()]
     renderer = PromptRenderer(tokenizer, config.data, images, tools)
@@ -134,6 +139,8 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     if tasks_known:
         _check_lengths(plan)
         _check_images(plan)
+    if config.run.shard and plan.why_plain:
+        raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. run.processes alone does not.")
     _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
@@ -164,14 +171,16 @@ def _default_rate(config: Config) -> float:
 
 
 def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int) -> Config:
-    run, optim = config.run, config.optim
+    run, optim, engine = config.run, config.optim, config.rollout.engine
     return replace(
         config,
         {
             "model.dtype": backend.dtype_name,
             "optim.lr": optim.lr or _default_rate(config),
             "optim.micro_batch_tokens": optim.micro_batch_tokens or default_micro_batch_tokens(per_token, backend),
-            "rollout.engine.cache_gb": config.rollout.engine.cache_gb or default_cache_gb(backend),
+            **(
+                {"rollout.engine.cache_gb": default_cache_gb(backend)} if getattr(engine, "cache_gb", 0) is None else {}
+            ),
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,
             **_watched(config),

@@ -11,8 +11,9 @@ from torch import Tensor
 from etude.config.loading import replace
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
+from etude.distributed.ranks import ALONE, Ranks
 from etude.errors import UserError, did_you_mean
-from etude.learner import micro_batches
+from etude.micro_batches import micro_batches
 from etude.model.backend import choose_backend
 from etude.model.loading import explained, without_progress_bars
 from etude.policies import load_trained, reward_head
@@ -26,11 +27,11 @@ from etude.types import Episode, Message, Task, Trajectory
 Text = str | list[Message]
 
 
-def open_grader(config: Config, *, training: bool = False) -> Grader:
+def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE) -> Grader:
     """An offline run's reward is for `etude eval` alone."""
     used = () if training and config.algorithm.reads else config.reward
     rewards = [_with_its_model(reward, config) if reward.is_model else reward for reward in used]
-    return Grader(rewards, config.run.seed, total_steps=config.run.steps)
+    return Grader(rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks)
 
 
 def _with_its_model(reward: RewardConfig, config: Config) -> RewardConfig:

@@ -9,11 +9,12 @@ from typing import Any
 
 from etude.agent import Agent
 from etude.config.tree import Config
-from etude.errors import Diverged, RunError
-from etude.experience import Experience
+from etude.distributed.ranks import Ranks
+from etude.errors import RunError, Unsaveable
+from etude.experience import Experience, PlayedAhead
 from etude.learner import Learner
 from etude.model.policy import TrainableWeights
-from etude.model.state_files import read_state, write_state
+from etude.model.state_files import read_state, write_shards, write_state
 from etude.optim.schedules import Schedule
 from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint, Checkpoints
@@ -37,6 +38,7 @@ class Run:
     learner: Learner
     schedule: Schedule
     early_stopping: EarlyStopping
+    ranks: Ranks
     listeners: list[Listener] = field(default_factory=list)
     last_line: Metrics = field(default_factory=lambda: {"step": 0})
 
@@ -50,35 +52,45 @@ class Run:
         return self.step >= self.config.run.steps or self.early_stopping.due
 
     def report(self, line: Metrics) -> None:
-        self.folder.log_metrics(line)
-        self.last_line = line
-        self.folder.write_status("running", self.step, self.config.run.steps)
-        for listener in self.listeners:
-            listener.log(line)
+        def write() -> Metrics:
+            self.folder.log_metrics(line)
+            self.folder.write_status("running", int(line["step"]), self.config.run.steps)
+            for listener in self.listeners:
+                listener.log(line)
+            return line
+
+        self.last_line = self.ranks.lead(write)
 
     def save(self) -> None:
         def write(folder: Path) -> None:
             for name, part in self._stateful().items():
-                write_state(folder, name, part.state_dict())
+                write_state(folder, name, part.state_dict(), shards)
 
-        if self.step:  # the config alone gives step 0
-            self.checkpoints.save(self.step, self.last_line, self.origin, write)
+        if not self.step or self.ranks.lead(lambda: self.checkpoints.has(self.step)):  # the config alone gives step 0
+            return
+        shards = self.checkpoints.place_for_shards(self.step) if self.learner.policy.shards.split else None
+        for name in ("weights", "optimizer", "algorithm") if shards else ():
+            assert shards is not None
+            write_shards(shards, name, self._stateful()[name].state_dict())
+        self.ranks.lead(lambda: self.checkpoints.save(self.step, self.last_line, self.origin, write))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._stateful().items():
-            part.load_state_dict(read_state(checkpoint.path, name))
+            if name != "next_batch" or "next_batch.json" in checkpoint.files:
+                part.load_state_dict(read_state(checkpoint.path, name))
         self.last_line = checkpoint.metrics
         self.agent.steps_learned = checkpoint.step
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
         """If a step fails before it moves a weight, undoes the little that it did change and saves the one before."""
-        states = [(part, copy.deepcopy(part.state_dict())) for part in (self.tasks, self.grader, self.learner.tally)]
+        parts: list[Stateful] = [self.tasks, self.grader, self.learner.tally, *self._played_ahead().values()]
+        states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
         updates = self.learner.tally.updates
         try:
             yield
         except RunError as error:
-            if self.learner.tally.updates == updates and not isinstance(error, Diverged):
+            if self.learner.tally.updates == updates and not isinstance(error, Unsaveable):
                 for part, state in states:
                     part.load_state_dict(state)
                 self.save()
@@ -94,4 +106,8 @@ class Run:
             "tasks": self.tasks,
             "grader": self.grader,
             "early_stopping": self.early_stopping,
+            **self._played_ahead(),
         }
+
+    def _played_ahead(self) -> dict[str, Stateful]:
+        return {"next_batch": self.experience} if isinstance(self.experience, PlayedAhead) else {}

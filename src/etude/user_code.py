@@ -9,7 +9,7 @@ import os
 import random
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -25,6 +25,7 @@ _SWIFT_SCAFFOLDING = {"ORM", "AsyncORM", "orms"}
 # makes relative imports work. It also says where the file is, so a process pool that the file starts can import it.
 __path__: list[str] = []
 _PREFIX = f"{__name__}._"
+_COPIES = "ETUDE_CODE_COPIES"
 
 
 class _UserFileFinder:
@@ -82,7 +83,7 @@ def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str
 
 def load_module(source: str) -> ModuleType:
     """A `.py` file or an importable module."""
-    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    file = _copy_of(Path(source).expanduser()).resolve() if source.endswith(".py") else None
     if file is not None and not file.is_file():
         neighbours = [path.name for path in file.parent.glob("*.py")]
         advice = f" {did_you_mean(file.name, neighbours)}" if neighbours else ""
@@ -100,6 +101,29 @@ def load_module(source: str) -> ModuleType:
         raise UserError(_explain_missing_module(source, file, error)) from error
     except (Exception, SystemExit) as error:
         raise UserError(f"{source} failed as it was loaded:\n{user_traceback(error)}") from error
+
+
+def code_beside(files: Iterable[Path]) -> dict[str, bytes]:
+    """By path: these files, and the modules and packages in their folders, which they may import."""
+    found = set()
+    for file in filter(Path.exists, files):
+        packages = (mark.parent for mark in file.parent.glob("*/__init__.py"))
+        found |= {*file.parent.glob("*.py"), *(module for package in packages for module in package.rglob("*.py"))}
+    return {str(path): path.read_bytes() for path in found if path.is_file()}
+
+
+def use_copies(code: Mapping[str, bytes], folder: Path) -> None:
+    """On a machine that may lack the originals: in this process, and in those that it starts."""
+    os.environ[_COPIES] = str(folder)
+    for path, content in code.items():
+        copy = folder.joinpath(*Path(path).parts[1:])
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+
+
+def _copy_of(file: Path) -> Path:
+    copy = Path(os.environ.get(_COPIES, ""), *file.parts[1:])
+    return copy if _COPIES in os.environ and copy.is_file() and not file.exists() else file
 
 
 def user_traceback(error: BaseException) -> str:

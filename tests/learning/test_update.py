@@ -7,7 +7,7 @@ from tiny_updates import SHAPES, Setup, assert_same_gradient
 from torch.testing import assert_close
 
 from etude.errors import RunError
-from etude.learner import micro_batches
+from etude.micro_batches import micro_batches
 
 
 @pytest.mark.parametrize("budget", [1, 16, 30, 1000])
@@ -60,7 +60,9 @@ def test_a_group_is_split_only_when_it_is_too_large_alone():
     policy, batch = tiny.tuned(), tiny.random_groups(0, SHAPES)
     parts = list(micro_batches(batch, policy.cost, budget=18))
     assert [[len(group) for group in part.groups] for part in parts] == [[3], [1], [2], [1], [2]]
-    assert [part.actions.stop for part in parts] == [14, 16, 31, 36, 44]
+    assert [part.actions[0].stop for part in parts] == [14, 16, 31, 36, 44]
+    (part,) = micro_batches(batch, policy.cost, budget=99, only=[0, 2])
+    assert part.groups == [batch[0], batch[2]] and part.actions == [slice(0, 16), slice(36, 44)]
 
 
 def test_later_updates_are_clipped_against_the_policy_that_sampled():

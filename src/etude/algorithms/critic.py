@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from etude.config.algorithm import PpoConfig
-from etude.learner import Batch, Learner
+from etude.learner import Learner
+from etude.micro_batches import Batch
 from etude.model.base import move_towards
 from etude.model.heads import ScalarHead
 from etude.model.policy import Policy

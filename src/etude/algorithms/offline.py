@@ -10,7 +10,8 @@ from torch import Tensor
 
 from etude.algorithms.reference import Reference
 from etude.config.algorithm import OfflineConfig, WithReference
-from etude.learner import Batch, Learner, Loss, lying_in
+from etude.learner import Learner, Loss
+from etude.micro_batches import Batch, lying_in
 from etude.objectives.losses import reply_sums
 from etude.types import Group, Lesson, Metrics
 

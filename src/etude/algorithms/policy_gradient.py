@@ -16,7 +16,8 @@ from etude.algorithms.reference import KlPenalty
 from etude.config.algorithm import LOSSES, OnlineConfig
 from etude.config.rollout import RolloutConfig
 from etude.errors import RunError
-from etude.learner import Batch, Learner, Loss, lying_in
+from etude.learner import Learner, Loss
+from etude.micro_batches import Batch, lying_in
 from etude.objectives import losses as objectives
 from etude.types import Episode, Group, Lesson, Metrics
 

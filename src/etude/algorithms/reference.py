@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from etude.config.algorithm import OnlineConfig, ReferenceConfig
+from etude.distributed.shards import is_sharded, local
 from etude.model.base import move_towards
 from etude.model.policy import Policy
 from etude.objectives.kl import KL_ESTIMATORS
@@ -45,7 +46,11 @@ class Reference:
 
     def _swap(self) -> None:
         for name, parameter in self._live.items():
-            parameter.data, self._shadow[name] = self._shadow[name], parameter.data
+            if is_sharded(parameter):  # FSDP holds on to its memory
+                self._shadow[name], shadow = parameter.detach().clone(), self._shadow[name]
+                local(parameter).copy_(local(shadow))
+            else:
+                parameter.data, self._shadow[name] = self._shadow[name], parameter.data
 
 
 class KlPenalty(Reference):

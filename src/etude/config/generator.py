@@ -4,7 +4,15 @@ import inspect
 from typing import Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from etude.config.reward import kwargs_as_json, path_as_json
 from etude.config.section import Section
@@ -99,10 +107,21 @@ class CustomConfig(UsersCode, Pooled):
     """Your subclass of `etude.TaskGenerator`. `data.generator: file.py:Class` is short for this."""
 
 
+def _keyless(url: str) -> str:
+    if "@" in urlsplit(url).netloc:
+        raise ValueError("the config is saved with the run, so give the key through api_key_env")
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise ValueError("it must look like http://127.0.0.1:8000/v1")
+    return url
+
+
+KeylessUrl: TypeAlias = Annotated[str, AfterValidator(_keyless)]
+
+
 class EndpointConfig(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    url: str
+    url: KeylessUrl
     """Of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
     model: str
     """The name that the server knows it by."""
@@ -112,13 +131,6 @@ class EndpointConfig(Section):
     """Seconds."""
     retries: int = Field(2, ge=0)
     """After a failure that may pass."""
-
-    @field_validator("url")
-    @classmethod
-    def _holds_no_key(cls, url: str) -> str:
-        if "@" in urlsplit(url).netloc:
-            raise ValueError("the config is saved with the run, so give the key through api_key_env")
-        return url
 
 
 class ProposerConfig(Pooled, WithHeldOut):

@@ -3,20 +3,38 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_serializer, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from etude.config.generator import UsersCode
+from etude.config.generator import KeylessUrl, UsersCode
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind, one_or_many
 
 
-class EngineConfig(Section):
+class NativeConfig(Section):
     kind: Literal["native"] = "native"
+    """Samples in the trainer's own process."""
     cache_gb: float | None = Field(None, gt=0)
     """The most memory for keys and values while sampling. null: chosen for the device."""
     max_batch: int = Field(256, ge=1)
     """The most replies that are decoded together."""
+
+
+class VllmConfig(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    kind: Literal["vllm"] = "vllm"
+    """Samples from [vLLM servers](scaling.md#vllm)."""
+    url: Annotated[tuple[KeylessUrl, ...], one_or_many] = Field(min_length=1)
+    """Such as http://127.0.0.1:8000, or a list of them."""
+    api_key_env: str = "VLLM_API_KEY"
+    """The environment variable that holds the key, if the servers want one."""
+    timeout: float = Field(1200, gt=0)
+    """Seconds for a group's replies, or for loading weights."""
+    retries: int = Field(15, ge=0)
+    """After a failure that may pass. Pauses double from half a second to 30, so 15 outlast a five-minute restart."""
+    concurrency: int = Field(64, ge=1, le=4096)
+    """Groups that each process has in flight, for each server."""
 
 
 class EnvConfig(UsersCode):
@@ -66,7 +84,9 @@ class RolloutConfig(Section):
     """A tool's result is cut at this length."""
     advance: Literal["together", "alone"] = "together"
     """`alone` lets an episode go on once its own tools have answered. It gives up exact resume."""
-    engine: Annotated[EngineConfig, default_kind("native")] = EngineConfig()
+    max_lag: int = Field(0, ge=0, le=1)
+    """1 samples the next batch [during the update](scaling.md#sampling-during-the-update), with weights a step old."""
+    engine: Annotated[NativeConfig | VllmConfig, Field(discriminator="kind"), default_kind("native")] = NativeConfig()
 
     @property
     def has_turns(self) -> bool:

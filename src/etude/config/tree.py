@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, PresetConfig
 from etude.config.data import DataConfig
@@ -28,6 +28,22 @@ class ModelConfig(Section):
     """The most memory for what a frozen vision tower has made of pictures. It changes speed, and never a result."""
 
 
+class RayConfig(Section):
+    address: str = Field(min_length=1)
+    """Of a running cluster. `auto` is the one that this machine is part of."""
+    cpus: int = Field(1, ge=1)
+    """For each process."""
+    restarts: int = Field(3, ge=0)
+    """How often the run starts again from its last checkpoint when a worker is lost."""
+
+    @field_validator("address")
+    @classmethod
+    def _is_running(cls, address: str) -> str:
+        if address == "local":
+            raise ValueError("Etude starts no cluster. On one machine, run.processes needs no Ray")
+        return address
+
+
 class RunConfig(Section):
     dir: str | None = Field(None, min_length=1)
     """The run folder. One that holds a run is resumed. null: a new folder under `runs/`."""
@@ -51,8 +67,12 @@ class RunConfig(Section):
     """End after this many evaluations in a row without a new best. null: never."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], one_or_many] = ()
     """Where metrics go beside metrics.jsonl."""
-    processes: Literal[1] = 1
-    """One, for now."""
+    processes: int = Field(1, ge=1)
+    """That [share the work](scaling.md), each with a GPU if there are any. Under torchrun, its number holds."""
+    shard: bool = False
+    """Splits the weights and the training state among the processes, with FSDP2."""
+    ray: RayConfig | None = None
+    """Starts the processes on a Ray cluster."""
 
 
 class Config(Section):
@@ -102,7 +122,43 @@ class Config(Section):
             self._check_online(self.algorithm)
         else:
             self._check_offline()
+        if self.run.shard:
+            self._check_sharding()
+        if self.rollout.engine.kind == "vllm":
+            self._check_vllm()
+        if self.run.processes > 1 and self.model.device == "mps":
+            raise ValueError("run.processes above 1 needs GPUs with CUDA, or model.device=cpu")
         return self
+
+    @property
+    def user_code(self) -> list[Any]:
+        """Each setting that may name code of the user's, or hold it."""
+        env = self.rollout.env
+        return [
+            *(reward.path for reward in self.reward),
+            *self.rollout.tools,
+            *([env.path, *(env.kwargs.get(name, "") for name in ("describe", "parse"))] if env else []),
+            getattr(self.data.generator, "path", ""),
+            *(getattr(self.algorithm, part, None) or "" for part in ("advantage", "loss")),
+        ]
+
+    def _check_sharding(self) -> None:
+        obstacles = {
+            "model.fast_path=false": not self.model.fast_path,
+            "tuner.kind lora_ga, which starts from whole gradients": self.tuner.kind == "lora_ga",
+            "a tuner.init that starts from whole weights": getattr(self.tuner, "init", "") in ("pissa", "olora"),
+            "algorithm.critic.kind adapter": isinstance(self.algorithm, PpoConfig)
+            and self.algorithm.critic.kind == "adapter",
+            "rollout.max_lag and the native engine": self.rollout.max_lag and self.rollout.engine.kind == "native",
+        }
+        if found := [name for name, stands in obstacles.items() if stands]:
+            raise ValueError(f"run.shard does not work with {found[0]}. run.processes alone does")
+
+    def _check_vllm(self) -> None:
+        if not isinstance(self.algorithm, OnlineConfig):
+            raise ValueError(f"rollout.engine.kind vllm would be idle, as {self.algorithm.kind} samples nothing")
+        if change := {"reft": "edits hidden states", "llama_pro": "adds blocks"}.get(self.tuner.kind):
+            raise ValueError(f"tuner.kind {self.tuner.kind} {change}, which vLLM cannot follow. Use the native engine")
 
     def _check_online(self, algorithm: OnlineConfig) -> None:
         data, tuner = self.data, self.tuner
@@ -111,6 +167,8 @@ class Config(Section):
                 f"tuner.dropout must be 0 with {algorithm.kind}, which learns from the model's own samples: "
                 "with dropout, the policy that is trained is not the one that sampled"
             )
+        if self.rollout.max_lag and algorithm.mismatch_cap is None:
+            raise ValueError("rollout.max_lag learns from an older policy's replies, and needs algorithm.mismatch_cap")
         if algorithm.minibatches > data.rollout_batch_size:
             raise ValueError("algorithm.minibatches is above data.rollout_batch_size, so some would hold no group")
         comparing = {
@@ -136,6 +194,8 @@ class Config(Section):
                     f"data.{key} goes by the rewards of the model's own replies, and {kind} samples none: it learns "
                     "the replies in data.train_files. Remove it"
                 )
+        if self.rollout.max_lag:
+            raise ValueError(f"rollout.max_lag overlaps sampling with the update, and {kind} samples nothing")
         if self.rollout.env:
             raise ValueError(f"rollout.env answers the model's own replies, and {kind} samples none. Remove it")
         if kind == "kto" and self.data.rollout_batch_size == 1:

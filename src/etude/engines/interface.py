@@ -75,6 +75,9 @@ class Engine(Protocol):
     def step(self) -> list[Completion]:
         """Does some work, and returns what finished."""
 
+    def close(self) -> None:
+        """Takes back whatever it has put outside this process."""
+
 
 @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
 def complete(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:

@@ -34,6 +34,9 @@ class PlainEngine:
     def release(self, handle: int, sample: int) -> None:
         """It holds no cache between turns."""
 
+    def close(self) -> None:
+        """It has put nothing anywhere."""
+
     def step(self) -> list[Completion]:
         first = self._waiting[0].request
         rows = min(self._max_batch, max(1, self._cache_tokens // (len(first.prompt) + first.sampling.max_new_tokens)))

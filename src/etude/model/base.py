@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etude.distributed.shards import split_like
+
 
 class Model(nn.Module):
     """Any torch network that acts, estimates values, or both. `copy.deepcopy(model)` is an independent target."""
@@ -48,10 +50,11 @@ def move_towards(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], d
     if decay == 1:
         return
     for name, target in targets.items():
+        source = split_like(sources[name], target)
         if decay == 0 or not target.is_floating_point():
-            target.copy_(sources[name])  # unlike a product with 0, this overwrites NaN
+            target.copy_(source)  # unlike a product with 0, this overwrites NaN
         else:
-            target.lerp_(sources[name].to(target), 1 - decay)
+            target.lerp_(source.to(target.device, target.dtype), 1 - decay)
 
 
 def _tensors(model: Model) -> dict[str, Tensor]:

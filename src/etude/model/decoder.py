@@ -5,6 +5,7 @@ are, or merged and packed) and what attention looks at (a pack, or a cache). Hid
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from etude.distributed.shards import Shards
 from etude.model.inputs import Inputs
 from etude.model.linear import apply_linear
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES
@@ -50,8 +52,6 @@ class Block:
         self.index = index
         self.scale: float = attention.scaling
         self.window: int | None = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
-        # What the rotary embedding takes beside the positions.
-        self.rotary_arguments = (config.layer_types[index],) if gemma else ()
         self.rotates = bool(getattr(attention, "use_rope", True))
         self.head_width: int = attention.head_dim
         self.key_heads: int = config.num_key_value_heads
@@ -85,12 +85,18 @@ class Block:
 
 
 class Decoder:
-    def __init__(self, network: Any, dtype: torch.dtype, project: Projector = run_each) -> None:
-        self._body = network.get_decoder()
-        self._dtype = dtype
+    def __init__(
+        self, network: Any, dtype: torch.dtype, project: Projector = run_each, shards: Shards | None = None
+    ) -> None:
+        self._body, self._dtype, self._shards = network.get_decoder(), dtype, shards or Shards()
         config = network.config.get_text_config()
-        self.blocks = [Block(index, layer, config, project) for index, layer in enumerate(self._body.layers)]
-        self._final_norm = _norm(self._body.norm, config.model_type == "gemma3_text")
+        gemma, layers = config.model_type == "gemma3_text", self._body.layers
+        self._block = lambda index: Block(index, layers[index], config, project)
+        # A sharded block's weights can be read only in its turn.
+        self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
+        # What each block's rotary embedding takes beside the positions.
+        self._rotary_kinds = [(config.layer_types[index],) if gemma else () for index in range(len(layers))]
+        self._final_norm = _norm(self._body.norm, gemma)
         self.softcap: float | None = getattr(network.config, "final_logit_softcapping", None)
 
     def __call__(
@@ -103,15 +109,21 @@ class Decoder:
             embeddings, *deeper = inputs.image_states.to(self._dtype)
             additions = [torch.zeros_like(hidden).index_copy(0, inputs.image_rows, states) for states in deeper]
             hidden = hidden.index_copy(0, inputs.image_rows, embeddings)
-        kinds = {block.rotary_arguments for block in self.blocks}
-        rotations = {kind: self._rotation(hidden, inputs.positions, kind) for kind in kinds}
-        for block in self.blocks:
-            wanted = rows if block is self.blocks[-1] else None
-            arguments = (hidden, rotations[block.rotary_arguments], attend, wanted)
-            hidden = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
-            if block.index < len(additions):
-                hidden = hidden + (additions[block.index] if wanted is None else additions[block.index][wanted])
+        if self._shards.split and torch.is_grad_enabled():
+            hidden.requires_grad_()  # so that every rank's backward pass gathers every block, whatever its batch
+        rotations = {kind: self._rotation(hidden, inputs.positions, kind) for kind in set(self._rotary_kinds)}
+        for index, (layer, kind) in enumerate(zip(self._body.layers, self._rotary_kinds, strict=True)):
+            wanted = rows if index == len(self._rotary_kinds) - 1 else None
+            run = partial(self._run_block, index, rotations[kind], attend, wanted)
+            hidden = self._shards.run(
+                layer, partial(checkpoint, run, use_reentrant=False) if recompute else run, hidden
+            )
+            if index < len(additions):
+                hidden = hidden + (additions[index] if wanted is None else additions[index][wanted])
         return self._final_norm(hidden)
+
+    def _run_block(self, index: int, rotation: Rotation, attend: Attend, rows: Tensor | None, hidden: Tensor) -> Tensor:
+        return (self.blocks[index] if self.blocks else self._block(index))(hidden, rotation, attend, rows)
 
     def _rotation(self, hidden: Tensor, positions: Tensor, arguments: tuple[str, ...]) -> Rotation:
         cos, sin = (table[0, :, None] for table in self._body.rotary_emb(hidden, positions.unsqueeze(-2), *arguments))

@@ -61,11 +61,15 @@ def estimate(
     update_tokens: int,
     has_reference: bool,
     fast: bool,
+    shards: int = 1,
+    adapted: bool = False,
 ) -> Estimate:
-    trainable, active = count.trainable * _FLOAT32, count.active * _FLOAT32
+    """For one process. Of an `adapted` model only the frozen weights are split into `shards`."""
+    trainable, active = (number * _FLOAT32 // (1 if adapted else shards) for number in (count.trainable, count.active))
     sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize if fast else 0
+    sampler_weights += count.total * backend.dtype.itemsize if shards > 1 else 0  # gathered
     return Estimate(
-        weights=(count.total - count.trainable) * backend.dtype.itemsize + trainable,
+        weights=(count.total - count.trainable) * backend.dtype.itemsize // shards + trainable,
         training_state=2 * active + (trainable if has_reference else 0),  # Adam's two moments, and the shadow
         sampling=sampler_weights + cache_tokens * per_token.cache,
         update=active + update_tokens * per_token.activations + 3 * LOGITS_PER_CHUNK * _FLOAT32,

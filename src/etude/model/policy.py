@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from etude.distributed.shards import Shards
 from etude.images.picture import Picture
+from etude.model.adapted import AdaptedLinear
 from etude.model.attention import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
@@ -18,7 +20,7 @@ from etude.model.logprobs import head_logprobs, pick_logprobs
 from etude.model.own_code import running_own_code
 from etude.model.packing import pack, packed_length
 from etude.model.vision.encoder import ImageEncoder
-from etude.model.vision.parts import placeholder_tokens
+from etude.model.vision.parts import parts_of, placeholder_tokens
 from etude.model.vision.plain import PlainImages
 from etude.model.vision.processing import Processing
 from etude.types import Trajectory
@@ -52,10 +54,28 @@ class Policy(Model):
         self.recompute = recompute
         self.banned = placeholder_tokens(network.config)
         """Tokens that have probability 0, in sampling and in scoring alike."""
-        self.processing = processing
+        self.harmless_token = min(set(range(len(self.banned) + 1)) - set(self.banned))
+        self.shards = Shards()
+        self.processing, self._image_cache_bytes = processing, image_cache_bytes
         self.encoder = ImageEncoder(network, processing, image_cache_bytes, self.own_code) if processing else None
         self._plain_images = PlainImages(network, processing, image_cache_bytes, backend.dtype) if processing else None
         self._trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+
+    def over(self, network: Any) -> "Policy":
+        """Another with the same settings."""
+        images = {"processing": self.processing, "image_cache_bytes": self._image_cache_bytes}
+        return Policy(network, self.backend, fast=self.fast, recompute=self.recompute, **images)  # type: ignore[arg-type]
+
+    def shard(self) -> None:
+        """Splits the language model's own weights among the ranks. Adapters and a vision tower stay whole."""
+        from etude.distributed.fsdp import Fsdp
+
+        modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
+        adapted = any(isinstance(module, AdaptedLinear) or hasattr(module, "output_edit") for module in self.modules())
+        own = [weight for module in modules for weight in module.parameters(False)]
+        chosen = [weight for weight in own if not (adapted and weight.requires_grad)]
+        self.shards = Fsdp(self.network, self.network.get_decoder().layers, chosen, self.backend.dtype)
+        self._trainable = {name: self.network.get_parameter(name) for name in self._trainable}
 
     def policy(self, tokens: Tensor, **options: Any) -> Tensor:
         """Logits by the model's own code, for [batch, length] tokens."""
@@ -83,11 +103,14 @@ class Policy(Model):
     def read(
         self, groups: Sequence[Sequence[Trajectory]], temperature: float, *, entropy: bool = False, states: bool = False
     ) -> Reading:
-        if self.fast:
+        def read_packed() -> tuple[Tensor, list[Tensor]]:
             hidden, actions, order, softcap = self._packed(groups)
             head = self.network.get_output_embeddings()
             columns = head_logprobs(hidden, head, actions, temperature, softcap, self.banned, entropy)
-            columns, kept = columns.index_select(0, order), [hidden.index_select(0, order)] if states else []
+            return columns.index_select(0, order), [hidden.index_select(0, order)] if states else []
+
+        if self.fast:
+            columns, kept = self.shards.run(self.network, read_packed)
         else:
             parts, kept = [], []
             for batch in _plain_batches(groups):
@@ -102,7 +125,7 @@ class Policy(Model):
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
         """What the head would read before each action. No logit is computed."""
         if self.fast:
-            hidden, _, order, _ = self._packed(groups)
+            hidden, _, order, _ = self.shards.run(self.network, lambda: self._packed(groups))
             return hidden.index_select(0, order)
         kept = []
         for batch in _plain_batches(groups):
@@ -122,7 +145,7 @@ class Policy(Model):
         """The distinct pairs of a state and an action, the pair that each action is, and the logits' soft cap."""
         packed = pack(groups, self.backend.device)
         attention = TreeAttention(packed.trees)
-        decoder = Decoder(self.network, self.backend.dtype)
+        decoder = Decoder(self.network, self.backend.dtype, shards=self.shards)
         # Equal replies make equal predictions, and the head is a fifth of a small model's work.
         pairs, order = torch.stack([packed.predictors, packed.actions]).cpu().unique(dim=1, return_inverse=True)
         predictors, actions = pairs.to(self.backend.device)
@@ -137,8 +160,7 @@ class Policy(Model):
     def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Of the last positions, or all. Padding stands on the right, where no causal layer of any kind can see it."""
         inputs = [torch.tensor(trajectory.tokens[: trajectory.actions[-1]]) for trajectory in trajectories]
-        padding = min(set(range(len(self.banned) + 1)) - set(self.banned))
-        tokens = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=padding).to(self.backend.device)
+        tokens = nn.utils.rnn.pad_sequence(inputs, True, self.harmless_token).to(self.backend.device)
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
         if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
             options["logits_to_keep"] = tokens.shape[1] - min(trajectory.actions[0] for trajectory in trajectories) + 1

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from itertools import groupby, islice
 from statistics import fmean
 from typing import Any, Self
 
 from etude.config.reward import RewardConfig
+from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.monitor import Monitor
 from etude.rewards.panel import RESERVED_NAMES, Panel
@@ -21,8 +23,10 @@ class Grader:
     `total_steps` is only passed on, as `trainer_state.max_steps`, to rewards that follow a schedule.
     """
 
-    def __init__(self, rewards: Sequence[RewardConfig], seed: int, *, total_steps: int | None = None) -> None:
-        self._seed, self._total_steps = seed, total_steps
+    def __init__(
+        self, rewards: Sequence[RewardConfig], seed: int, *, total_steps: int | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self._seed, self._total_steps, self._ranks = seed, total_steps, ranks
         self._panel = Panel(rewards, seed)
         self._monitor = Monitor()
 
@@ -46,7 +50,7 @@ class Grader:
             )
             for position, (index, task, episode) in enumerate(episodes, first)
         ]
-        rows = self._panel.judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
+        rows = self._judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
         errors = [{name: verdict.error for name, verdict in row.items() if verdict.error is not None} for row in rows]
         scores = [{} if one.stop == "error" else _scores(row) for one, row in zip(samples, rows, strict=True)]
         if rows:
@@ -60,6 +64,19 @@ class Grader:
         )
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
         return groups, {"reward/errors": float(sum(map(bool, errors)))} | part_metrics(groups)
+
+    def _judge(self, samples: list[Sample], progress: Progress) -> list[dict[str, Verdict]]:
+        """Each rank takes whole groups, since a reward may compare a group's replies."""
+        groups = [list(own) for _, own in groupby(samples, key=lambda sample: sample.group)]
+        sizes = list(map(len, groups))
+
+        def judge_share() -> list[list[dict[str, Verdict]]]:
+            share = self._ranks.own_share(sizes)
+            own = [sample for index in share for sample in groups[index]]
+            rows = iter(self._panel.judge(own, progress) if own else ())
+            return [list(islice(rows, sizes[index])) for index in share]
+
+        return [row for rows in self._ranks.joined(sizes, judge_share) for row in rows]
 
     def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
         """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""

@@ -95,10 +95,15 @@ class Checkpoints:
             shutil.rmtree(leftover)
         self._prune()
 
+    def has(self, step: int) -> bool:
+        return (self._folder / step_name(step)).exists()
+
+    def place_for_shards(self, step: int) -> Path:
+        """Until the step is saved."""
+        return self._folder / f".{step_name(step)}.shards"
+
     def save(self, step: int, metrics: Metrics, origin: dict[str, Any], write: Callable[[Path], None]) -> None:
         final, partial = self._folder / step_name(step), self._folder / f".{step_name(step)}.partial"
-        if final.exists():
-            return
         try:
             partial.mkdir(parents=True)
             write(partial)
@@ -117,6 +122,8 @@ class Checkpoints:
                 f"Cannot save step {step} in {self._folder}: {error.strerror or error}.{''.join(kept)} "
                 "Make room there, and start the run again."
             ) from error
+        finally:
+            shutil.rmtree(self.place_for_shards(step), ignore_errors=True)
         self._prune()
 
     def best(self) -> Checkpoint | None:

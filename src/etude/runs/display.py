@@ -40,9 +40,9 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def notes_on_stderr() -> Iterator[None]:
+def notes_on_stderr(silent: bool = False) -> Iterator[None]:
     """Shows Etude's log, unless the program has given that logger a handler or a level of its own."""
-    logger, handler = logging.getLogger("etude"), _Notes()
+    logger, handler = logging.getLogger("etude"), logging.NullHandler() if silent else _Notes()
     if logger.handlers or logger.level:
         yield
         return

@@ -55,6 +55,7 @@ class RunFolder:
         self.path = path
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
+        self.sampler_weights = path / ".sampler"
         self._metrics, self._lock = path / "metrics.jsonl", path / ".lock"
 
     @contextmanager
@@ -95,7 +96,7 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """Empty if it cannot be read: everything that a resume needs is in the checkpoints."""
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.path / "status.json").read_bytes()))
         return {}
 

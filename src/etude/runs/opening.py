@@ -13,6 +13,13 @@ from etude.runs.files import sync
 from etude.runs.folder import STARTING_RUN
 
 _MARKS = ("config.yaml", "status.json")
+_IN_THIS_PROCESS = (
+    "model.device=auto",
+    "rollout.engine.kind=native",
+    "rollout.max_lag=0",
+    "run.shard=false",
+    "run.processes=1",
+)
 _SETTINGS_FOR_USE = ("model.", "data.", "rollout.", "reward.", "reward=", "run.seed=")
 
 
@@ -27,7 +34,7 @@ def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> 
     if not is_run(path):
         raise UserError(f"{path} is not a run folder: it has no config.yaml and status.json.")
     checkpoint = Checkpoints(path / "checkpoints", load_config(path).run).choose(which)
-    config = load_config(checkpoint.origin["config"], ["model.device=auto", *_checked(overrides)], needs_tasks=False)
+    config = load_config(checkpoint.origin["config"], [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False)
     in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
     return replace(config, in_use), checkpoint
 
@@ -89,6 +96,8 @@ def _refuse_a_checkpoint(path: Path) -> None:
 
 def _checked(overrides: Sequence[str]) -> Sequence[str]:
     for text in overrides:
+        if text.startswith(("rollout.engine=", "rollout.engine.")) and "vllm" in text:
+            raise UserError("rollout.engine: only training samples from vLLM. Remove it.")
         if "=" in text and not text.startswith(_SETTINGS_FOR_USE):
             raise UserError(
                 f"{text.partition('=')[0]} has no effect here. Use the model, data, rollout or reward keys."

@@ -28,7 +28,7 @@ _REMEDY = "That would be a different run. Undo the change, or choose another run
 def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     """`config` with the earlier choices for the machine. `saved` is the run's dumped config."""
     before, now = _flat(saved), _flat(config.model_dump(mode="json"))
-    chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if now[key] == unset}
+    chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if key in before and now.get(key, 0) == unset}
     changes = _changes(before, now | chosen)
     # A model may move, since its fingerprint tells. A starting run is read from its copy, which would hide a change.
     has_copy = config.run.dir and (Path(config.run.dir) / STARTING_RUN).exists()

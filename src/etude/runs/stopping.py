@@ -16,8 +16,8 @@ log = logging.getLogger("etude")
 
 
 class StopRequest:
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self, file: Path, silent: bool = False) -> None:
+        self._file, self._silent = file, silent
         self.signal: int | None = None
 
     def __bool__(self) -> bool:
@@ -40,7 +40,8 @@ class StopRequest:
             raise KeyboardInterrupt
         self.signal = number
         with suppress(OSError):  # unbuffered, since the signal may have cut into another write
-            os.write(2, b"\nFinishing this step, then saving. Ctrl-C now leaves at once.\n")
+            if not self._silent:
+                os.write(2, b"\nFinishing this step, then saving. Ctrl-C now leaves at once.\n")
 
 
 class EarlyStopping:

@@ -195,7 +195,7 @@ def saved_tensors(adapter: str) -> dict[str, Tensor]:
     return tensors
 
 
-def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, kind: type | None) -> None:
+def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, kind: type | None = None) -> None:
     """`kind` is the base's class, where that is not a plain causal language model."""
     usage = {"base_model_name_or_path": base, "task_type": None if kind else "CAUSAL_LM", "inference_mode": True}
     mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__} if kind else None

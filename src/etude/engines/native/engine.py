@@ -13,6 +13,7 @@ from etude.engines.native.held import Held, Past
 from etude.engines.native.scheduler import Scheduler, plan_capacity
 from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
+from etude.errors import Unsaveable
 from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.inputs import Inputs, Span
@@ -33,11 +34,12 @@ class NativeEngine:
         self._reply_starts: dict[int, int] = {}
         """By handle: a reply's first position. Positions on several axes make that less than the prompt's length."""
 
-    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
+    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.", Unsaveable)
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
         self._policy = policy
+        policy.shards.gather()
         dtype = product_dtype(policy.backend.device, policy.backend.dtype)
         self._like = torch.empty(0, dtype=dtype, device=policy.backend.device)
         self._head = fuse([policy.network.get_output_embeddings()], dtype)
@@ -49,6 +51,10 @@ class NativeEngine:
         self._held = Held(self._cache_tokens)
         if hasattr(self, "_decoder"):
             del self._decoder, self._head
+            self._policy.shards.release()
+
+    def close(self) -> None:
+        """It has put nothing anywhere."""
 
     def submit(self, request: Request) -> int:
         handle = next(self._handles)

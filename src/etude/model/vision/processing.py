@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.image_utils import SizeDict
 
-from etude.errors import UserError
+from etude.errors import RunError, UserError
 from etude.images.decoding import encode
 from etude.images.picture import Picture
 from etude.model.loading import explained, find_file
@@ -59,6 +59,20 @@ class Processing:
         if self._family in FAST_FAMILIES:  # these treat each image alone
             return [self._spelled([size])[0] for size in sizes]
         return self._spelled(sizes)
+
+    def unexpanded(self, tokens: Sequence[int], sizes: Sequence[tuple[int, int]]) -> list[int]:
+        """With one placeholder in the place of each image's spelling, for a server that expands them itself."""
+        left, done = list(tokens), []
+        for spelling in self.spell(sizes):
+            own = self._tokenizer.encode(spelling, add_special_tokens=False)
+            start = next(
+                (at for at in range(len(left)) if left[at] == own[0] and left[at : at + len(own)] == own), None
+            )
+            if start is None:
+                raise RunError(f"{self._family} prompts with images cannot be sent to vLLM. Use the native engine.")
+            done += [*left[:start], self._tokenizer.convert_tokens_to_ids(self.token)]
+            left = left[start + len(own) :]
+        return done + left
 
     def pixels(self, picture: Picture) -> dict[str, Tensor]:
         """What a fast family's `get_image_features` takes. It uses no tokenizer, so any thread may call it."""

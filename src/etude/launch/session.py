@@ -1,4 +1,4 @@
-"""Starts or resumes a run in this process, and leaves its folder in order however it ends."""
+"""Starts or resumes a run as one of its ranks, and leaves its folder in order however it ends."""
 
 import logging
 import shlex
@@ -11,8 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from etude.config.loading import ConfigSource, load_config, replace
+from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.distributed.ranks import Ranks
 from etude.errors import Diverged, RunError, UserError
 from etude.runs import resuming
 from etude.runs.advice import Advice
@@ -24,71 +25,78 @@ from etude.runs.folder import STARTING_RUN, RunFolder
 from etude.runs.opening import is_run, keep_starting_run
 from etude.runs.stopping import StopRequest
 from etude.runs.trackers import Trackers
-from etude.tasks.loading import check_files_exist
-from etude.types import Metrics
 
 if TYPE_CHECKING:
+    from etude.preflight import Plan
     from etude.run import Run
 
 log = logging.getLogger("etude")
 
 
 @dataclass(frozen=True)
-class Result:
-    dir: Path
-    """The run folder."""
+class Ending:
+    folder: Path
     step: int
-    """The last step taken."""
-    metrics: list[Metrics]
-    """The lines of metrics.jsonl."""
+    signal: int | None
+
+    def pass_signal_on(self) -> None:
+        """It was meant for the whole program, and has only been put off."""
+        if self.signal is not None:
+            signal.raise_signal(self.signal)
 
 
-def train(config: ConfigSource) -> Result:
-    """Trains, or resumes if `run.dir` holds a run.
-
-    `config` is a `Config`, a dictionary, or the path of a YAML file or a run folder, or the name of a recipe. A mistake
-    in it raises `UserError`, and a run that cannot go on `RunError`. Ctrl-C and SIGTERM first finish the step and save.
-    """
-    settings = load_config(config)
-    check_files_exist(settings.data)
-    folder = RunFolder(Path(settings.run.dir) if settings.run.dir else _unused_folder(settings))
-    stop_request = StopRequest(folder.stop_file)
-    with notes_on_stderr(), folder.claimed(), ExitStack() as open_parts:
-        run = _start(replace(settings, {"run.dir": str(folder.path)}), folder, open_parts)
+def train_as(config: Config, ranks: Ranks) -> Ending:
+    """Every rank runs the same loop. The first alone speaks, and writes to the folder."""
+    with ExitStack() as open_parts:
+        open_parts.enter_context(notes_on_stderr(silent=not ranks.leads))
+        folder = RunFolder(ranks.lead(lambda: folder_of(config)))
+        ranks.lead(lambda: open_parts.enter_context(folder.claimed()))
+        run = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
+        stop_request = StopRequest(folder.stop_file, silent=not ranks.leads)
         with stop_request.listening():
-            _carry_out(run, stop_request)
-        _say_how_it_ended(run)
-    if stop_request.signal is not None:
-        signal.raise_signal(stop_request.signal)  # it was meant for the whole program, and has only been put off
-    return Result(folder.path, run.step, folder.metrics())
+            if ranks.leads:
+                _carry_out(run, stop_request)
+                _say_how_it_ended(run)
+            else:
+                _loop(run, stop_request)
+    return Ending(folder.path, run.step, stop_request.signal if ranks.leads else None)
 
 
-def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
+def folder_of(config: Config) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir)
+    name = f"{Path(config.model.path).name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path.cwd() / "runs" / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Run":
     """Leaves nothing behind unless every check passes."""
-    checkpoint = Checkpoints(folder.checkpoints, config.run).newest_sound()
+    checkpoint = ranks.lead(Checkpoints(folder.checkpoints, config.run).newest_sound)
     if checkpoint:
         config = resuming.continued(config, checkpoint.origin["config"])
         if not config.run.epochs and config.run.steps < checkpoint.step:
             config = replace(config, {"run.steps": checkpoint.step})
     else:
-        _keep_starting_run(Path(config.model.path), folder, open_parts)
+        ranks.lead(lambda: _keep_starting_run(Path(config.model.path), folder, open_parts))
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     from etude.build import build_run
     from etude.check import warn_before_training
-    from etude.preflight import make_plan
     from etude.reward_models import open_grader
 
-    plan = make_plan(config)
+    plan = _shared_plan(config, folder, ranks)
     config = plan.config
     if checkpoint:
         resuming.check_fingerprint("data", plan.data_fingerprint, config, checkpoint.origin)
-    grader = open_parts.enter_context(open_grader(config, training=True))
-    warn_before_training(plan, grader)
-    run = build_run(plan, grader, folder)
+    grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
+    ranks.lead(lambda: warn_before_training(plan, grader, ranks))
+    run = build_run(plan, grader, folder, ranks, open_parts)
+    if any(other != run.origin["weights"] for other in ranks.gather(lambda: run.origin["weights"])):
+        raise UserError("model.path does not hold the same weights on every machine.")
     if checkpoint:
         resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
-        run.restore(checkpoint)
+        ranks.each(lambda: run.restore(checkpoint))
         changes = resuming.changes_since(config, checkpoint.origin["config"])
         if run.done:
             log.warning(
@@ -100,6 +108,33 @@ def _start(config: Config, folder: RunFolder, open_parts: ExitStack) -> "Run":
     elif folder.status():
         log.info("The run in this folder ended before its first checkpoint, so it starts again.")
     return run
+
+
+def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
+    """The first rank goes first, so that rows are prepared once, and its choices for the machine hold for all."""
+    from etude.preflight import make_plan
+
+    first = ranks.each(lambda: make_plan(config) if ranks.leads else None)
+    saved, tasks = ranks.lead(lambda: first and (first.config.model_dump(mode="json"), first.data_fingerprint))  # type: ignore[misc]
+
+    def own_plan() -> "Plan":
+        if not folder.path.exists():
+            raise UserError(
+                f"run.dir: process {ranks.rank} does not see {folder.path}. Choose a folder that all share."
+            )
+        plan = first or make_plan(resuming.continued(config, saved))
+        if not first and plan.data_fingerprint != tasks:
+            raise UserError(f"Process {ranks.rank} has other tasks than the first. Give every machine the same data.")
+        return plan
+
+    return ranks.each(own_plan)
+
+
+def _loop(run: "Run", stop_request: StopRequest) -> None:
+    from etude.loop import train_until_done
+
+    with run.ranks.noticing_loss():
+        train_until_done(run, stop_request)
 
 
 def _keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) -> None:
@@ -118,8 +153,6 @@ def _keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) ->
 
 
 def _carry_out(run: "Run", stop_request: StopRequest) -> None:
-    from etude.loop import train_until_done
-
     folder, steps = run.folder, run.config.run.steps
     first_step = run.step + 1 if run.step else 0
     try:
@@ -133,7 +166,7 @@ def _carry_out(run: "Run", stop_request: StopRequest) -> None:
             advice = Advice(run.config, folder.metrics())
             for listener in (Trackers(folder.path, run.config, first_step), display, advice):
                 run.listeners.append(listeners.enter_context(closing(listener)))
-            train_until_done(run, stop_request)
+            _loop(run, stop_request)
     except KeyboardInterrupt:
         folder.write_status("stopped", run.step, steps)
         raise
@@ -166,15 +199,6 @@ def _say_how_it_ended(run: "Run") -> None:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
         command = f"etude train {shlex.quote(str(run.folder.path))}"
-        paths = [getattr(run.config.data.generator, "path", ""), *(reward.path for reward in run.config.reward)]
-        paths += [*run.config.rollout.tools, getattr(run.config.rollout.env, "path", "")]
-        paths += [getattr(run.config.algorithm, part, None) or "" for part in ("advantage", "loss")]
-        if not all(isinstance(path, str) for path in paths):  # which a config file cannot hold
+        if not all(isinstance(path, str) for path in run.config.user_code):  # which a config file cannot hold
             command = "the same call, with this run.dir"
         log.info(f"Stopped after step {run.step}. To continue: {command}")
-
-
-def _unused_folder(config: Config) -> Path:
-    name = f"{Path(config.model.path).name}-{datetime.now():%Y%m%d-%H%M%S}"
-    paths = (Path.cwd() / "runs" / (f"{name}-{number}" if number > 1 else name) for number in count(1))
-    return next(path for path in paths if not path.exists())

@@ -1,0 +1,70 @@
+"""FSDP2, around a forward pass that reads the layers' weights and never calls the layers."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+from etude.distributed.group import noticing_loss
+from etude.distributed.shards import Shards
+from etude.errors import RunError
+
+T = TypeVar("T")
+
+
+class Fsdp(Shards):
+    """Each block is gathered for its turn. What lies outside the blocks is gathered for a whole pass."""
+
+    split = True
+
+    def __init__(
+        self, network: Any, blocks: Sequence[nn.Module], chosen: Collection[nn.Parameter], dtype: torch.dtype
+    ) -> None:
+        mesh = init_device_mesh(network.device.type, (dist.get_world_size(),))
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        left_whole = set(network.parameters()) - set(chosen)
+        self._units: list[Any] = [network, *blocks]
+        for unit in reversed(self._units):
+            fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=left_whole)
+            unit.run_gathered = MethodType(lambda _, work, *inputs: work(*inputs), unit)
+            register_fsdp_forward_method(unit, "run_gathered")
+            # Loss weights are fixed over the whole update, so the ranks' gradients add up.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        with torch.no_grad():  # FSDP sets itself up in its first pass, and must see what will ever train
+            self.run(network, lambda: None)
+        self.release()
+
+    def run(self, module: Any, work: Callable[..., T], *inputs: Tensor) -> T:
+        result: T = module.run_gathered(work, *inputs)
+        return result
+
+    def gather(self) -> None:
+        with torch.inference_mode(False), noticing_loss():
+            for unit in self._units:
+                unit.unshard()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+
+def save_sharded(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Each rank writes its shards, and the first joins them into one safetensors file, a tensor at a time.
+
+    torch's usual format has a pickled index, and would tie the checkpoint's readers to torch.distributed.
+    """
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True, enable_consolidation=True)  # type: ignore[attr-defined]
+    try:
+        with noticing_loss():
+            checkpoint.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
+    except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]
+        cause = next(iter(error.failures.values()))[0]
+        raise RunError(f"Cannot save shards in {folder}: {cause}. Earlier checkpoints are intact.") from None

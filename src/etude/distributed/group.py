@@ -1,0 +1,143 @@
+"""Ranks over torch.distributed: gloo for objects and on CPUs, and NCCL for tensors on GPUs."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import groupby
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from etude.distributed.ranks import Ranks
+from etude.errors import RankLost, RunError, Unsaveable, UserError
+
+log = logging.getLogger("etude")
+T = TypeVar("T")
+
+# One rank may wait long for another's sampling or grading. A dead one is noticed by its closed connections.
+PATIENCE = timedelta(hours=6)
+_BUCKET = 2**26
+
+
+@contextmanager
+def joined_group(
+    rank: int, size: int, local_rank: int, local_size: int, device: str, store: Any = None
+) -> Iterator[Ranks]:
+    """Without a `store`, the ranks find each other by torchrun's environment variables."""
+    on_gpus = device in ("auto", "cuda") and torch.cuda.is_available()
+    if on_gpus:
+        if local_rank >= (count := torch.cuda.device_count()):
+            raise UserError(f"run.processes: {local_size} processes need a GPU each, and this machine shows {count}.")
+        torch.cuda.set_device(local_rank)
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    with noticing_loss():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    try:
+        yield _Group(rank, size, local_size)
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, RunError) and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise RankLost from error
+        raise
+
+
+@dataclass
+class _Outcome:
+    call: str
+    result: Any = None
+    error: Exception | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Group(Ranks):
+    def __init__(self, rank: int, size: int, on_this_machine: int) -> None:
+        self.rank, self.size, self.on_this_machine = rank, size, on_this_machine
+        self._relayed: set[str] = set()
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        return self._exchange(work, does=True)
+
+    def lead(self, work: Callable[[], T]) -> T:
+        return self._exchange(work, does=self.leads)[0]
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            with noticing_loss():
+                dist.all_reduce(flat)
+            for tensor, total in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(total.view(tensor.shape))
+
+    def noticing_loss(self) -> AbstractContextManager[None]:
+        return noticing_loss()
+
+    def _exchange(self, work: Callable[[], T], does: bool) -> list[T]:
+        own, failure = _Outcome(getattr(getattr(work, "func", work), "__qualname__", "")), None
+        with _noting_warnings(own.warnings):
+            try:
+                own.result = work() if does else None
+            except RankLost:
+                raise
+            except Exception as error:
+                failure, own.error = error, self._portable(error)
+        outcomes: list[Any] = [None] * self.size
+        with noticing_loss():
+            dist.all_gather_object(outcomes, own)
+        self._relayed.update(own.warnings)
+        for text in (text for outcome in outcomes for text in outcome.warnings if self.leads):
+            if text not in self._relayed:
+                self._relayed.add(text)
+                log.warning(text)
+        if len(calls := {outcome.call for outcome in outcomes}) > 1:
+            raise Unsaveable(f"The run's processes are no longer in step: they are at {' and '.join(sorted(calls))}.")
+        for rank, outcome in enumerate(outcomes):
+            if outcome.error:
+                raise failure if failure and rank == self.rank else outcome.error
+        return [own.result if rank == self.rank else outcome.result for rank, outcome in enumerate(outcomes)]
+
+    def _portable(self, error: Exception) -> Exception:
+        if isinstance(error, UserError | RunError | OSError):
+            return error
+        return Unsaveable(f"Process {self.rank} failed:\n{''.join(traceback.format_exception(error))}")
+
+
+@contextmanager
+def _noting_warnings(texts: list[str]) -> Iterator[None]:
+    """Only the first rank prints, and it must hear what the others meet in their shares."""
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            texts.append(record.getMessage())
+        return True
+
+    log.addFilter(note)
+    try:
+        yield
+    finally:
+        log.removeFilter(note)
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Few messages, and none that needs much memory."""
+    for _, alike in groupby(tensors, key=lambda tensor: tensor.dtype):
+        bucket: list[Tensor] = []
+        count = 0
+        for tensor in alike:
+            if bucket and count + tensor.numel() > _BUCKET:
+                yield bucket
+                bucket, count = [], 0
+            bucket.append(tensor)
+            count += tensor.numel()
+        yield bucket

@@ -1,0 +1,101 @@
+"""One vLLM server, and getting the policy's weights onto it. It may restart at any time, and forget them."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.rollout import VllmConfig
+from etude.endpoint import JsonServer, PassingError, Refusal
+from etude.errors import RunError
+
+OURS = "etude-"
+"""Begins the name of any weights that Etude has put on a server."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    name: str
+    """Never used again, so that neither a cache nor a restart can confuse two versions."""
+    folder: Path
+    is_adapter: bool
+
+
+class Server:
+    def __init__(self, url: str, config: VllmConfig) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._http = JsonServer(self.url, config.api_key_env, config.timeout, largest_response=2**30)
+        self._lock = threading.Lock()
+        self._holding: Weights | None = None
+        self._base_name = ""
+
+    def sample(self, route: str, body: dict[str, Any], weights: Weights) -> Any:
+        self.load(weights)
+        try:
+            model = weights.name if weights.is_adapter else self._base_name
+            answer = self._call(route, body | {"model": model, "cache_salt": weights.name}, missing_passes=True)
+            if not weights.is_adapter and self._version() != weights.name:
+                raise PassingError("had other weights than the run's")
+        except PassingError:
+            self._holding = None
+            raise
+        return answer
+
+    def load(self, weights: Weights) -> None:
+        with self._lock:
+            if self._holding != weights:
+                names = self.names()
+                if not weights.is_adapter:
+                    self._base_name = names[0]
+                    self._load_whole(weights)
+                elif weights.name not in names:
+                    self._load_adapter(weights)
+                self._holding = weights
+
+    def names(self) -> list[str]:
+        """Of the model that it serves, and then of its adapters."""
+        try:
+            return [model["id"] for model in self._call("/v1/models")["data"]]
+        except (LookupError, TypeError):
+            raise RunError(f"rollout.engine.url: {self.url} does not answer as a vLLM server does.") from None
+
+    def unload(self, name: str) -> None:
+        self._call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def _load_adapter(self, weights: Weights) -> None:
+        try:
+            rewritten = self._version().startswith(OURS)
+        except RunError:  # only a server in development mode can tell, and only such a one can be rewritten
+            rewritten = False
+        if rewritten:
+            raise RunError(f"The vLLM server at {self.url} holds another run's weights, not the model's. Restart it.")
+        remedy = (
+            "It needs --enable-lora, a high enough --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
+            f"and must be able to read {weights.folder.parent}."
+        )
+        try:
+            self._call("/v1/load_lora_adapter", {"lora_name": weights.name, "lora_path": str(weights.folder)}, remedy)
+        except RunError:
+            if weights.name not in self.names():  # another rank may have been quicker
+                raise
+
+    def _load_whole(self, weights: Weights) -> None:
+        if self._version() != weights.name:
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
+            self._call("/collective_rpc", body, f"It must be able to read {weights.folder.parent}.")
+            self._call("/update_weight_version", {"new_version": weights.name})
+
+    def _version(self) -> str:
+        answer = self._call("/weight_info", None, "To take whole weights, it needs VLLM_SERVER_DEV_MODE=1.")
+        return str(answer.get("weight_version")) if isinstance(answer, dict) else ""
+
+    def _call(self, route: str, body: Any = None, remedy: str = "", missing_passes: bool = False) -> Any:
+        try:
+            return self._http.call(route, body)
+        except Refusal as refusal:
+            if missing_passes and refusal.status == 404:
+                raise PassingError(str(refusal)) from None
+            remedy = "Check the key in rollout.engine.api_key_env." if refusal.status == 401 else remedy
+            raise RunError(f"The vLLM server at {self.url}{route} {refusal}. {remedy}".strip()) from None
+        except PassingError as error:
+            raise PassingError(f"{error}. {remedy}" if remedy and "HTTP" in str(error) else str(error)) from None

@@ -1,0 +1,123 @@
+"""Two real processes against one. The pair is started once, since its imports take longer than its runs."""
+
+import shutil
+from functools import partial
+
+import generators
+import pytest
+from tiny_runs import EVERYTHING, assert_same_within_rounding, record, saved_steps
+
+import etude
+from etude.distributed.ranks import balanced
+from etude.launch.here import everywhere, with_followers
+from etude.launch.session import train_as
+
+SHARD = {"run.shard": True}
+UNEVEN = {"data.rollout_batch_size": 3, "optim.micro_batch_tokens": 20}
+MOVING = EVERYTHING | {"run.steps": 4}
+LISA = {"tuner": {"kind": "lisa", "activated_layers": 1, "step_interval": 1}}
+CASES = {
+    "every part moving": MOVING | UNEVEN,
+    "an idle rank": {"data.rollout_batch_size": 1},
+    "skipped groups and refills": {"algorithm": "dapo", "rollout.group_size": 2},
+    "several updates": {"algorithm": {"kind": "gspo", "minibatches": 2, "epochs": 2}, "data.rollout_batch_size": 6},
+    "ppo": {"algorithm": {"kind": "ppo", "critic": {"kind": "adapter", "warmup_steps": 1}}} | UNEVEN,
+    "lora_ga": {"tuner": {"kind": "lora_ga", "rank": 2}},
+    "lisa": LISA,
+    "the plain path": {"model.fast_path": False},
+    "a curriculum": {"data.generator": {"kind": "arithmetic", "window": 1, "val_size": 4}, "data.solved_at": 0.1},
+    "a user's generator": {"data.generator": f"{generators.__file__}:Remixing"},
+    "a proposer": {"data.generator": {"kind": "proposer", "max_new_tokens": 4}, "data.train_files": None},
+    "tools": {"rollout.tools": "calculator", "rollout.max_turns": 2},
+    "lag": {"rollout.max_lag": 1},
+    "sharded, in full": MOVING | UNEVEN | SHARD | {"tuner": "full"},
+    "sharded, with an idle rank": SHARD | {"tuner": "full", "data.rollout_batch_size": 1},
+    "sharded and recomputed": SHARD | {"tuner": "full", "optim.activation_checkpointing": True, "algorithm": "ppo"},
+    "sharded lisa": UNEVEN | SHARD | LISA,
+    "sharded lora": MOVING | UNEVEN | SHARD,
+    "sharded llama_pro": SHARD | {"tuner": {"kind": "llama_pro", "num_new_blocks": 1}},
+    "sharded vera": SHARD | {"tuner": {"kind": "vera", "rank": 4}},
+    "sharded reft": SHARD | {"tuner": "reft"},
+}
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with with_followers(2, "cpu") as ranks:
+        yield lambda config: everywhere(ranks, partial(train_as, config)).folder
+
+
+def assert_two_equal_one(pair, runs, changes):
+    alone = runs.train(changes, "one")
+    assert any(line.get("grad_norm") for line in alone.metrics)
+    assert_same_within_rounding(pair(runs.config(changes, "two")), alone.dir)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_learn_what_one_does(case, pair, runs):
+    assert_two_equal_one(pair, runs, CASES[case])
+
+
+@pytest.mark.parametrize("changes", [{"algorithm": "kto"}, {"algorithm": "dpo"} | SHARD | LISA], ids=str)
+def test_offline_too(changes, pair, runs):
+    assert_two_equal_one(pair, runs, runs.pairs() | UNEVEN | changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tuner": {"freeze_llm": True, "freeze_aligner": False}},
+        {"tuner": {"freeze_llm": True, "freeze_aligner": False}} | SHARD,
+        {"tuner": {"kind": "full", "freeze_aligner": False}} | SHARD,
+    ],
+    ids=str,
+)
+def test_one_rank_has_a_picture_and_the_other_only_text(changes, pair, seeing_runs):
+    assert_two_equal_one(pair, seeing_runs, changes | {"data.shuffle": False})
+
+
+def test_a_run_resumes_exactly_with_as_many_processes_and_closely_with_another_number(pair, runs):
+    changes = MOVING | SHARD | {"tuner": "full", "run.save_every": 2}
+    unbroken = pair(runs.config(changes, "unbroken"))
+    assert not list(unbroken.glob("checkpoints/.*"))
+    for name in ("same", "fewer"):
+        shutil.rmtree(shutil.copytree(unbroken, runs.folder / name) / "checkpoints/step-000004")
+    assert record(pair(runs.config(changes, "same"))) == record(unbroken)
+    assert_same_within_rounding(runs.train(changes, "fewer").dir, unbroken)
+    runs.train(changes | {"run.steps": 2}, "more")
+    assert_same_within_rounding(pair(runs.config(changes, "more")), unbroken)
+    assert etude.load(unbroken)[0].lm_head.weight.isfinite().all()
+
+
+def test_a_stop_request_ends_both_at_the_same_step(pair, runs):
+    place = runs.folder / "run"
+
+    def reward(reply, task):
+        if (place / "status.json").exists():
+            (place / "STOP").touch()
+        return len(reply)
+
+    folder = pair(runs.config({"reward": {"path": reward, "in_process": True}, "data.val_files": None} | SHARD))
+    assert saved_steps(folder) == [1]
+
+
+def test_work_is_balanced_by_its_cost():
+    assert balanced([1, 9, 2, 3, 4], 2) == [[0, 1], [2, 3, 4]]
+    assert balanced([5], 3) == [[0], [], []]
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (SHARD | {"tuner": "lora_ga"}, "run.shard does not work with tuner.kind lora_ga"),
+        (SHARD | {"rollout.max_lag": 1}, "run.shard does not work with rollout.max_lag"),
+        ({"rollout.max_lag": 1, "algorithm.mismatch_cap": None}, "needs algorithm.mismatch_cap"),
+        ({"tuner": "reft", "rollout.engine": {"kind": "vllm", "url": "http://127.0.0.1:1"}}, "vLLM cannot follow"),
+        ({"rollout.engine": {"kind": "vllm", "url": "http://me:key@127.0.0.1"}}, "api_key_env"),
+        ({"rollout.engine": "vllm"}, "rollout.engine.url is required"),
+        ({"run.ray.address": "local"}, "starts no cluster"),
+    ],
+)
+def test_what_cannot_work_is_refused_when_the_config_is_read(changes, said, runs):
+    with pytest.raises(etude.UserError, match=said):
+        runs.config(changes)
