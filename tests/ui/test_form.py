@@ -80,6 +80,11 @@ def test_an_error_stands_beside_its_field(texts, key, said):
     assert list(draft.errors) == [key] and said in draft.errors[key] and draft.config is None
 
 
+def test_a_tuners_own_settings_come_first():
+    keys = [field.key for field in form.fields({}) if field.key.startswith("tuner.")]
+    assert keys[:2] == ["tuner.kind", "tuner.rank"]
+
+
 def test_another_kinds_texts_are_passed_over():
     assert form.read(BASE | {"tuner.kind": "lisa", "tuner.rank": "0"}).config == config("tuner=lisa")
 

@@ -15,7 +15,7 @@ from etude.config.loading import as_tree, load_config, overridden, validate
 from etude.config.schema import ConfigError, choices_in, kinds_of, sections_in
 from etude.config.section import Section
 from etude.config.tree import Config
-from etude.config.tuner import Targeted
+from etude.config.tuner import WithDropout
 from etude.config.yaml_text import dump_yaml, parse_value, value_as_text
 from etude.errors import UserError
 
@@ -59,8 +59,8 @@ class Draft:
 
 def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", optional: bool = False) -> Iterator[Field]:
     """Those of the kinds that `texts` chooses. In an `optional` section, nothing is required until it is begun."""
-    # A tuner's own settings go before those that all tuners inherit.
-    shared = Targeted.model_fields if prefix == "tuner." else {}
+    # A tuner's own settings go before those that tuners share.
+    shared = WithDropout.model_fields if prefix == "tuner." else {}
     for name, info in sorted(section.model_fields.items(), key=lambda item: item[0] in shared):
         key = prefix + name
         variants = _variants(info)
