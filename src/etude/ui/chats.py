@@ -37,7 +37,8 @@ class _Partner:
                 if isinstance(answer := json.loads(line), dict) and answer.keys() & {"reply", "error"}:
                     return answer
         self._notes.seek(0)
-        return {"error": self._notes.read().decode(errors="replace")[-2000:].strip() or "The model's process ended."}
+        said = self._notes.read().decode(errors="replace")[-2000:].strip()
+        return {"error": said or "The model's process ended.", "ended": True}
 
     def close(self) -> None:
         self._process.kill()
@@ -68,12 +69,13 @@ class Chats:
             requests = [{"messages": conversations[side], "images": images} for side in self._partners]
             with ThreadPoolExecutor() as pool:
                 answers = list(pool.map(_Partner.ask, self._partners.values(), requests))
-            if errors := [answer["error"] for answer in answers if "error" in answer]:
+            if any(answer.get("ended") for answer in answers):  # a refused message need not cost another load
                 self.close()
-                raise UserError(errors[0])
             self._idle = threading.Timer(_IDLE_SECONDS, self._let_go)
             self._idle.daemon = True
             self._idle.start()
+            if errors := [answer["error"] for answer in answers if "error" in answer]:
+                raise UserError(errors[0])
             return dict(zip(self._partners, answers, strict=True))
 
     def close(self) -> None:

@@ -1,10 +1,12 @@
 """What the tabs share. All HTML comes from templates that escape, so users' and models' text stays text."""
 
 import json
+import logging
 import re
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -23,6 +25,18 @@ QUIET: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "page", "c
 
 
 @dataclass
+class Talk:
+    """One conversation. Pictures are data URLs."""
+
+    run: str | None = None
+    step: int | None = None
+    said: dict[str, list[Message]] = field(default_factory=dict)
+    """By side. While a reply is awaited, each ends with the question."""
+    pictures: list[str] = field(default_factory=list)
+    unsent_pictures: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Visit:
     """What one browser tab is looking at."""
 
@@ -32,11 +46,9 @@ class Visit:
     followed: str | None = None
     """The id of a validation task."""
     page: int = 0
-    conversations: dict[str, list[Message]] = field(default_factory=dict)
-    chatting_with: str | None = None
-    pictures: list[str] = field(default_factory=list)
-    """Of the conversation, as data URLs."""
-    unsent_pictures: int = 0
+    sampled: tuple[str | None, str, int] | None = None
+    """The run and the log that the controls of Samples were set for, and the last step then."""
+    talk: Talk = field(default_factory=Talk)
     shown: dict[str, Any] = field(default_factory=dict)
 
     def if_changed(self, place: str, value: Any) -> Any:
@@ -78,6 +90,19 @@ def notice(text: str, tone: str = "plain", title: str = "") -> str:
     return render("notice.html", text=text, tone=tone, title=title)
 
 
+def explanation(error: Exception) -> str:
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    _log_once(traceback.format_exc())
+    return f"This cannot be shown. A file of the run may be damaged. ({type(error).__name__}: {error})"
+
+
+@lru_cache(maxsize=64)
+def _log_once(text: str) -> None:
+    """The page looks again every few seconds."""
+    logging.getLogger("etude").warning(text)
+
+
 def explaining(handler: Callable[P, str]) -> Callable[P, str]:
     """Shows a mistake in place of the handler's HTML. Gradio's own pop-ups would read it as HTML."""
 
@@ -85,8 +110,8 @@ def explaining(handler: Callable[P, str]) -> Callable[P, str]:
     def explained(*args: P.args, **kwargs: P.kwargs) -> str:
         try:
             return handler(*args, **kwargs)
-        except (UserError, OSError) as error:
-            return notice(str(error), "bad")
+        except Exception as error:  # or the page would keep what it showed, and say nothing
+            return notice(explanation(error), "bad")
 
     return explained
 

@@ -1,80 +1,105 @@
 """Chat: the same message to the starting model and to the trained one."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
 
 from etude.errors import UserError
 from etude.tasks.image_marks import MARK
-from etude.types import Message
 from etude.ui.chats import Chats
 from etude.ui.library import Library
-from etude.ui.views import QUIET, Visit, render, view
+from etude.ui.views import QUIET, Talk, Visit, explanation, render, view
 
 _SIDES = ("start", "trained")
+
+
+def draw(own: Visit, **more: Any) -> str:
+    return render("talk.html", talk=own.talk, mark=MARK, **more)
+
+
+def controls_for(library: Library, own: Visit) -> list[Any]:
+    """Of the run and the checkpoint, and the conversation, which lasts as long as both are the same."""
+    steps = {}
+    for name in library.names():
+        with suppress(UserError):  # it has just been removed
+            steps[name] = library.open(name).checkpoints[::-1]
+    names = [name for name in steps if steps[name]]
+    chosen = next((name for name in (own.run, own.talk.run, *names) if name in names), None)
+    saved = steps[chosen] if chosen else []
+    if chosen != own.talk.run or own.talk.step not in saved or not (own.talk.said or own.talk.unsent_pictures):
+        own.talk = Talk(chosen, next(iter(saved), None))
+    return [
+        gr.update(choices=names, value=chosen),
+        gr.update(choices=[(f"step {step}", step) for step in saved], value=own.talk.step),
+        draw(own),
+    ]
+
+
+def exchange(library: Library, chats: Chats, own: Visit, text: str) -> Iterator[tuple[str, Any]]:
+    """The conversation and the message box, before the replies and after them."""
+    talk = own.talk  # another may be begun while the models write, and must not get their replies
+    if not text.strip() or talk.step is None:
+        yield draw(own), text
+        return
+    said, pictures, added = talk.said, talk.pictures, talk.unsent_pictures
+    turn = {"role": "user", "content": MARK * len(added) + text}
+    talk.said = {side: [*said.get(side, []), turn] for side in _SIDES}
+    talk.pictures, talk.unsent_pictures = pictures + added, []
+    yield draw(own), ""
+    try:
+        answers = chats.ask(library.open(talk.run).path, talk.step, talk.said, talk.pictures)
+    except Exception as error:
+        talk.said, talk.pictures, talk.unsent_pictures = said, pictures, added + talk.unsent_pictures
+        yield (draw(own, error=explanation(error)), text) if talk is own.talk else (draw(own), gr.skip())
+        return
+    for side in _SIDES:
+        talk.said[side].append({"role": "assistant", "content": answers[side]["reply"]})
+    cut_off = [side for side in _SIDES if answers[side]["stop"] == "length" and talk is own.talk]
+    yield draw(own, cut_off=cut_off), gr.skip()
 
 
 def chat_page(library: Library, chats: Chats, visit: gr.State, tab: gr.Tab) -> None:
     with gr.Row(elem_id="chat-controls"):
         run = gr.Dropdown([], label="Run", scale=3)
         checkpoint = gr.Dropdown([], label="Checkpoint", scale=1)
-        clear = gr.Button("New conversation", scale=0, min_width=180)
-    talk = view("talk")
+        clear = gr.Button("New conversation", scale=0, min_width=210)
+    shown = view("talk")
     with gr.Row(elem_id="composer"):
         message = gr.Textbox(label="Message", placeholder="Ask both models something", scale=5)
         send = gr.Button("Send", variant="primary", scale=0, min_width=120)
 
-    def draw(own: Visit, conversations: dict[str, list[Message]] | None = None, **more: Any) -> str:
-        said = conversations or own.conversations
-        return render("talk.html", visit=own, said=said, mark=MARK, **more)
+    def choose_run(own: Visit, name: str) -> list[Any]:
+        if name == own.talk.run:  # the dropdown was only left
+            return [gr.skip()] * 3
+        own.run = name
+        return controls_for(library, own)
 
-    def forget(own: Visit) -> str:
-        own.conversations, own.pictures, own.unsent_pictures = {}, [], 0
+    def begin(own: Visit, step: int | None) -> str:
+        own.talk = Talk(own.talk.run, step)
         return draw(own)
 
-    def set_controls(own: Visit) -> list[Any]:
-        steps = {name: library.open(name).checkpoints for name in library.names()}
-        names = [name for name in steps if steps[name]]
-        name = own.run if own.run in names else next(iter(names), None)
-        html = draw(own) if name == own.chatting_with else None
-        own.chatting_with, choices = name, [(f"step {step}", step) for step in reversed(steps.get(name or "", []))]
-        return [
-            gr.update(choices=names, value=name),
-            gr.update(choices=choices, value=choices[0][1] if choices else None),
-            html or forget(own),
-        ]
-
-    def choose_run(own: Visit, name: str) -> list[Any]:
-        own.run = name
-        return set_controls(own)
+    def choose_step(own: Visit, step: int | None) -> str:
+        return draw(own) if step == own.talk.step else begin(own, step)
 
     def attach(own: Visit, event: gr.EventData) -> str:
-        if str(event.url).startswith("data:image/"):  # anything else might be a path, or another host's address
-            own.pictures.append(event.url)
-            own.unsent_pictures += 1
+        if not str(event.url).startswith("data:image/"):  # anything else might be a path, or another host's address
+            return draw(own, error="That file is not a picture.")
+        own.talk.unsent_pictures.append(event.url)
         return draw(own)
 
-    def ask(own: Visit, step: int | None, text: str) -> Iterator[tuple[str, Any]]:
-        if not text.strip() or step is None:
-            yield draw(own), text
-            return
-        turn = {"role": "user", "content": MARK * own.unsent_pictures + text}
-        asked = {side: [*own.conversations.get(side, []), turn] for side in _SIDES}
-        yield draw(own, asked, waiting=True), ""
-        try:
-            answers = chats.ask(library.open(own.chatting_with).path, step, asked, own.pictures)
-        except UserError as error:
-            yield draw(own, error=str(error)), text
-            return
-        own.conversations = {
-            side: [*asked[side], {"role": "assistant", "content": answers[side]["reply"]}] for side in _SIDES
-        }
-        own.unsent_pictures = 0
-        yield draw(own, cut_off=[side for side in _SIDES if answers[side]["stop"] == "length"]), gr.skip()
+    def detach(own: Visit) -> str:
+        own.talk.unsent_pictures = []
+        return draw(own)
 
-    tab.select(set_controls, visit, [run, checkpoint, talk], **QUIET)
-    run.select(choose_run, [visit, run], [run, checkpoint, talk], **QUIET)
-    gr.on([clear.click, checkpoint.select], forget, visit, talk, **QUIET)
-    talk.upload(attach, visit, talk, **QUIET)
-    gr.on([send.click, message.submit], ask, [visit, checkpoint, message], [talk, message], show_progress="hidden")
+    def ask(own: Visit, text: str) -> Iterator[tuple[str, Any]]:
+        yield from exchange(library, chats, own, text)
+
+    tab.select(lambda own: controls_for(library, own), visit, [run, checkpoint, shown], **QUIET)
+    run.input(choose_run, [visit, run], [run, checkpoint, shown], trigger_mode="always_last", **QUIET)
+    checkpoint.input(choose_step, [visit, checkpoint], shown, trigger_mode="always_last", **QUIET)
+    clear.click(begin, [visit, checkpoint], shown, **QUIET)
+    shown.upload(attach, visit, shown, **QUIET)
+    shown.select(detach, visit, shown, **QUIET)
+    gr.on([send.click, message.submit], ask, [visit, message], [shown, message], show_progress="hidden")
