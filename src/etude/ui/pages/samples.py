@@ -14,6 +14,8 @@ from etude.ui.views import QUIET, Visit, explaining, render, view
 _LOGS = [("Training", "episodes"), ("Validation", "validation"), ("Made tasks", "tasks")]
 _GROUPS_A_PAGE = 12
 _TASKS_A_PAGE = 60
+# Gradio would refuse a step that is typed past the slider's end, or a filter that the last log had.
+_AS_SENT: dict[str, Any] = QUIET | {"preprocess": False}
 
 
 def samples_of(run: SeenRun, log: str, step: int, only: str = "All", search: str = "", page: int = 0) -> str:
@@ -45,31 +47,42 @@ def _is_offline(run: SeenRun) -> bool:
     return run.config is not None and isinstance(run.config.algorithm, OfflineConfig)
 
 
+def controls_for(library: Library, own: Visit, log: str, step: float | None, only: str) -> list[Any]:
+    """Of the run, the filter and the step. A reader who comes back finds their place, or the log's new end."""
+    names = library.names()
+    own.run = own.run if own.run in names else next(iter(names), None)
+    try:
+        steps = episodes.logged_steps(library.open(own.run), log) or [0]
+    except UserError:
+        steps = [0]
+    before, own.sampled = own.sampled, (own.run, log, steps[-1])
+    if not before or before[:2] != (own.run, log):
+        step, only, own.page, own.followed = None, "All", 0, None
+    elif step == before[2]:
+        step = None
+    value = steps[-1] if step is None else min(max(step, steps[0]), steps[-1])
+    return [
+        gr.update(choices=names, value=own.run),
+        gr.update(choices=episodes.filters_for(log), value=only),
+        gr.update(minimum=steps[0], maximum=max(steps[-1], steps[0] + 1), value=value),
+    ]
+
+
 def samples_page(library: Library, visit: gr.State, tab: gr.Tab) -> None:
     with gr.Row():
         run = gr.Dropdown([], label="Run", scale=2, elem_id="samples-run")
-        log = gr.Radio(_LOGS, value="episodes", label="From", scale=0, min_width=400)
+        log = gr.Radio(_LOGS, value="episodes", label="From", scale=3, min_width=320, elem_id="samples-log")
         only = gr.Dropdown(list(episodes.FILTERS), value="All", label="Only", scale=2)
-        search = gr.Textbox(label="Search", placeholder="prompts and replies", scale=2)
+        search = gr.Textbox(label="Search", placeholder="prompts and replies", max_lines=1, scale=2)
         step = gr.Slider(0, 1, step=1, label="Step", elem_id="step", buttons=[], scale=3)
     shown = view("samples")
 
-    def set_controls(own: Visit, which: str) -> list[Any]:
-        names = library.names()
-        own.run = own.run if own.run in names else next(iter(names), None)
-        try:
-            steps = episodes.logged_steps(library.open(own.run), which) or [0]
-        except UserError:
-            steps = [0]
-        return [
-            gr.update(choices=names, value=own.run),
-            gr.update(choices=episodes.filters_for(which), value="All"),
-            gr.update(minimum=steps[0], maximum=max(steps[-1], steps[0] + 1), value=steps[-1]),
-        ]
+    def set_controls(own: Visit, which: str, at: float | None, kind: str) -> list[Any]:
+        return controls_for(library, own, which, at, kind)
 
-    def choose_run(own: Visit, which: str, name: str) -> list[Any]:
+    def choose_run(own: Visit, which: str, at: float | None, kind: str, name: str) -> list[Any]:
         own.run = name
-        return set_controls(own, which)
+        return set_controls(own, which, at, kind)
 
     @explaining
     def draw(own: Visit, which: str, at: float | None, kind: str, text: str) -> str:
@@ -91,12 +104,13 @@ def samples_page(library: Library, visit: gr.State, tab: gr.Tab) -> None:
         own.page = int(event.page) if event.action == "page" else own.page
 
     controls, set_up = [visit, log, step, only, search], [run, only, step]
-    reset = [
-        tab.select(set_controls, [visit, log], set_up, **QUIET),
-        log.input(set_controls, [visit, log], set_up, **QUIET),
-        run.select(choose_run, [visit, log, run], set_up, **QUIET),
+    reset = [  # a dropdown's `select` misses a choice by keyboard
+        tab.select(set_controls, controls[:4], set_up, **_AS_SENT),
+        log.input(set_controls, controls[:4], set_up, **_AS_SENT),
+        run.input(choose_run, [*controls[:4], run], set_up, trigger_mode="always_last", **_AS_SENT),
     ]
-    occasions: list[Any] = [step.change, only.change, search.change, *(event.then for event in reset)]
+    occasions: list[Any] = [step.change, only.change, search.change]
     for when in occasions:
-        when(draw_anew, controls, shown, trigger_mode="always_last", **QUIET)
-    shown.select(click, visit, None, **QUIET).then(draw, controls, shown, **QUIET)
+        when(draw_anew, controls, shown, trigger_mode="always_last", **_AS_SENT)
+    for event in (*reset, shown.select(click, visit, None, **QUIET)):
+        event.then(draw, controls, shown, trigger_mode="always_last", **_AS_SENT)
