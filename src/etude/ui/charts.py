@@ -19,12 +19,17 @@ _MOST_HINTS = 40
 
 @dataclass(frozen=True)
 class Line:
-    label: str
+    run: str
+    metric: str
     colour: int
     style: int
     points: list[tuple[float, float]]
     dotted: bool
     last: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.run}: {self.metric}" if self.run else self.metric
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,9 @@ def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
     drawn = []
     for title, names in panels({name for curves in runs.values() for name in curves}).items():
         chosen = [
-            (f"{run}: {name}", index, style, own[name]) if len(runs) > 1 else (name, style, 0, own[name])
+            (run, name, index, style, own[name]) if len(runs) > 1 else ("", name, style, 0, own[name])
+            for style, name in enumerate(names)  # first, so that what is left out is a metric and not a run
             for index, (run, own) in enumerate(runs.items())
-            for style, name in enumerate(names)
             if name in own
         ]
         drawn.append(_chart(title, chosen[:_MOST_LINES], left_out=max(0, len(chosen) - _MOST_LINES)))
@@ -62,7 +67,7 @@ def thinned(curve: Curve) -> Curve:
     return means
 
 
-def _chart(title: str, chosen: Sequence[tuple[str, int, int, Curve]], left_out: int) -> Chart:
+def _chart(title: str, chosen: Sequence[tuple[str, str, int, int, Curve]], left_out: int) -> Chart:
     shown = [thinned(curve) for *_, curve in chosen]
     end = max(1.0, *(curve[0, -1] for *_, curve in chosen))
     levels = _ticks(min(0.0, *(curve[1].min() for curve in shown)), max(0.0, *(curve[1].max() for curve in shown)))
@@ -74,8 +79,8 @@ def _chart(title: str, chosen: Sequence[tuple[str, int, int, Curve]], left_out: 
         return round(float((levels[-1] - value) / (levels[-1] - levels[0]) * HEIGHT), 1)
 
     lines = [
-        Line(label, colour, style, [(x(a), y(b)) for a, b in own.T], _is_sparse(own, label), float(whole[1, -1]))
-        for (label, colour, style, whole), own in zip(chosen, shown, strict=True)
+        Line(run, name, colour, style, [(x(a), y(b)) for a, b in own.T], _is_sparse(own, name), float(whole[1, -1]))
+        for (run, name, colour, style, whole), own in zip(chosen, shown, strict=True)
     ]
     steps = np.unique(np.concatenate([curve[0] for curve in shown]))
     steps = steps[:: math.ceil(len(steps) / _MOST_HINTS)]
@@ -89,8 +94,8 @@ def _chart(title: str, chosen: Sequence[tuple[str, int, int, Curve]], left_out: 
     return Chart(title, lines, left_out, x_ticks, [(y(level), number(level)) for level in levels], hints)
 
 
-def _is_sparse(curve: Curve, label: str) -> bool:
-    return curve.shape[1] == 1 or ("val/" in label and curve.shape[1] <= _MOST_DOTS)
+def _is_sparse(curve: Curve, metric: str) -> bool:
+    return curve.shape[1] == 1 or (metric.startswith("val/") and curve.shape[1] <= _MOST_DOTS)
 
 
 def _ticks(low: float, high: float) -> list[float]:
