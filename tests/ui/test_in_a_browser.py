@@ -5,7 +5,7 @@ import time
 
 from PIL import Image
 from playwright.sync_api import expect
-from run_folders import write_run
+from run_folders import group, write_run
 from tiny_runs import ROWS, saved_steps, write_rows
 
 from etude.config.loading import load_config
@@ -92,6 +92,24 @@ def test_users_and_models_text_stays_text(page, server, tmp_path):
     page.get_by_label("Made tasks").check()
     expect(page.locator("#samples")).to_contain_text(f"made: {MARKUP}")
     assert page.evaluate("window.ran") is None and page.locator('img[src*="x"]').count() == 0
+
+
+def test_input_is_about_the_run_that_is_shown_and_a_narrow_window_holds_it_all(page, server):
+    for name, step in (("first", 1), ("second", 2)):
+        write_run(server.runs / name).log_episodes("episodes", step, [group(f"Of the {name}", {"a": 0})])
+    page.goto(server.link)
+    expect(page.locator("#run-summary")).to_contain_text("second")
+    page.get_by_label("Until step").fill("77")
+    button(page, "first").click()
+    expect(page.get_by_label("Until step")).to_have_value("100")
+    page.set_viewport_size({"width": 400, "height": 800})
+    chart = page.locator("figure").first.bounding_box()
+    assert chart["width"] <= page.locator("#run-charts").bounding_box()["width"]
+    open_tab(page, "Samples")
+    expect(page.locator("#samples")).to_contain_text("Of the first")
+    page.locator("#samples-run input").fill("second")
+    page.keyboard.press("Enter")
+    expect(page.locator("#samples")).to_contain_text("Of the second")
 
 
 def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, request):

@@ -3,16 +3,19 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from markupsafe import Markup
 from run_folders import LINE, config, group, write_run
 
 from etude.errors import UserError
 from etude.runs.advice import Advice, advice
 from etude.ui import episodes
 from etude.ui.charts import HEIGHT, WIDTH, charts, thinned
+from etude.ui.commands import status_mark
 from etude.ui.library import Library
-from etude.ui.pages.runs import differences
-from etude.ui.pages.samples import samples_of
+from etude.ui.pages.runs import charts_of, differences
+from etude.ui.pages.samples import controls_for, samples_of
 from etude.ui.series import read_curves
+from etude.ui.views import Visit
 
 
 def test_runs_are_found_in_subfolders_but_not_within_runs_or_through_links(tmp_path):
@@ -43,8 +46,7 @@ def test_a_failed_run_and_a_failed_resume_show_their_causes(tmp_path):
     folder = write_run(tmp_path / "run", "failed", error="The reward kept failing.")
     assert Library(tmp_path).open("run").cause == "The reward kept failing."
     (folder.path / "console.log").write_text("Reading rows.\nError: train.jsonl is gone.\n")
-    (folder.path / "console.pid").write_text(str(os.getpid()))  # alive, but another program
-    os.utime(folder.path / "status.json", (1, 1))
+    (folder.path / "console.pid").write_text(f"{os.getpid()} {status_mark(folder.path)}")  # alive, but another program
     assert Library(tmp_path).open("run").cause == "Error: train.jsonl is gone."
 
 
@@ -75,6 +77,33 @@ def test_charts_fit_the_algorithm_and_place_their_points():
     assert online[0].lines[0].points == [(0, HEIGHT), (WIDTH / 2, HEIGHT / 2), (WIDTH, 0)]
     (offline,) = charts({"a": {"loss": line}, "b": {"loss": line * 0}})
     assert [one.label for one in offline.lines] == ["a: loss", "b: loss"]
+
+
+def test_an_overlay_names_each_metric_once_and_leaves_no_run_out(tmp_path):
+    for name in ("first", "second"):
+        write_run(tmp_path / name, line={f"val/source/{index}": 1 for index in range(12)})
+    html = charts_of([Library(tmp_path).open(name) for name in ("first", "second")])
+    legend = Markup(html.partition("<figcaption")[2].partition(">")[2])
+    assert legend.count('title="first"') == legend.count('title="second"') == legend.count('class="key"') == 6
+    assert "first" not in legend.striptags()
+
+
+def test_the_folder_is_named_as_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Library(tmp_path / "runs").title == "runs" and Library(tmp_path).title == str(tmp_path)
+
+
+def test_samples_keep_the_readers_place_and_follow_the_end(tmp_path):
+    folder, visit = write_run(tmp_path / "run"), Visit()
+
+    def come_back(step, only, new_step, log="episodes"):
+        folder.log_episodes(log, new_step, [group("Go", {"a": 0})])
+        return [control["value"] for control in controls_for(Library(tmp_path), visit, log, step, only)[1:]]
+
+    assert come_back(0, "All", 1) == ["All", 1]
+    assert come_back(1, "Cut off", 2) == ["Cut off", 2]
+    assert come_back(1, "Cut off", 3) == ["Cut off", 1]
+    assert come_back(1, "Cut off", 5, "validation") == ["All", 5]
 
 
 def test_only_settings_that_differ_are_listed(tmp_path):

@@ -23,7 +23,7 @@ _CODE_FONTS = ["ui-monospace", "SFMono-Regular", "Menlo", "Consolas", "Liberatio
 def build_app(library: Library, chats: Chats) -> FastAPI:
     with gr.Blocks(title="Etude", analytics_enabled=False, fill_width=True) as blocks:
         visit = gr.State(Visit())
-        gr.HTML(render("header.html", folder=library.root), js_on_load=None, apply_default_css=False)
+        gr.HTML(render("header.html", folder=library.title), js_on_load=None, apply_default_css=False)
         with gr.Tabs() as tabs:
             with gr.Tab("New run", id="new"):
                 started = new_run_page(library, visit)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +42,20 @@ def check(config: str) -> str:
         return run_to_end("check", Path(folder) / CONFIG)
 
 
+def status_mark(folder: Path) -> str:
+    """Tells whether a run has written its status since a launch. Files' times would not survive a copy."""
+    with suppress(OSError):
+        return str(zlib.crc32((folder / "status.json").read_bytes()))
+    return "none"
+
+
 def train(folder: Path, *arguments: str | Path) -> None:
     """The run writes to a file in its folder and not to a pipe, so it outlives the server."""
+    mark = status_mark(folder)
     (folder / LOG).unlink(missing_ok=True)
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
             command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **APART
         )
-    write_whole(folder / PID, str(process.pid))
+    write_whole(folder / PID, f"{process.pid}\n{mark}\n")
     threading.Thread(target=process.wait, daemon=True).start()

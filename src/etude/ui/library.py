@@ -1,5 +1,6 @@
 """The runs in a folder, as the page sees them. Nothing outside that folder is read."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import psutil
 
 from etude.config.loading import parse_tree, validate
 from etude.config.tree import Config
+from etude.config.yaml_text import value_as_text
 from etude.errors import UserError
 from etude.runs.advice import advice
 from etude.runs.files import by_step, write_whole
@@ -29,11 +31,13 @@ _NAME = re.compile(r"\w[\w.+-]{0,99}")
 class Library:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
+        self.title = str(root.relative_to(Path.cwd()) if Path.cwd() in root.parents else root)
 
     def names(self) -> list[str]:
         """The newest first."""
         found = {path: made for path in _run_folders(self.root, _DEPTH) if (made := _made(path))}
-        return [path.relative_to(self.root).as_posix() for path in sorted(found, key=found.__getitem__, reverse=True)]
+        names = [path.relative_to(self.root).as_posix() for path in sorted(found, key=found.__getitem__, reverse=True)]
+        return [name for name in names if name.encode(errors="replace").decode() == name]  # or it cannot be sent
 
     def open(self, name: str | None) -> "SeenRun":
         path = _within(self.root, name or "")
@@ -68,7 +72,9 @@ class SeenRun:
 
     @cached_property
     def status(self) -> dict[str, Any]:
-        return {} if (self.path / "status.json").is_symlink() else self._folder.status()
+        with suppress(TypeError):  # JSON, but no mapping
+            return {} if (self.path / "status.json").is_symlink() else self._folder.status()
+        return {}
 
     @cached_property
     def config(self) -> Config | None:
@@ -79,7 +85,7 @@ class SeenRun:
     @property
     def config_text(self) -> str:
         saved = self.file("config.yaml")
-        return (saved if saved.exists() else self.file(commands.CONFIG)).read_text(encoding="utf-8")
+        return (saved if saved.exists() else self.file(commands.CONFIG)).read_text(encoding="utf-8", errors="replace")
 
     @cached_property
     def state(self) -> str:
@@ -88,8 +94,7 @@ class SeenRun:
         if self._folder.in_use():
             if self._folder.stop_file.exists():
                 return "stopping"
-            said = self._folder.status().get("state")
-            return "running" if said == "running" and not launching else "starting"
+            return "running" if self.status.get("state") == "running" and not launching else "starting"
         if self._launcher_lives() and self._launched_since_status:
             return "starting"
         vars(self).pop("status", None)  # it may have ended since that was read
@@ -105,7 +110,10 @@ class SeenRun:
         if self.state != "failed":
             return None
         if self._launched_since_status:
-            return self.console[max(0, self.console.rfind("Error: ")) :] or "It ended before it could say why."
+            _, explained, words = f"\n{self.console}".rpartition("\nError: ")
+            return f"Error: {words}" if explained else f"It ended while it was starting.\n{self.console}".strip()
+        if "state" not in self.status and (self.path / "status.json").exists():
+            return "Its status.json is damaged, or is not Etude's."
         return self.status.get("error") or (
             "Its process is gone, and left no word. It may have been killed, or run out of memory. "
             "Resuming goes on from the last checkpoint."
@@ -120,7 +128,8 @@ class SeenRun:
     def lines(self) -> list[Metrics]:
         """The first and the latest, which is all that a list of runs has time to read."""
         first, last = (parse_metrics(part) for part in self._ends("metrics.jsonl"))
-        return first + last
+        finite = ({name: value for name, value in line.items() if math.isfinite(value)} for line in first + last)
+        return [line for line in finite if "step" in line]
 
     @property
     def step(self) -> int:
@@ -170,21 +179,31 @@ class SeenRun:
     def resume(self, steps: int | None) -> None:
         if self.live:
             raise UserError(f"{self.name} is already {self.state}.")
-        if steps is not None and steps <= self.step:
+        finished, steps = self.state == "finished", self.steps if steps is None else steps
+        if steps <= self.step and (finished or steps != self.steps):  # it may have failed at its last step
             raise UserError(f"{self.name} has taken {self.step} steps. To go on, ask for more than that.")
         source = self.path if (self.path / "config.yaml").exists() else self.file(commands.CONFIG)
-        commands.train(self.path, source, *([f"run.steps={steps}"] if steps and steps != self.steps else []))
+        overrides = [f"run.dir={value_as_text(str(self.path))}"]  # the folder may have moved
+        if steps != self.steps:
+            overrides.append(f"run.steps={steps}")
+        if finished and self.step < self.steps:  # it stopped early, and would again at once
+            overrides.append("run.early_stop_patience=null")
+        commands.train(self.path, source, *overrides)
 
     def _count(self, name: str) -> int | None:
         return value if isinstance(value := self.status.get(name), int) else None
 
     @property
     def _launched_since_status(self) -> bool:
-        return _modified(self.path / commands.PID) > _modified(self.path / "status.json")
+        return self._launch[1:] == [commands.status_mark(self.path)]
+
+    @property
+    def _launch(self) -> list[str]:
+        return self._ends(commands.PID)[1].decode(errors="replace").split()
 
     def _launcher_lives(self) -> bool:
-        with suppress(psutil.Error, OSError, ValueError):
-            process = psutil.Process(int(self.file(commands.PID).read_text()))
+        with suppress(psutil.Error, OSError, ValueError, IndexError):
+            process = psutil.Process(int(self._launch[0]))
             return any(str(self.path) in argument for argument in process.cmdline())  # an id may be used again
         return False
 

@@ -12,7 +12,7 @@ from etude.config.yaml_text import value_as_text
 from etude.errors import UserError
 from etude.ui import commands, form
 from etude.ui.library import Library
-from etude.ui.views import STATIC, Visit, explaining, notice, render, view
+from etude.ui.views import QUIET, STATIC, Visit, explaining, explanation, notice, render, view
 
 NAME = form.Field("run.dir", "Its folder, within the runs folder.", "required")
 _COLLECT = "(texts, ...rest) => [JSON.stringify(window.etudeTexts()), ...rest]"
@@ -47,8 +47,8 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
     def begin(choice: dict[str, str]) -> dict[str, Any]:
         try:
             return {"texts": starting_texts(library, **choice)}
-        except (UserError, OSError) as error:
-            return {"error": str(error)}
+        except Exception as error:
+            return {"error": explanation(error)}
 
     def review(texts: dict[str, str]) -> dict[str, Any]:
         draft = draft_of(library, texts)
@@ -99,4 +99,5 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
     check_button.click(lambda: notice("Checking the data, the reward and the memory…"), None, outcome).then(
         check, texts, outcome, js=_COLLECT, show_progress="hidden"
     )
-    return start_button.click(start, [texts, visit], outcome, js=_COLLECT, show_progress="hidden")
+    # In turn with the list of runs, to which a folder that has no process yet would be a failed run.
+    return start_button.click(start, [texts, visit], outcome, js=_COLLECT, **QUIET)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from markupsafe import Markup
 
 from etude.errors import UserError
 from etude.ui import commands, form
 from etude.ui.charts import HEIGHT, WIDTH, charts
 from etude.ui.library import Library, SeenRun
 from etude.ui.series import read_curves
-from etude.ui.views import QUIET, Visit, explaining, notice, render, view
+from etude.ui.views import QUIET, Visit, explaining, explanation, notice, render, view
 
 _SECONDS_BETWEEN_LOOKS = 2
 
@@ -32,6 +33,26 @@ def charts_of(runs: Sequence[SeenRun]) -> str:
     return render("charts.html", charts=drawn, runs=runs, differences=differences(runs), width=WIDTH, height=HEIGHT)
 
 
+def list_of(runs: Sequence[SeenRun], drawn: Sequence[SeenRun], folder: str) -> str:
+    """A run that cannot be read spoils only its own row."""
+    cells = {}
+    for run in runs:
+        try:
+            cells[run.name] = Markup(render("run_cells.html", run=run))
+        except Exception as error:
+            cells[run.name] = Markup('<td colspan="5" class="error">{}</td>').format(explanation(error))
+    return render("run_list.html", runs=runs, cells=cells, drawn=[run.name for run in drawn], root=folder)
+
+
+@explaining
+def part_of(run: SeenRun, template: str) -> str:
+    return render(template, run=run)
+
+
+def proposed_end(run: SeenRun) -> int:
+    return run.steps * (2 if run.state == "finished" and run.step >= run.steps else 1)
+
+
 def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[Callable[..., Any]]) -> None:
     table = view("run-list")
     with gr.Column(visible=False) as detail:
@@ -46,7 +67,7 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
         with gr.Accordion("Export", open=False):
             with gr.Row(elem_id="export"):
                 out = gr.Textbox(label="To folder", placeholder="my-model", scale=3)
-                which = gr.Dropdown(["last", "best"], value="last", label="Checkpoint")
+                which = gr.Dropdown(["last", "best"], value="last", label="Checkpoint", allow_custom_value=True)
                 shape = gr.Radio(["Whole model", "Adapter"], value="Whole model", label="As", scale=2)
                 export = gr.Button("Export the model", variant="primary", scale=0, min_width=170)
             exported = view("exported")
@@ -60,30 +81,32 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
                 runs[name] = library.open(name)
         own.run = own.run if own.run in runs else next(iter(runs), None)
         drawn = [runs[name] for name in dict.fromkeys([own.run, *own.overlaid]) if name in runs]
-        listed = render("run_list.html", runs=runs.values(), drawn=[run.name for run in drawn], root=library.root)
+        listed = list_of(list(runs.values()), drawn, library.title)
         parts: dict[Any, Any] = {table: listed, detail: gr.update(visible=bool(drawn))}
         if drawn:
             run = drawn[0]
             parts |= {
-                summary: render("run_summary.html", run=run),
-                notes: render("run_notes.html", run=run),
+                summary: part_of(run, "run_summary.html"),
+                notes: part_of(run, "run_notes.html"),
                 curves: charts_of(drawn),
-                record: explaining(lambda: render("run_record.html", config=run.config_text, console=run.console))(),
+                record: part_of(run, "run_record.html"),
                 stop: gr.update(visible=run.live, interactive=run.state == "running"),
                 resume: gr.update(visible=not run.live, value="Train further" if run.state == "finished" else "Resume"),
-                steps: gr.update(visible=not run.live, value=run.steps * (2 if run.step >= run.steps else 1)),
+                steps: gr.update(visible=not run.live, value=proposed_end(run)),
                 which: gr.update(choices=["last", "best", *map(str, run.checkpoints)]),
             }
+        if own.shown.get("runs/chosen") != own.run:  # what was typed and said was about another run
+            own.shown = {"runs/chosen": own.run}
+            parts |= {outcome: "", exported: "", which: parts.get(which, gr.update()) | {"value": "last"}}
         return {part: own.if_changed(f"runs/{outputs.index(part)}", value) for part, value in parts.items()}
 
-    def choose(own: Visit, event: gr.EventData) -> tuple[str, str]:
+    def choose(own: Visit, event: gr.EventData) -> None:
         if event.action == "open":
             own.run = event.run
         elif event.run in own.overlaid:
             own.overlaid.remove(event.run)
-        else:
+        elif event.run != own.run:  # which is drawn anyway
             own.overlaid.append(event.run)
-        return "", ""
 
     @explaining
     def stop_run(own: Visit) -> str:
@@ -103,9 +126,9 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
         said = commands.run_to_end("export", library.open(own.run).path, place, f"--checkpoint={checkpoint}", *flags)
         return notice(said, "log", "Exported")
 
-    outputs = [table, detail, summary, notes, curves, record, stop, resume, steps, which]
+    outputs = [table, detail, summary, notes, curves, record, stop, resume, steps, which, outcome, exported]
     after = [
-        table.select(choose, visit, [outcome, exported], trigger_mode="multiple", **QUIET),
+        table.select(choose, visit, None, trigger_mode="multiple", **QUIET),
         stop.click(stop_run, visit, outcome, **QUIET),
         resume.click(resume_run, [visit, steps], outcome, **QUIET),
     ]
