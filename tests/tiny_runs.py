@@ -101,7 +101,9 @@ def assert_same_within_rounding(folder, other):
     for line, expected in zip(record(folder)["metrics"], record(other)["metrics"], strict=True):
         assert line == pytest.approx(expected, rel=2e-3, abs=2e-5)
     for name in ("weights", "optimizer", "algorithm", "tuner"):
-        ours, theirs = (read_tensors(by_step(run / "checkpoints")[saved_steps(run)[-1]], name) for run in (folder, other))
+        ours, theirs = (
+            read_tensors(by_step(run / "checkpoints")[saved_steps(run)[-1]], name) for run in (folder, other)
+        )
         assert ours.keys() == theirs.keys()
         assert all(ours.pop(key) == theirs.pop(key) for key in list(ours) if key.endswith("/step"))
         if theirs:

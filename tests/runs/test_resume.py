@@ -24,6 +24,7 @@ CASES = {
     },
     "a user's generator": {"data.generator": {"path": f"{generators.__file__}:Remixing", "pool_size": 5}},
     "choosing among rows": {"data.selection": "informative", "data.solved_at": 0.3, "rollout.group_size": 2},
+    "sampling ahead, with made tasks": {"rollout.max_lag": 1, "data.generator": f"{generators.__file__}:Remixing"},
     "a proposer": {
         "data.generator": {"kind": "proposer", "max_new_tokens": 4, "val_size": 4, "pool_size": 6},
         "data.solved_at": 0.3,
