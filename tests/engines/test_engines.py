@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
 from etude.engines.native import engine as native
+from etude.engines.native.graphs import Replays
 from etude.engines.plain import PlainEngine
 from etude.engines.sampler import choose
 from etude.errors import RunError, UserError
@@ -95,9 +97,9 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
             capacities.append(self.capacity)
             return super().prefilling(slots, lengths)
 
-        def decoding(self, slots, prompt_lengths, offsets):
+        def places(self, slots, prompt_lengths, offsets, rounded):
             batch_sizes.append((len(slots), len(set(offsets))))
-            return super().decoding(slots, prompt_lengths, offsets)
+            return super().places(slots, prompt_lengths, offsets)
 
     monkeypatch.setattr(native, "Cache", WatchedCache)
     complete(started(adapted("llama"), cache_tokens=110), requests(Sampling(16, temperature=1.4)))
@@ -106,6 +108,19 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
     assert max(rows for rows, _ in batch_sizes) == capacities[0].rows < 6
     assert max(ages for _, ages in batch_sizes) > 1  # a waiting reply entered beside running ones
     assert batch_sizes[-1][0] < capacities[0].rows  # and finished ones left
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_steps_that_are_replayed_on_fixed_tensors_sample_the_same(family, monkeypatch):
+    """As CUDA graphs are. Here a recording is the work itself, with the tensors of the step that recorded it."""
+    policy, asked, recorded = adapted(family), requests(Sampling(16, temperature=1.4)), []
+    plain = tokens_of(complete(started(policy, max_batch=11), asked))
+    replays = partial(Replays, lambda work: recorded.append(work) or work)
+    monkeypatch.setattr(native.NativeEngine, "_new_replays", lambda self: replays())
+    monkeypatch.setattr("etude.engines.native.cache._SHORTEST_ROUNDED", 4)
+    replayed = complete(started(policy, max_batch=11), asked)
+    assert tokens_of(replayed) == plain and gaps(policy, asked, replayed).max() < 1e-4
+    assert 2 < len(recorded) < 16
 
 
 def test_a_request_that_arrives_in_mid_flight_and_does_not_fit_waits_its_turn():

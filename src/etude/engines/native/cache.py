@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,19 @@ from etude.model.attention import TreeAttention, attention_part, causal_attentio
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
 
+_SHORTEST_ROUNDED = 256
 _UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets weight 0 and not NaN
+
+
+class Places(NamedTuple):
+    """Where a decoding step's rows are. A prompt's rows take seats side by side, and query its keys together."""
+
+    rows: Tensor
+    """For each: its slot, its seat, its prompt's length, and how far into its reply the new token is."""
+    seated: Tensor
+    """[slots, seats]: the row in each."""
+    prompt_length: int
+    reply_length: int
 
 
 class Cache:
@@ -71,29 +84,42 @@ class Cache:
 
         return attend
 
-    def decoding(self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int]) -> Attend:
-        """Attention for one new token in each row, which stores it `offsets[row]` tokens into the reply."""
-        device, row_count, slot_count = self._replies.device, len(slots), max(slots) + 1
-        prompts = self._prompts[:, :, :slot_count, :, : max(prompt_lengths)]
-        replies = self._replies[:, :, :row_count, :, : max(offsets) + 1]
-        # A prompt's rows take seats side by side, and query its keys together.
+    def places(
+        self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int], *, rounded: bool = False
+    ) -> Places:
+        """`rounded` sizes recur, so that a step can be replayed. The rows that they add are free ones, read by nobody."""
         taken: Counter[int] = Counter()
-        seats = []
-        for slot in slots:
-            seats.append(taken[slot])
+        facts = []
+        for slot, length, offset in zip(slots, prompt_lengths, offsets, strict=True):
+            facts.append((slot, taken[slot], length, offset))
             taken[slot] += 1
-        row, slot_of, seat_of, prompt_length, offset = torch.tensor(
-            [range(row_count), slots, seats, prompt_lengths, offsets], device=device
-        )
-        seated = row.new_zeros(slot_count, max(taken.values())).index_put_((slot_of, seat_of), row)
+        sizes = [len(slots), max(slots) + 1, max(taken.values()), max(prompt_lengths), max(offsets) + 1]
+        if rounded:
+            most = self.capacity
+            limits = (most.rows, most.slots, most.rows, most.prompt_length, most.reply_length)
+            sizes = [min(limit, 1 << (size - 1).bit_length()) for size, limit in zip(sizes, limits, strict=True)]
+            sizes[4] = max(sizes[4], min(_SHORTEST_ROUNDED, most.reply_length))
+        seated = [[0] * sizes[2] for _ in range(sizes[1])]
+        for row, (slot, seat, _, _) in enumerate(facts):
+            seated[slot][seat] = row
+        facts += [(0, 0, 1, 0)] * (sizes[0] - len(facts))
+        device = self._replies.device
+        return Places(torch.tensor(facts).T.contiguous().to(device), torch.tensor(seated, device=device), *sizes[3:])
+
+    def decoding(self, places: Places) -> Attend:
+        """Attention for one new token in each row, which it stores. It reads no number back from the device."""
+        (slot_of, seat_of, prompt_length, offset), seated, device = places.rows, places.seated, places.rows.device
+        prompts = self._prompts[:, :, : len(seated), :, : places.prompt_length]
+        replies = self._replies[:, :, : len(offset), :, : places.reply_length]
+        row = torch.arange(len(offset), device=device)
 
         @cache
         def biases(window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
             reach = window or self.capacity.prompt_length + self.capacity.reply_length
-            places = torch.arange(prompts.shape[4], device=device)
-            in_prompt = (places < prompt_length[:, None]) & (places > (prompt_length + offset - reach)[:, None])
-            places = torch.arange(replies.shape[4], device=device)
-            in_reply = (places <= offset[:, None]) & (places > (offset - reach)[:, None])
+            keys = torch.arange(prompts.shape[4], device=device)
+            in_prompt = (keys < prompt_length[:, None]) & (keys > (prompt_length + offset - reach)[:, None])
+            keys = torch.arange(replies.shape[4], device=device)
+            in_reply = (keys <= offset[:, None]) & (keys > (offset - reach)[:, None])
             prompt_bias, reply_bias = (seen.logical_not().to(replies.dtype) * _UNSEEN for seen in (in_prompt, in_reply))
             return prompt_bias[seated].repeat_interleave(heads_per_key, dim=1)[:, None], reply_bias[:, None, None]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.native.cache import Cache
+from etude.engines.native.graphs import CudaRecorder, Replays
 from etude.engines.native.held import Held, Past
 from etude.engines.native.scheduler import Scheduler, plan_capacity
 from etude.engines.native.weights import fuse
@@ -29,6 +30,7 @@ class NativeEngine:
         self._held = Held(cache_tokens)
         self._handles = count()
         self._cache: Cache | None = None
+        self._replays: Replays | None = None
         self._prompt_states: dict[int, Tensor] = {}
         """By handle: the hidden state that predicts each sample's first token."""
         self._reply_starts: dict[int, int] = {}
@@ -85,7 +87,7 @@ class NativeEngine:
         self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
         self._reply_starts = {handle: self._reply_starts[handle] for handle in scheduler.slots}
         if not scheduler.slots:
-            self._cache = None  # the update can use the memory
+            self._cache = self._replays = None  # the update can use the memory
         return [draft.completion() for draft in finished]
 
     def _allocate(self) -> Cache:
@@ -93,7 +95,7 @@ class NativeEngine:
         capacity = plan_capacity(requests, self._cache_tokens, self._max_batch)
         if self._policy.encoder:
             self._policy.encoder.expect(picture for request in requests for picture in request.images)
-        blocks = self._decoder.blocks
+        blocks, self._replays = self._decoder.blocks, self._new_replays()
         return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
@@ -133,14 +135,21 @@ class NativeEngine:
                 self._held.keep(draft.handle, draft.sample, past)
 
     def _decode(self, cache: Cache) -> Tensor:
-        drafts = self._scheduler.rows
+        drafts, replays = self._scheduler.rows, self._replays
         prompt_lengths = [len(draft.request.prompt) for draft in drafts]
         offsets = [len(draft.tokens) - 1 for draft in drafts]
-        positions = self._ids([self._reply_starts[draft.handle] for draft in drafts]) + self._ids(offsets)
-        return self._decoder(
-            Inputs(self._ids([draft.tokens[-1] for draft in drafts]), positions),
-            cache.decoding(self._scheduler.slot_of_each_row(), prompt_lengths, offsets),
-        )
+        places = cache.places(self._scheduler.slot_of_each_row(), prompt_lengths, offsets, rounded=replays is not None)
+        newest = [(draft.tokens[-1], self._reply_starts[draft.handle] + len(draft.tokens) - 1) for draft in drafts]
+        inputs = torch.tensor(newest + [(0, 0)] * (places.rows.shape[1] - len(drafts)), device=self._like.device)
+
+        def decode(inputs: Tensor, rows: Tensor, seated: Tensor) -> Tensor:
+            return self._decoder(Inputs(*inputs.T), cache.decoding(places._replace(rows=rows, seated=seated)))
+
+        arguments = (inputs, places.rows, places.seated)
+        return replays(decode, places[2:], *arguments)[: len(drafts)] if replays else decode(*arguments)
+
+    def _new_replays(self) -> Replays | None:
+        return Replays(CudaRecorder()) if self._like.is_cuda else None
 
     def _ids(self, values: list[int]) -> Tensor:
         return torch.tensor(values, device=self._like.device)
