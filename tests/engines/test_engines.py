@@ -208,7 +208,7 @@ def test_cuts_shape_the_draws_but_not_the_logprobs(cut, shares):
     places, probabilities = [3, 255, 256, 900], torch.tensor([0.1, 0.4, 0.2, 0.3])
     logits = torch.full((1001, 1000), -torch.inf)
     logits[:, places] = probabilities.log()
-    tokens, logprobs, _ = choose(logits, Sampling(1, **cut), torch.linspace(0, 1, 1001))
+    tokens, logprobs, _ = choose(logits.clone(), Sampling(1, **cut), torch.linspace(0, 1, 1001))
     assert set(tokens.tolist()) == {place for place, share in zip(places, shares, strict=True) if share}
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(shares, abs=0.003)
     assert_close(logprobs, logits[0, tokens])

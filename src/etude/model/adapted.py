@@ -26,6 +26,10 @@ class AdaptedLinear(nn.Module):
         """The [out, in] weight, in float32, and the bias. The base is never written to: unmerging is not exact."""
         raise NotImplementedError
 
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        """Up and down, if all that it now does is to add their product to the base."""
+        return None
+
     @property
     def weight(self) -> Tensor:
         """For model code that reads a layer's weight instead of calling the layer."""

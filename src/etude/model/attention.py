@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from etude.kernels.attention import PackAttention, Runs
+from etude.kernels.products import PANEL, own_products
 from etude.model.attention_cuda import FusedAttention, fused_attention_works
 from etude.model.attention_gradient import attention_gradient, with_offset, with_ones
 from etude.model.backend import product_dtype
@@ -38,8 +40,16 @@ class TreeAttention:
             return self._fused(query, key, value, scale, window)
         if query.device.type != "cpu" or (window is not None and window < self._longest):
             return plain_attention(query, key, value, self._trees, scale, window)
-        output: Tensor = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
+        output: Tensor
+        if query.shape[2] % PANEL == 0 and (kernels := own_products(query)):
+            output = PackAttention.apply(kernels, self._runs, scale, query, key, value)  # type: ignore[no-untyped-call]
+        else:
+            output = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
         return output
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs([(tree.stem, tree.branches) for tree in self._trees])
 
     @cached_property
     def _parts(self) -> list["_Part"]:

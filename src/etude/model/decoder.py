@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from etude.distributed.shards import Shards
+from etude.kernels.rows import rms_norm, rotate, swiglu
 from etude.model.inputs import Inputs
-from etude.model.linear import apply_linear
+from etude.model.linear import apply_linears
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3", *(f"{n}_text" for n in MULTI_AXIS_FAMILIES))
 
-Projection: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
+Projection: TypeAlias = Callable[..., Sequence[Tensor]]
+"""Takes a function and its arguments, which give the input. It may call that again, in place of keeping the result."""
 Projector: TypeAlias = Callable[[Sequence[nn.Module]], Projection]
 """Turns linear layers that read the same input into one function that gives all their outputs."""
 Attend: TypeAlias = Callable[["Block", Tensor, Tensor, Tensor], Tensor]
@@ -42,7 +43,7 @@ def why_unfit(config: Any, *, images: bool = False) -> str | None:
 
 
 def run_each(layers: Sequence[nn.Module]) -> Projection:
-    return lambda inputs: [apply_linear(layer, inputs) for layer in layers]
+    return partial(apply_linears, layers)
 
 
 class Block:
@@ -59,7 +60,8 @@ class Block:
         self._out = project([attention.o_proj])
         self._gate_up = project([mlp.gate_proj, mlp.up_proj])
         self._down = project([mlp.down_proj])
-        self._activation = mlp.act_fn
+        silu = getattr(config, "hidden_act", None) == "silu" and not gemma
+        self._gated = swiglu if silu else lambda gate, up: mlp.act_fn(gate) * up
         self._before_attention = _norm(layer.input_layernorm, gemma)
         self._query_norm = _norm(getattr(attention, "q_norm", None), gemma)
         self._key_norm = _norm(getattr(attention, "k_norm", None), gemma)
@@ -68,20 +70,20 @@ class Block:
         self._after_mlp = _norm(layer.post_feedforward_layernorm if gemma else None, gemma)
         # A tuner may hang this on a layer, to change each position's output by itself.
         self._edit: Callable[[Tensor], Tensor] = (
-            layer.output_edit.prepared() if hasattr(layer, "output_edit") else _unchanged
+            layer.output_edit.prepared() if hasattr(layer, "output_edit") else unchanged
         )
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention(hidden)))
+        query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention, hidden))
         query, key = self._query_norm(query), self._key_norm(key)
         if self.rotates:
-            query, key = _rotate(query, rotation), _rotate(key, rotation)
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
         attended = attend(self, query, key, value).flatten(1)
         if rows is not None:
             hidden, attended = hidden.index_select(0, rows), attended.index_select(0, rows)
-        hidden = hidden + self._after_attention(self._out(attended)[0])
-        gate, up = self._gate_up(self._before_mlp(hidden))
-        return self._edit(hidden + self._after_mlp(self._down(self._activation(gate) * up)[0]))
+        hidden = hidden + self._after_attention(self._out(unchanged, attended)[0])
+        gate, up = self._gate_up(self._before_mlp, hidden)
+        return self._edit(hidden + self._after_mlp(self._down(self._gated, gate, up)[0]))
 
 
 class Decoder:
@@ -128,25 +130,20 @@ class Decoder:
     def _rotation(self, hidden: Tensor, positions: Tensor, arguments: tuple[str, ...]) -> Rotation:
         cos, sin = (table[0, :, None] for table in self._body.rotary_emb(hidden, positions.unsqueeze(-2), *arguments))
         first, second = sin.chunk(2, dim=-1)
-        return cos, torch.cat([-first, second], dim=-1)
+        return cos.contiguous(), torch.cat([-first, second], dim=-1)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, signed_sin = rotation
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
-
-
-def _unchanged(hidden: Tensor) -> Tensor:
+def unchanged(hidden: Tensor) -> Tensor:
     return hidden
 
 
 def _norm(module: Any, gemma: bool) -> Callable[[Tensor], Tensor]:
     if module is None:
-        return _unchanged
+        return unchanged
     gain = module.weight.float() + 1 if gemma else module.weight.float()
     epsilon = module.eps if gemma else module.variance_epsilon
-    return lambda hidden: functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)
+    return lambda hidden: rms_norm(hidden, gain, epsilon)

@@ -1,44 +1,20 @@
-"""Matrix products: one for training, and one from pre-packed weights for sampling."""
+"""The trainer's linear layers, in the precision of their inputs whatever their weights are stored in."""
 
-import platform
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from etude.kernels.products import product
+from etude.model.adapted import AdaptedLinear
 from etude.model.backend import product_dtype
-
-_PACKING_HINT_ROWS = 64
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A linear map in the precision of `inputs`, whatever the weight is stored in."""
-    if inputs.dtype == weight.dtype == product_dtype(inputs.device, inputs.dtype):
-        return functional.linear(inputs, weight, None if bias is None else bias.to(inputs.dtype))
-    outputs: Tensor = _CastingProduct.apply(inputs, weight)  # type: ignore[no-untyped-call]
+    rows: Tensor = _Product.apply(inputs.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+    outputs = rows.view(*inputs.shape[:-1], len(weight))
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
-
-
-class _CastingProduct(torch.autograd.Function):
-    """Casts again in the backward pass, where autograd would keep a cast copy of every weight and input."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.input_dtype, ctx.dtype = inputs.dtype, product_dtype(inputs.device, inputs.dtype)
-        return functional.linear(inputs.to(ctx.dtype), weight.to(ctx.dtype)).to(inputs.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        inputs, weight = ctx.saved_tensors
-        grad = grad.to(ctx.dtype)
-        grad_inputs = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            grad_inputs = (grad @ weight.to(ctx.dtype)).to(ctx.input_dtype)
-        if ctx.needs_input_grad[1]:
-            grad_weight = (grad.flatten(0, -2).T @ inputs.flatten(0, -2).to(ctx.dtype)).to(weight.dtype)
-        return grad_inputs, grad_weight
 
 
 def apply_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
@@ -47,19 +23,74 @@ def apply_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
     return outputs
 
 
-class PackedLinear:
-    """A linear map for inference. On x86 the weight is laid out once in the order that oneDNN reads it."""
+def apply_linears(layers: Sequence[Any], make: Callable[..., Tensor], *sources: Tensor) -> Sequence[Tensor]:
+    """Several layers that read `make(*sources)`. Where all are frozen under low-rank updates, that is one step."""
+    inputs = make(*sources)
+    updates = [layer.low_rank() if isinstance(layer, AdaptedLinear) else None for layer in layers]
+    if not all(updates) or any(weight.requires_grad for layer in layers for weight in layer.base.parameters()):
+        return [apply_linear(layer, inputs) for layer in layers]
+    ups, downs = zip(*filter(None, updates), strict=True)
+    weights, kept = [layer.base_weight for layer in layers], [source.detach() for source in sources]
+    outputs = _LowRankProducts.apply(make, len(layers), inputs, torch.cat(downs), *ups, *weights, *kept)  # type: ignore[no-untyped-call]
+    biases = (layer.base.bias for layer in layers)
+    return [own if bias is None else own + bias.to(own.dtype) for own, bias in zip(outputs, biases, strict=True)]
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        on_x86 = weight.device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-        self._packed = on_x86 and torch.backends.mkldnn.is_available()
-        if self._packed and weight.dtype == torch.bfloat16:
-            self._packed = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_HINT_ROWS) if self._packed else weight
-        self._bias = bias
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if not self._packed:
-            return functional.linear(inputs, self._weight, self._bias)
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        return outputs
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(product_dtype(tensor.device, tensor.dtype))
+
+
+class _Product(torch.autograd.Function):
+    """Casts again in the backward pass, where autograd would keep a cast copy of every weight and input."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(_widened(inputs), weight.T).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (inputs, weight), wide = ctx.saved_tensors, _widened(grad)
+        return (
+            product(wide, weight).to(grad.dtype) if ctx.needs_input_grad[0] else None,
+            product(wide.T, inputs).to(weight.dtype) if ctx.needs_input_grad[1] else None,
+        )
+
+
+class _LowRankProducts(torch.autograd.Function):
+    """x Wᵀ + (x downᵀ) upᵀ for each layer, summed in place. x is not kept, but made again from what others keep."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, make: Callable[..., Tensor], count: int, inputs: Tensor, down: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, ...]:
+        ups, weights, wide = rest[:count], rest[count : 2 * count], _widened(inputs)
+        reduced = product(wide, down.T)
+        ctx.make, ctx.count = make, count
+        ctx.save_for_backward(reduced, down, *rest)
+        parts = zip(weights, ups, reduced.split([up.shape[1] for up in ups], dim=1), strict=True)
+        return tuple(product(own, up.T, product(wide, weight.T)).to(inputs.dtype) for weight, up, own in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (reduced, down, *rest), count = ctx.saved_tensors, ctx.count
+        ups, weights, inputs = rest[:count], rest[count : 2 * count], ctx.make(*rest[2 * count :])
+        wide = [_widened(grad).contiguous() for grad in grads]
+        grad_reduced = torch.cat([product(grad, up) for grad, up in zip(wide, ups, strict=True)], dim=1)
+        parts = zip(wide, reduced.split([up.shape[1] for up in ups], dim=1), ups, strict=True)
+        grad_ups = [product(own.T, grad).T.to(up.dtype) for grad, own, up in parts]
+        grad_inputs = None
+        if ctx.needs_input_grad[2]:
+            grad_inputs = product(grad_reduced, down)
+            for grad, weight in zip(wide, weights, strict=True):
+                product(grad, weight, grad_inputs)
+        grad_down = product(grad_reduced.T, inputs).to(down.dtype)
+        unneeded = [None] * (len(rest) - count)
+        return (
+            None,
+            None,
+            grad_inputs if grad_inputs is None else grad_inputs.to(inputs.dtype),
+            grad_down,
+            *grad_ups,
+            *unneeded,
+        )

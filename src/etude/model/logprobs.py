@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.kernels.products import product
+from etude.kernels.rows import softmax_
 from etude.model.backend import product_dtype
 from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear
 
 LOGITS_PER_CHUNK = 2**24
-_ROWS_IN_CPU_CACHE = 8
 _NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf never arises
 
 
@@ -66,27 +67,24 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int, banned: Sequence[int]
     ) -> Tensor:
-        weight = weight.to(product_dtype(hidden.device, hidden.dtype))
-        rows = min(rows, len(hidden))
-        few = min(rows, _ROWS_IN_CPU_CACHE) if hidden.device.type == "cpu" else rows
+        dtype = product_dtype(hidden.device, hidden.dtype)
+        weight = (
+            weight if hidden.is_cpu and dtype == torch.float32 else weight.to(dtype)
+        )  # `product` widens as it reads
         # Reused, because fresh memory of this size costs more in page faults than the arithmetic on it.
-        chunk = weight.new_empty(rows, len(weight))
-        scaled, normalised = weight.new_empty(2, few, len(weight), dtype=torch.float32)
+        chunk = hidden.new_empty(min(rows, len(hidden)), len(weight), dtype=dtype)
         logprobs, slopes = [], []
-        for states, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
-            logits = ban(torch.mm(states.to(weight.dtype), weight.T, out=chunk[: len(states)]), banned)
-            for part, picked in zip(logits.split(few), chosen.split(few), strict=True):
-                every = scaled[: len(part)].copy_(part).div_(temperature)
-                every = torch.log_softmax(every, -1, out=normalised[: len(part)])
-                logprobs.append(every.gather(1, picked))
-                if ctx.needs_input_grad[0]:
-                    # p - 1 is formed before any rounding: a confident token's gradient is all in that difference.
-                    part.copy_(every.exp_().scatter_(1, picked, logprobs[-1].expm1()))
+        for states, chosen in zip(hidden.to(dtype).split(rows), tokens[:, None].split(rows), strict=True):
+            logits = ban(product(states, weight.T, out=chunk[: len(states)]), banned)
+            picked = logits.gather(1, chosen)[:, 0].float()
+            largest, normaliser, _ = softmax_(logits, temperature)
+            logprobs.append((picked - largest) / temperature - normaliser)
             if ctx.needs_input_grad[0]:
-                slopes.append(logits @ weight)
+                # p - 1 is formed before any rounding: a confident token's gradient is all in that difference.
+                slopes.append(product(logits.scatter_(1, chosen, logprobs[-1].expm1()[:, None].to(dtype)), weight))
         if slopes:
             ctx.save_for_backward(torch.cat(slopes).float() / -temperature)
-        return torch.cat(logprobs)[:, 0]
+        return torch.cat(logprobs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

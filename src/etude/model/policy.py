@@ -19,6 +19,7 @@ from etude.model.inputs import Inputs, Span, lay_out
 from etude.model.logprobs import head_logprobs, pick_logprobs
 from etude.model.own_code import running_own_code
 from etude.model.packing import pack, packed_length
+from etude.model.sharing import once_each, rows_saved
 from etude.model.vision.encoder import ImageEncoder
 from etude.model.vision.parts import parts_of, placeholder_tokens
 from etude.model.vision.plain import PlainImages
@@ -137,7 +138,8 @@ class Policy(Model):
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """The rows that `logprobs` sends through the network."""
         if self.fast:
-            return sum(map(packed_length, groups))
+            prompts = [Span(group[0].tokens[: group[0].actions[0]], group[0].images) for group in groups]
+            return sum(map(packed_length, groups)) - rows_saved(prompts)
         lengths = [trajectory.actions[-1] for group in groups for trajectory in group]
         return len(lengths) * max(lengths)
 
@@ -146,15 +148,16 @@ class Policy(Model):
         packed = pack(groups, self.backend.device)
         attention = TreeAttention(packed.trees)
         decoder = Decoder(self.network, self.backend.dtype, shards=self.shards)
-        # Equal replies make equal predictions, and the head is a fifth of a small model's work.
-        pairs, order = torch.stack([packed.predictors, packed.actions]).cpu().unique(dim=1, return_inverse=True)
-        predictors, actions = pairs.to(self.backend.device)
-        hidden = decoder(
+        inputs, attend, rows = once_each(
+            packed.spans,
             self.lay_out(packed.spans),
             lambda block, query, key, value: attention(query, key, value, block.scale, block.window),
-            predictors,
-            recompute=self.recompute and torch.is_grad_enabled(),
+            packed.predictors,
         )
+        # Equal replies make equal predictions, and the head is a fifth of a small model's work.
+        pairs, order = torch.stack([rows, packed.actions]).cpu().unique(dim=1, return_inverse=True)
+        predictors, actions = pairs.to(self.backend.device)
+        hidden = decoder(inputs, attend, predictors, recompute=self.recompute and torch.is_grad_enabled())
         return hidden, actions, order.to(hidden.device), decoder.softcap
 
     def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:

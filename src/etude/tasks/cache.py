@@ -11,6 +11,7 @@ from typing import IO
 
 from etude.errors import UserError
 from etude.tasks.store import DamagedStore, Store, StoreWriter
+from etude.user_folders import cache_folder
 
 MAX_BYTES = 10 << 30
 MAX_IDLE_SECONDS = 30 * 24 * 3600
@@ -19,7 +20,7 @@ MAX_IDLE_SECONDS = 30 * 24 * 3600
 def cached_store(key: str, build: Callable[[StoreWriter], None], is_current: Callable[[Store], bool]) -> Store:
     """The store under `key`, from the cache or else from `build`. Processes that race each build their own."""
     with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder.
-        path = _folder() / f"{key}.rows"
+        path = cache_folder() / "data" / f"{key}.rows"
         with suppress(FileNotFoundError, DamagedStore):
             if is_current(store := Store(path.open("rb"))):
                 with suppress(OSError):
@@ -37,10 +38,6 @@ def cached_store(key: str, build: Callable[[StoreWriter], None], is_current: Cal
         raise UserError(
             f"The prepared rows cannot be written: {error}. Point XDG_CACHE_HOME or TMPDIR at a folder with room."
         ) from None
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "etude" / "data"
 
 
 def _build(build: Callable[[StoreWriter], None], folder: Path | None) -> IO[bytes]:

@@ -65,6 +65,12 @@ class LowRankLinear(AdaptedLinear):
         seen = self.dropout(inputs) if self.dropout else inputs
         return apply_linear(self.base, inputs) + linear(linear(seen, down) * self.multiplier, up)
 
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        if self.dropout and self.dropout.training:
+            return None
+        up, down = self.factors()
+        return up, down * self.multiplier
+
     def merged(self) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(self.base.weight.device.type, enabled=False):
             return torch.addmm(self.base_weight.float(), *self.factors(), alpha=self.multiplier), self.base.bias

@@ -32,6 +32,9 @@ class LoraLinear(LowRankLinear):
             lengths = _row_lengths(super().merged()[0])
         return self.rescaled(outputs, self.magnitude / lengths)
 
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        return super().low_rank() if self.magnitude is None else None
+
     def merged(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = super().merged()
         if self.magnitude is not None:

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from etude.engines.native.scheduler import Capacity, Moves
+from etude.kernels.library import kernels_for
+from etude.kernels.rows import with_whole_rows
 from etude.model.attention import TreeAttention, attention_part, causal_attention, join
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
+from etude.model.sharing import Sharing
 
 _SHORTEST_ROUNDED = 256
 _UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets weight 0 and not NaN
@@ -106,8 +109,31 @@ class Cache:
         device = self._replies.device
         return Places(torch.tensor(facts).T.contiguous().to(device), torch.tensor(seated, device=device), *sizes[3:])
 
-    def decoding(self, places: Places) -> Attend:
-        """Attention for one new token in each row, which it stores. It reads no number back from the device."""
+    def decoding(self, places: Places, sharing: Sharing | None = None) -> Attend:
+        """Attention for one new token in each row, which it stores. With `sharing`, it is given the distinct rows."""
+        if sharing is None:
+            return self._plain_decoding(places)
+        kernels, width = kernels_for(self._replies), self._replies.shape[-1]
+        if kernels is None or width % 8:
+            return sharing.around(self._plain_decoding(places))
+        room, rows = self.capacity, (places.rows, sharing.sources, len(sharing.sources), sharing.owners)
+
+        def attend(block: Block, *states: Tensor) -> Tensor:
+            query, key, value = (with_whole_rows(one.to(self._replies.dtype)) for one in states)
+            outputs = query.new_empty(query.shape)
+            kernels(
+                "decode",
+                *(query, query.stride(0), key, key.stride(0), value, value.stride(0)),
+                *(self._prompts[block.index], room.slots, room.prompt_length),
+                *(self._replies[block.index], room.rows, room.reply_length),
+                *(*rows, *query.shape[:2], key.shape[1], width, block.window or 0, float(block.scale), outputs),
+            )
+            return outputs
+
+        return attend
+
+    def _plain_decoding(self, places: Places) -> Attend:
+        """It reads no number back from the device."""
         (slot_of, seat_of, prompt_length, offset), seated, device = places.rows, places.seated, places.rows.device
         prompts = self._prompts[:, :, : len(seated), :, : places.prompt_length]
         replies = self._replies[:, :, : len(offset), :, : places.reply_length]

@@ -19,8 +19,9 @@ from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.inputs import Inputs, Span
 from etude.model.policy import Policy
+from etude.model.sharing import Sharing, once_each, rows_saved
 
-_PREFILL_TOKENS = 1024
+_PREFILL_TOKENS = 1536
 
 
 class NativeEngine:
@@ -74,12 +75,13 @@ class NativeEngine:
             return []
         cache = self._cache = self._cache or self._allocate()
         running = len(scheduler.rows)
-        states = [self._decode(cache)] if running else []
+        states, rows = self._decode(cache) if running else ([], [])
         self._prefill(cache, scheduler.admit(cache.capacity))
-        states += [self._prompt_states[draft.handle] for draft in scheduler.rows[running:]]
-        if states:
-            logits = soft_cap(self._head(torch.cat(states))[0], self._decoder.softcap)
-            extend(scheduler.rows, logits, self._policy.banned)
+        handles = [draft.handle for draft in scheduler.rows[running:]]
+        new = {handle: row for row, handle in enumerate(dict.fromkeys(handles), sum(map(len, states)))}
+        if states := [*states, *map(self._prompt_states.__getitem__, new)]:
+            logits = soft_cap(self._head(torch.cat, states)[0], self._decoder.softcap)
+            extend(scheduler.rows, logits, self._policy.banned, [*rows, *map(new.__getitem__, handles)])
 
         self._hold_finished(cache)
         finished, moves = scheduler.retire()
@@ -106,20 +108,18 @@ class NativeEngine:
                 cache.restore(slot, past.prompt, past.reply)
             spans[slot] = Span(request.prompt, request.images, len(past.tokens) if past else 0)
         batches: list[dict[int, Span]] = []
-        room, extending = 0, False
         for slot, span in sorted(spans.items(), key=lambda item: bool(item[1].start)):
-            if len(span.tokens) - span.start > room or bool(span.start) != extending:
+            if not (batches and _go_together([*batches[-1].values(), span])):
                 batches.append({})
-                room, extending = _PREFILL_TOKENS, bool(span.start)
             batches[-1][slot] = span
-            room -= len(span.tokens) - span.start
         for batch in batches:
             starts, inputs = [span.start for span in batch.values()], self._policy.lay_out(list(batch.values()))
             lengths = [len(span.tokens) - span.start for span in batch.values()]
             attend = (
                 cache.extending(list(batch), starts, lengths) if starts[0] else cache.prefilling(list(batch), lengths)
             )
-            states = self._decoder(inputs, attend, self._ids([end - 1 for end in accumulate(lengths)]))
+            ends = self._ids([end - 1 for end in accumulate(lengths)])
+            states = self._decoder(*once_each(list(batch.values()), inputs, attend, ends))
             for slot, state, positions in zip(batch, states.split(1), inputs.positions.split(lengths, -1), strict=True):
                 handle = self._scheduler.slots[slot]
                 self._prompt_states[handle], self._reply_starts[handle] = state, int(positions.max()) + 1
@@ -134,22 +134,35 @@ class NativeEngine:
                 past = Past((*prompt, *draft.tokens[:-1]), shared, cache.copy_of_reply(row, inputs))
                 self._held.keep(draft.handle, draft.sample, past)
 
-    def _decode(self, cache: Cache) -> Tensor:
+    def _decode(self, cache: Cache) -> tuple[list[Tensor], list[int]]:
+        """States, and which is each draft's. Drafts that have written the same so far are computed once."""
         drafts, replays = self._scheduler.rows, self._replays
         prompt_lengths = [len(draft.request.prompt) for draft in drafts]
         offsets = [len(draft.tokens) - 1 for draft in drafts]
         places = cache.places(self._scheduler.slot_of_each_row(), prompt_lengths, offsets, rounded=replays is not None)
         newest = [(draft.tokens[-1], self._reply_starts[draft.handle] + len(draft.tokens) - 1) for draft in drafts]
         inputs = torch.tensor(newest + [(0, 0)] * (places.rows.shape[1] - len(drafts)), device=self._like.device)
+        if replays is None:
+            sharing = Sharing.among(((draft.handle, *draft.tokens) for draft in drafts), inputs.device)
+            states = self._decoder(sharing.narrowed(Inputs(*inputs.T)), cache.decoding(places, sharing))
+            return [states], sharing.sources.tolist()
 
         def decode(inputs: Tensor, rows: Tensor, seated: Tensor) -> Tensor:
             return self._decoder(Inputs(*inputs.T), cache.decoding(places._replace(rows=rows, seated=seated)))
 
-        arguments = (inputs, places.rows, places.seated)
-        return replays(decode, places[2:], *arguments)[: len(drafts)] if replays else decode(*arguments)
+        return [replays(decode, places[2:], inputs, places.rows, places.seated)[: len(drafts)]], list(
+            range(len(drafts))
+        )
 
     def _new_replays(self) -> Replays | None:
         return Replays(CudaRecorder()) if self._like.is_cuda else None
 
     def _ids(self, values: list[int]) -> Tensor:
         return torch.tensor(values, device=self._like.device)
+
+
+def _go_together(spans: list[Span]) -> bool:
+    rows = sum(len(span.tokens) - span.start for span in spans)
+    if any(span.start for span in spans):
+        return all(span.start for span in spans) and rows <= _PREFILL_TOKENS
+    return rows - rows_saved(spans) <= _PREFILL_TOKENS

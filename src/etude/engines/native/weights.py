@@ -1,14 +1,14 @@
 """The sampler's own copy of the linear layers: adapters merged in, neighbours fused, and packed for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from etude.kernels.products import PackedLinear
 from etude.model.adapted import plain_weights
 from etude.model.decoder import Projection
-from etude.model.linear import PackedLinear
 
 
 def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
@@ -21,7 +21,8 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
         bias = torch.cat([weight.new_zeros(len(weight)) if own is None else own.to(dtype) for weight, own in parts])
     product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
-    def project(inputs: Tensor) -> Sequence[Tensor]:
-        return product(inputs).split_with_sizes(widths, dim=-1)
+    def project(make: Callable[..., Tensor], *sources: Tensor) -> Sequence[Tensor]:
+        outputs = product(make(*sources))
+        return outputs.split_with_sizes(widths, dim=-1) if len(widths) > 1 else (outputs,)
 
     return project

@@ -1,0 +1,64 @@
+"""Attention over a pack by Etude's own products, so it is for the CPUs that those suit."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.kernels.library import Kernels
+from etude.kernels.products import PANEL
+
+
+class Runs:
+    """A pack's rows as the kernel counts them: each run begins a new panel."""
+
+    def __init__(self, trees: Sequence[tuple[range, Sequence[range]]]) -> None:
+        """Each is a stem and its branches. Together they cover every row, in order."""
+        runs, blocks, places = [], [], []
+        self.padded = self.longest = 0
+        for stem, branches in trees:
+            parent = len(runs)
+            for run in (stem, *branches):
+                blocks += [(len(runs), offset) for offset in range(0, len(run), PANEL)]
+                runs.append((run.start, len(run), -1 if run is stem else parent, self.padded))
+                places += range(self.padded, self.padded + len(run))
+                self.padded += _padded(run)
+            self.longest = max(self.longest, _padded(stem) + max(map(_padded, branches), default=0))
+        self.runs, self.blocks, self.places = torch.tensor(runs), torch.tensor(blocks), torch.tensor(places)
+
+    def arguments(self, query: Tensor, key: Tensor, scale: float, passes: int) -> tuple[Tensor | int | float, ...]:
+        """`passes` is 1 forwards and 2 backwards, and sizes the room that the kernel works in."""
+        (rows, heads, width), key_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
+        assert rows == len(self.places) == len(key) and width % PANEL == 0 and heads % key_heads == 0
+        laid_out = torch.empty(passes + 1, key_heads, self.padded, width, dtype=torch.float32)
+        scratch = laid_out.new_empty(threads, PANEL * heads // key_heads, passes * self.longest + (passes + 1) * width)
+        sizes = (len(self.blocks), self.padded, self.longest, heads, key_heads, width)
+        return self.runs, self.blocks, *sizes, float(scale), laid_out, scratch, threads
+
+
+class PackAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, runs: Runs, scale: float, *states: Tensor) -> Tensor:
+        query, key, value = (one.to(states[0].dtype).contiguous() for one in states)
+        output, logsumexp = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        kernels("attend", query, key, value, output, logsumexp, *runs.arguments(query, key, scale, passes=1))
+        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.kernels, ctx.runs, ctx.scale = kernels, runs, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, runs, threads = ctx.saved_tensors, ctx.runs, torch.get_num_threads()
+        query, key = saved[:2]
+        lanes = threads // math.gcd(threads, key.shape[1])
+        totals = torch.zeros(lanes, 2, key.shape[1], runs.padded, key.shape[2], dtype=torch.float32)
+        grad_query, arguments = torch.empty_like(query), runs.arguments(query, key, ctx.scale, passes=2)
+        ctx.kernels("attend_gradient", *saved, grad.contiguous(), grad_query, totals, lanes, *arguments)
+        grad_key, grad_value = totals.sum(0).transpose(1, 2).index_select(1, runs.places).to(query.dtype)
+        return None, None, None, grad_query, grad_key, grad_value
+
+
+def _padded(run: range) -> int:
+    return -(-len(run) // PANEL) * PANEL

@@ -1,0 +1,80 @@
+/* Attention for one new token in each row, over its prompt's keys and its own. A head's width is a multiple of 8. */
+#include "common.h"
+
+typedef int32_t lanes __attribute__((vector_size(32)));
+
+/* Neighbouring lanes' sums: those of `a` and of `b` alternate in pairs. */
+INLINE eight paired(eight a, eight b) {
+    return __builtin_shuffle(a, b, (lanes){0, 2, 8, 10, 4, 6, 12, 14}) + __builtin_shuffle(a, b, (lanes){1, 3, 9, 11, 5, 7, 13, 15});
+}
+
+/* Scores for `length` keys, eight at a time. Past the end it writes up to seven more, of the last key again. */
+static void score(const float *query, const stored *keys, count length, count width, float *scores) {
+    for (count start = 0; start < length; start += 8) {
+        eight sums[8] = {0};
+        const stored *key[8];
+        for (int j = 0; j < 8; j++) key[j] = keys + MIN(start + j, length - 1) * width;
+        for (count d = 0; d < width; d += 8)
+#pragma GCC unroll 8
+            for (int j = 0; j < 8; j++) sums[j] += *(const eight *)(query + d) * widen_eight(key[j] + d);
+        const eight low = paired(paired(sums[0], sums[1]), paired(sums[2], sums[3]));
+        const eight high = paired(paired(sums[4], sums[5]), paired(sums[6], sums[7]));
+        *(eight *)(scores + start) = __builtin_shuffle(low, high, (lanes){0, 1, 2, 3, 8, 9, 10, 11}) +
+                                     __builtin_shuffle(low, high, (lanes){4, 5, 6, 7, 12, 13, 14, 15});
+    }
+}
+
+INLINE void mix_columns(const int vectors, const float *weights, const stored *values, count length, count width, float *out) {
+    eight sums[8] = {0};
+    for (count j = 0; j < length; j++)
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; v++) sums[v] += weights[j] * widen_eight(values + j * width + 8 * v);
+    for (int v = 0; v < vectors; v++) ((eight *)out)[v] += sums[v];
+}
+
+static void mix(const float *weights, const stored *values, count length, count width, float *out) {
+    count d = 0;
+    for (; d + 64 <= width; d += 64) mix_columns(8, weights, values + d, length, width, out + d);
+    for (; d < width; d += 8) mix_columns(1, weights, values + d, length, width, out + d);
+}
+
+/* `prompts` and `replies` are one layer's cache: [keys or values, slots or rows, key heads, room, width].
+   `places` is [4, rows]: each row's slot, its seat, its prompt's length and its offset. Rows that have written the
+   same so far share one input: `source` gives each row's, and `owner` one row for each input. */
+void decode(const stored *queries, count query_step, const stored *keys, count key_step, const stored *values,
+            count value_step, const stored *prompts, count slots, count prompt_room, stored *replies, count capacity,
+            count reply_room, const count *places, const count *source, count rows, const count *owner, count inputs,
+            count heads, count key_heads, count width, count window, float scale, stored *outputs) {
+    const count *slot_of = places, *prompt_length = places + 2 * rows, *offset = places + 3 * rows, sharers = heads / key_heads;
+    const count prompt_values = slots * key_heads * prompt_room * width, reply_values = capacity * key_heads * reply_room * width;
+    for (count row = 0; row < rows; row++)
+        for (count head = 0; head < key_heads; head++) {
+            stored *place = replies + ((row * key_heads + head) * reply_room + offset[row]) * width;
+            memcpy(place, keys + source[row] * key_step + head * width, width * sizeof(stored));
+            memcpy(place + reply_values, values + source[row] * value_step + head * width, width * sizeof(stored));
+        }
+#pragma omp parallel if (inputs * heads * width * (prompt_room + reply_room) > 16 * WORTH_THREADS)
+    {
+        float *scores = malloc((prompt_room + reply_room + 8) * sizeof(float)), query[width], out[width];
+#pragma omp for collapse(2) /* a thread keeps to one head while it can, and so finds a prompt's keys in its cache */
+        for (count key_head = 0; key_head < key_heads; key_head++)
+            for (count input = 0; input < inputs; input++) {
+                const count row = owner[input], all = prompt_length[row] + offset[row] + 1;
+                const count seen = window ? MIN(window, all) : all, own = MIN(seen, offset[row] + 1), shared = seen - own;
+                const stored *prompt = prompts + ((slot_of[row] * key_heads + key_head) * prompt_room + prompt_length[row] - shared) * width;
+                const stored *reply = replies + ((row * key_heads + key_head) * reply_room + offset[row] + 1 - own) * width;
+                for (count head = key_head * sharers; head < (key_head + 1) * sharers; head++) {
+                    for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, out[d] = 0;
+                    score(query, prompt, shared, width, scores);
+                    score(query, reply, own, width, scores + shared);
+                    float largest = largest_of(scores, seen), total = 0;
+#pragma omp simd reduction(+ : total)
+                    for (count j = 0; j < seen; j++) total += scores[j] = exp_of_negative(scores[j] - largest);
+                    mix(scores, prompt + prompt_values, shared, width, out);
+                    mix(scores + shared, reply + reply_values, own, width, out);
+                    for (count d = 0; d < width; d++) outputs[(input * heads + head) * width + d] = narrow(out[d] / total);
+                }
+            }
+        free(scores);
+    }
+}

@@ -1,0 +1,84 @@
+"""Builds the C files for this CPU, once, and calls them. Without a compiler there are no kernels, and no error."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from etude.user_folders import cache_folder
+
+log = logging.getLogger("etude")
+
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
+_DEFINES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
+
+
+class Kernels:
+    def __init__(self, file: Path) -> None:
+        self._library = ctypes.CDLL(str(file))
+
+    def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
+        """A tensor is passed as its address, so the caller answers for its layout."""
+        getattr(self._library, name)(
+            *[
+                ctypes.c_float(one)
+                if type(one) is float
+                else ctypes.c_int64(one.data_ptr() if isinstance(one, Tensor) else one)  # type: ignore[arg-type]
+                for one in arguments
+            ]
+        )
+
+
+def kernels_for(tensor: Tensor) -> Kernels | None:
+    return _load(tensor.dtype) if tensor.is_cpu and tensor.dtype in _DEFINES and _wanted() else None
+
+
+def _wanted() -> bool:
+    return os.environ.get("ETUDE_KERNELS") != "0"
+
+
+@cache
+def _load(dtype: torch.dtype) -> Kernels | None:
+    # They must share torch's threads: a second pool would spin while the first one works.
+    threads = next(Path(torch.__file__).parent.glob("lib/libgomp*"), None)
+    if platform.system() != "Linux" or threads is None or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return None
+    try:
+        with suppress(PermissionError, RuntimeError):  # RuntimeError: there is no home folder
+            (folder := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True, mode=0o700)
+            return _built(folder, dtype, threads)
+        with tempfile.TemporaryDirectory() as scratch:
+            return _built(Path(scratch), dtype, threads)
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = getattr(error, "stderr", None) or str(error)
+        log.info(f"The CPU kernels were not built, so this is slower. They need gcc. ({cause.strip()[-200:]})")
+        return None
+
+
+def _built(folder: Path, dtype: torch.dtype, threads: Path) -> Kernels:
+    # A home folder may be shared by machines with different CPUs.
+    cpu = sorted(
+        {line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))}
+    )
+    recipe = repr((_FLAGS, _DEFINES[dtype], cpu, threads.name, [source.read_bytes() for source in _SOURCES]))
+    file = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:24]}.so"
+    with suppress(OSError):
+        return Kernels(file)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        files = [source for source in _SOURCES if source.suffix == ".c"]
+        linking = ["-shared", *(f"{source.stem}.o" for source in files), threads, "-lm", "-Wl,-z,defs", "-o", "all.so"]
+        for arguments in ([*_FLAGS, _DEFINES[dtype], "-c", *files], linking):
+            command = [os.environ.get("CC") or "gcc", *map(str, arguments)]
+            subprocess.run(command, cwd=scratch, check=True, capture_output=True, text=True, timeout=120)
+        Path(scratch, "all.so").replace(file)
+    return Kernels(file)

@@ -1,0 +1,116 @@
+"""What a block does to each row between its matrix products. The kernels keep only their inputs for the gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from etude.kernels.library import Kernels, kernels_for
+
+
+def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """`gain` is float32."""
+    if (kernels := kernels_for(hidden)) is None or (gain.requires_grad and torch.is_grad_enabled()):
+        return functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)
+    return _run(_Norm, kernels, hidden.contiguous(), gain, float(epsilon))
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    kernels = kernels_for(gate)
+    if kernels is None or (gate.stride(), gate.dtype) != (up.stride(), up.dtype) or gate.stride(1) != 1:
+        return functional.silu(gate) * up
+    return _run(_Swiglu, kernels, gate, up)
+
+
+def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """[rows, heads, width] by tables of [rows, 1, width]. The first half of the sines has its sign turned."""
+    if (kernels := kernels_for(heads)) is None or not heads.dtype == cos.dtype == signed_sin.dtype:
+        return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+    return _run(_Rotation, kernels, heads, cos.contiguous(), signed_sin.contiguous())
+
+
+def softmax_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrites [rows, tokens] logits with their probabilities. No gradient.
+
+    Returns each row's largest logit, normaliser and entropy. A log-prob is (logit - largest) / temperature - normaliser.
+    """
+    if (kernels := kernels_for(logits)) and logits.is_contiguous():
+        facts = torch.empty(len(logits), 3, dtype=torch.float32)
+        kernels("softmax", logits, facts, *logits.shape, float(temperature))
+        return facts[:, 0], facts[:, 1], facts[:, 2]
+    largest = logits.amax(-1).float()
+    logprobs = (logits - largest[:, None]).div_(temperature).log_softmax(-1)
+    normaliser = -logprobs.amax(-1)
+    logprobs.clamp_(min=torch.finfo(torch.float32).min)  # so that 0 x -inf never arises
+    probabilities = logprobs.exp()
+    logits.copy_(probabilities)
+    return largest, normaliser, -probabilities.mul_(logprobs).sum(-1)
+
+
+def _run(function: Any, kernels: Kernels, *arguments: Any) -> Tensor:
+    """Autograd's bookkeeping costs more than a decoding step's kernel."""
+    result: Tensor = (function.apply if torch.is_grad_enabled() else function.forward)(kernels, *arguments)
+    return result
+
+
+class _KeepingInputs(torch.autograd.Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.kernels, ctx.last = inputs[0], None if isinstance(inputs[-1], Tensor) else inputs[-1]
+        ctx.save_for_backward(*(one for one in inputs if isinstance(one, Tensor)))
+
+
+class _Norm(_KeepingInputs):
+    @staticmethod
+    def forward(kernels: Kernels, hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        assert gain.shape == hidden.shape[-1:] and gain.dtype == torch.float32
+        outputs = torch.empty_like(hidden)
+        kernels("norm", hidden, gain, outputs, hidden.numel() // len(gain), len(gain), epsilon)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, gain = ctx.saved_tensors
+        outputs, sizes = torch.empty_like(hidden), (hidden.numel() // len(gain), len(gain))
+        ctx.kernels("norm_gradient", hidden, gain, grad.contiguous(), outputs, *sizes, ctx.last)
+        return None, outputs, None, None
+
+
+class _Swiglu(_KeepingInputs):
+    @staticmethod
+    def forward(kernels: Kernels, gate: Tensor, up: Tensor) -> Tensor:
+        outputs = gate.new_empty(gate.shape)
+        kernels("swiglu", gate, up, gate.stride(0), outputs, *gate.shape)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        grads = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        ctx.kernels("swiglu_gradient", gate, up, gate.stride(0), grad.contiguous(), *grads, *gate.shape)
+        return None, *grads
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(kernels: Kernels, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        assert cos.shape == signed_sin.shape == (len(heads), 1, heads.shape[2])
+        heads, outputs = with_whole_rows(heads), heads.new_empty(heads.shape)
+        kernels("rotate", heads, heads.stride(0), cos, signed_sin, outputs, *heads.shape)
+        return outputs
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.kernels = inputs[0]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, signed_sin = ctx.saved_tensors
+        return None, _Rotation.forward(ctx.kernels, grad, cos, signed_sin.roll(cos.shape[-1] // 2, -1)), None, None
+
+
+def with_whole_rows(heads: Tensor) -> Tensor:
+    """Each row's heads lie together, though the rows may not."""
+    return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

@@ -1,0 +1,141 @@
+"""Each kernel against its plain version, at sizes that leave every kind of remainder."""
+
+import random
+import shutil
+import sys
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from etude.engines.native.cache import Cache
+from etude.engines.native.scheduler import Capacity
+from etude.kernels import library, products, rows
+from etude.kernels.attention import PackAttention, Runs
+from etude.model.attention import plain_attention
+from etude.model.packing import Tree
+from etude.model.sharing import Sharing
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="kernels need Linux and gcc")
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+
+@pytest.fixture(params=list(TOLERANCE), ids=str)
+def dtype(request, monkeypatch):
+    monkeypatch.delenv("ETUDE_KERNELS", raising=False)
+    monkeypatch.setattr(products, "_suits_this_cpu", lambda: True)
+    assert library.kernels_for(torch.zeros(1, dtype=request.param))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield request.param
+
+
+@pytest.fixture(params=[1, 2, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_near(found, wanted, dtype):
+    assert found.shape == wanted.shape and wanted.norm() > 0
+    assert (found.double() - wanted.double()).norm() <= TOLERANCE[dtype] * wanted.double().norm()
+
+
+def with_gradients(function, *inputs):
+    inputs = [one.detach().requires_grad_() for one in inputs]
+    output = function(*inputs)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    return output, *torch.autograd.grad(output, inputs, weights.to(output.dtype))
+
+
+def test_products_of_any_shape(dtype, threads):
+    rng = random.Random(0)
+    for height, depth, width in [
+        (48, 1, 1),
+        (97, 1601, 16),
+        (53, 770, 203),
+        *(rng.sample(range(48, 200), 3) for _ in range(4)),
+    ]:
+        left, total = torch.randn(height, depth + 3)[:, 1:-2], torch.randn(height, width)
+        for right in (torch.randn(depth, width).to(dtype), torch.randn(width, depth).to(dtype).T):
+            wanted = left.double() @ right.double()
+            assert_near(products.product(left, right), wanted, torch.float32)
+            assert_near(products.product(left, right, total.clone()), wanted + total, torch.float32)
+        packed = products.PackedLinear(right.T.float(), total[0])
+        for few in (1, 2, 3, 4, 11, 32, height):
+            assert_near(packed(left[:few]), wanted[:few] + total[0], torch.float32)
+
+
+@pytest.mark.parametrize("name", ["norm", "swiglu", "rotate"])
+def test_row_kernels_and_their_gradients(name, dtype, monkeypatch):
+    gain, (cos, sin) = torch.randn(38), torch.randn(2, 500, 1, 38).to(dtype)
+    function = {
+        "norm": lambda x: rows.rms_norm(x.unflatten(1, (-1, 38))[:, 1:], gain, 1e-2),
+        "swiglu": lambda x: rows.swiglu(*(20 * x).chunk(2, dim=1)),
+        "rotate": lambda x: rows.rotate(x[:, 38:].unflatten(1, (-1, 38)), cos, sin),
+    }[name]
+    inputs = torch.randn(500, 3 * 38).to(dtype)
+    found = with_gradients(function, inputs)
+    monkeypatch.setenv("ETUDE_KERNELS", "0")
+    for ours, plain in zip(found, with_gradients(function, inputs), strict=True):
+        assert_near(ours, plain, dtype)
+
+
+@pytest.mark.parametrize("wanted", ["0", "1"], ids=["plain", "kernel"])
+def test_softmax_is_exact_to_its_precision_bans_wholly_and_keeps_nan(wanted, dtype, monkeypatch):
+    monkeypatch.setenv("ETUDE_KERNELS", wanted)
+    logits = (8 * torch.randn(5, 4099)).to(dtype)
+    logits[:, 7], logits[3, 4098], logits[4, 9] = -torch.inf, torch.nan, torch.inf
+    exact = (logits[:3].double() / 0.7).log_softmax(-1)
+    probabilities = logits.clone()
+    largest, normaliser, entropy = rows.softmax_(probabilities, 0.7)
+    assert_close(probabilities[:3].double(), exact.exp(), atol=1e-30, rtol=2 * TOLERANCE[dtype])
+    assert_close(((logits - largest[:, None]) / 0.7 - normaliser[:, None])[:3], exact.float(), atol=2e-5, rtol=1e-6)
+    assert_close(entropy[:3], -(exact.exp() * exact).nansum(-1).float())
+    assert not probabilities[:3, 7].any() and entropy[3:].isnan().all()
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48)])
+def test_attention_over_a_pack_and_its_gradient(heads, key_heads, width, dtype, threads):
+    trees = [
+        Tree(range(37), (range(37, 38), range(38, 54), range(54, 103))),
+        Tree(range(103, 104)),
+        Tree(range(104, 136), (range(136, 141),)),
+    ]
+    states = [(2 * torch.randn(141, count, width)).to(dtype) for count in (heads, key_heads, key_heads)]
+    runs, kernels = Runs([(tree.stem, tree.branches) for tree in trees]), library.kernels_for(states[0])
+    found = with_gradients(lambda *own: PackAttention.apply(kernels, runs, 0.2, *own), *states)
+    plain = with_gradients(lambda *own: plain_attention(*own, trees, 0.2, None), *(one.double() for one in states))
+    for ours, theirs in zip(found, plain, strict=True):
+        assert_near(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("window", [None, 3, 21])
+@pytest.mark.parametrize("width", [8, 72])
+def test_decoding_attends_and_stores_as_plain_torch_does(width, window, dtype, monkeypatch):
+    class block:
+        index, scale = 1, 0.3
+
+    block.window = window
+    cache = Cache(Capacity(3, 30, 6, 20), 2, 2, width, torch.zeros(1, dtype=dtype))
+    cache._prompts.normal_(), cache._replies.normal_()
+    places = cache.places([1, 0, 1, 1, 0], [30, 1, 30, 30, 1], [19, 0, 8, 19, 7])
+    sharing, before = Sharing.among("abcad", torch.device("cpu")), cache._replies.clone()
+    states = torch.randn(4, 10, width).to(dtype).split([6, 2, 2], dim=1)
+    found, stored = cache.decoding(places, sharing)(block, *states), cache._replies.clone()
+    cache._replies.copy_(before)
+    monkeypatch.setenv("ETUDE_KERNELS", "0")
+    assert_near(found, cache.decoding(places, sharing)(block, *states), dtype)
+    assert torch.equal(stored, cache._replies) and not torch.equal(stored, before)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_the_plain_versions_run(compiler, monkeypatch, tmp_path, notes):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
+    tiny.assert_equals_plain_pass(tiny.tuned(), tiny.random_groups(0))
+    assert notes.text.count("were not built") == 1
