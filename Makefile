@@ -10,7 +10,7 @@ quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .
@@ -20,6 +20,9 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/sampling.py $(VLLM)
+	$(BIN)/python benchmarks/to_accuracy.py
+	$(BIN)/python benchmarks/growth.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Etude needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -13,9 +13,11 @@ import random
 import sys
 import tempfile
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from watching import MODEL, VISION_MODEL, etude, watch
 
@@ -25,6 +27,12 @@ LENGTHS = {"short": (100, 128), "long": (850, 32), "vision": (82, 16), "dpo": (8
 ONE_TILE = 512 * 512
 # What `etude train` sets for itself. Without it, TRL loses much of its step to page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**28)}
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_gb: float
+    tokens: float
 
 
 def noise(completions: list[object], **_: object) -> list[float]:
@@ -141,19 +149,42 @@ def commands(folder: Path, workload: str, steps: int) -> dict[str, list[str]]:
     }
 
 
-def time_steps(name: str, command: list[str], metrics: Path) -> float:
+def time_steps(name: str, command: list[str], metrics: Path) -> Timed:
     """By when each step's line appears, so that neither trainer is taken at its word."""
-    seen: list[tuple[float, int]] = []
+    seen: list[tuple[float, dict[str, float]]] = []
 
     def note_new_lines() -> None:
         whole = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        seen.extend((time.perf_counter(), json.loads(line).get("tokens/completion", 0)) for line in whole[len(seen) :])
+        seen.extend((time.perf_counter(), json.loads(line)) for line in whole[len(seen) :])
 
     watched = watch(command, KEEP_FREED_MEMORY if name == "trl" else None, note_new_lines)
-    seconds, tokens = (seen[-1][0] - seen[0][0]) / (len(seen) - 1), fmean(count for _, count in seen[1:])
+    seconds = (seen[-1][0] - seen[0][0]) / (len(seen) - 1)
+    tokens, sampling = (
+        fmean(line.get(key, 0) for _, line in seen[1:]) for key in ("tokens/completion", "time/rollout")
+    )
     counted = f"{tokens:,.0f} reply tokens, " if tokens else ""
-    print(f"  {name:5} {seconds:6.1f} s a step, {counted}{watched.peak_gb:.1f} GB", flush=True)
-    return seconds
+    split = f", {sampling:.1f} s of it sampling" if sampling else ""
+    print(f"  {name:5} {seconds:6.1f} s a step{split}, {counted}{watched.peak_gb:.2f} GB", flush=True)
+    return Timed(seconds, watched.peak_gb, tokens)
+
+
+def matrix_rate() -> float:
+    """The best that torch does on a layer's product, in operations a second."""
+    import torch
+
+    from etude.model.backend import choose_backend
+
+    left, right = (torch.randn(shape).to(choose_backend("cpu").dtype) for shape in ((1024, 1536), (1536, 576)))
+    return 2 * 1024 * 1536 * 576 / min(timeit.repeat(lambda: left @ right, number=10, repeat=20)) * 10
+
+
+def operations(prompt: int, reply_tokens: float) -> float:
+    """Of SmolLM2-135M's matrix products and attention in a GRPO step, with each prompt computed once a pass."""
+    layers, width, body, head = 30, 576, 106_168_320, 28_311_552
+    rows, reply = PROMPTS * prompt + reply_tokens, reply_tokens / PROMPTS / REPLIES
+    attention = 4 * layers * width * (PROMPTS * prompt**2 / 2 + reply_tokens * (prompt + reply / 2))
+    # Sampling and the update's forward pass; then backwards, where frozen weights need no gradient of their own.
+    return 3 * 2 * (rows * body + reply_tokens * head) + (2 + 2.5) * attention
 
 
 def main() -> None:
@@ -179,13 +210,20 @@ def main() -> None:
                 write_prompts(
                     folder / "prompts.jsonl", PROMPTS * asked.steps, length, reply if workload == "dpo" else None
                 )
-            seconds = {
+            timed = {
                 name: time_steps(name, command, folder / name / "metrics.jsonl")
                 for name, command in commands(folder, workload, asked.steps).items()
                 if asked.only in (None, name)
             }
         if not asked.only:
-            print(f"  Etude runs at {seconds['trl'] / seconds['etude']:.1f} times TRL's speed")
+            speed, memory = timed["trl"].seconds / timed["etude"].seconds, timed["etude"].peak_gb / timed["trl"].peak_gb
+            print(f"  Etude runs at {speed:.1f} times TRL's speed, in {memory:.2f} of its memory")
+        if "etude" in timed and workload in ("short", "long"):
+            rate, work = matrix_rate(), operations(LENGTHS[workload][0], timed["etude"].tokens)
+            share = work / rate / timed["etude"].seconds
+            print(
+                f"  Its {work / 1e12:.2f} TFLOP go at {share:.0%} of torch's best, {rate / 1e9:.0f} GFLOP/s", flush=True
+            )
 
 
 if __name__ == "__main__":

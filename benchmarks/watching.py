@@ -18,9 +18,13 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 @dataclass(frozen=True)
 class Watched:
     seconds: float
-    peak_gb: float
-    """Resident memory of the process and all its children."""
+    resident_gb: list[float]
+    """Of the process and all its children, as time went."""
     output: str
+
+    @property
+    def peak_gb(self) -> float:
+        return max(self.resident_gb)
 
 
 def etude(verb: str, *arguments: object) -> list[str]:
@@ -31,12 +35,14 @@ def watch(
     command: Sequence[str], environment: Mapping[str, str] | None = None, poll: Callable[[], None] = lambda: None
 ) -> Watched:
     """Calls `poll` ten times a second, and once more at the end."""
-    started, peak = time.perf_counter(), 0
+    started, resident = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, env={**os.environ, **(environment or {})}, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+                resident.append(
+                    sum(one.memory_info().rss for one in (process, *process.children(recursive=True))) / 2**30
+                )
             poll()
             time.sleep(0.1)
         poll()
@@ -44,4 +50,4 @@ def watch(
         output = log.read()
     if process.returncode:
         sys.exit(f"{output[-3000:]}\nThis failed: {' '.join(command)}")
-    return Watched(time.perf_counter() - started, peak / 2**30, output)
+    return Watched(time.perf_counter() - started, resident, output)

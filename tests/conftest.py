@@ -1,9 +1,24 @@
 import logging
+import os
 from functools import cache
 
 import pytest
 
 pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs")
+
+
+# These share a server or a pair of processes, so each file stays with one worker.
+TOGETHER = ("test_two_ranks.py", "test_in_a_browser.py", "test_server.py")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take each other's cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in TOGETHER:
+            item.add_marker(pytest.mark.xdist_group(item.path.name))
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from etude.config.rollout import RolloutConfig
 from etude.config.tree import Config
 from etude.distributed.ranks import ALONE, Ranks
@@ -92,15 +94,22 @@ class Agent:
                 groups += self._rollout.play([tasks[i] for i in some], [seeds[i] for i in some], sampling, version)
             return groups
 
-        return partial(self._ranks.joined, costs, _meanwhile(play).result if ahead else play)
+        return partial(
+            self._ranks.joined, costs, _meanwhile(play, self._policy.backend.device).result if ahead else play
+        )
 
 
-def _meanwhile(work: Callable[[], list[Group]]) -> Future[list[Group]]:
+def _meanwhile(work: Callable[[], list[Group]], device: torch.device) -> Future[list[Group]]:
     """In a thread that a failing run need not wait for."""
     future: Future[list[Group]] = Future()
+    gpu = torch.cuda.current_device() if device.type == "cuda" else None  # each thread starts on the first
+    threads = torch.get_num_threads()
 
     def run() -> None:
         try:
+            torch.set_num_threads(threads)
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)

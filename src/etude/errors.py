@@ -22,9 +22,7 @@ class Diverged(Unsaveable):
 
 
 class RankLost(Unsaveable):
-    CAUSE = "One of the run's processes is gone."
-
-    def __init__(self, cause: str = CAUSE) -> None:
+    def __init__(self, cause: str = "One of the run's processes is gone.") -> None:
         super().__init__(cause)
 
     def __str__(self) -> str:

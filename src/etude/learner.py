@@ -198,10 +198,13 @@ class Learner:
         spare = max(self._ranks.gather(lambda: len(parts))) - len(parts)
         token = self.policy.harmless_token
         filler = MicroBatch([[Trajectory((token, token), (1,), ())]], [slice(0, 1)])
-        with explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.", Unsaveable):
-            outputs = [_run_one(part, read, loss) for part in parts]
-            for _ in range(spare):
-                _run_one(filler, read, loss and (lambda outputs, _: outputs.sum() * 0))
+        try:
+            with explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens."):
+                outputs = [_run_one(part, read, loss) for part in parts]
+                for _ in range(spare):
+                    _run_one(filler, read, loss and (lambda outputs, _: outputs.sum() * 0))
+        except RunError as error:  # the other ranks are in the middle of their pass, and cannot save
+            raise Unsaveable(str(error)) from error
         return outputs
 
     def _split(self, batch: Batch, share: list[int]) -> list[MicroBatch]:

@@ -1,9 +1,12 @@
+from functools import cache
+
 import pytest
 import tiny
 import torch
 from tiny_runs import assert_same_within_rounding
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from etude.engines.native.graphs import CudaRecorder
 from etude.model.attention import plain_attention
@@ -38,6 +41,19 @@ def test_a_fused_kernel_that_cannot_be_built_is_passed_over(monkeypatch, notes):
     monkeypatch.setattr("etude.model.attention_cuda._kernel", no_compiler)
     assert not fused_attention_works.__wrapped__(plain_attention, 4, 2, 16, torch.float32, torch.device("cpu"))
     assert "no compiler" in notes.text
+
+
+def test_trying_the_fused_kernel_does_not_disturb_a_layer_that_is_recomputed(monkeypatch):
+    monkeypatch.setattr(
+        FusedAttention, "__call__", lambda self, *given: plain_attention(*given[:3], self._trees, *given[3:])
+    )
+    works, inputs = cache(fused_attention_works.__wrapped__), torch.ones(3, requires_grad=True)
+
+    def layer(states):
+        return states.exp().exp() * works(plain_attention, 4, 2, 16, torch.float32, torch.device("cpu"))
+
+    checkpoint(layer, inputs, use_reentrant=False).sum().backward()
+    assert inputs.grad.all()
 
 
 @pytest.mark.gpu

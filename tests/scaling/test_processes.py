@@ -12,6 +12,7 @@ import psutil
 import pytest
 from tiny_runs import assert_same_within_rounding
 
+import etude
 from etude.runs.folder import RunFolder
 
 # The first rank to grade step 3 dies, unless one already has. Each rank leaves its number.
@@ -66,6 +67,17 @@ def test_a_killed_rank_ends_the_job_and_torchrun_resumes_it_on_two_nodes(runs):
         nodes = [subprocess.Popen([*ETUDE, runs.folder / "run"], env=as_torchrun(rank, port)) for rank in range(2)]
         assert [node.wait(300) for node in nodes] == [0, 0]
     assert_same_within_rounding(runs.folder / "run", unbroken)
+
+
+def test_an_error_that_one_rank_meets_in_a_sharded_pass_is_told(runs):
+    leader = os.getpid()
+
+    def loss(logprobs, old_logprobs, advantages):
+        assert os.getpid() == leader, "only here"
+        return -logprobs * advantages
+
+    with pytest.raises(etude.RunError, match=r"(?s)Process 1 failed: .*only here"):
+        runs.train({"algorithm.loss": loss, "run.processes": 2, "run.shard": True})
 
 
 @contextmanager

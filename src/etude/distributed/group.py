@@ -35,12 +35,17 @@ def joined_group(
             raise UserError(f"run.processes: {local_size} processes need a GPU each, and this machine shows {count}.")
         torch.cuda.set_device(local_rank)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    with noticing_loss():
+    try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    except RuntimeError as error:
+        raise RunError(f"The run's processes could not reach each other: {error}") from error
     try:
         yield _Group(rank, size, local_size)
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL would wait for the other ranks, which may be gone.
+        (dist.distributed_c10d._abort_process_group if on_gpus else dist.destroy_process_group)()
+        raise
+    dist.destroy_process_group()
 
 
 @contextmanager
@@ -49,7 +54,8 @@ def noticing_loss() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if not isinstance(error, RunError) and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-            raise RankLost from error
+            said = " ".join(str(error).split())[:400]
+            raise RankLost(f"One of the run's processes is gone, or cannot be reached ({said}).") from error
         raise
 
 

@@ -11,7 +11,7 @@ from etude.kernels.library import Kernels, kernels_for
 
 def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     """`gain` is float32."""
-    if (kernels := kernels_for(hidden)) is None or (gain.requires_grad and torch.is_grad_enabled()):
+    if (kernels := kernels_for(hidden)) is None:
         return functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)
     return _run(_Norm, kernels, hidden.contiguous(), gain, float(epsilon))
 
@@ -33,7 +33,8 @@ def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 def softmax_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """Overwrites [rows, tokens] logits with their probabilities. No gradient.
 
-    Returns each row's largest logit, normaliser and entropy. A log-prob is (logit - largest) / temperature - normaliser.
+    Returns each row's largest logit, normaliser and entropy.
+    A log-prob is (logit - largest) / temperature - normaliser.
     """
     if (kernels := kernels_for(logits)) and logits.is_contiguous():
         facts = torch.empty(len(logits), 3, dtype=torch.float32)
@@ -74,7 +75,10 @@ class _Norm(_KeepingInputs):
         hidden, gain = ctx.saved_tensors
         outputs, sizes = torch.empty_like(hidden), (hidden.numel() // len(gain), len(gain))
         ctx.kernels("norm_gradient", hidden, gain, grad.contiguous(), outputs, *sizes, ctx.last)
-        return None, outputs, None, None
+        if not ctx.needs_input_grad[2]:
+            return None, outputs, None, None
+        normed = functional.rms_norm(hidden.float(), gain.shape, eps=ctx.last)
+        return None, outputs, normed.mul_(grad).flatten(0, -2).sum(0), None
 
 
 class _Swiglu(_KeepingInputs):

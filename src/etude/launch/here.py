@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -29,35 +30,37 @@ keep_freed_memory(), quieten_libraries()
 from etude.launch.here import follow
 follow(*arguments)
 """
-_SECONDS_TO_NOTICE, _SECONDS_TO_LEAVE = 10, 30
+_SECONDS_TO_NOTICE, _SECONDS_TO_LEAVE = 10, 20
 
 
-def everywhere(ranks: Ranks, job: Callable[[Ranks], T] | None) -> T:
+def everywhere(ranks: Ranks, job: Callable[[Ranks], T]) -> T:
     """The first rank's `job`, done on all of them."""
+    try:
+        sent = cloudpickle.dumps(job)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(
+            f"run.processes: an object in the config cannot be sent to another process: {error}. "
+            "Name it as file.py:name instead."
+        ) from None
+    _next_job(ranks, sent)
+    return job(ranks)
 
-    def pickled() -> bytes:
-        try:
-            return bytes(cloudpickle.dumps(job))
-        except (TypeError, pickle.PicklingError) as error:
-            raise UserError(
-                f"run.processes: an object in the config cannot be sent to another process: {error}. "
-                "Name it as file.py:name instead."
-            ) from None
 
-    sent = ranks.lead(pickled)
-    result: T = (job or pickle.loads(sent))(ranks)
-    return result
+def _next_job(ranks: Ranks, sent: bytes | None = None) -> bytes | None:
+    return ranks.lead(lambda: sent)
 
 
 @contextmanager
 def with_followers(size: int, device: str) -> Iterator[Ranks]:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as open_parts:
-        followers = [open_parts.enter_context(_follower(folder, rank, size, device)) for rank in range(1, size)]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as open_parts:
+        followers = [open_parts.enter_context(_follower(scratch, rank, size, device)) for rank in range(1, size)]
+        folder = Path(scratch)
         try:
-            with _watching(followers), _joined(Path(folder), 0, size, device) as ranks:
+            with _watching(followers, folder), _joined(folder, 0, size, device) as ranks:
                 yield ranks
+                _next_job(ranks, None)  # NCCL wants all to leave together
         except RankLost as error:
-            raise RankLost(_what_became_of(followers, Path(folder))) from error
+            raise _what_became_of(followers, folder) or error from None
 
 
 def follow(folder: str, rank: str, size: str, device: str) -> None:
@@ -68,13 +71,16 @@ def follow(folder: str, rank: str, size: str, device: str) -> None:
     threading.Thread(target=leave_with_leader, daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):  # the leader decides when to stop
         signal.signal(number, signal.SIG_IGN)
-    try:
-        with _joined(Path(folder), int(rank), int(size), device) as ranks:
-            while True:
-                everywhere(ranks, None)
-    except (UserError, RunError) as error:  # as a rule the leader has the same one, and tells it
-        if not isinstance(error, RankLost):
-            Path(folder, f"error-{rank}").write_text(str(error), encoding="utf-8")
+    with ExitStack() as open_parts:
+        try:
+            ranks = open_parts.enter_context(_joined(Path(folder), int(rank), int(size), device))
+            while job := _next_job(ranks):
+                pickle.loads(job)(ranks)
+        except (UserError, RunError) as error:
+            if not isinstance(error, RankLost):
+                Path(folder, f"error-{rank}").write_text(str(error), encoding="utf-8")
+            time.sleep(_SECONDS_TO_NOTICE)  # as a rule the leader has the same error, and ends this process
+            os._exit(1)
 
 
 @contextmanager
@@ -110,7 +116,7 @@ def _joined(folder: Path, rank: int, size: int, device: str) -> Iterator[Ranks]:
 
 
 @contextmanager
-def _watching(followers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+def _watching(followers: list[subprocess.Popen[bytes]], folder: Path) -> Iterator[None]:
     """The leader notices a death when it next talks to the others. That may be long, and with NCCL never."""
     over, leader = threading.Event(), threading.get_ident()
 
@@ -121,7 +127,7 @@ def _watching(followers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
         if not over.wait(_SECONDS_TO_NOTICE):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(leader), ctypes.py_object(RankLost))
         if not over.wait(_SECONDS_TO_LEAVE):
-            print(f"Error: {RankLost()}", file=sys.stderr, flush=True)
+            print(f"Error: {_what_became_of(followers, folder)}", file=sys.stderr, flush=True)
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -131,15 +137,13 @@ def _watching(followers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
         over.set()
 
 
-def _what_became_of(followers: list[subprocess.Popen[bytes]], folder: Path) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        for follower in followers:
-            follower.wait(2)
-    for rank, follower in enumerate(followers, 1):
-        if (told := folder / f"error-{rank}").exists():
-            return f"Process {rank} failed: {told.read_text(encoding='utf-8')}"
-        if (code := follower.returncode) and code < 0:
-            return f"Process {rank} was killed by {signal.Signals(-code).name}, perhaps for want of memory."
-        if code:
-            return f"Process {rank} ended with code {code}."
-    return RankLost.CAUSE
+def _what_became_of(followers: list[subprocess.Popen[bytes]], folder: Path) -> RankLost | None:
+    for told in sorted(folder.glob("error-*")):
+        return RankLost(f"Process {told.name.removeprefix('error-')} failed: {told.read_text(encoding='utf-8')}")
+    with suppress(subprocess.TimeoutExpired):  # its connections close a moment before it is gone
+        followers[0].wait(2)
+    codes = sorted((code, rank) for rank, follower in enumerate(followers, 1) if (code := follower.poll()))
+    for code, rank in codes[:1]:
+        how = f"was killed by {signal.Signals(-code).name}, perhaps for want of memory" if code < 0 else "failed"
+        return RankLost(f"Process {rank} {how}.")
+    return None

@@ -22,6 +22,8 @@ from etude.user_code import code_beside, named_file, use_copies
 
 log = logging.getLogger("etude")
 
+_SECONDS_TO_END = 15
+
 
 def train_on_ray(config: Config) -> Ending:
     assert config.run.ray is not None
@@ -30,18 +32,20 @@ def train_on_ray(config: Config) -> Ending:
     code = code_beside(filter(None, (named_file(path) for path in config.user_code if isinstance(path, str))))
     stop_request = StopRequest(folder.stop_file)
     with notes_on_stderr(), _connected(config.run.ray.address) as ray, stop_request.listening():
+        lost = ray.exceptions
         for attempt in range(restarts + 1):
             try:
                 return with_fields(_attempt(ray, config, code, stop_request), signal=stop_request.signal)
-            except (RankLost, ray.exceptions.RayActorError):
+            except (RankLost, lost.RayActorError, lost.OutOfMemoryError, lost.NodeDiedError) as error:
+                cause = str(error).strip().splitlines()[0]
                 if stop_request:
                     break
                 if attempt < restarts:
                     log.warning(f"A worker was lost. Going on from the last checkpoint ({attempt + 1} of {restarts}).")
-    error = RankLost(f"A worker was lost, and the run has been restarted {attempt} times (run.ray.restarts).")
+    failure = RunError(f"A worker was lost, after {attempt} restarts (run.ray.restarts). {cause}")
     if status := folder.status():
-        folder.write_status("failed", status["step"], status["steps"], str(error))
-    raise error
+        folder.write_status("failed", status["step"], status["steps"], str(failure))
+    raise failure
 
 
 @contextmanager
@@ -71,15 +75,19 @@ def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: Sto
             hosts = ray.get([worker.prepare.remote(version("etude"), mark.name, code) for worker in workers])
         port = ray.get(workers[0].listen.remote(hosts[0], len(workers)))
         pending = [worker.train.remote(config, rank, hosts, port) for rank, worker in enumerate(workers)]
-        first = pending[0]
-        while first in pending:
+        ranks = list(pending)
+        errors: list[Exception] = []
+        while ranks[0] in pending and not errors:
             if stop_request.signal and folder.exists():
                 RunFolder(folder).stop_file.touch()
             ended, pending = ray.wait(pending, timeout=0.5)
-            ray.get(ended)
-        if isinstance(ending := ray.get(first), Exception):
-            raise ending
-        return ending  # type: ignore[no-any-return]
+            errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+        if not errors:
+            return ray.get(ranks[0])  # type: ignore[no-any-return]
+        # The first rank may be writing the run's status, and any may hold the cause of what the others saw.
+        ended, _ = ray.wait(ranks, num_returns=len(ranks), timeout=_SECONDS_TO_END)
+        errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+        raise min(errors, key=lambda error: isinstance(error, RankLost))
 
 
 @contextmanager

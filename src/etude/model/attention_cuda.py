@@ -64,8 +64,9 @@ def fused_attention_works(
 ) -> bool:
     """It needs Triton and a compiler, so it is first tried against `plain`, forwards and backwards."""
     trees = [Tree(range(150), (range(150, 290), range(290, 300))), Tree(range(300, 333))]
+    apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)  # from a layer that is recomputed
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), apart:
             generator = torch.Generator().manual_seed(0)
             inputs = [torch.randn(333, count, width, generator=generator) for count in (heads, key_heads, key_heads)]
             inputs = [states.to(device, dtype).requires_grad_() for states in inputs]

@@ -90,7 +90,7 @@ class Cache:
     def places(
         self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int], *, rounded: bool = False
     ) -> Places:
-        """`rounded` sizes recur, so that a step can be replayed. The rows that they add are free ones, read by nobody."""
+        """`rounded` sizes recur, so that a step can be replayed. The rows that they add are free ones."""
         taken: Counter[int] = Counter()
         facts = []
         for slot, length, offset in zip(slots, prompt_lengths, offsets, strict=True):

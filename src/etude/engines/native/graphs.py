@@ -1,4 +1,4 @@
-"""CUDA graphs. A decoding step is a thousand small kernels, and launching them one by one takes longer than they run."""
+"""CUDA graphs. A decoding step is a thousand small kernels, which take longer to launch than to run."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -46,6 +46,7 @@ class CudaRecorder:
         try:
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 output = work()
+            output.zero_()
             graph.replay()
             torch.testing.assert_close(output, wanted, rtol=0.05, atol=0.05, equal_nan=True)
         except (RuntimeError, AssertionError) as error:

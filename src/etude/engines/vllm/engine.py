@@ -6,10 +6,11 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import count
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from queue import SimpleQueue
 
 from etude.config.rollout import VllmConfig
 from etude.distributed.ranks import Ranks
@@ -38,9 +39,9 @@ class VllmEngine:
         self._write_adapter = write_adapter
         self._prefix = f"{OURS}{hashlib.sha256(bytes(folder)).hexdigest()[:8]}-"
         self._servers = [Server(url, config) for url in config.url]
-        self._threads = ThreadPoolExecutor(config.concurrency * len(self._servers))
+        self._threads = ThreadPool(config.concurrency * len(self._servers))  # whose threads an exit does not wait for
         self._handles = count()
-        self._pending: set[Future[list[Completion]]] = set()
+        self._answers: SimpleQueue[list[Completion] | BaseException] = SimpleQueue()
         self._failing: set[Server] = set()
         self._closed = threading.Event()
 
@@ -56,19 +57,22 @@ class VllmEngine:
 
     def submit(self, request: Request) -> int:
         handle = next(self._handles)
-        self._pending.add(self._threads.submit(self._sample, handle, request, self._weights))
+        self._threads.apply_async(
+            self._sample, (handle, request, self._weights), {}, self._answers.put, self._answers.put
+        )
         return handle
 
     def release(self, handle: int, sample: int) -> None:
         """A server finds a turn's past in its own prefix cache."""
 
     def step(self) -> list[Completion]:
-        done, self._pending = wait(self._pending, return_when=FIRST_COMPLETED)
-        return [completion for future in done for completion in future.result()]
+        if isinstance(answer := self._answers.get(), BaseException):
+            raise answer
+        return answer
 
     def close(self) -> None:
         self._closed.set()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.terminate()
         if self._ranks.leads:
             self._drop_all_but(None)
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -81,9 +85,9 @@ class VllmEngine:
             self._write_adapter(weights.folder)
         else:
             write_merged(self._policy, weights.folder)
-        for loading in [self._threads.submit(server.load, weights) for server in self._servers]:
+        for loading in [self._threads.apply_async(server.load, (weights,)) for server in self._servers]:
             with suppress(PassingError):  # a request will try again
-                loading.result()
+                loading.get()
         self._drop_all_but(name)
         return weights
 

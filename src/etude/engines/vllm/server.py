@@ -9,6 +9,8 @@ from etude.config.rollout import VllmConfig
 from etude.endpoint import JsonServer, PassingError, Refusal
 from etude.errors import RunError
 
+_QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter"), 10
+
 OURS = "etude-"
 """Begins the name of any weights that Etude has put on a server."""
 
@@ -25,6 +27,7 @@ class Server:
     def __init__(self, url: str, config: VllmConfig) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._http = JsonServer(self.url, config.api_key_env, config.timeout, largest_response=2**30)
+        self._quick = JsonServer(self.url, config.api_key_env, min(config.timeout, _QUICK_SECONDS))
         self._lock = threading.Lock()
         self._holding: Weights | None = None
         self._base_name = ""
@@ -33,9 +36,9 @@ class Server:
         self.load(weights)
         try:
             model = weights.name if weights.is_adapter else self._base_name
+            self._check_holds(weights)
             answer = self._call(route, body | {"model": model, "cache_salt": weights.name}, missing_passes=True)
-            if not weights.is_adapter and self._version() != weights.name:
-                raise PassingError("had other weights than the run's")
+            self._check_holds(weights)
         except PassingError:
             self._holding = None
             raise
@@ -61,6 +64,11 @@ class Server:
 
     def unload(self, name: str) -> None:
         self._call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def _check_holds(self, weights: Weights) -> None:
+        """A server that has forgotten an adapter says so. One that has forgotten whole weights uses the model's."""
+        if not weights.is_adapter and self._version() != weights.name:
+            raise PassingError("had other weights than the run's")
 
     def _load_adapter(self, weights: Weights) -> None:
         try:
@@ -91,7 +99,7 @@ class Server:
 
     def _call(self, route: str, body: Any = None, remedy: str = "", missing_passes: bool = False) -> Any:
         try:
-            return self._http.call(route, body)
+            return (self._quick if route in _QUICK_ROUTES else self._http).call(route, body)
         except Refusal as refusal:
             if missing_passes and refusal.status == 404:
                 raise PassingError(str(refusal)) from None

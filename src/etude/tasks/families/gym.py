@@ -19,7 +19,7 @@ class GymFamily:
             from reasoning_gym import factory
             from reasoning_gym.dataset import ProceduralDataset
         except ImportError:
-            raise UserError("data.generator: reasoning_gym needs: pip install 'etude[reasoning-gym]'") from None
+            raise UserError("data.generator: reasoning_gym needs: pip install reasoning-gym") from None
         usable = [
             known
             for known, (kind, _) in factory.DATASETS.items()

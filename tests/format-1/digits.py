@@ -1,0 +1,2 @@
+def reward(reply, task):
+    return sum(map(str.isdigit, reply)) / 6
