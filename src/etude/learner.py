@@ -97,6 +97,8 @@ class Learner:
         if policy:
             self.tuner.before_gradient(PendingUpdate(batch, slopes, backward_from))
             self.optimizer.zero_grad()
+            # Made in the backward pass, they would lie scattered where the next pass needs room for its activations.
+            _gradients([one for one in self._parameters.values() if one.requires_grad and not is_sharded(one)])
         return self._run(batch, read, loss)
 
     def step(self, *, policy: bool = True) -> float | None:

@@ -113,16 +113,16 @@ def test_attention_over_a_pack_and_its_gradient(heads, key_heads, width, dtype, 
         assert_near(ours, theirs, dtype)
 
 
-@pytest.mark.parametrize("window", [None, 3, 21])
+@pytest.mark.parametrize("window", [None, 3, 21, 90])
 @pytest.mark.parametrize("width", [8, 72])
 def test_decoding_attends_and_stores_as_plain_torch_does(width, window, dtype, monkeypatch):
     class block:
         index, scale = 1, 0.3
 
     block.window = window
-    cache = Cache(Capacity(3, 30, 6, 20), 2, 2, width, torch.zeros(1, dtype=dtype))
+    cache = Cache(Capacity(3, 150, 6, 20), 2, 2, width, torch.zeros(1, dtype=dtype))
     cache._prompts.normal_(), cache._replies.normal_()
-    places = cache.places([1, 0, 1, 1, 0], [30, 1, 30, 30, 1], [19, 0, 8, 19, 7])
+    places = cache.places([1, 0, 1, 1, 0], [139, 1, 139, 139, 1], [19, 0, 8, 19, 7])
     sharing, before = Sharing.among("abcad", torch.device("cpu")), cache._replies.clone()
     states = torch.randn(4, 10, width).to(dtype).split([6, 2, 2], dim=1)
     found, stored = cache.decoding(places, sharing)(block, *states), cache._replies.clone()

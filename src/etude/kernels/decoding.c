@@ -1,6 +1,9 @@
 /* Attention for one new token in each row, over its prompt's keys and its own. A head's width is a multiple of 8. */
 #include "common.h"
 
+#define TEAM 8
+#define STRETCH 64
+
 typedef int32_t lanes __attribute__((vector_size(32)));
 
 /* Neighbouring lanes' sums: those of `a` and of `b` alternate in pairs. */
@@ -38,6 +41,34 @@ static void mix(const float *weights, const stored *values, count length, count 
     for (; d < width; d += 8) mix_columns(1, weights, values + d, length, width, out + d);
 }
 
+/* One head of one row. It sees its prompt from `start` on, and the last `own` tokens of its reply. */
+struct reader { float *query, *out, *scores; count start, own; const stored *reply; stored *result; };
+
+/* The prompt goes by in stretches that stay in the first cache while every reader has its turn. */
+#define EACH_STRETCH \
+    for (count at = 0; at < length; at += STRETCH) \
+        for (struct reader *r = readers; r < readers + size; r++) \
+            for (count from = MAX(at, r->start), keys = MIN(at + STRETCH, length) - from; keys > 0; keys = 0)
+
+static void read_together(struct reader *readers, count size, const stored *prompt, count prompt_values, count length,
+                          count reply_values, count width) {
+    float totals[size];
+    EACH_STRETCH score(r->query, prompt + from * width, keys, width, r->scores + from);
+    for (struct reader *r = readers; r < readers + size; r++) {
+        float *scores = r->scores + r->start, total = 0;
+        const count seen = length - r->start + r->own;
+        score(r->query, r->reply, r->own, width, r->scores + length);
+        const float largest = largest_of(scores, seen);
+#pragma omp simd reduction(+ : total)
+        for (count j = 0; j < seen; j++) total += scores[j] = exp_of_negative(scores[j] - largest);
+        totals[r - readers] = total;
+    }
+    for (struct reader *r = readers; r < readers + size; r++) mix(r->scores + length, r->reply + reply_values, r->own, width, r->out);
+    EACH_STRETCH mix(r->scores + from, prompt + prompt_values + from * width, keys, width, r->out);
+    for (count i = 0; i < size; i++)
+        for (count d = 0; d < width; d++) readers[i].result[d] = narrow(readers[i].out[d] / totals[i]);
+}
+
 /* `prompts` and `replies` are one layer's cache: [keys or values, slots or rows, key heads, room, width].
    `places` is [4, rows]: each row's slot, its seat, its prompt's length and its offset. Rows that have written the
    same so far share one input: `source` gives each row's, and `owner` one row for each input. */
@@ -53,28 +84,38 @@ void decode(const stored *queries, count query_step, const stored *keys, count k
             memcpy(place, keys + source[row] * key_step + head * width, width * sizeof(stored));
             memcpy(place + reply_values, values + source[row] * value_step + head * width, width * sizeof(stored));
         }
-#pragma omp parallel if (inputs * heads * width * (prompt_room + reply_room) > 16 * WORTH_THREADS)
-    {
-        float *scores = malloc((prompt_room + reply_room + 8) * sizeof(float)), query[width], out[width];
-#pragma omp for collapse(2) /* a thread keeps to one head while it can, and so finds a prompt's keys in its cache */
-        for (count key_head = 0; key_head < key_heads; key_head++)
-            for (count input = 0; input < inputs; input++) {
-                const count row = owner[input], all = prompt_length[row] + offset[row] + 1;
-                const count seen = window ? MIN(window, all) : all, own = MIN(seen, offset[row] + 1), shared = seen - own;
-                const stored *prompt = prompts + ((slot_of[row] * key_heads + key_head) * prompt_room + prompt_length[row] - shared) * width;
-                const stored *reply = replies + ((row * key_heads + key_head) * reply_room + offset[row] + 1 - own) * width;
-                for (count head = key_head * sharers; head < (key_head + 1) * sharers; head++) {
-                    for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, out[d] = 0;
-                    score(query, prompt, shared, width, scores);
-                    score(query, reply, own, width, scores + shared);
-                    float largest = largest_of(scores, seen), total = 0;
-#pragma omp simd reduction(+ : total)
-                    for (count j = 0; j < seen; j++) total += scores[j] = exp_of_negative(scores[j] - largest);
-                    mix(scores, prompt + prompt_values, shared, width, out);
-                    mix(scores + shared, reply + reply_values, own, width, out);
-                    for (count d = 0; d < width; d++) outputs[(input * heads + head) * width + d] = narrow(out[d] / total);
-                }
+    /* Inputs in the order of their slots, cut into teams that read one prompt together. */
+    count *order = malloc((2 * inputs + 1) * sizeof(count)), *starts = order + inputs, teams = 0, placed = 0;
+    const count team = MAX(1, MIN(TEAM, inputs * key_heads / omp_get_max_threads())), room = prompt_room + reply_room + 8;
+    for (count slot = 0; slot < slots; slot++)
+        for (count input = 0, members = 0; input < inputs; input++)
+            if (slot_of[owner[input]] == slot) {
+                if (members++ % team == 0) starts[teams++] = placed;
+                order[placed++] = input;
             }
-        free(scores);
+    starts[teams] = placed;
+#pragma omp parallel if (inputs * heads * width * room > 16 * WORTH_THREADS)
+    {
+        float *scratch = malloc(team * sharers * (room + 2 * width) * sizeof(float));
+        struct reader readers[team * sharers];
+#pragma omp for collapse(2) schedule(dynamic)
+        for (count index = 0; index < teams; index++)
+            for (count key_head = 0; key_head < key_heads; key_head++) {
+                const count first = owner[order[starts[index]]], length = prompt_length[first];
+                const count size = (starts[index + 1] - starts[index]) * sharers;
+                const stored *prompt = prompts + (slot_of[first] * key_heads + key_head) * prompt_room * width;
+                for (count i = 0; i < size; i++) {
+                    const count input = order[starts[index] + i / sharers], row = owner[input], head = key_head * sharers + i % sharers;
+                    const count all = length + offset[row] + 1, seen = window ? MIN(window, all) : all, own = MIN(seen, offset[row] + 1);
+                    float *query = scratch + i * (room + 2 * width);
+                    readers[i] = (struct reader){query, query + width, query + 2 * width, length - (seen - own), own,
+                                                 replies + ((row * key_heads + key_head) * reply_room + offset[row] + 1 - own) * width,
+                                                 outputs + (input * heads + head) * width};
+                    for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, query[width + d] = 0;
+                }
+                read_together(readers, size, prompt, prompt_values, length, reply_values, width);
+            }
+        free(scratch);
     }
+    free(order);
 }
