@@ -145,7 +145,7 @@ def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, 
     config = plan.config
     if isinstance(config.rollout.engine, NativeConfig):
         engine = _own_engine(tuned.policy, plan, vocabulary)
-        return Lagging(engine) if config.rollout.max_lag else engine  # type: ignore[return-value]
+        return Lagging(engine) if config.rollout.max_lag else engine
 
     def write_lora(place: Path) -> None:
         from etude.tuners.peft_layers import write_adapter

@@ -16,7 +16,9 @@ class Runs:
 
     def __init__(self, trees: Sequence[tuple[range, Sequence[range]]]) -> None:
         """Each is a stem and its branches. Together they cover every row, in order."""
-        runs, blocks, places = [], [], []
+        runs: list[tuple[int, int, int, int]] = []
+        blocks: list[tuple[int, int]] = []
+        places: list[int] = []
         self.padded = self.longest = 0
         for stem, branches in trees:
             parent = len(runs)

@@ -106,7 +106,7 @@ def _joined(folder: Path, rank: int, size: int, device: str) -> Iterator[Ranks]:
     os.environ.update(dict.fromkeys(unset, loopback[0]))
     torch.set_num_threads(max(1, threads // size))
     try:
-        store = torch.distributed.FileStore(str(folder / "store"), size)
+        store = torch.distributed.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
         with joined_group(rank, size, rank, size, device, store) as ranks:
             yield ranks
     finally:

@@ -27,11 +27,11 @@ _SECONDS_TO_END = 15
 
 def train_on_ray(config: Config) -> Ending:
     assert config.run.ray is not None
-    folder, restarts = RunFolder(folder_of(config)), config.run.ray.restarts
+    folder, address, restarts = RunFolder(folder_of(config)), config.run.ray.address, config.run.ray.restarts
     config = replace(config, {"run.dir": str(folder.path)})
     code = code_beside(filter(None, (named_file(path) for path in config.user_code if isinstance(path, str))))
     stop_request = StopRequest(folder.stop_file)
-    with notes_on_stderr(), _connected(config.run.ray.address) as ray, stop_request.listening():
+    with notes_on_stderr(), _connected(address) as ray, stop_request.listening():
         lost = ray.exceptions
         for attempt in range(restarts + 1):
             try:
@@ -113,13 +113,19 @@ def _workers(ray: Any, config: Config, stop_request: StopRequest) -> Iterator[li
         ray.util.remove_placement_group(group)  # which ends its actors
 
 
+def _store(host: str, port: int, size: int, **options: Any) -> Any:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    return TCPStore(host, port, size, **options)
+
+
 class _Worker:
     _store: Any = None
 
     def prepare(self, wanted: str, mark: str, code: dict[str, bytes]) -> str:
         import ray
 
-        host: str = ray.util.get_node_ip_address()
+        host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         if version("etude") != wanted:
             raise UserError(f"The node {host} has Etude {version('etude')}, and this machine {wanted}.")
         with suppress(OSError):
@@ -135,19 +141,17 @@ class _Worker:
 
     def listen(self, host: str, size: int) -> int:
         """On the address that Ray gave this node, where torch would take all of them."""
-        from torch.distributed import TCPStore
-
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
-        self._store = TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._store = _store(
+            host, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         return port
 
     def train(self, config: Config, rank: int, hosts: list[str], port: int) -> Ending | Exception:
-        from torch.distributed import TCPStore
-
         from etude.distributed.group import joined_group
 
-        store = self._store or TCPStore(hosts[0], port, len(hosts))
+        store = self._store or _store(hosts[0], port, len(hosts))
         try:
             with joined_group(rank, len(hosts), 0, hosts.count(hosts[rank]), config.model.device, store) as ranks:
                 return train_as(config, ranks)

@@ -27,8 +27,8 @@ def tree_mask(trees: Sequence[Tree], window: int | None, device: torch.device) -
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         in_stem = (key >= stem_start[query]) & (key < stem_stop[query])
-        seen = (key <= query) & (in_stem | (key >= run_start[query]))
-        return seen if window is None else seen & (position[query] - position[key] < window)
+        seen: Tensor = (key <= query) & (in_stem | (key >= run_start[query]))
+        return seen if window is None else torch.logical_and(seen, position[query] - position[key] < window)
 
     return sees
 
@@ -70,7 +70,8 @@ def fused_attention_works(
             generator = torch.Generator().manual_seed(0)
             inputs = [torch.randn(333, count, width, generator=generator) for count in (heads, key_heads, key_heads)]
             inputs = [states.to(device, dtype).requires_grad_() for states in inputs]
-            outputs = FusedAttention(trees)(*inputs, width**-0.5, None), plain(*inputs, trees, width**-0.5, None)
+            (query, key, value), scale = inputs, width**-0.5
+            outputs = FusedAttention(trees)(query, key, value, scale, None), plain(*inputs, trees, scale, None)
             found, wanted = ((output, *torch.autograd.grad(output.square().sum(), inputs)) for output in outputs)
             for ours, theirs in zip(found, wanted, strict=True):
                 if not (ours - theirs).float().norm() < 0.05 * theirs.float().norm():

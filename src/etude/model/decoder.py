@@ -93,7 +93,7 @@ class Decoder:
         self._body, self._dtype, self._shards = network.get_decoder(), dtype, shards or Shards()
         config = network.config.get_text_config()
         gemma, layers = config.model_type == "gemma3_text", self._body.layers
-        self._block = lambda index: Block(index, layers[index], config, project)
+        self._block: Callable[[int], Block] = lambda index: Block(index, layers[index], config, project)
         # A sharded block's weights can be read only in its turn.
         self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
         # What each block's rotary embedding takes beside the positions.

@@ -27,7 +27,8 @@ class Sharing:
     @classmethod
     def among(cls, keys: Iterable[Hashable], device: torch.device) -> "Sharing":
         numbers: dict[Hashable, int] = {}
-        owners, sources = [], []
+        owners: list[int] = []
+        sources = []
         for row, key in enumerate(keys):
             if key not in numbers:
                 numbers[key] = len(owners)

@@ -116,7 +116,7 @@ class Cache:
         kernels, width = kernels_for(self._replies), self._replies.shape[-1]
         if kernels is None or width % 8:
             return sharing.around(self._plain_decoding(places))
-        room, rows = self.capacity, (places.rows, sharing.sources, len(sharing.sources), sharing.owners)
+        room, facts, sources, owners = self.capacity, places.rows, sharing.sources, sharing.owners
 
         def attend(block: Block, *states: Tensor) -> Tensor:
             query, key, value = (with_whole_rows(one.to(self._replies.dtype)) for one in states)
@@ -126,7 +126,8 @@ class Cache:
                 *(query, query.stride(0), key, key.stride(0), value, value.stride(0)),
                 *(self._prompts[block.index], room.slots, room.prompt_length),
                 *(self._replies[block.index], room.rows, room.reply_length),
-                *(*rows, *query.shape[:2], key.shape[1], width, block.window or 0, float(block.scale), outputs),
+                *(facts, sources, len(sources), owners, len(owners)),
+                *(query.shape[1], key.shape[1], width, block.window or 0, float(block.scale), outputs),
             )
             return outputs
 
