@@ -18,6 +18,7 @@ import etude
 from etude.agent import sampling_of
 from etude.build import build_rollout
 from etude.config.loading import load_config
+from etude.model.sharing import Sharing
 from etude.policies import load_tuned
 from etude.preflight import make_plan
 from etude.tasks.tool_calls import ToolCall
@@ -162,7 +163,9 @@ def test_a_message_whose_role_the_template_passes_over_is_still_shown(tmp_path):
     assert all(stage.decode(episode.trajectories[-1].tokens).count("SEEN") == 2 for episode in stage.play())
 
 
-def test_each_token_passes_the_model_once_however_many_turns(tmp_path):
+def test_each_token_passes_the_model_once_however_many_turns(tmp_path, monkeypatch):
+    among = Sharing.among  # which would save more, where replies happen to be equal
+    monkeypatch.setattr(Sharing, "among", lambda keys, device: among(enumerate(keys), device))
     counts = []
     for turns in (2, 4, 6):
         stage, rows = Stage(tmp_path, env=worlds.Echo, max_turns=turns), []

@@ -71,7 +71,7 @@ def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if "softmax" in function.__name__:
+            if isinstance(result, torch.Tensor) and result.shape[1:] == (tiny.VOCABULARY,) and not function.is_view:
                 rows.append(len(result))
             return result
 
