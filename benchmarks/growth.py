@@ -21,7 +21,7 @@ CASES = {
     "prompts x10": {"data.rollout_batch_size": 20},
     "prompt length x10": {"prompt": 1000},
     "reply length x10": {"rollout.max_new_tokens": 160},
-    "unequal replies": {"rollout.max_new_tokens": 160, "rollout.stop": "'\n\n'"},
+    "unequal replies": {"rollout.max_new_tokens": 160, "rollout.stop": '"\\n"'},
     "360M": {"model.path": "HuggingFaceTB/SmolLM2-360M-Instruct"},
     "full tuning": {"tuner": "full"},
     "full tuning, 2 shards": {"tuner": "full", "run.processes": 2, "run.shard": "true"},
