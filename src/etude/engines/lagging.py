@@ -1,12 +1,10 @@
 """Lets an engine in this process go on sampling while the policy is being updated."""
 
-import copy
 from typing import Any
-
-from torch import nn
 
 from etude.engines.interface import Engine
 from etude.model.base import move_towards
+from etude.model.heads import sharing_weights
 from etude.model.policy import Policy
 
 
@@ -19,10 +17,7 @@ class Lagging:
 
     def refresh(self, policy: Policy) -> None:
         if self._twin is None:
-            trained = set(policy.trainable().values())
-            frozen = [weight for weight in policy.network.parameters() if weight not in trained]
-            shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen}
-            self._twin = policy.over(copy.deepcopy(policy.network, shared))
+            self._twin = policy.over(sharing_weights(policy.network))  # before any step, so nothing is resting yet
         own = dict(self._twin.network.named_parameters())
         move_towards({name: own[name] for name in policy.trainable()}, policy.trainable(), decay=0)
         move_towards(dict(self._twin.network.named_buffers()), dict(policy.network.named_buffers()), decay=0)

@@ -52,6 +52,7 @@ def as_classifier(network: Any, head: ScalarHead, pad_token: int | None) -> Any:
 
 
 def sharing_weights(network: Any) -> Any:
-    """Another network over the same memory, for a second adapter."""
-    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    """Another network over the same frozen weights, with its own copy of any that train."""
+    frozen = [weight for weight in network.parameters() if not weight.requires_grad]
+    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen}
     return copy.deepcopy(network, shared)

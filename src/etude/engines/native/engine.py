@@ -150,9 +150,8 @@ class NativeEngine:
         def decode(inputs: Tensor, rows: Tensor, seated: Tensor) -> Tensor:
             return self._decoder(Inputs(*inputs.T), cache.decoding(places._replace(rows=rows, seated=seated)))
 
-        return [replays(decode, places[2:], inputs, places.rows, places.seated)[: len(drafts)]], list(
-            range(len(drafts))
-        )
+        padded = replays(decode, places[2:], inputs, places.rows, places.seated)
+        return [padded[: len(drafts)]], list(range(len(drafts)))
 
     def _new_replays(self) -> Replays | None:
         return Replays(CudaRecorder()) if self._like.is_cuda else None
