@@ -13,6 +13,8 @@ from etude.config.rollout import RolloutConfig
 from etude.config.tree import Config
 from etude.distributed.ranks import ALONE, Ranks
 from etude.engines.interface import Sampling
+from etude.errors import RunError, Unsaveable
+from etude.model.backend import is_out_of_memory
 from etude.model.policy import Policy
 from etude.rollout import Rollout
 from etude.seeds import derive_seed
@@ -39,7 +41,12 @@ class Agent:
 
     def refresh(self) -> None:
         if self._sampler_is_stale:
-            self._rollout.engine.refresh(self._policy)
+            try:
+                self._rollout.engine.refresh(self._policy)
+            except RunError as error:
+                if self._ranks.size > 1 and is_out_of_memory(error.__cause__ or error):  # which the others have not met
+                    raise Unsaveable(str(error)) from error
+                raise
             self._sampler_is_stale = False
 
     def begin_sampling(

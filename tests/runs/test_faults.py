@@ -225,3 +225,20 @@ def test_a_second_ctrl_c_leaves_at_once(runs, held_in_step_3):
 def test_kills_at_random_moments_change_nothing(tmp_path):
     outcome = kill_runs.kill_runs(tmp_path, kills=6, seed=0)
     assert outcome["kills"] == 6 and outcome["runs compared"] >= 1
+
+
+def test_no_memory_for_the_samplers_copy_keeps_the_steps_before(runs, monkeypatch):
+    from etude.engines.native import engine
+
+    decoder, made = engine.Decoder, []
+
+    def third_fails(*arguments):
+        made.append(True)
+        if len(made) == 3:
+            raise RuntimeError("can't allocate memory")
+        return decoder(*arguments)
+
+    monkeypatch.setattr(engine, "Decoder", third_fails)
+    with pytest.raises(etude.RunError, match="copying the weights"):
+        runs.train({"data.val_files": None})
+    assert saved_steps(runs.folder / "run") == [2]

@@ -30,6 +30,7 @@ CASES = {
     "a proposer": {"data.generator": {"kind": "proposer", "max_new_tokens": 4}, "data.train_files": None},
     "tools": {"rollout.tools": "calculator", "rollout.max_turns": 2},
     "lag": {"rollout.max_lag": 1},
+    "lag with lisa": {"rollout.max_lag": 1} | LISA,
     "sharded, in full": MOVING | UNEVEN | SHARD | {"tuner": "full"},
     "sharded, with an idle rank": SHARD | {"tuner": "full", "data.rollout_batch_size": 1},
     "sharded and recomputed": SHARD | {"tuner": "full", "optim.activation_checkpointing": True, "algorithm": "ppo"},

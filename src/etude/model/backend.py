@@ -58,13 +58,13 @@ def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 @contextmanager
-def explaining_out_of_memory(activity: str, remedy: str, kind: type[RunError] = RunError) -> Iterator[None]:
+def explaining_out_of_memory(activity: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise kind(f"Out of memory while {activity}. {remedy}") from error
+        raise RunError(f"Out of memory while {activity}. {remedy}") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,7 +14,6 @@ from etude.engines.native.held import Held, Past
 from etude.engines.native.scheduler import Scheduler, plan_capacity
 from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
-from etude.errors import Unsaveable
 from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.inputs import Inputs, Span
@@ -37,7 +36,7 @@ class NativeEngine:
         self._reply_starts: dict[int, int] = {}
         """By handle: a reply's first position. Positions on several axes make that less than the prompt's length."""
 
-    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.", Unsaveable)
+    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
