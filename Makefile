@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-compile
+# On all cores, where pip would use one. Some packages ship files that do not compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
 
 .PHONY: install quickstart test lint bench
 
@@ -31,8 +33,10 @@ $(BIN)/pip:
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Etude into .venv. The first time takes a few minutes."
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	@touch $@
 
 .venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
+	@$(COMPILE)
 	@touch .venv/.installed $@

@@ -113,20 +113,19 @@ def time_to_goal(name, seed):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, __file__, f"--only={name}", f"--seeds={seed}", f"--be-in={folder}"]
         environment = os.environ | (KEEP_FREED_MEMORY if name == "trl" else {})
-        started, scores = time.perf_counter(), []
+        started, seconds = time.perf_counter(), None
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True) as trainer:
             for line in (line for line in trainer.stdout if line.startswith("scored ")):
                 step, accuracy, scoring = json.loads(line.removeprefix("scored "))
                 started += scoring
                 seconds = time.perf_counter() - started
-                scores.append(f"{accuracy:.2f} at step {step} ({seconds:.0f} s)")
+                print(f"  {name:5} {accuracy:.2f} at step {step}, after {seconds:.0f} s", flush=True)
                 if accuracy >= GOAL:
                     trainer.send_signal(signal.SIGKILL)
                     break
-        if not scores:
+        if seconds is None:
             log.seek(0)
             sys.exit(log.read()[-3000:])
-    print(f"  {name:5} {', '.join(scores)}", flush=True)
     return seconds if accuracy >= GOAL else None
 
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from functools import cache
@@ -8,10 +9,14 @@ pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision
 
 
 # These share a server or a pair of processes, so each file stays with one worker.
-TOGETHER = ("test_two_ranks.py", "test_in_a_browser.py", "test_server.py")
+TOGETHER = ("test_two_ranks.py", "test_combinations.py", "test_in_a_browser.py", "test_server.py")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take each other's cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="run the whole pairwise sweep, not a tenth of it")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,6 +24,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name in TOGETHER:
             item.add_marker(pytest.mark.xdist_group(item.path.name))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

@@ -1,17 +1,18 @@
 """Every config, command and link in the manual and the examples still holds."""
 
-import ast
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
+import etude
 from etude.config.loading import load_config, parse_tree, recipes
 from etude.config.schema import all_keys
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -20,15 +21,47 @@ def blocks(page, language):
 
 
 @pages
-def test_its_configs_load_and_its_python_parses(page):
+def test_its_configs_and_commands_load(page):
     for text in blocks(page, "yaml"):
         load_config({"model": {"path": "a/model"}} | parse_tree(text, page.name), needs_tasks=False)
-    for text in blocks(page, "python"):
-        ast.parse(text)
     for line in re.findall(r"(?m)^etude (?:train|check) (.*)", "".join(blocks(page, ""))):
         words = shlex.split(line, comments=True)
         source = words[0] if words[0] in recipes() else {"model": {"path": "a/model"}}
         load_config(source, [word for word in words if "=" in word], needs_tasks=False)
+
+
+# How each block of Python is put to use, in order. FILE is where it has been saved.
+USES = {
+    "agents.md": [{"rollout.tools": "FILE:weather"}, {"rollout.env": "FILE:Guess", "reward": "env"}],
+    "algorithms.md": [{"algorithm.advantage": "FILE:best", "algorithm.loss": "FILE:gentle"}],
+    "rewards.md": [*[{"reward": "FILE"}] * 3, {"reward": "FILE", "reward.as_messages": True}, {"reward": "FILE"}],
+    "tasks.md": [{"data.generator": "FILE:Harder"}],
+}
+
+
+@pytest.mark.parametrize(("name", "index"), [(name, index) for name in USES for index in range(len(USES[name]))])
+def test_a_run_takes_the_code_that_a_page_shows(name, index, runs):
+    (file := runs.folder / "shown.py").write_text(blocks(ROOT / "docs" / name, "python")[index])
+    changes = {key: use if use is True else use.replace("FILE", str(file)) for key, use in USES[name][index].items()}
+    line = runs.train(changes | {"reward.in_process": True, "run.steps": 1}).metrics[-1]
+    assert line["reward/errors"] == 0 and "reward/mean" in line and "loss" in line
+
+
+def test_the_other_python_runs(runs, monkeypatch):
+    def train_briefly(config):
+        assert load_config(config).data.train_files
+        return train(runs.config({"reward": config["reward"], "run.dir": "runs/mine"}))
+
+    train, optimizer = etude.train, torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    monkeypatch.setitem(vars(etude), "train", train_briefly)
+    names = {"optimizer": optimizer, "validation_loss": 1.0}
+    for page in PAGES:
+        shown = blocks(page, "python")
+        if page.name in USES:
+            assert len(shown) == len(USES[page.name])
+        else:
+            exec("\n".join(shown), names)
+    assert names["result"].step == 3 and names["schedule"].steps == 1 and names["model"].config.model_type == "llama"
 
 
 @pages

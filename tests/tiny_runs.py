@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import etude
 from etude.config.loading import load_config, replace
 from etude.model.state_files import read_tensors
 from etude.runs.files import by_step
+from etude.runs.folder import RunFolder
 
 ROWS = [{"prompt": f"{a}+{b}?", "answer": a + b} for a in range(4) for b in range(4)]
 
@@ -74,20 +76,38 @@ class Runs:
         return file
 
     def assert_resumes_exactly(self, changes):
-        """Resumes from each step of an unbroken run, with that run's later logs still lying in the folder."""
+        """Stops after every step and resumes, at first with an unbroken run's later logs still lying in the folder."""
         moving = {
             key: value for key, value in EVERYTHING.items() if "algorithm" not in changes or "algorithm" not in key
         }
         unbroken = self.train(moving | {"run.save_every": 1, "run.keep_last": 99} | changes, "unbroken")
         assert len({record(unbroken.dir, step)["state"]["weights.safetensors"] for step in (1, 5, 9)}) == 3
-        for step in range(1, unbroken.step):
-            folder = shutil.copytree(unbroken.dir, self.folder / f"from-{step}")
-            for later, checkpoint in by_step(folder / "checkpoints").items():
-                if later > step:
-                    shutil.rmtree(checkpoint)
-            etude.train(replace(load_config(folder), {"run.save_every": 99}))
-            assert record(folder) == record(unbroken.dir), f"resumed from step {step}"
+        folder = cut_back(unbroken.dir, 1)
+        with stopping_after_each_step():
+            for step in range(2, unbroken.step + 1):
+                assert etude.train(folder).step == step
+                assert record(folder)["state"] == record(unbroken.dir, step)["state"], f"resumed for step {step}"
+        assert record(folder) == record(unbroken.dir)
         return unbroken
+
+
+def cut_back(run, step):
+    """A copy without the checkpoints after `step`."""
+    folder = shutil.copytree(run, run.with_name(f"from-{step}"))
+    for later, checkpoint in by_step(folder / "checkpoints").items():
+        if later > step:
+            shutil.rmtree(checkpoint)
+    return folder
+
+
+def stopping_after_each_step():
+    log_metrics = RunFolder.log_metrics
+
+    def log_and_stop(folder, line):
+        log_metrics(folder, line)
+        folder.stop_file.touch()
+
+    return mock.patch.object(RunFolder, "log_metrics", log_and_stop)
 
 
 def assert_same_within_rounding(folder, other):

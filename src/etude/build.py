@@ -75,7 +75,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
             raise UserError(
                 "run.shard needs the fast path, which this model does not fit. run.processes alone does not."
             )
-        policy.shard()
+        policy.shard(adapted=tuned.tuner.adds_adapters)
     origin = {"config": config.model_dump(mode="json"), "data": plan.data_fingerprint, "weights": tuned.fingerprint}
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks

@@ -1,20 +1,19 @@
 """`etude chat`: replies from a model or a run, prompted as in training and sampled by the same engine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace as with_fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from etude.agent import sampling_of
 from etude.build import build_rollout
-from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.images.decoding import BadImage
 from etude.images.finding import Finder
 from etude.images.picture import Picture, Pictures
 from etude.policies import load_trained, load_untuned
-from etude.preflight import make_plan, without_tasks
+from etude.preflight import plan_for_any_prompt
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import refuse_a_reward_model
 from etude.seeds import derive_seed
@@ -24,7 +23,7 @@ from etude.types import Episode, Message, Task
 class Chat:
     def __init__(self, config: Config, checkpoint: Checkpoint | None, *, greedy: bool) -> None:
         refuse_a_reward_model(config)
-        self._plan = plan = make_plan(replace(without_tasks(config), {"data.overlong": "drop"}), tasks_known=False)
+        self._plan = plan = plan_for_any_prompt(config)
         if checkpoint:
             policy = load_trained(plan.config, plan.backend, checkpoint, plan.processing).policy
         else:
@@ -53,7 +52,7 @@ class Chat:
         room = limit - len(plan.renderer.render(task).tokens)
         if room < 1:
             raise UserError(f"The conversation fills all {limit:,} tokens that there is room for. Start a new one.")
-        sampling = with_fields(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
+        sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
         self._replies += 1
         seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]
         return self._rollout.play([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]

@@ -143,7 +143,7 @@ def _solved_at(plan: Plan) -> float | None:
 def _count(plan: Plan) -> Parameters:
     """Also finds the tuner's mistakes, such as a target that matches nothing."""
     tuner = sketch_tuner(plan.config, plan.backend.dtype)
-    return count_parameters(tuner.network, lambda: tuner.begin_step(1))
+    return count_parameters(tuner.network, lambda: tuner.begin_step(1), in_adapters=tuner.adds_adapters)
 
 
 def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
@@ -165,7 +165,6 @@ def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
         has_reference=config.algorithm.has_reference,
         fast=plan.why_plain is None,
         shards=processes if config.run.shard else 1,
-        adapted=config.tuner.kind not in ("full", "lisa", "llama_pro"),
     )
     if plan.transcriber or engine.kind != "native":
         return replace(need, sampling=0)

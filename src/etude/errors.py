@@ -29,9 +29,13 @@ class RankLost(Unsaveable):
         return f"{self.args[0]} The checkpoints are intact, and the same command resumes from the last."
 
 
-def require_extra(extra: str, package: str, feature: str) -> None:
-    if find_spec(package) is None:
-        raise UserError(f"{feature} needs {package}. In Etude's folder, run: pip install '.[{extra}]'")
+def require_extra(extra: str, module: str, feature: str) -> None:
+    """Names the packages themselves, since a package called etude on an index need not be this one."""
+    from importlib.metadata import requires
+
+    if find_spec(module) is None:
+        wanted = [line.partition(";")[0] for line in requires("etude") or () if line.endswith(f'== "{extra}"')]
+        raise UserError(f"{feature} needs {module}. Run: pip install " + " ".join(f'"{one}"' for one in wanted))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -176,11 +176,11 @@ class Learner:
     def _agree(self, summing: bool) -> None:
         """On the budget and the gradients. A rank may have no gradient for a weight, as for a tower with no picture."""
         weights = dict.fromkeys([*self.policy.parameters(), *self._parameters.values()])
-        whole = [weight for weight in weights if weight.requires_grad and not is_sharded(weight)]
+        whole = [weight for weight in weights if summing and weight.requires_grad and not is_sharded(weight)]
         told = self._ranks.gather(lambda: (self.budget, [weight.grad is not None for weight in whole]))
         self.budget = min(budget for budget, _ in told)
         reached = [weight for weight, *has in zip(whole, *(own for _, own in told), strict=True) if any(has)]
-        self._ranks.sum(_gradients(reached) if summing else [])
+        self._ranks.sum(_gradients(reached))
 
     def _run_retrying(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
         while True:

@@ -13,7 +13,9 @@ from etude.config.tree import Config
 from etude.config.tuner import LoraConfig
 from etude.errors import UserError
 from etude.model.backend import Backend
-from etude.model.heads import ScalarHead, sharing_weights
+from etude.model.base import sharing_weights
+from etude.model.heads import ScalarHead
+from etude.model.linear import narrow_frozen_weights
 from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
 from etude.model.memory import GB
 from etude.model.policy import Policy, TrainableWeights
@@ -43,6 +45,7 @@ _TUNERS = {
     "lisa": "lisa.Lisa",
     "llama_pro": "llama_pro.LlamaPro",
 }
+_READ_NARROW = ("lora", "adalora", "boft", "reft", "llama_pro")  # the others' numbers depend on the base's precision
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ def load_tuned(
         body = _policy(twin, replace(config, {"model.fast_path": policy.fast}), backend, processing)
         if getattr(config.tuner, "trained_parts", None) == {"llm"}:  # so a picture still passes the tower once
             body.encoder = policy.encoder
+    elif training and policy.fast and not (processing or config.run.shard) and config.tuner.kind in _READ_NARROW:
+        narrow_frozen_weights(network)
     return Tuned(policy, tuner, fingerprint, body)
 
 

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -75,7 +76,7 @@ class Plan:
         """The most that a context of several turns may hold."""
         return min(filter(None, (self.config.rollout.max_episode_tokens, self.positions, self.cache_tokens)))
 
-    @property
+    @cached_property
     def data_fingerprint(self) -> str:
         """Covers the templates too, through one prompt as the model sees it."""
         settings = self.config.data
@@ -89,10 +90,10 @@ class Plan:
         return next(chain(self.data.rows, self.supply.examples, self.validation), None)
 
 
-def without_tasks(config: Config) -> Config:
-    return replace(
-        config, dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
-    )
+def plan_for_any_prompt(config: Config) -> Plan:
+    """For a model that is put to use, and has no tasks of its own."""
+    unused = dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
+    return make_plan(replace(config, unused | {"data.overlong": "drop"}), tasks_known=False)
 
 
 def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:

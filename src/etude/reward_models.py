@@ -8,7 +8,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from etude.config.loading import replace
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
 from etude.distributed.ranks import ALONE, Ranks
@@ -17,12 +16,12 @@ from etude.micro_batches import micro_batches
 from etude.model.backend import choose_backend
 from etude.model.loading import explained, without_progress_bars
 from etude.policies import load_trained, reward_head
-from etude.preflight import make_plan, without_tasks
+from etude.preflight import plan_for_any_prompt
 from etude.rewards.grader import Grader
 from etude.runs.opening import is_run, open_run
 from etude.tasks.replies import REPLIES
 from etude.tasks.transcripts import Reading, Transcriber
-from etude.types import Episode, Message, Task, Trajectory
+from etude.types import Episode, Message, Task, Trajectory, as_messages
 
 Text = str | list[Message]
 
@@ -54,7 +53,7 @@ class TrainedReward:
         config, chosen = open_run(Path(model), str(checkpoint), [f"model.device={device}"])
         if config.algorithm.kind != "reward_model":
             raise UserError(f"{model} is a {config.algorithm.kind} run. Train one with algorithm.kind=reward_model.")
-        plan = make_plan(replace(without_tasks(config), {"data.overlong": "drop"}), tasks_known=False)
+        plan = plan_for_any_prompt(config)
         self._policy = load_trained(plan.config, plan.backend, chosen, plan.processing).policy
         self._head = reward_head(self._policy.network, chosen)
         self._transcriber = Transcriber(plan.renderer, plan.config.data, Reading("pair", scored=True))
@@ -138,7 +137,7 @@ class Classifier:
 
     def _encoded(self, prompt: Text, reply: str) -> Any:
         """A text that is too long loses its start, so that the reply is always read."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         asked = "\n\n".join(message["content"] for message in messages if message["role"] != "system")
         templated = self._text == "whole" and bool(self._tokenizer.chat_template)
         if templated:

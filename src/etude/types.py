@@ -15,6 +15,10 @@ ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
 
 
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 @dataclass(frozen=True)
 class Task:
     """One thing to try: a prompt, and what a reward needs to judge a reply to it."""

@@ -154,3 +154,21 @@ def test_a_call_that_hangs_is_killed_alone_and_a_dead_server_is_replaced():
 def test_a_tools_chance_comes_from_its_seed(toolbox):
     first, again, other = ([one.text for one in toolbox.run([ToolCall("roll")] * 2, seed)] for seed in (0, 0, 1))
     assert first == again and len({*first, *other}) == 4
+
+
+def test_where_nothing_can_fork_each_call_loads_its_tool_again(tmp_path):
+    (tmp_path / "no_fork.py").write_text(
+        "import multiprocessing, os, sys\n"
+        "if 'pytest' not in sys.modules:\n"
+        "    multiprocessing.get_all_start_methods = lambda: ['spawn']\n"
+        "LOADED_BY = os.getpid()\n"
+        "def loaded_here():\n"
+        "    return LOADED_BY == os.getpid()\n"
+    )
+
+    def twice(number: int):
+        return 2 * number
+
+    toolbox = Toolbox([f"{tmp_path}/no_fork.py:loaded_here", twice], timeout=60)
+    outcomes = toolbox.run([ToolCall("loaded_here"), ToolCall("twice", {"number": 4})], seed=0)
+    assert [outcome.text for outcome in outcomes] == ["true", "8"]

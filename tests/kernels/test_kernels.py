@@ -7,13 +7,17 @@ import sys
 import pytest
 import tiny
 import torch
+from tiny_runs import record
 from torch.testing import assert_close
 
+from etude import policies
 from etude.engines.native.cache import Cache
 from etude.engines.native.scheduler import Capacity
 from etude.kernels import library, products, rows
 from etude.kernels.attention import PackAttention, Runs
 from etude.model.attention import plain_attention
+from etude.model.backend import choose_backend
+from etude.model.linear import narrow_frozen_weights
 from etude.model.packing import Tree
 from etude.model.sharing import Sharing
 
@@ -139,3 +143,26 @@ def test_without_a_compiler_the_plain_versions_run(compiler, monkeypatch, tmp_pa
     monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
     tiny.assert_equals_plain_pass(tiny.tuned(), tiny.random_groups(0))
     assert notes.text.count("were not built") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "tuner"),
+    [("llama", "lora"), ("gemma3", "lora"), *(("qwen3", kind) for kind in ("adalora", "boft", "reft", "llama_pro"))],
+)
+def test_frozen_weights_that_are_held_in_bfloat16_change_no_number(family, tuner, runs, monkeypatch):
+    if products.own_products(torch.ones(1)) is None:
+        pytest.skip("this CPU does not use Etude's own products")
+    tiny.network(family).to(torch.bfloat16).save_pretrained(runs.folder / "model")
+    tiny.tokenizer().save_pretrained(runs.folder / "model")
+    changes = {"model.path": str(runs.folder / "model"), "tuner": tuner, "rollout.group_size": 16, "run.steps": 2}
+    network = policies.load_tuned(runs.config(changes), choose_backend("cpu", "float32"), training=True).policy.network
+    assert sum(weight.dtype == torch.bfloat16 for weight in network.parameters()) >= 14
+    narrow = record(runs.train(changes, "narrow").dir)
+    monkeypatch.setattr(policies, "narrow_frozen_weights", lambda network: None)
+    assert narrow == record(runs.train(changes, "wide").dir)
+
+
+def test_a_weight_that_bfloat16_would_round_stays_in_float32():
+    network = tiny.network()
+    narrow_frozen_weights(network)
+    assert {weight.dtype for weight in network.parameters()} == {torch.float32}

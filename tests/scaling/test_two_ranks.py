@@ -1,7 +1,6 @@
-"""Two real processes against one. The pair is started once, since its imports take longer than its runs."""
+"""Two real processes against one."""
 
 import shutil
-from functools import partial
 
 import generators
 import pytest
@@ -9,8 +8,6 @@ from tiny_runs import EVERYTHING, assert_same_within_rounding, record, saved_ste
 
 import etude
 from etude.distributed.ranks import balanced
-from etude.launch.here import everywhere, with_followers
-from etude.launch.session import train_as
 
 SHARD = {"run.shard": True}
 UNEVEN = {"data.rollout_batch_size": 3, "optim.micro_batch_tokens": 20}
@@ -40,12 +37,6 @@ CASES = {
     "sharded vera": SHARD | {"tuner": {"kind": "vera", "rank": 4}},
     "sharded reft": SHARD | {"tuner": "reft"},
 }
-
-
-@pytest.fixture(scope="module")
-def pair():
-    with with_followers(2, "cpu") as ranks:
-        yield lambda config: everywhere(ranks, partial(train_as, config)).folder
 
 
 def assert_two_equal_one(pair, runs, changes):

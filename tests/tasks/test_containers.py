@@ -10,8 +10,7 @@ import pytest
 
 from etude.config.data import DataConfig
 from etude.errors import UserError
-from etude.tasks.loading import check_files_exist
-from etude.tasks.locations import HubId, locate
+from etude.tasks.locations import HubId, check_files_exist, locate
 
 
 def rows(*prompts):

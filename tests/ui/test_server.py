@@ -70,4 +70,4 @@ def test_a_busy_port_and_a_missing_extra_are_explained(command, monkeypatch):
         code, _, error = command("ui", "--port", taken.getsockname()[1])
     assert code == 2 and "already in use" in error
     monkeypatch.setattr("etude.errors.find_spec", lambda name: None)
-    assert command("ui")[::2] == (2, "Error: The web page needs gradio. In Etude's folder, run: pip install '.[ui]'\n")
+    assert command("ui")[::2] == (2, 'Error: The web page needs gradio. Run: pip install "gradio<7,>=6.34"\n')

@@ -1,5 +1,6 @@
 """The `etude` command. Each verb imports what it needs when it runs, so that help is instant."""
 
+import io
 import json
 import os
 import sys
@@ -73,7 +74,7 @@ def evaluate(
     """
     from etude.runs.display import notes_on_stderr
     from etude.runs.opening import open_model_or_run
-    from etude.tasks.loading import check_files_exist
+    from etude.tasks.locations import check_files_exist
 
     keep_freed_memory()
     with notes_on_stderr():
@@ -175,6 +176,8 @@ def ui(
 
 def main() -> None:
     quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has an encoding that lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="etude")
     except (UserError, RunError) as error:

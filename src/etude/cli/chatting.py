@@ -77,7 +77,7 @@ def _stream_reply(chat: "Chat", asked: _Conversation) -> _Conversation:
     episode = chat.reply(asked.messages, asked.images, lambda text: show(text.rstrip("\ufffd")))
     show(episode.reply)
     print(flush=True)
-    if episode.stop == "length":
+    if episode.cut_off:
         print("(cut off at rollout.max_new_tokens)", file=sys.stderr)
     return asked.answered(episode.reply)
 

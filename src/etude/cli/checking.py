@@ -4,7 +4,7 @@ import json
 
 from etude.config.tree import Config
 from etude.runs.display import notes_on_stderr, plain
-from etude.tasks.loading import check_files_exist
+from etude.tasks.locations import check_files_exist
 
 
 def print_check(config: Config, *, rows_only: bool) -> None:

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from etude.config.generator import GeneratorConfig
 from etude.config.section import Section
@@ -14,11 +14,7 @@ CHAT_TEMPLATE_MODES = ("auto", "on", "off")
 """Any other value of `data.chat_template` is a path."""
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-PathText: TypeAlias = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+PathText: TypeAlias = Annotated[str, Field(min_length=1)]
 
 
 class DataFile(Section):

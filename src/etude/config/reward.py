@@ -1,5 +1,6 @@
 """What scores a reply."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -51,7 +52,7 @@ class RewardConfig(Section):
     @property
     def is_model(self) -> bool:
         """A hub id or a folder."""
-        return isinstance(self.path, str) and "/" in self.path and not self.file
+        return isinstance(self.path, str) and ("/" in self.path or os.sep in self.path) and not self.file
 
     @property
     def label(self) -> str:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from etude.engines.interface import Engine
-from etude.model.base import move_towards
-from etude.model.heads import sharing_weights
+from etude.model.base import move_towards, sharing_weights
 from etude.model.policy import Policy
 
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from etude.errors import require_extra
 from etude.types import Message, Task
 from etude.user_code import load_object
 
@@ -41,6 +42,7 @@ class GymEnv(Env):
         **options: Any,
     ) -> None:
         """`parse` gives None, or raises ValueError, for a reply that is no action. `options` go to `gymnasium.make`."""
+        require_extra("gymnasium", "gymnasium", "rollout.env")
         import gymnasium
 
         self._describe, self._parse = (_function(given) for given in (describe, parse))

@@ -1,4 +1,4 @@
-"""The program that runs tools. It forks for each call, so that many run at once, and one can be killed alone.
+"""The program that runs tools. Each call gets a process, so that many run at once, and one can be killed alone.
 
 trainer -> server     the pickled tools                       server -> trainer     None, or why they do not load
                       (number, call, seed, timeout), ...                            (number, outcome) as each ends
@@ -7,7 +7,7 @@ trainer -> server     the pickled tools                       server -> trainer 
 import multiprocessing
 import os
 import pickle
-import resource
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -33,9 +33,7 @@ class Outcome:
     traceback: str = ""
 
 
-def serve(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    trainer = Connection(descriptor)
+def serve(trainer: Connection) -> None:
     try:
         tools = load_tools(pickle.loads(trainer.recv()))
     except Exception as error:
@@ -49,8 +47,8 @@ def serve(descriptor: int) -> None:
 
 
 def _run_calls(tools: dict[str, Tool], trainer: Connection) -> None:
-    fork, descriptors = multiprocessing.get_context("fork"), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    most = _MOST_AT_ONCE if descriptors < 0 else max(1, min(_MOST_AT_ONCE, descriptors // 8))
+    can_fork, most = "fork" in multiprocessing.get_all_start_methods(), _most_at_once()
+    context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
     waiting: deque[tuple[int, ToolCall, int, float]] = deque()
     running: dict[Any, tuple[int, Any, float]] = {}
     while True:
@@ -67,11 +65,20 @@ def _run_calls(tools: dict[str, Tool], trainer: Connection) -> None:
             waiting.append(trainer.recv())
         while waiting and len(running) < most:
             number, call, seed, timeout = waiting.popleft()
-            pipe, theirs = fork.Pipe(duplex=False)
-            child = fork.Process(target=_answer, args=(tools[call.name], call, seed, theirs, trainer))
+            pipe, theirs = context.Pipe(duplex=False)
+            child = context.Process(target=_answer, args=(tools[call.name], call, seed, theirs, trainer))
             child.start()
             theirs.close()
             running[pipe] = (number, child, time.monotonic() + timeout)
+
+
+def _most_at_once() -> int:
+    if sys.platform == "win32":
+        return 60  # it waits on no more handles than about that
+    import resource
+
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_AT_ONCE if descriptors < 0 else max(1, min(_MOST_AT_ONCE, descriptors // 8))
 
 
 def _kill(child: Any, *, with_its_own: bool) -> None:

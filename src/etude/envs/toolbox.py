@@ -13,9 +13,9 @@ import cloudpickle
 from etude.envs.server import Outcome
 from etude.envs.tools import load_tools
 from etude.errors import UserError, did_you_mean
-from etude.rewards.process import WorkerProcess
 from etude.seeds import derive_seed
 from etude.tasks.tool_calls import ToolCall
+from etude.worker_process import WorkerProcess
 
 MOST_CALLS = 16
 
@@ -58,7 +58,7 @@ class Toolbox:
         return future
 
     def _start(self) -> None:
-        self._server = WorkerProcess(self._folder, "etude.envs.server")
+        self._server = WorkerProcess("etude.envs.server", self._folder)
         self._awaited: dict[int, Future[Outcome]] = {}
         self._ended = threading.Event()
         try:

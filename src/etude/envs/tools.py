@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import json
+import pickle
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import pydantic
 
 from etude.config.built_in import TOOLS
@@ -20,6 +22,7 @@ _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?
 
 class Tool:
     def __init__(self, source: str | Callable[..., Any]) -> None:
+        self._source = source
         self._function = function = _found(source)
         self.name = name_of(function)
         try:
@@ -37,6 +40,10 @@ class Tool:
         except (pydantic.PydanticUserError, NameError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"rollout.tools: {self.name} takes a type that JSON cannot hold: {cause}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a system that cannot fork, where each call's process loads it again."""
+        return _rebuilt, (cloudpickle.dumps(self._source),)
 
     def bind(self, call: ToolCall) -> dict[str, Any]:
         """Raises `ValueError`, in words for the model."""
@@ -87,6 +94,10 @@ def load_tools(sources: Sequence[str | Callable[..., Any]]) -> dict[str, Tool]:
         if tools.setdefault(tool.name, tool) is not tool:
             raise UserError(f"rollout.tools: two tools are called {tool.name}. Rename one.")
     return tools
+
+
+def _rebuilt(source: bytes) -> Tool:
+    return Tool(pickle.loads(source))
 
 
 def _found(source: str | Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Starts a run: in this process, in several on this machine, under torchrun, or on Ray."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from etude.distributed.ranks import ALONE
 from etude.errors import require_extra
 from etude.launch.session import Ending, train_as
 from etude.runs.folder import RunFolder
-from etude.tasks.loading import check_files_exist
+from etude.tasks.locations import check_files_exist
 from etude.types import Metrics
 
 
@@ -21,7 +21,7 @@ class Result:
     """The run folder."""
     step: int
     """The last step taken."""
-    metrics: list[Metrics]
+    metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
 
 

@@ -101,9 +101,9 @@ def _joined(folder: Path, rank: int, size: int, device: str) -> Iterator[Ranks]:
     from etude.distributed.group import joined_group
 
     threads = torch.get_num_threads()
-    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "")
     unset = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback and name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, loopback[0]))
+    os.environ.update(dict.fromkeys(unset, loopback))
     torch.set_num_threads(max(1, threads // size))
     try:
         store = torch.distributed.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]

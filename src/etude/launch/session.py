@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import shutil
 import signal
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -21,8 +20,8 @@ from etude.runs.checkpoints import Checkpoints
 from etude.runs.curves import draw_curves
 from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
 from etude.runs.files import by_step
-from etude.runs.folder import STARTING_RUN, RunFolder
-from etude.runs.opening import is_run, keep_starting_run
+from etude.runs.folder import RunFolder
+from etude.runs.starting_copy import keep_starting_run
 from etude.runs.stopping import StopRequest
 from etude.runs.trackers import Trackers
 
@@ -78,7 +77,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
         if not config.run.epochs and config.run.steps < checkpoint.step:
             config = replace(config, {"run.steps": checkpoint.step})
     else:
-        ranks.lead(lambda: _keep_starting_run(Path(config.model.path), folder, open_parts))
+        ranks.lead(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     from etude.build import build_run
@@ -135,21 +134,6 @@ def _loop(run: "Run", stop_request: StopRequest) -> None:
 
     with run.ranks.noticing_loss():
         train_until_done(run, stop_request)
-
-
-def _keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) -> None:
-    def remove() -> None:
-        shutil.rmtree(folder.path / STARTING_RUN, ignore_errors=True)
-
-    if is_run(model):
-        remove()  # an earlier attempt's
-        open_parts.callback(lambda: None if folder.status() else remove())
-        try:
-            keep_starting_run(model, folder.path)
-        except OSError as error:
-            raise UserError(f"model.path: cannot copy the last checkpoint of {model}: {error}") from error
-    elif is_run(folder.path / STARTING_RUN):
-        remove()
 
 
 def _carry_out(run: "Run", stop_request: StopRequest) -> None:

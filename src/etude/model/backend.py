@@ -1,5 +1,7 @@
 """Chooses the device and the precision, and knows what each device is good at."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +57,12 @@ def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     emulation also sums in float32, so widening the operands first gives the same numbers.
     """
     return torch.float32 if device.type == "cpu" and not has_fast_bfloat16("cpu") else dtype
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, and those that loaded the weights are gone."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
-"""The public base for networks, and the moving average that targets and references share."""
+"""The public base for networks, and the copies and moving averages that targets, references and critics share."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,13 @@ def move_towards(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], d
             target.copy_(source)  # unlike a product with 0, this overwrites NaN
         else:
             target.lerp_(source.to(target.device, target.dtype), 1 - decay)
+
+
+def sharing_weights(network: Any) -> Any:
+    """Another network over the same frozen weights, with its own copy of any that train."""
+    frozen = [weight for weight in network.parameters() if not weight.requires_grad]
+    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen}
+    return copy.deepcopy(network, shared)
 
 
 def _tensors(model: Model) -> dict[str, Tensor]:

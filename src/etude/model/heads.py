@@ -49,10 +49,3 @@ def as_classifier(network: Any, head: ScalarHead, pad_token: int | None) -> Any:
     setattr(classifier, classifier.base_model_prefix, network.base_model)
     score.weight = nn.Parameter(head.direction.detach()[None].to(network.dtype))
     return classifier.requires_grad_(False).eval()
-
-
-def sharing_weights(network: Any) -> Any:
-    """Another network over the same frozen weights, with its own copy of any that train."""
-    frozen = [weight for weight in network.parameters() if not weight.requires_grad]
-    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen}
-    return copy.deepcopy(network, shared)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.kernels.products import product
+from etude.kernels.products import own_products, product
 from etude.model.adapted import AdaptedLinear
-from etude.model.backend import product_dtype
+from etude.model.backend import product_dtype, return_freed_memory
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,6 +34,23 @@ def apply_linears(layers: Sequence[Any], make: Callable[..., Tensor], *sources: 
     outputs = _LowRankProducts.apply(make, len(layers), inputs, torch.cat(downs), *ups, *weights, *kept)  # type: ignore[no-untyped-call]
     biases = (layer.base.bias for layer in layers)
     return [own if bias is None else own + bias.to(own.dtype) for own, bias in zip(outputs, biases, strict=True)]
+
+
+@torch.no_grad()
+def narrow_frozen_weights(network: nn.Module) -> None:
+    """Holds a float32 weight in bfloat16 where that is exact, as it is for most published models.
+
+    Etude's own products widen a weight as they read it, so this halves the memory and changes no number.
+    """
+    others = (module for module in network.modules() if type(module) not in (nn.Linear, nn.Embedding))
+    read_by_others = {weight for module in others for weight in module.parameters(False)}
+    for weight in network.parameters():
+        frozen_matrix = weight.dim() == 2 and not weight.requires_grad and weight not in read_by_others
+        if frozen_matrix and weight.dtype == torch.float32 and own_products(weight):
+            narrow = weight.to(torch.bfloat16)
+            if all(map(torch.equal, weight.split(1024), map(Tensor.float, narrow.split(1024)))):
+                weight.data = narrow
+    return_freed_memory()
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -25,6 +25,8 @@ class Parameters:
     trainable: int
     active: int
     """Trainable in any one step."""
+    in_adapters: bool
+    """Whether that is where the trainable ones are. Adapters are never sharded."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Estimate:
         return self.weights + self.training_state + max(self.sampling, self.update)
 
 
-def count_parameters(network: Any, begin_step: Callable[[], None]) -> Parameters:
+def count_parameters(network: Any, begin_step: Callable[[], None], *, in_adapters: bool) -> Parameters:
     """`begin_step` may rest some of the trainable weights."""
 
     def requiring_gradients() -> int:
@@ -49,7 +51,7 @@ def count_parameters(network: Any, begin_step: Callable[[], None]) -> Parameters
 
     total, trainable = sum(parameter.numel() for parameter in network.parameters()), requiring_gradients()
     begin_step()
-    return Parameters(total, trainable, active=requiring_gradients())
+    return Parameters(total, trainable, requiring_gradients(), in_adapters)
 
 
 def estimate(
@@ -62,10 +64,10 @@ def estimate(
     has_reference: bool,
     fast: bool,
     shards: int = 1,
-    adapted: bool = False,
 ) -> Estimate:
-    """For one process. Of an `adapted` model only the frozen weights are split into `shards`."""
-    trainable, active = (number * _FLOAT32 // (1 if adapted else shards) for number in (count.trainable, count.active))
+    """For one process."""
+    parts = 1 if count.in_adapters else shards
+    trainable, active = (number * _FLOAT32 // parts for number in (count.trainable, count.active))
     sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize if fast else 0
     sampler_weights += count.total * backend.dtype.itemsize if shards > 1 else 0  # gathered
     return Estimate(

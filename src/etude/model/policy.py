@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from etude.distributed.shards import Shards
 from etude.images.picture import Picture
-from etude.model.adapted import AdaptedLinear
 from etude.model.attention import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
@@ -67,12 +66,11 @@ class Policy(Model):
         images = {"processing": self.processing, "image_cache_bytes": self._image_cache_bytes}
         return Policy(network, self.backend, fast=self.fast, recompute=self.recompute, **images)  # type: ignore[arg-type]
 
-    def shard(self) -> None:
+    def shard(self, *, adapted: bool) -> None:
         """Splits the language model's own weights among the ranks. Adapters and a vision tower stay whole."""
         from etude.distributed.fsdp import Fsdp
 
         modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
-        adapted = any(isinstance(module, AdaptedLinear) or hasattr(module, "output_edit") for module in self.modules())
         own = [weight for module in modules for weight in module.parameters(False)]
         chosen = [weight for weight in own if not (adapted and weight.requires_grad)]
         self.shards = Fsdp(self.network, self.network.get_decoder().layers, chosen, self.backend.dtype)

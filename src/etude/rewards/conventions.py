@@ -13,7 +13,7 @@ from typing import Any
 
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import Call, Sample, Style, Verdict
-from etude.types import CUT_OFF, Message, Task
+from etude.types import CUT_OFF, Message, Task, as_messages
 
 SIGNATURES = """\
   etude   (reply, task)
@@ -274,7 +274,7 @@ def _columns(task: Task) -> dict[str, Any]:
 
 
 def _prompt_messages(task: Task) -> list[Message]:
-    return [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else deepcopy(task.prompt)
+    return deepcopy(as_messages(task.prompt))
 
 
 def _reply_messages(sample: Sample) -> list[Message]:

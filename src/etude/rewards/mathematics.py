@@ -7,7 +7,7 @@ from etude.rewards.extraction import Statement, find_statement, gold_answer
 from etude.rewards.notation import as_words, normalize
 from etude.rewards.prose import first_values, last_values
 from etude.rewards.quantities import is_unit, read_quantity
-from etude.types import Task
+from etude.types import Task, as_messages
 
 _LONGEST_ANSWER = 1000
 _SEARCHED_TAIL = 4000
@@ -81,7 +81,7 @@ def _leaves_the_sum_undone(answer: str, gold: str, task: Task) -> bool:
     working = _OPERATOR_NAMES.sub(lambda name: _OPERATORS[name[0]], _without_unit(_result_of(answer, gold)))
     if not (_PLAIN_NUMBER.fullmatch(gold) and _ARITHMETIC.fullmatch(working)):
         return False
-    asked = task.prompt if isinstance(task.prompt, str) else " ".join(str(turn["content"]) for turn in task.prompt)
+    asked = " ".join(str(turn["content"]) for turn in as_messages(task.prompt))
     copied = [number in _NUMERAL.findall(asked) for number in _NUMERAL.findall(working)]
     if _ADDS_OR_MULTIPLIES.search(working) and "^" not in working:
         return any(copied)

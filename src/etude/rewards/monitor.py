@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.errors import RunError
 
-logger = logging.getLogger("etude")
+log = logging.getLogger("etude")
 
 _FAILING_SHARE = 0.5
 _FAILING_BATCHES = 3
@@ -47,7 +47,7 @@ class Monitor:
             for name, error in by_reward.items():
                 if name not in self.first_errors:
                     self.first_errors[name] = error
-                    logger.warning(
+                    log.warning(
                         "Reward %s failed. Such episodes teach nothing, and are counted in reward/errors. "
                         "The first error:\n%s",
                         name,
@@ -68,7 +68,7 @@ class Monitor:
         if self.batches["training"] == _CONSTANT_BATCHES:
             for part, seen in self.values.items():
                 if len(seen) < 2:
-                    logger.warning(
+                    log.warning(
                         "Reward part %s never varies: it gave %s in the first %d batches, so it teaches nothing yet. "
                         "Compare what it expects with the replies in the run's episodes folder.",
                         part,

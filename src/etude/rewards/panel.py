@@ -14,7 +14,7 @@ from etude.rewards.local import LocalRunner
 from etude.rewards.pool import WorkerPool
 from etude.seeds import derive_seed
 
-logger = logging.getLogger("etude")
+log = logging.getLogger("etude")
 
 RESERVED_NAMES = ("mean", "errors")
 """Metrics of these names stand beside the rewards' own."""
@@ -84,7 +84,7 @@ class Panel:
         failed = [group for group, outcome in zip(groups, outcomes, strict=True) if isinstance(outcome, Failure)]
         if not failed and call.reward not in self._warned_of_splitting:
             self._warned_of_splitting.add(call.reward)
-            logger.warning("Reward %s failed on a whole batch, but not group by group:\n%s", call.reward, failure.error)
+            log.warning("Reward %s failed on a whole batch, but not group by group:\n%s", call.reward, failure.error)
         alone = iter(attempt([[sample] for group in failed if len(group) > 1 for sample in group]))
         verdicts: list[Verdict] = []
         for group, outcome in zip(groups, outcomes, strict=True):

@@ -13,7 +13,7 @@ import cloudpickle
 from etude.errors import RunError, UserError
 from etude.rewards.calls import Call, Failure, Outcome, RewardSpec, Style
 from etude.rewards.loading import innermost
-from etude.rewards.process import WorkerProcess
+from etude.worker_process import WorkerProcess
 
 _LOAD_TIMEOUT = 600.0
 _POLL_INTERVAL = 0.05
@@ -107,7 +107,7 @@ class _Lane:
         return bool(self.waiting or self.suspects or self.sent)
 
     def start(self) -> dict[str, Style]:
-        self.process = process = WorkerProcess(self._folder)
+        self.process = process = WorkerProcess("etude.rewards.worker", self._folder)
         names = ", ".join(self._packed)
         try:
             process.connection.send((self._seed, self._packed))

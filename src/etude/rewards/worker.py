@@ -5,7 +5,6 @@ trainer -> worker     a seed, then the pickled rewards       worker -> trainer  
                       ...                                                          (index, outcome) as each ends
 """
 
-import os
 import pickle
 from multiprocessing.connection import Connection
 
@@ -15,9 +14,7 @@ from etude.rewards.local import LocalRunner
 from etude.user_code import seed_generators
 
 
-def serve(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    trainer = Connection(descriptor)
+def serve(trainer: Connection) -> None:
     try:
         seed, packed = trainer.recv()
         seed_generators(seed)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from etude.runs.folder import RunFolder
 from etude.runs.pace import Pace
-from etude.types import Metrics
+from etude.types import CUT_OFF, Metrics, as_messages
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STEPS_COMPARED = 5
@@ -96,7 +96,7 @@ def print_summary(folder: RunFolder) -> None:
         console.print(plain(f"\nHeld-out {measure} on {len(after)} tasks: {headline}", "bold"))
         if pairs := list(zip(before, after, strict=False)):
             old, new = max(pairs, key=lambda pair: (pair[1]["reward"] or 0) - (pair[0]["reward"] or 0))
-            question = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
+            question = as_messages(old["prompt"])[-1]["content"]
             console.print(plain(f"\nThe task that gained most: {_shortened(question)}"))
             console.print(plain(f"  Before ({_verdict(old)}): {_shortened(old['reply'])}"))
             console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
@@ -123,7 +123,7 @@ def _held_out(line: Metrics) -> str:
 
 def _verdict(episode: dict[str, Any]) -> str:
     reward = "no reward" if episode["reward"] is None else f"reward {episode['reward']:.3g}"
-    return f"{reward}, cut off" if episode["stop"] == "length" else reward
+    return f"{reward}, cut off" if episode["stop"] in CUT_OFF else reward
 
 
 def _shortened(text: str, limit: int = 400) -> str:

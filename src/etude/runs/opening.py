@@ -1,7 +1,6 @@
 """Opens a run folder to use its model. Nothing is written, so the run may still be going."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +8,9 @@ from etude.config.loading import load_config, replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.checkpoints import Checkpoint, Checkpoints
-from etude.runs.files import sync
 from etude.runs.folder import STARTING_RUN
 
-_MARKS = ("config.yaml", "status.json")
+MARKS = ("config.yaml", "status.json")
 _IN_THIS_PROCESS = (
     "model.device=auto",
     "rollout.engine.kind=native",
@@ -24,7 +22,7 @@ _SETTINGS_FOR_USE = ("model.", "data.", "rollout.", "reward.", "reward=", "run.s
 
 
 def is_run(path: str | Path) -> bool:
-    files = (Path(path) / name for name in _MARKS)
+    files = (Path(path) / name for name in MARKS)
     return all(map(os.path.isfile, files))  # unlike pathlib, it takes a name too long for the system as absent
 
 
@@ -68,24 +66,6 @@ def lineage(config: Config) -> list[Config]:
     """This config, then that of each run that it descends from. The last names a real model."""
     earlier = starting_run(config)
     return [config, *(lineage(open_run(earlier)[0]) if earlier else [])]
-
-
-def keep_starting_run(source: Path, folder: Path) -> None:
-    """Copies into `folder` what it takes to open `source` as it is now, which may go on training or be deleted."""
-    checkpoint, copy = open_run(source)[1], folder / STARTING_RUN
-    shutil.copytree(checkpoint.path, copy / "checkpoints" / checkpoint.path.name, copy_function=_link_or_copy)
-    for name in _MARKS:
-        shutil.copy(source / name, copy)
-    if is_run(source / STARTING_RUN):
-        keep_starting_run(source / STARTING_RUN, copy)
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy(source, destination)
-        sync(Path(destination))
 
 
 def _refuse_a_checkpoint(path: Path) -> None:

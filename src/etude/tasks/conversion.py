@@ -9,7 +9,7 @@ from etude.tasks.columns import IMAGE_COLUMNS, MISSING, UNREAD_MEDIA_COLUMNS, fo
 from etude.tasks.layouts import Layout, label_as_flag
 from etude.tasks.messages import TEXT_AND_IMAGES_ONLY, is_conversation, read_history, read_messages
 from etude.tasks.rows import Findings, Row, RowError, UnusableRow
-from etude.types import Message, Task
+from etude.types import Message, Task, as_messages
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -89,7 +89,7 @@ def with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | 
     system, history = look_up(columns, "system"), unpack(look_up(columns, "history"))
     if is_blank(system) and is_blank(history):
         return prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_messages(prompt)
     start = 1 if messages and messages[0]["role"] == "system" else 0
     opening = messages[:start]
     if not opening and not is_blank(system):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from etude.config.data import DataConfig
 from etude.errors import UserError
 from etude.tasks.lazy import LazyTasks
-from etude.tasks.locations import check_files_exist, locate, short_names
+from etude.tasks.locations import locate, short_names
 from etude.tasks.mixing import MixedSource
 from etude.tasks.preparation import prepare
 from etude.tasks.prompts import PromptRenderer
@@ -25,8 +25,6 @@ from etude.tasks.selection import SelectingSource
 from etude.tasks.store import Store
 from etude.tasks.transcripts import Transcriber
 from etude.types import Task, TaskSource
-
-__all__ = ["Data", "check_files_exist", "load_data"]
 
 
 @dataclass(frozen=True)

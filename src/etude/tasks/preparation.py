@@ -25,6 +25,7 @@ from etude.tasks.store import Store, StoreWriter
 from etude.tasks.transcripts import Transcriber
 from etude.types import Task
 
+_TRUNCATE = "set data.overlong to truncate"
 _BATCH_ROWS = 512
 _BATCH_IMAGES = 32  # a task may hold its images' bytes
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
@@ -155,39 +156,39 @@ class _Preparation:
 
     def _fit(self, row: Row, task: Task, length: int) -> int | None:
         """The length at which the task is kept, or None where it is dropped."""
-        limit, tally = self._config.max_prompt_length, self._findings.row_warnings
+        limit, overlong = self._config.max_prompt_length, self._config.overlong
         if length <= limit:
             return length
-        too_long = f"the prompt is longer than data.max_prompt_length ({limit:,} tokens)"
-        if self._config.overlong == "error":
+        if overlong == "error":
             raise self._renderer.overlong_error(task, length)
-        if self._config.overlong == "truncate":
-            tally.add(f"truncated {{rows}}: {too_long}.", row)
-            return len(self._renderer.truncate(task).tokens)
-        if self._validation:
-            tally.add(f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file.", row)
-            return length
-        remedy = "lower data.max_pixels" if task.images else "set data.overlong to truncate"
-        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or {remedy}.", row)
-        return None
+        too_long = f"the prompt is longer than data.max_prompt_length ({limit:,} tokens)"
+        if not self._keeps(row, too_long, "lower data.max_pixels" if task.images else _TRUNCATE):
+            return None
+        return len(self._renderer.truncate(task).tokens) if overlong == "truncate" else length
 
     def _fit_reply(self, row: Row, task: Task) -> int | None:
-        limit, tally = self._config.max_reply_length, self._findings.row_warnings
+        limit, overlong = self._config.max_reply_length, self._config.overlong
         try:
             length = self._transcriber.reply_length(task) if self._transcriber else 0
         except UnusableRow as reason:
-            tally.add(f"dropped {{rows}}: {reason}.", row)
+            self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
             return None
         if length <= limit:
             return length
         too_long = f"a reply is longer than data.max_reply_length ({limit:,} tokens)"
-        if self._config.overlong == "error":
+        if overlong == "error":
             raise UserError(f"{task.id}: {too_long}. Raise it, or set data.overlong to drop or truncate.")
+        if not self._keeps(row, too_long, _TRUNCATE):
+            return None
+        return limit if overlong == "truncate" else length
+
+    def _keeps(self, row: Row, too_long: str, remedy: str) -> bool:
+        """Notes what becomes of an overlong row."""
         if self._config.overlong == "truncate":
-            tally.add(f"truncated {{rows}}: {too_long}.", row)
-            return limit
-        if self._validation:
-            tally.add(f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file.", row)
-            return length
-        tally.add(f"dropped {{rows}}: {too_long}. Raise it, or set data.overlong to truncate.", row)
-        return None
+            kept, note = True, f"truncated {{rows}}: {too_long}."
+        elif self._validation:
+            kept, note = True, f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file."
+        else:
+            kept, note = False, f"dropped {{rows}}: {too_long}. Raise it, or {remedy}."
+        self._findings.row_warnings.add(note, row)
+        return kept

@@ -22,7 +22,7 @@ from etude.images.picture import Picture
 from etude.tasks.chat_template import ChatTemplate
 from etude.tasks.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
 from etude.text import read_text
-from etude.types import Message, Task
+from etude.types import Message, Task, as_messages
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -334,7 +334,7 @@ def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
 
 
 def _messages_of(task: Task) -> list[Message]:
-    messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+    messages = as_messages(task.prompt)
     if not messages or not all(
         isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
         for message in messages

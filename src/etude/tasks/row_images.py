@@ -14,7 +14,7 @@ from etude.tasks.image_marks import MARK
 from etude.tasks.layouts import Layout
 from etude.tasks.messages import is_conversation, is_image_part
 from etude.tasks.rows import Findings, Row, RowError, count_of
-from etude.types import Task
+from etude.types import Task, as_messages
 
 _NAME_FOR_IMAGES = re.compile(r"(?i)image|img|photo|picture")
 
@@ -74,8 +74,7 @@ class RowImages:
         return pictures
 
     def _note_what_is_unseen(self, row: Row, task: Task, findings: Findings) -> None:
-        texts = [task.prompt] if isinstance(task.prompt, str) else [message["content"] for message in task.prompt]
-        if marks := sum(text.count(MARK) for text in texts):
+        if marks := sum(message["content"].count(MARK) for message in as_messages(task.prompt)):
             self._rows_with_marks_alone += 1
             self._first_marks_alone = self._first_marks_alone or (
                 f"{task.id}: the prompt has {count_of(marks, f'{MARK} mark')} for 0 images. "

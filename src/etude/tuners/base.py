@@ -45,6 +45,9 @@ class Tuner:
     each `AdaptedLinear`, and runs any block's `output_edit`.
     """
 
+    adds_adapters = True
+    """False where what trains is the model's own kind of weight, which can then be sharded too."""
+
     def __init__(self, network: Any, config: Any, seed: int, steps: int) -> None:
         self.network, self.config, self.seed, self.steps = network, config, seed, steps
         before = set(network.modules())

@@ -13,6 +13,7 @@ from etude.tuners.base import Tuner
 
 class Full(Tuner):
     config: FullConfig
+    adds_adapters = False
 
     def attach(self) -> None:
         train_parts(self.network, self.config.trained_parts)

@@ -14,6 +14,7 @@ class Lisa(Tuner):
     """Every block starts out trainable, so that the optimiser knows it. The learner frees an idle one's state."""
 
     config: LisaConfig
+    adds_adapters = False
 
     def attach(self) -> None:
         self._blocks = find_blocks(self.network, "lisa")

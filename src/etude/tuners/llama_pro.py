@@ -17,6 +17,7 @@ _OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "out_proj", "c_proj", "dense", "de
 
 class LlamaPro(Tuner):
     config: LlamaProConfig
+    adds_adapters = False
 
     def attach(self) -> None:
         blocks, text = find_blocks(self.network, "llama_pro"), self.network.config.get_text_config()

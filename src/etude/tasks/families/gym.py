@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from etude.errors import UserError, did_you_mean
+from etude.errors import UserError, did_you_mean, require_extra
 from etude.types import Task
 
 # These have scorers of their own, but only one right answer.
@@ -15,11 +15,10 @@ _ONE_ANSWER = (
 
 class GymFamily:
     def __init__(self, name: str) -> None:
-        try:
-            from reasoning_gym import factory
-            from reasoning_gym.dataset import ProceduralDataset
-        except ImportError:
-            raise UserError("data.generator: reasoning_gym needs: pip install reasoning-gym") from None
+        require_extra("reasoning-gym", "reasoning_gym", "data.generator")
+        from reasoning_gym import factory
+        from reasoning_gym.dataset import ProceduralDataset
+
         usable = [
             known
             for known, (kind, _) in factory.DATASETS.items()

@@ -8,6 +8,7 @@ import gradio as gr
 
 from etude.errors import UserError
 from etude.tasks.image_marks import MARK
+from etude.types import CUT_OFF
 from etude.ui.chats import Chats
 from etude.ui.library import Library
 from etude.ui.views import QUIET, Talk, Visit, explanation, render, view
@@ -56,7 +57,7 @@ def exchange(library: Library, chats: Chats, own: Visit, text: str) -> Iterator[
         return
     for side in _SIDES:
         talk.said[side].append({"role": "assistant", "content": answers[side]["reply"]})
-    cut_off = [side for side in _SIDES if answers[side]["stop"] == "length" and talk is own.talk]
+    cut_off = [side for side in _SIDES if answers[side]["stop"] in CUT_OFF and talk is own.talk]
     yield draw(own, cut_off=cut_off), gr.skip()
 
 
