@@ -1,6 +1,6 @@
 """Wall time, from the command, until the quickstart's held-out accuracy reaches 0.9.
 
-    python benchmarks/to_accuracy.py [--seeds 0 1 2] [--only etude|trl]
+    python benchmarks/to_accuracy.py [--seeds 0 1 2] [--patience 6] [--only etude|trl]
 
 Both trainers have the recipe's tasks, reward, batch, LoRA and rate, and are scored greedily on its 128 held-out tasks
 after every fifth step from the 15th on. The time that scoring takes is left out for both.
@@ -8,8 +8,8 @@ after every fifth step from the 15th on. The time that scoring takes is left out
 
 import argparse
 import json
+import math
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -84,6 +84,8 @@ def be_trl(seed, folder):
                 texts = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
                 accuracy = sum(map(math_answer, texts, tasks)) / len(tasks)
                 report(state.global_step, accuracy, time.perf_counter() - started)
+            else:
+                report(state.global_step, None, 0)
 
     settings = trl.GRPOConfig(
         f"{folder}/trl",
@@ -109,28 +111,42 @@ def be_trl(seed, folder):
     trl.GRPOTrainer(MODEL, reward, settings, rows, callbacks=[Scoring()], peft_config=adapter).train()
 
 
-def time_to_goal(name, seed):
+def time_to_goal(name, seed, most_seconds=math.inf):
+    """Returns the seconds taken, and whether the goal was reached in them."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, __file__, f"--only={name}", f"--seeds={seed}", f"--be-in={folder}"]
         environment = os.environ | (KEEP_FREED_MEMORY if name == "trl" else {})
-        started, seconds = time.perf_counter(), None
+        started, seconds = time.perf_counter(), 0
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True) as trainer:
             for line in (line for line in trainer.stdout if line.startswith("scored ")):
                 step, accuracy, scoring = json.loads(line.removeprefix("scored "))
                 started += scoring
-                seconds = time.perf_counter() - started
-                print(f"  {name:5} {accuracy:.2f} at step {step}, after {seconds:.0f} s", flush=True)
-                if accuracy >= GOAL:
-                    trainer.send_signal(signal.SIGKILL)
-                    break
-        if seconds is None:
+                seconds, reached = time.perf_counter() - started, (accuracy or 0) >= GOAL
+                if accuracy is not None:
+                    print(f"  {name:5} {accuracy:.2f} at step {step}, after {seconds:.0f} s", flush=True)
+                if reached or seconds > most_seconds:
+                    trainer.kill()
+                    return seconds, reached
+        if trainer.returncode:
             log.seek(0)
             sys.exit(log.read()[-3000:])
-    return seconds if accuracy >= GOAL else None
+    return seconds, False
+
+
+def compare(seed, patience):
+    ours, reached = time_to_goal("etude", seed)
+    if not reached:
+        print(f"  Etude did not get there in {MOST_STEPS} steps", flush=True)
+        return
+    theirs, reached = time_to_goal("trl", seed, patience * ours)
+    if not reached:
+        print(f"  trl   had not got there after {theirs:.0f} s")
+    print(f"  Etude gets there {'' if reached else 'more than '}{theirs / ours:.1f} times as fast", flush=True)
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--patience", type=float, default=6, help="TRL is stopped after this many times Etude's time")
 parser.add_argument("--only", choices=["etude", "trl"])
 parser.add_argument("--be-in", help=argparse.SUPPRESS)
 asked = parser.parse_args()
@@ -138,6 +154,7 @@ if asked.be_in:
     {"etude": be_etude, "trl": be_trl}[asked.only](asked.seeds[0], asked.be_in)
 for seed in () if asked.be_in else asked.seeds:
     print(f"seed {seed}", flush=True)
-    times = [time_to_goal(name, seed) for name in ("etude", "trl") if asked.only in (None, name)]
-    if len(times) == 2 and all(times):
-        print(f"  Etude gets there {times[1] / times[0]:.1f} times as fast")
+    if asked.only:
+        time_to_goal(asked.only, seed)
+    else:
+        compare(seed, asked.patience)

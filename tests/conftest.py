@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -40,12 +41,17 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Prepared rows go to a folder of the test run's own. Downloaded models stay where they are."""
+    """Prepared rows go to a folder of each worker's own, and kernels to one of the test run's. Models stay put."""
     from huggingface_hub import constants
 
+    own, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
+        for folder in (own / "etude", base.parent / "kernels"):
+            folder.mkdir(exist_ok=True)
+        (own / "etude/kernels").symlink_to(base.parent / "kernels")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(own))
         yield
 
 

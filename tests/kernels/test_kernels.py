@@ -25,10 +25,26 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
 
-@pytest.fixture(params=list(TOLERANCE), ids=str)
-def dtype(request, monkeypatch):
+@pytest.fixture
+def own_products(monkeypatch):
     monkeypatch.delenv("ETUDE_KERNELS", raising=False)
     monkeypatch.setattr(products, "_suits_this_cpu", lambda: True)
+
+
+@pytest.fixture
+def without_avx512(own_products, monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-mno-avx512f"))
+        monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
+
+
+@pytest.fixture(params=["own_products", "without_avx512"], ids=["widest", "narrow"])
+def build(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=list(TOLERANCE), ids=str)
+def dtype(request, build):
     assert library.kernels_for(torch.zeros(1, dtype=request.param))
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -48,6 +64,11 @@ def assert_near(found, wanted, dtype):
     assert (found.double() - wanted.double()).norm() <= TOLERANCE[dtype] * wanted.double().norm()
 
 
+def assert_rounded(found, wanted):
+    """Each number is the exact one, rounded once."""
+    assert_close(found.double(), wanted, rtol=2**-8 if found.dtype == torch.bfloat16 else 0, atol=1e-3)
+
+
 def with_gradients(function, *inputs):
     inputs = [one.detach().requires_grad_() for one in inputs]
     output = function(*inputs)
@@ -56,21 +77,22 @@ def with_gradients(function, *inputs):
 
 
 def test_products_of_any_shape(dtype, threads):
-    rng = random.Random(0)
+    rng, operand = random.Random(0), library.kernels_for(torch.zeros(1, dtype=dtype)).operand
     for height, depth, width in [
         (48, 1, 1),
         (97, 1601, 16),
         (53, 770, 203),
+        (49, 4099, 33),
         *(rng.sample(range(48, 200), 3) for _ in range(4)),
     ]:
-        left, total = torch.randn(height, depth + 3)[:, 1:-2], torch.randn(height, width)
+        left, total = torch.randn(height, depth + 4).to(operand)[:, 1:-3], torch.randn(height, width).to(operand)
         for right in (torch.randn(depth, width).to(dtype), torch.randn(width, depth).to(dtype).T):
             wanted = left.double() @ right.double()
-            assert_near(products.product(left, right), wanted, torch.float32)
-            assert_near(products.product(left, right, total.clone()), wanted + total, torch.float32)
-        packed = products.PackedLinear(right.T.float(), total[0])
-        for few in (1, 2, 3, 4, 11, 32, height):
-            assert_near(packed(left[:few]), wanted[:few] + total[0], torch.float32)
+            assert_rounded(products.product(left, right), wanted)
+            assert_rounded(products.product(left.T.contiguous().T, right, total.clone()), wanted + total)
+        packed = products.PackedLinear(right.T.to(operand), total[0])
+        for few in (*range(1, 14), 32, height):
+            assert_rounded(packed(left[:few]), wanted[:few] + total[0])
 
 
 @pytest.mark.parametrize("name", ["norm", "swiglu", "rotate"])
@@ -102,7 +124,7 @@ def test_softmax_is_exact_to_its_precision_bans_wholly_and_keeps_nan(wanted, dty
     assert not probabilities[:3, 7].any() and entropy[3:].isnan().all()
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48)])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48), (3, 1, 6)])
 def test_attention_over_a_pack_and_its_gradient(heads, key_heads, width, dtype, threads):
     trees = [
         Tree(range(37), (range(37, 38), range(38, 54), range(54, 103))),
@@ -110,7 +132,8 @@ def test_attention_over_a_pack_and_its_gradient(heads, key_heads, width, dtype, 
         Tree(range(104, 136), (range(136, 141),)),
     ]
     states = [(2 * torch.randn(141, count, width)).to(dtype) for count in (heads, key_heads, key_heads)]
-    runs, kernels = Runs([(tree.stem, tree.branches) for tree in trees]), library.kernels_for(states[0])
+    kernels = library.kernels_for(states[0])
+    runs = Runs([(tree.stem, tree.branches) for tree in trees], kernels.panel)
     found = with_gradients(lambda *own: PackAttention.apply(kernels, runs, 0.2, *own), *states)
     plain = with_gradients(lambda *own: plain_attention(*own, trees, 0.2, None), *(one.double() for one in states))
     for ours, theirs in zip(found, plain, strict=True):
@@ -149,9 +172,7 @@ def test_without_a_compiler_the_plain_versions_run(compiler, monkeypatch, tmp_pa
     ("family", "tuner"),
     [("llama", "lora"), ("gemma3", "lora"), *(("qwen3", kind) for kind in ("adalora", "boft", "reft", "llama_pro"))],
 )
-def test_frozen_weights_that_are_held_in_bfloat16_change_no_number(family, tuner, runs, monkeypatch):
-    if products.own_products(torch.ones(1)) is None:
-        pytest.skip("this CPU does not use Etude's own products")
+def test_frozen_weights_that_are_held_in_bfloat16_change_no_number(family, tuner, runs, monkeypatch, without_avx512):
     tiny.network(family).to(torch.bfloat16).save_pretrained(runs.folder / "model")
     tiny.tokenizer().save_pretrained(runs.folder / "model")
     changes = {"model.path": str(runs.folder / "model"), "tuner": tuner, "rollout.group_size": 16, "run.steps": 2}
@@ -162,7 +183,7 @@ def test_frozen_weights_that_are_held_in_bfloat16_change_no_number(family, tuner
     assert narrow == record(runs.train(changes, "wide").dir)
 
 
-def test_a_weight_that_bfloat16_would_round_stays_in_float32():
+def test_a_weight_that_bfloat16_would_round_stays_in_float32(without_avx512):
     network = tiny.network()
     narrow_frozen_weights(network)
     assert {weight.dtype for weight in network.parameters()} == {torch.float32}

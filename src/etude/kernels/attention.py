@@ -8,36 +8,40 @@ import torch
 from torch import Tensor
 
 from etude.kernels.library import Kernels
-from etude.kernels.products import PANEL
 
 
 class Runs:
     """A pack's rows as the kernel counts them: each run begins a new panel."""
 
-    def __init__(self, trees: Sequence[tuple[range, Sequence[range]]]) -> None:
+    def __init__(self, trees: Sequence[tuple[range, Sequence[range]]], panel: int) -> None:
         """Each is a stem and its branches. Together they cover every row, in order."""
         runs: list[tuple[int, int, int, int]] = []
         blocks: list[tuple[int, int]] = []
         places: list[int] = []
-        self.padded = self.longest = 0
+        self._panel, self.padded, self.longest = panel, 0, 0
         for stem, branches in trees:
             parent = len(runs)
             for run in (stem, *branches):
-                blocks += [(len(runs), offset) for offset in range(0, len(run), PANEL)]
+                blocks += [(len(runs), offset) for offset in range(0, len(run), panel)]
                 runs.append((run.start, len(run), -1 if run is stem else parent, self.padded))
                 places += range(self.padded, self.padded + len(run))
-                self.padded += _padded(run)
-            self.longest = max(self.longest, _padded(stem) + max(map(_padded, branches), default=0))
+                self.padded += self._whole_panels(len(run))
+            seen = self._whole_panels(len(stem)) + self._whole_panels(max(map(len, branches), default=0))
+            self.longest = max(self.longest, seen)
         self.runs, self.blocks, self.places = torch.tensor(runs), torch.tensor(blocks), torch.tensor(places)
 
     def arguments(self, query: Tensor, key: Tensor, scale: float, passes: int) -> tuple[Tensor | int | float, ...]:
         """`passes` is 1 forwards and 2 backwards, and sizes the room that the kernel works in."""
         (rows, heads, width), key_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
-        assert rows == len(self.places) == len(key) and width % PANEL == 0 and heads % key_heads == 0
-        laid_out = torch.empty(passes + 1, key_heads, self.padded, width, dtype=torch.float32)
-        scratch = laid_out.new_empty(threads, PANEL * heads // key_heads, passes * self.longest + (passes + 1) * width)
+        assert rows == len(self.places) == len(key) and width % 2 == 0 and heads % key_heads == 0
+        wide = self._whole_panels(width)
+        laid_out = torch.empty(passes + 1, key_heads, self.padded, wide, dtype=torch.float32)
+        scratch = laid_out.new_empty(threads, passes + 1, self._panel * heads // key_heads, self.longest + wide)
         sizes = (len(self.blocks), self.padded, self.longest, heads, key_heads, width)
         return self.runs, self.blocks, *sizes, float(scale), laid_out, scratch, threads
+
+    def _whole_panels(self, length: int) -> int:
+        return -(-length // self._panel) * self._panel
 
 
 class PackAttention(torch.autograd.Function):
@@ -60,7 +64,3 @@ class PackAttention(torch.autograd.Function):
         ctx.kernels("attend_gradient", *saved, grad.contiguous(), grad_query, totals, lanes, *arguments)
         grad_key, grad_value = totals.sum(0).transpose(1, 2).index_select(1, runs.places).to(query.dtype)
         return None, None, None, grad_query, grad_key, grad_value
-
-
-def _padded(run: range) -> int:
-    return -(-len(run) // PANEL) * PANEL

@@ -1,6 +1,9 @@
-/* Every kernel is built twice: for tensors of float32, and with BFLOAT16 for those. Arithmetic is float32 in both.
-   Sums are split between threads in a fixed way or not at all, so a result never depends on timing. */
+/* Every kernel is built twice: for tensors of float32, and with BFLOAT16 for those. Sums are float32 in both.
+   They are split between threads in a fixed way or not at all, so a result never depends on timing. */
 #pragma once
+#ifdef __AVX512F__
+#pragma GCC target("prefer-vector-width=512")
+#endif
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>

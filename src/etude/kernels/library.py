@@ -7,8 +7,9 @@ import os
 import platform
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -26,6 +27,10 @@ _DEFINES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 class Kernels:
     def __init__(self, file: Path) -> None:
         self._library = ctypes.CDLL(str(file))
+        self.panel, self.per_word, self.deepest = (
+            ctypes.c_int64.in_dll(self._library, name).value for name in ("panel_width", "per_word", "deepest")
+        )
+        self.operand = torch.bfloat16 if self.per_word == 2 else torch.float32
 
     def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
         """A tensor is passed as its address, so the caller answers for its layout."""
@@ -74,11 +79,14 @@ def _built(folder: Path, dtype: torch.dtype, threads: Path) -> Kernels:
     file = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
         return Kernels(file)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
         files = [source for source in _SOURCES if source.suffix == ".c"]
-        linking = ["-shared", *(f"{source.stem}.o" for source in files), threads, "-lm", "-Wl,-z,defs", "-o", "all.so"]
-        for arguments in ([*_FLAGS, _DEFINES[dtype], "-c", *files], linking):
-            command = [os.environ.get("CC") or "gcc", *map(str, arguments)]
-            subprocess.run(command, cwd=scratch, check=True, capture_output=True, text=True, timeout=120)
+        list(pool.map(partial(_gcc, scratch, *_FLAGS, _DEFINES[dtype], "-c"), files))
+        _gcc(scratch, "-shared", *(f"{one.stem}.o" for one in files), threads, "-lm", "-Wl,-z,defs", "-o", "all.so")
         Path(scratch, "all.so").replace(file)
     return Kernels(file)
+
+
+def _gcc(folder: str, *arguments: object) -> None:
+    command = [os.environ.get("CC") or "gcc", *map(str, arguments)]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=120)

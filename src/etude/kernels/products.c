@@ -1,26 +1,30 @@
-/* C = A B, or C += A B, for float32 A and C. */
+/* C = A B, or C += A B. A is of operands, in whole words. */
 #include "tile.h"
 
-#define DEEPEST 768       /* so that a tile's rows of A stay in the first cache */
-#define CACHED (64 * 1024) /* and this many values of B in the second */
+#define DEEPEST (LANES == 8 ? 768 : 2048) /* words: so that a tile's rows of A stay close at hand */
+#define CACHED (64 * 1024)                /* and this many words of B in the second cache */
 #define FEW_ROWS 96
 
-void pack(const stored *b, count row_step, count column_step, count depth, count columns, float *panels) {
+const count panel_width = PANEL, per_word = PER_WORD, deepest = DEEPEST;
+
+void pack(const stored *b, count row_step, count column_step, count depth, count columns, word *panels) {
 #pragma omp parallel for
     for (count j = 0; j < columns; j += PANEL)
-        pack_panel(b + j * column_step, row_step, column_step, depth, MIN(PANEL, columns - j), panels + j * depth);
+        pack_panel(b + j * column_step, row_step, column_step, depth, MIN(PANEL, columns - j), panels + j * words_in(depth));
 }
 
-/* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed. */
-void multiply(const float *a, count a_step, const void *b, count row_step, count column_step, float *c, count c_step,
-              count rows, count depth, count columns, count add) {
+/* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed.
+   Past DEEPEST, partial sums are kept in C, so it should not be `rounded`. */
+void multiply(const word *a, count a_step, const void *b, count row_step, count column_step, char *c, count c_step,
+              count rows, count values, count columns, count add, count rounded) {
+    const count depth = words_in(values), c_size = rounded ? sizeof(operand) : sizeof(float);
     const count panels = (columns + PANEL - 1) / PANEL, packed = row_step == 0, slabs = (depth + DEEPEST - 1) / DEEPEST;
     /* With few rows, reading B is the cost: take one whole panel at a time, and fetch the next meanwhile. */
     const count streaming = packed && rows <= FEW_ROWS;
     const count slab = streaming ? depth : (depth + slabs - 1) / slabs, together = streaming ? 1 : CACHED / PANEL / slab;
-#pragma omp parallel if (rows * depth * columns > 16 * WORTH_THREADS)
+#pragma omp parallel if (rows * values * columns > 16 * WORTH_THREADS)
     {
-        float own[CACHED] __attribute__((aligned(64)));
+        word own[CACHED] __attribute__((aligned(64)));
         count across = omp_get_num_threads();
         while (across > 1 && (omp_get_num_threads() % across || panels < (streaming ? 1 : 4) * across)) across--;
         const count down = omp_get_num_threads() / across, x = omp_get_thread_num() % across, y = omp_get_thread_num() / across;
@@ -30,17 +34,18 @@ void multiply(const float *a, count a_step, const void *b, count row_step, count
             for (count k = 0; k < depth; k += slab) {
                 const count last = MIN(first + together, end), thick = MIN(slab, depth - k);
                 for (count p = first; p < last && !packed; p++)
-                    pack_panel((const stored *)b + k * row_step + p * PANEL * column_step, row_step, column_step, thick,
-                               MIN(PANEL, columns - p * PANEL), own + (p - first) * PANEL * thick);
+                    pack_panel((const stored *)b + k * PER_WORD * row_step + p * PANEL * column_step, row_step, column_step,
+                               MIN(thick * PER_WORD, values - k * PER_WORD), MIN(PANEL, columns - p * PANEL), own + (p - first) * PANEL * thick);
                 for (count index = 0, row = top; index < tiles; index++) {
                     const count tall = streaming ? top + height * (index + 1) / tiles - row : MIN(TILE, top + height - row);
                     for (count p = first; p < last; p++) {
-                        const float *panel = packed ? (const float *)b + (p * depth + k) * PANEL : own + (p - first) * PANEL * thick;
-                        const count bytes = PANEL * sizeof(float), share = (bytes + tiles - 1) / tiles;
+                        const word *panel = packed ? (const word *)b + (p * depth + k) * PANEL : own + (p - first) * PANEL * thick;
+                        const count bytes = PANEL * sizeof(word), share = (bytes + tiles - 1) / tiles;
                         const char *next = streaming ? (const char *)(panel + depth * PANEL) + index * depth * bytes / tiles : NULL;
-                        struct tile t = {a + row * a_step + k, panel, c + row * c_step + p * PANEL, a_step, 1, c_step, thick,
-                                         MIN(PANEL, columns - p * PANEL), add || k, next, streaming ? share : 0};
-                        for (count i = 0; i < tall; i++) __builtin_prefetch(t.c + i * c_step + PANEL, 1);
+                        char *corner = c + (row * c_step + p * PANEL) * c_size;
+                        struct tile t = {a + row * a_step + k, panel, corner, a_step, 1, c_step, thick,
+                                         MIN(PANEL, columns - p * PANEL), add || k, rounded, next, streaming ? share : 0};
+                        for (count i = 0; i < tall; i++) __builtin_prefetch(corner + (i * c_step + PANEL) * c_size, 1);
                         multiply_tile(tall, &t);
                     }
                     row += tall;

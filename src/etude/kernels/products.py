@@ -1,4 +1,4 @@
-"""Matrix products. Etude's own is for float32 on CPUs whose best is AVX2, where it beats the libraries'."""
+"""Matrix products. Etude's own are for the kinds of CPU on which they were found to beat the libraries'."""
 
 import platform
 from functools import cache
@@ -9,23 +9,21 @@ from torch.nn import functional
 
 from etude.kernels.library import Kernels, kernels_for
 
-PANEL = 16
-_ROWS_WORTH_PACKING = 48
+_ROWS_WORTH_PACKING = {torch.float32: 48, torch.bfloat16: 8}
 _PACKING_HINT_ROWS = 64
 
 
 def product(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`left @ right` in the precision of `left`, added to `total` or written to `out` if there is one. No gradient."""
     into = out if total is None else total
-    fits = left.dtype == torch.float32 and len(left) >= _ROWS_WORTH_PACKING and left.stride(1) == 1 and right.stride(0)
-    if not (fits and (into is None or into.stride(1) == 1) and (kernels := own_products(right))):
+    right = right if widens(right) and left.dtype == torch.float32 else right.to(left.dtype)
+    kernels = own_products(right) if right.stride(0) and (into is None or into.stride(1) == 1) else None
+    if not kernels or left.dtype != kernels.operand or len(left) < _ROWS_WORTH_PACKING[left.dtype]:
         right = right.to(left.dtype)
         return torch.mm(left, right, out=out) if total is None else total.addmm_(left, right)
     into = left.new_empty(len(left), right.shape[1]) if into is None else into
     assert left.shape[1] == len(right) and into.shape == (len(left), right.shape[1]) and into.dtype == left.dtype
-    sizes = (len(left), *right.shape, total is not None)
-    kernels("multiply", left, left.stride(0), right, *right.stride(), into, into.stride(0), *sizes)
-    return into
+    return _multiply(kernels, left, (right, *right.stride()), into, add=total is not None)
 
 
 class PackedLinear:
@@ -33,10 +31,12 @@ class PackedLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._bias, (self._outputs, self._inputs) = bias, weight.shape
-        self._kernels = own_products(weight) if weight.dtype == torch.float32 else None
+        kernels = own_products(weight)
+        self._kernels = kernels if kernels and kernels.operand == weight.dtype else None
         self._by_onednn = not self._kernels and _onednn_packs(weight)
         if self._kernels:
-            self._weight = weight.new_empty(-(-self._outputs // PANEL), self._inputs, PANEL)
+            panel, depth = self._kernels.panel, self._inputs + self._inputs % self._kernels.per_word
+            self._weight = weight.new_empty(-(-self._outputs // panel), depth, panel)
             self._kernels("pack", weight, *weight.T.stride(), *weight.T.shape, self._weight)
         elif self._by_onednn:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_HINT_ROWS)
@@ -49,19 +49,40 @@ class PackedLinear:
             return outputs
         if not self._kernels:
             return functional.linear(inputs, self._weight, self._bias)
-        inputs, (rows, depth), columns = inputs.contiguous(), inputs.shape, self._outputs
-        assert depth == self._inputs and inputs.dtype == torch.float32
-        outputs = inputs.new_empty(rows, columns)
-        self._kernels("multiply", inputs, depth, self._weight, 0, 0, outputs, columns, rows, depth, columns, False)
-        return outputs if self._bias is None else outputs.add_(self._bias)
+        rows, depth = inputs.shape
+        assert depth == self._inputs and inputs.dtype == self._kernels.operand
+        add = self._bias is not None
+        outputs = inputs.new_empty(rows, self._outputs) if self._bias is None else self._bias.repeat(rows, 1)
+        return _multiply(self._kernels, inputs, (self._weight, 0, 0), outputs, add=add)
 
 
 def own_products(right: Tensor) -> Kernels | None:
     return kernels_for(right) if _suits_this_cpu() and right.numel() else None
 
 
+def widens(right: Tensor) -> bool:
+    """Whether a float32 product reads this bfloat16 matrix as it is."""
+    kernels = own_products(right) if right.dtype == torch.bfloat16 else None
+    return kernels is not None and kernels.operand == torch.float32
+
+
+def _multiply(kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], into: Tensor, *, add: bool) -> Tensor:
+    (rows, depth), (step, stride), per_word = left.shape, left.stride(), kernels.per_word
+    if depth % per_word:
+        left = functional.pad(left, (0, 1))
+    if stride != 1 or (step | depth) % per_word:
+        left = left.contiguous()
+    sums = into.float() if depth > kernels.deepest * per_word else into
+    sizes = (rows, depth, into.shape[1], add, sums.dtype != torch.float32)
+    kernels("multiply", left, left.stride(0) // per_word, *right, sums, sums.stride(0), *sizes)
+    return into if sums is into else into.copy_(sums)
+
+
 @cache
 def _suits_this_cpu() -> bool:
+    """AVX2, or AVX-512 with bfloat16. AMX is much faster than either, and only the libraries use it."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return bool(torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported())
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 

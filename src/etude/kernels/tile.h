@@ -1,66 +1,94 @@
-/* The heart of a product C = A B. B is read in panels of 16 columns, each stored row after row.
-   A tile of 6 rows by one panel stays in AVX2's registers. */
+/* The heart of a product C = A B. B is read in panels two vectors wide, each stored word row after word row.
+   A tile of C, some rows by one panel, stays in the registers. */
 #pragma once
-#include "common.h"
+#include "words.h"
 
-#define PANEL 16
-#define TILE 6
+#define TILE (3 * LANES / 4)
 
-static void pack_panel(const stored *b, count row_step, count column_step, count depth, count columns, float *panel) {
-    if (columns < PANEL) memset(panel, 0, depth * PANEL * sizeof(float));
+INLINE word word_at(const stored *b, count row_step) { return word_of(as_operand(b[0]), PER_WORD == 2 ? as_operand(b[row_step]) : 0); }
+
+static void pack_panel(const stored *b, count row_step, count column_step, count depth, count columns, word *restrict panel) {
+    const count whole = depth / PER_WORD, down = PER_WORD * row_step;
+    count done = 0;
+    if (columns < PANEL) memset(panel, 0, words_in(depth) * PANEL * sizeof(word));
     if (column_step == 1 && columns == PANEL)
-        for (count k = 0; k < depth; k++)
-            for (int j = 0; j < PANEL; j++) panel[k * PANEL + j] = widen(b[k * row_step + j]);
-    else
-        for (count start = 0; start < depth; start += 64)
-            for (count j = 0; j < columns; j++)
-                for (count k = start; k < MIN(start + 64, depth); k++)
-                    panel[k * PANEL + j] = widen(b[k * row_step + j * column_step]);
+        for (; done < whole; done++)
+            _Pragma("omp simd") for (int j = 0; j < PANEL; j++) panel[done * PANEL + j] = word_at(b + done * down + j, row_step);
+#if PER_WORD == 2
+    if (row_step == 1 && columns == PANEL)
+        for (; done + LANES <= whole; done += LANES)
+            for (int j = 0; j < PANEL; j += LANES) transpose(b + done * down + j * column_step, column_step, panel + done * PANEL + j);
+#endif
+    for (; done < whole; done += 64)
+        for (count j = 0; j < columns; j++)
+            for (count k = done; k < MIN(done + 64, whole); k++) panel[k * PANEL + j] = word_at(b + k * down + j * column_step, row_step);
+    for (count j = 0; j < columns && depth % PER_WORD; j++) panel[whole * PANEL + j] = word_of(as_operand(b[whole * down + j * column_step]), 0);
 }
 
-struct tile { const float *a, *panel; float *c; count a_step, a_depth_step, c_step, depth, columns, add; const char *next; count next_step; };
+/* A's steps and the depth are in words. C is float32, or with `rounded`, of operands. */
+struct tile { const word *a, *panel; void *c; count a_step, a_depth_step, c_step, depth, columns, add, rounded; const char *next; count next_step; };
 
-INLINE void multiply_rows(const int rows, const struct tile *t, const int fetching, const count a_depth_step) {
-    eight sums[TILE][2] = {0};
-    const float *a = t->a, *panel = t->panel;
-    const char *next = t->next;
-    const count a_step = t->a_step, next_step = t->next_step, depth = t->depth;
+static __attribute__((noinline)) void finish_ragged(const struct tile *t, count i, vector first, vector second) {
+    const vector both[2] = {first, second};
+    for (count j = 0, at = i * t->c_step; j < t->columns; j++, at++) {
+        const float sum = both[j / LANES][j % LANES];
+        if (PER_WORD == 2 && t->rounded) ((stored *)t->c)[at] = narrow((t->add ? widen(((stored *)t->c)[at]) : 0) + sum);
+        else ((float *)t->c)[at] = (t->add ? ((float *)t->c)[at] : 0) + sum;
+    }
+}
+
+INLINE void finish_row(const struct tile t, count i, vector first, vector second) {
+#if PER_WORD == 2
+    if (t.rounded) {
+        stored *c = (stored *)t.c + i * t.c_step;
+        if (t.add) first += widen_vector(c), second += widen_vector(c + LANES);
+        *(vector *)c = narrow_both(first, second);
+        return;
+    }
+#endif
+    vector *c = (vector *)((float *)t.c + i * t.c_step);
+    if (t.add) first += c[0], second += c[1];
+    c[0] = first, c[1] = second;
+}
+
+INLINE void multiply_rows(const int rows, const struct tile *given, const int fetching, const count a_depth_step) {
+    const struct tile t = *given;
+    vector sums[TILE][2] = {0};
+    const word *panel = t.panel;
+    const char *next = t.next;
+#if LANES == 8
 #pragma GCC unroll 4
-    for (count k = 0; k < depth; k++, panel += PANEL) {
-        eight left = *(const eight *)panel, right = *(const eight *)(panel + 8);
-        if (fetching) __builtin_prefetch(next += next_step, 0, 2);
-#pragma GCC unroll 6
+#endif
+    for (count k = 0; k < t.depth; k++, panel += PANEL) {
+        vector left = *(const vector *)panel, right = *(const vector *)(panel + LANES);
+        if (fetching) __builtin_prefetch(next += t.next_step, 0, 2);
+#pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
-            float factor = a[i * a_step + k * a_depth_step];
-            sums[i][0] += factor * left;
-            sums[i][1] += factor * right;
+            word factor = t.a[i * t.a_step + k * a_depth_step];
+            sums[i][0] = plus_products(sums[i][0], factor, left);
+            sums[i][1] = plus_products(sums[i][1], factor, right);
 #ifdef __AVX2__ /* or the compiler loads every factor first, and runs out of registers */
-            __asm__ volatile("" : "+x"(sums[i][0]), "+x"(sums[i][1]));
+            __asm__ volatile("" : "+v"(sums[i][0]), "+v"(sums[i][1]));
 #endif
         }
     }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-        float *c = t->c + i * t->c_step;
-        if (t->columns == PANEL) {
-            if (t->add) sums[i][0] += *(eight *)c, sums[i][1] += *(eight *)(c + 8);
-            *(eight *)c = sums[i][0], *(eight *)(c + 8) = sums[i][1];
-        } else {
-            float row[PANEL];
-            *(eight *)row = sums[i][0], *(eight *)(row + 8) = sums[i][1];
-            for (count j = 0; j < t->columns; j++) c[j] = (t->add ? c[j] : 0) + row[j];
-        }
+    if (t.columns == PANEL) {
+        _Pragma("GCC unroll 12") for (int i = 0; i < rows; i++) finish_row(t, i, sums[i][0], sums[i][1]);
+    } else {
+        vector spilled[TILE][2];
+        _Pragma("GCC unroll 12") for (int i = 0; i < rows; i++) spilled[i][0] = sums[i][0], spilled[i][1] = sums[i][1];
+        for (int i = 0; i < rows; i++) finish_ragged(given, i, spilled[i][0], spilled[i][1]);
     }
 }
 
+#define OF(rows) case rows: return multiply_rows(rows, t, 1, t->a_depth_step);
 static __attribute__((noinline)) void multiply_tile(count rows, const struct tile *t) {
     if (rows == TILE && t->a_depth_step == 1) return t->next ? multiply_rows(TILE, t, 1, 1) : multiply_rows(TILE, t, 0, 1);
     switch (rows) {
-        case 6: return multiply_rows(6, t, 0, t->a_depth_step);
-        case 5: return multiply_rows(5, t, 1, t->a_depth_step);
-        case 4: return multiply_rows(4, t, 1, t->a_depth_step);
-        case 3: return multiply_rows(3, t, 1, t->a_depth_step);
-        case 2: return multiply_rows(2, t, 1, t->a_depth_step);
-        default: return multiply_rows(1, t, 1, t->a_depth_step);
+        case TILE: return multiply_rows(TILE, t, 0, t->a_depth_step);
+        OF(1) OF(2) OF(3) OF(4) OF(5)
+#if TILE == 12
+        OF(6) OF(7) OF(8) OF(9) OF(10) OF(11)
+#endif
     }
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from etude.kernels.attention import PackAttention, Runs
-from etude.kernels.products import PANEL, own_products
+from etude.kernels.products import own_products
 from etude.model.attention_cuda import FusedAttention, fused_attention_works
 from etude.model.attention_gradient import attention_gradient, with_offset, with_ones
 from etude.model.backend import product_dtype
@@ -28,6 +28,7 @@ class TreeAttention:
 
     def __init__(self, trees: Sequence[Tree]) -> None:
         self._trees, self._fused = trees, FusedAttention(trees)
+        self._runs: Runs | None = None
         self._longest = max(len(tree.stem) + max(map(len, tree.branches), default=0) for tree in trees)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -41,15 +42,12 @@ class TreeAttention:
         if query.device.type != "cpu" or (window is not None and window < self._longest):
             return plain_attention(query, key, value, self._trees, scale, window)
         output: Tensor
-        if query.shape[2] % PANEL == 0 and (kernels := own_products(query)):
+        if query.shape[2] % 2 == 0 and (kernels := own_products(query)):
+            self._runs = self._runs or Runs([(tree.stem, tree.branches) for tree in self._trees], kernels.panel)
             output = PackAttention.apply(kernels, self._runs, scale, query, key, value)  # type: ignore[no-untyped-call]
         else:
             output = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
         return output
-
-    @cached_property
-    def _runs(self) -> Runs:
-        return Runs([(tree.stem, tree.branches) for tree in self._trees])
 
     @cached_property
     def _parts(self) -> list["_Part"]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.kernels.products import own_products, product
+from etude.kernels.products import product, widens
 from etude.model.adapted import AdaptedLinear
 from etude.model.backend import product_dtype, return_freed_memory
 
@@ -46,7 +46,7 @@ def narrow_frozen_weights(network: nn.Module) -> None:
     read_by_others = {weight for module in others for weight in module.parameters(False)}
     for weight in network.parameters():
         frozen_matrix = weight.dim() == 2 and not weight.requires_grad and weight not in read_by_others
-        if frozen_matrix and weight.dtype == torch.float32 and own_products(weight):
+        if frozen_matrix and weight.dtype == torch.float32 and widens(weight[:1].bfloat16()):
             narrow = weight.to(torch.bfloat16)
             if all(map(torch.equal, weight.split(1024), map(Tensor.float, narrow.split(1024)))):
                 weight.data = narrow
