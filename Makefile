@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-compile
 # On all cores, where pip would use one. Some packages ship files that do not compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install quickstart test lint bench
+.PHONY: install quickstart test test-all lint bench
 
 install: .venv/.dev-installed
 
@@ -12,7 +13,10 @@ quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(PYTEST)
+
+test-all: install
+	$(PYTEST) --all-combinations
 
 lint: install
 	$(BIN)/ruff check .

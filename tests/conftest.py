@@ -2,7 +2,9 @@ import gc
 import logging
 import os
 import sys
+from collections import defaultdict
 from functools import cache
+from itertools import count
 
 import pytest
 
@@ -17,14 +19,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-combinations", action="store_true", help="run the whole pairwise sweep, not a tenth of it")
+    parser.addoption("--all-combinations", action="store_true", help="run every case of the tests marked `sampled`")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    places, kept, left = defaultdict(count), [], []
     for item in items:
+        sampled = not config.getoption("all_combinations") and item.get_closest_marker("sampled")
+        (left if sampled and next(places[item.function]) % sampled.kwargs["every"] else kept).append(item)
         if item.path.name in TOGETHER:
             item.add_marker(pytest.mark.xdist_group(item.path.name))
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)
 
 
 def pytest_collection_finish():

@@ -51,6 +51,7 @@ def test_held_out_loss_falls_and_accuracy_rises(kind, runs, capsys):
 
 @pytest.mark.parametrize("tuner", TUNERS)
 @pytest.mark.parametrize("kind", ["dpo", "reward_model", "ppo"])
+@pytest.mark.sampled(every=2)
 def test_every_tuner_trains(kind, tuner, runs):
     settings = {"tuner": {"kind": tuner} | TUNERS[tuner], "optim.lr": 1e-3, "run.steps": 4, "run.save_every": 2}
     if kind == "ppo":

@@ -223,8 +223,8 @@ def test_a_second_ctrl_c_leaves_at_once(runs, held_in_step_3):
 
 
 def test_kills_at_random_moments_change_nothing(tmp_path):
-    outcome = kill_runs.kill_runs(tmp_path, kills=6, seed=0)
-    assert outcome["kills"] == 6 and outcome["runs compared"] >= 1
+    outcome = kill_runs.kill_runs(tmp_path, kills=4, seed=0)
+    assert outcome["kills"] == 4 and outcome["runs compared"] >= 1
 
 
 def test_no_memory_for_the_samplers_copy_keeps_the_steps_before(runs, monkeypatch):

@@ -63,12 +63,14 @@ OFFLINE = [
 
 
 @pytest.mark.parametrize("algorithm", ONLINE, ids=lambda algorithm: algorithm["kind"])
+@pytest.mark.sampled(every=2)
 def test_each_online_algorithm_resumes_exactly(algorithm, runs):
     lines = runs.assert_resumes_exactly({"algorithm": algorithm, "rollout.group_size": 2}).metrics
     assert algorithm["kind"] != "dapo" or any(line["groups/played"] > 2 for line in lines[1:])
 
 
 @pytest.mark.parametrize("algorithm", OFFLINE, ids=lambda algorithm: algorithm["kind"])
+@pytest.mark.sampled(every=2)
 def test_each_offline_algorithm_resumes_exactly_with_dropout(algorithm, runs):
     runs.assert_resumes_exactly({"algorithm": algorithm, "tuner.dropout": 0.2} | runs.pairs())
 

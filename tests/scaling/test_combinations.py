@@ -1,13 +1,10 @@
-"""Any two choices together either train and resume exactly, or are refused when the config is read.
-
-The suite runs a tenth of the sweep. `pytest tests/scaling/test_combinations.py --all-combinations` runs it all.
-"""
+"""Any two choices together either train and resume exactly, or are refused when the config is read."""
 
 import random
-from functools import cache
 from itertools import combinations, product
 
 import generators
+import pytest
 from tiny_runs import ROWS, cut_back, record, write_rows
 from tiny_vision import noise
 
@@ -63,7 +60,6 @@ def all_pairs():
     return [pair for one, other in combinations(factors, 2) for pair in product(one, other)]
 
 
-@cache
 def sweep():
     """A refused case tries nothing else, so every pair that may go together gets a case that trains."""
     rng, possible = random.Random(0), [pair for pair in all_pairs() if not is_refused(pair)]
@@ -79,18 +75,14 @@ def sweep():
     return cases
 
 
-def pytest_generate_tests(metafunc):
-    if "case" in metafunc.fixturenames:
-        cases = sweep() if metafunc.config.getoption("all_combinations") else sweep()[::11]
-        metafunc.parametrize("case", cases, ids=lambda case: ", ".join(choice for _, choice in case))
-
-
 def test_only_pairs_that_cannot_work_are_refused():
     refused = {(one, other) for (_, one), (_, other) in filter(is_refused, all_pairs())}
     offline = ("sft", "dpo", "simpo", "orpo", "kto", "reward_model")
     assert refused == {*product(offline, CHOICES["source"].keys() - {"rows"}), ("lora_ga", "sharded")}
 
 
+@pytest.mark.parametrize("case", sweep(), ids=lambda case: ", ".join(choice for _, choice in case))
+@pytest.mark.sampled(every=11)
 def test_it_trains_and_resumes_exactly(case, pair, runs, model_of):
     rows = [
         row | {"chosen": str(111 * (index + 1)), "rejected": "abcdef"[index % 4 :]} for index, row in enumerate(ROWS)

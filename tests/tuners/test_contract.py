@@ -113,6 +113,7 @@ def test_resume_is_exact(name, runs):
 
 @pytest.mark.parametrize("family", ["gemma3", "llama-biased-scaled", "gpt2"])
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.sampled(every=2)
 def test_the_contract_on_other_architectures(name, family, trained, tmp_path, command):
     settings, _, has_adapter = TUNERS[name]
     model = tiny.save_model(tmp_path / "model", family)
@@ -128,6 +129,7 @@ def test_the_contract_on_other_architectures(name, family, trained, tmp_path, co
 
 @pytest.mark.parametrize("path", ["fast", "plain", "recomputed"])
 @pytest.mark.parametrize("name", [*KINDS, "saved modules"])
+@pytest.mark.sampled(every=2)
 def test_in_bfloat16(name, path, trained, command):
     changes = {"model.dtype": "bfloat16", "model.fast_path": path != "plain", "tuner": TUNERS[name][0], "run.steps": 2}
     result, run, _, _ = trained(changes | {"optim.activation_checkpointing": path == "recomputed"})

@@ -151,6 +151,20 @@ def test_lora_ga_waits_for_a_gradient_and_then_starts_along_it_once(direction, o
     assert torch.equal(trainer.train().tuner.layers[LAYER].start_A, first)
 
 
+@pytest.mark.parametrize("tuner", [{"kind": "lora_ga", "rank": 2}, {"init": "pissa"}], ids=str)
+def test_starting_factors_do_not_hang_on_the_signs_that_an_svd_happens_to_give(tuner, monkeypatch):
+    svd, wanted = torch.linalg.svd, Trainer(tuner).train().tuner.layers[LAYER]
+
+    def with_other_signs(matrix, **options):
+        left, values, right = svd(matrix, **options)
+        signs = (-1) ** torch.arange(len(values))
+        return left * signs, values, right * signs[:, None]
+
+    monkeypatch.setattr(torch.linalg, "svd", with_other_signs)
+    layer = Trainer(tuner).train().tuner.layers[LAYER]
+    assert torch.equal(layer.start_A, wanted.start_A) and torch.equal(layer.start_B, wanted.start_B)
+
+
 def test_lora_ga_says_when_its_length_leaves_nothing_to_estimate_from():
     trainer = Trainer({"kind": "lora_ga", "max_length": 2})
     with pytest.raises(RunError, match=r"tuner\.max_length"):

@@ -74,6 +74,7 @@ def test_each_tuner_trains_a_vision_model(tuner, seeing_runs):
     "tuner", [{}, EVERY_PART, {"kind": "full", "freeze_aligner": False}, {"kind": "full", **EVERY_PART}]
 )
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.sampled(every=3)
 def test_in_bfloat16(family, tuner, seeing_runs, model_of):
     changes = {"model.path": model_of(family), "model.dtype": "bfloat16", "tuner": tuner, "algorithm.kl_coef": 0.01}
     metrics = seeing_runs.train(changes | {"run.steps": 2}).metrics[1:]

@@ -80,6 +80,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
         ranks.lead(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
+    log.info(f"Preparing to train {config.model.path}.")
     from etude.build import build_run
     from etude.check import warn_before_training
     from etude.reward_models import open_grader

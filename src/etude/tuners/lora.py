@@ -122,13 +122,20 @@ class Lora(LowRankTuner):
         for layer in self.offset_layers().values():
             weight = layer.base_weight.float()
             if self.config.init == "pissa":
-                left, values, right = torch.linalg.svd(weight, full_matrices=False)
+                left, values, right = signed_svd(weight)
                 roots = (values[:rank] / layer.multiplier).sqrt()
                 layer.start_from(left[:, :rank] * roots, right[:rank] * roots[:, None])
             else:
                 basis = torch.linalg.qr(weight[:, :rank]).Q  # the first columns of Q depend on those of W alone
                 layer.start_from(basis, basis.T @ weight)
         self.started = True
+
+
+def signed_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rounding can flip a direction's sign, and every process must start from the same factors."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    signs = right.gather(1, right.abs().argmax(dim=1, keepdim=True)).sign()
+    return left.mul_(signs.T), values, right.mul_(signs)
 
 
 def _row_lengths(weight: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from etude.config.tuner import LoraGaConfig
 from etude.errors import RunError
 from etude.seeds import derive_seed
 from etude.tuners.base import PendingUpdate
-from etude.tuners.lora import LoraLinear, LowRankTuner, OffsetLoraLinear
+from etude.tuners.lora import LoraLinear, LowRankTuner, OffsetLoraLinear, signed_svd
 from etude.types import Trajectory
 
 
@@ -70,7 +70,7 @@ class LoraGa(LowRankTuner):
             order = order[1::2] + order[::2]
         elif config.direction == "random":
             random.Random(derive_seed(self.seed, "direction", name)).shuffle(order)
-        left, _, right = torch.linalg.svd(gradient.to(layer.start_A), full_matrices=False)
+        left, _, right = signed_svd(gradient.to(layer.start_A))
         size = self._size(layer)
         layer.start_from(left[:, order[config.rank :]] * size, right[order[: config.rank]] * size)
 
