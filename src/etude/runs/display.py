@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -42,6 +43,7 @@ class _Notes(logging.Handler):
 @contextmanager
 def notes_on_stderr(silent: bool = False) -> Iterator[None]:
     """Shows Etude's log, unless the program has given that logger a handler or a level of its own."""
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, as transformers is imported in a notebook
     logger, handler = logging.getLogger("etude"), logging.NullHandler() if silent else _Notes()
     if logger.handlers or logger.level:
         yield
@@ -102,8 +104,9 @@ def print_summary(folder: RunFolder) -> None:
             console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
     elif len(rewards := [line["reward/mean"] for line in lines if "reward/mean" in line]) > 1:
         count = min(_STEPS_COMPARED, len(rewards) // 2)
-        ends = f"{fmean(rewards[:count]):.3f} at the start, {fmean(rewards[-count:]):.3f} at the end"
-        console.print(plain(f"\nTraining reward, over {count} of the steps: {ends}", "bold"))
+        steps = f"{count} steps" if count > 1 else "step"
+        ends = f"{fmean(rewards[:count]):.3f} in the first {steps}, {fmean(rewards[-count:]):.3f} in the last {steps}"
+        console.print(plain(f"\nTraining reward: {ends}", "bold"))
     elif len(fits := [line for line in lines if "val/loss" in line]) > 1:
         names = [name for name in ("val/loss", "val/accuracy") if name in fits[0]]
         changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
