@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 
 from etude.errors import UserError
 from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
+from etude.model.hub import from_cache_if_offline
 from etude.model.vision.parts import reads_images
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -66,7 +67,7 @@ def adapter_kind(adapter: str) -> str:
 
 
 def find_file(folder_or_hub_id: str, name: str) -> str | None:
-    with suppress(OSError, ValueError):
+    with suppress(ValueError), from_cache_if_offline(folder_or_hub_id), suppress(OSError):
         return cached_file(folder_or_hub_id, name)
     return None
 
@@ -123,7 +124,8 @@ def without_progress_bars() -> Iterator[None]:
 @contextmanager
 def explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
     try:
-        yield
+        with from_cache_if_offline(path):
+            yield
     except Exception as error:  # the hub client, the file formats and transformers each have their own kinds
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise

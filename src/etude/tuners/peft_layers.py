@@ -17,6 +17,7 @@ from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
 from etude.errors import UserError
 from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
 from etude.model.backend import is_out_of_memory
+from etude.model.hub import from_cache_if_offline
 from etude.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
 from etude.tuners.full import train_fully
@@ -161,7 +162,7 @@ class SavedAdapter(_PeftTuner):
 
     def attach(self) -> None:
         try:
-            with _quietly():
+            with _quietly(), from_cache_if_offline(self._path):
                 warnings.filterwarnings("error", "Found missing adapter keys")
                 config = peft.PeftConfig.from_pretrained(self._path)
                 if config.is_prompt_learning:
