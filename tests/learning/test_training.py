@@ -98,9 +98,15 @@ def test_held_out_tasks_without_a_reward_are_shown_beside_the_score(runs, capsys
     assert "1.000 (without 1 that got no reward) before" in capsys.readouterr().out
 
 
+def test_a_summary_claims_no_gain_where_there_was_none(runs, capsys):
+    runs.train({"optim.lr": 1e-12, "run.steps": 1})
+    assert "No task gained" in capsys.readouterr().out
+
+
 def test_without_validation_the_summary_has_the_training_reward(runs, capsys, notes):
     first, *_, last = runs.train({"data.val_files": None}).metrics
-    assert f"{first['reward/mean']:.3f} at the start, {last['reward/mean']:.3f} at the end" in capsys.readouterr().out
+    ends = f"{first['reward/mean']:.3f} in the first step, {last['reward/mean']:.3f} in the last step"
+    assert ends in capsys.readouterr().out
     assert "data.val_fraction" in notes.text
 
 

@@ -99,7 +99,9 @@ def print_summary(folder: RunFolder) -> None:
         if pairs := list(zip(before, after, strict=False)):
             old, new = max(pairs, key=lambda pair: (pair[1]["reward"] or 0) - (pair[0]["reward"] or 0))
             question = as_messages(old["prompt"])[-1]["content"]
-            console.print(plain(f"\nThe task that gained most: {_shortened(question)}"))
+            gained = (new["reward"] or 0) > (old["reward"] or 0)
+            title = "The task that gained most" if gained else "No task gained. For example"
+            console.print(plain(f"\n{title}: {_shortened(question)}"))
             console.print(plain(f"  Before ({_verdict(old)}): {_shortened(old['reply'])}"))
             console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
     elif len(rewards := [line["reward/mean"] for line in lines if "reward/mean" in line]) > 1:
