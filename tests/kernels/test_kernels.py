@@ -29,6 +29,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 def own_products(monkeypatch):
     monkeypatch.delenv("ETUDE_KERNELS", raising=False)
     monkeypatch.setattr(products, "_suits_this_cpu", lambda: True)
+    monkeypatch.setattr(products, "_has_vectors_but_no_amx", lambda: True)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ class PackedLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._bias, (self._outputs, self._inputs) = bias, weight.shape
-        kernels = own_products(weight)
+        kernels = kernels_for(weight) if _has_vectors_but_no_amx() and weight.numel() else None
         self._kernels = kernels if kernels and kernels.operand == weight.dtype else None
         self._by_onednn = not self._kernels and _onednn_packs(weight)
         if self._kernels:
@@ -79,11 +79,17 @@ def _multiply(kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], i
 
 
 @cache
+def _has_vectors_but_no_amx() -> bool:
+    """AMX is much faster than AVX2 and AVX-512, and only the libraries use it."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability == "AVX2" or (capability == "AVX512" and not torch.cpu._is_amx_tile_supported())
+
+
+@cache
 def _suits_this_cpu() -> bool:
-    """AVX2, or AVX-512 with bfloat16. AMX is much faster than either, and only the libraries use it."""
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return bool(torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported())
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+    """With AVX-512 but no bfloat16, the libraries are faster unless the weight is packed beforehand."""
+    with_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return _has_vectors_but_no_amx() and (with_avx2 or bool(torch.cpu._is_avx512_bf16_supported()))
 
 
 def _onednn_packs(weight: Tensor) -> bool:
