@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socketserver
 import subprocess
@@ -129,3 +130,16 @@ def test_check_rows_prints_only_the_kept_rows_in_order(command, runs, no_weights
         {"prompt": "<user>b\x1b?<end><assistant>", "answer": "007", "images": []},
         {"prompt": "<user>a?<end><assistant>", "answer": "0", "images": []},
     ]
+
+
+def test_a_command_shows_that_it_is_loading_and_still_flushes_what_a_reward_left_open(runs):
+    (runs.folder / "noting.py").write_text(
+        "import gc\nnotes = open('notes', 'w')\nnotes.write(f'{gc.isenabled()} {gc.get_freeze_count() > 10**5}')\n"
+        "def reward(reply, task):\n    return 0.0\n"
+    )
+    command = [sys.executable, "-m", "etude", "check", runs.yaml({"reward.path": "noting.py:reward"})]
+    ran = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
+    )
+    assert ran.returncode == 0 and "Loading torch" in ran.stderr and "Loading" not in ran.stdout
+    assert (runs.folder / "notes").read_text() == "True True"

@@ -11,6 +11,7 @@ import typer
 
 from etude.cli.process import keep_freed_memory, quieten_libraries
 from etude.errors import RunError, UserError, did_you_mean, require_extra
+from etude.libraries import loading_libraries, own_this_process
 
 if TYPE_CHECKING:
     from etude.config.tree import Config
@@ -85,8 +86,9 @@ def evaluate(
             samples = config.rollout.group_size
         greedy = samples == 1 and not _is_set("rollout.temperature", settings)
         check_files_exist(config.data.model_copy(update={"train_files": ()}))
-        from etude import evaluation
-        from etude.cli.evaluating import print_scores
+        with loading_libraries():
+            from etude import evaluation
+            from etude.cli.evaluating import print_scores
 
         scores = evaluation.evaluate(config, chosen, samples, passing, greedy=greedy)
     if as_json:
@@ -113,7 +115,8 @@ def export(
 
     with notes_on_stderr():
         config, chosen = open_run(run.expanduser(), checkpoint or "last", settings or [])
-        from etude.export import export as write
+        with loading_libraries():
+            from etude.export import export as write
 
         write(config, chosen, out.expanduser(), adapter=adapter, dtype=dtype, overwrite=overwrite)
 
@@ -137,8 +140,9 @@ def chat(
         config, chosen = open_model_or_run(model, checkpoint, settings or [])
         if not _is_set("rollout.max_new_tokens", settings):
             config = replace(config, {"rollout.max_new_tokens": max(config.rollout.max_new_tokens, _CHAT_TOKENS)})
-        from etude.chat import Chat
-        from etude.cli.chatting import answer_lines, converse
+        with loading_libraries():
+            from etude.chat import Chat
+            from etude.cli.chatting import answer_lines, converse
 
         serve = answer_lines if as_json else converse
         serve(Chat(config, None if start else chosen, greedy=not _is_set("rollout.temperature", settings)))
@@ -175,6 +179,7 @@ def ui(
 
 
 def main() -> None:
+    own_this_process()
     quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has an encoding that lacks most characters
         sys.stdout.reconfigure(errors="backslashreplace")

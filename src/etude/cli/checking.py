@@ -3,15 +3,17 @@
 import json
 
 from etude.config.tree import Config
+from etude.libraries import loading_libraries
 from etude.runs.display import notes_on_stderr, plain
 from etude.tasks.locations import check_files_exist
 
 
 def print_check(config: Config, *, rows_only: bool) -> None:
     check_files_exist(config.data)
-    from etude.check import report, rows  # these import torch, which a missing file should not wait for
-    from etude.preflight import make_plan
-    from etude.reward_models import open_grader
+    with loading_libraries():  # which a missing file should not wait for
+        from etude.check import report, rows
+        from etude.preflight import make_plan
+        from etude.reward_models import open_grader
 
     with notes_on_stderr():
         plan = make_plan(config)

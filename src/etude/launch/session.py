@@ -14,6 +14,7 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.distributed.ranks import Ranks
 from etude.errors import Diverged, RunError, UserError
+from etude.libraries import loading_libraries
 from etude.runs import resuming
 from etude.runs.advice import Advice
 from etude.runs.checkpoints import Checkpoints
@@ -81,9 +82,10 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     log.info(f"Preparing to train {config.model.path}.")
-    from etude.build import build_run
-    from etude.check import warn_before_training
-    from etude.reward_models import open_grader
+    with loading_libraries(silent=True):
+        from etude.build import build_run
+        from etude.check import warn_before_training
+        from etude.reward_models import open_grader
 
     plan = _shared_plan(config, folder, ranks)
     config = plan.config

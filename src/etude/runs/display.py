@@ -4,12 +4,14 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.spinner import Spinner
 from rich.text import Text
 
 from etude.runs.folder import RunFolder
@@ -55,6 +57,13 @@ def notes_on_stderr(silent: bool = False) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
+
+
+def waiting(doing: str) -> AbstractContextManager[object]:
+    """A spinner, in a terminal only. The streams are not redirected, as a library that is imported would keep them."""
+    if not _notes.is_terminal:
+        return nullcontext()
+    return Live(Spinner("line", doing), console=_notes, transient=True, redirect_stdout=False, redirect_stderr=False)
 
 
 class ProgressDisplay:
