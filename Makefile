@@ -3,22 +3,25 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-compile
 # On all cores, where pip would use one. Some packages ship files that do not compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
+# `make test` is quicker if Python compiles only what is imported, and keeps it.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install quickstart test test-all lint bench
+.PHONY: install quickstart test test-rest lint bench
 
 install: .venv/.dev-installed
+	@$(COMPILE)
 
 quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
 
-test: install
-	$(PYTEST)
+test: .venv/.dev-installed
+	$(PYTEST) -m "not thorough"
 
-test-all: install
-	$(PYTEST) --all-combinations
+test-rest: .venv/.dev-installed
+	$(PYTEST) -m thorough
 
-lint: install
+lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -42,5 +45,4 @@ $(BIN)/pip:
 
 .venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
-	@$(COMPILE)
 	@touch .venv/.installed $@

@@ -123,7 +123,7 @@ def time_to_goal(name, seed, most_seconds=math.inf):
                 started += scoring
                 seconds, reached = time.perf_counter() - started, (accuracy or 0) >= GOAL
                 if accuracy is not None:
-                    print(f"  {name:5} {accuracy:.2f} at step {step}, after {seconds:.0f} s", flush=True)
+                    print(f"  {name:5} {accuracy:.3f} at step {step}, after {seconds:.0f} s", flush=True)
                 if reached or seconds > most_seconds:
                     trainer.kill()
                     return seconds, reached

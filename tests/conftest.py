@@ -18,20 +18,20 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take 
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all-combinations", action="store_true", help="run every case of the tests marked `sampled`")
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return os.cpu_count() + 1  # since many tests wait for a server or a child
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    places, kept, left = defaultdict(count), [], []
+def pytest_collection_modifyitems(items):
+    places = defaultdict(count)
     for item in items:
-        sampled = not config.getoption("all_combinations") and item.get_closest_marker("sampled")
-        (left if sampled and next(places[item.function]) % sampled.kwargs["every"] else kept).append(item)
+        if (sampled := item.get_closest_marker("sampled")) and next(places[item.function]) % sampled.kwargs["every"]:
+            item.add_marker(pytest.mark.thorough)
         if item.path.name in TOGETHER:
             item.add_marker(pytest.mark.xdist_group(item.path.name))
-    items[:] = kept
-    config.hook.pytest_deselected(items=left)
+    items.sort(key=lambda item: not item.get_closest_marker("real_model"))  # or one worker ends long after the others
 
 
 def pytest_collection_finish():

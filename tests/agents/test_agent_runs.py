@@ -30,6 +30,7 @@ def calling(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.sampled(every=2)
 def test_a_model_learns_what_only_a_later_turn_tells(algorithm, runs, command):
     sizes = {"rollout.max_new_tokens": 1, "rollout.group_size": 12, "data.rollout_batch_size": 4}
     result = runs.train(DICTATION | sizes | {"algorithm": algorithm, "run.steps": 30, "optim.lr": 5e-3})

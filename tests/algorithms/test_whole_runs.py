@@ -29,6 +29,7 @@ def episodes(folder, step):
     [*({"kind": kind} for kind in PRESETS if kind != "grpo"), {"kind": "ppo", "critic": "adapter", "epochs": 2}],
     ids=lambda algorithm: "-".join(map(str, algorithm.values())),
 )
+@pytest.mark.sampled(every=2)
 def test_the_reward_rises(algorithm, runs):
     alone = algorithm["kind"] in ("ppo", "reinforce_pp")
     sizes = {"rollout.group_size": 1 if alone else 8, "data.rollout_batch_size": 16 if alone else 2}

@@ -200,6 +200,7 @@ def signal_group(process, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.sampled(every=2)
 def test_a_signal_finishes_the_step_and_saves_while_the_lock_keeps_others_out(number, runs, held_in_step_3):
     with pytest.raises(etude.UserError, match=f"in use by process {held_in_step_3.pid}"):
         runs.train()

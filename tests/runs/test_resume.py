@@ -44,6 +44,7 @@ def test_resume_is_exact_at_every_step_while_every_part_moves(runs):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(every=2)
 def test_resume_is_exact(case, runs):
     runs.assert_resumes_exactly(CASES[case])
 
@@ -63,7 +64,7 @@ OFFLINE = [
 
 
 @pytest.mark.parametrize("algorithm", ONLINE, ids=lambda algorithm: algorithm["kind"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_each_online_algorithm_resumes_exactly(algorithm, runs):
     lines = runs.assert_resumes_exactly({"algorithm": algorithm, "rollout.group_size": 2}).metrics
     assert algorithm["kind"] != "dapo" or any(line["groups/played"] > 2 for line in lines[1:])

@@ -82,7 +82,7 @@ def test_only_pairs_that_cannot_work_are_refused():
 
 
 @pytest.mark.parametrize("case", sweep(), ids=lambda case: ", ".join(choice for _, choice in case))
-@pytest.mark.sampled(every=11)
+@pytest.mark.sampled(every=23)
 def test_it_trains_and_resumes_exactly(case, pair, runs, model_of):
     rows = [
         row | {"chosen": str(111 * (index + 1)), "rejected": "abcdef"[index % 4 :]} for index, row in enumerate(ROWS)

@@ -117,6 +117,7 @@ os.execv(sys.executable, [sys.executable, "-c", *sys.argv[1:]])
 """
 
 
+@pytest.mark.thorough
 def test_a_ray_cluster_trains_loses_a_worker_and_finishes_with_the_code_that_it_was_sent(runs):
     if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
         pytest.skip("Ray is started only in a network namespace, and this system gives none")

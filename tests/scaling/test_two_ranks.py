@@ -46,6 +46,7 @@ def assert_two_equal_one(pair, runs, changes):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(every=3)
 def test_two_ranks_learn_what_one_does(case, pair, runs):
     assert_two_equal_one(pair, runs, CASES[case])
 

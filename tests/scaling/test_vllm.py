@@ -44,6 +44,7 @@ WHOLE = ["full", {"kind": "lisa", "activated_layers": 1}, "boft", {"kind": "vera
 
 
 @pytest.mark.parametrize("tuner", ADAPTERS + WHOLE, ids=str)
+@pytest.mark.sampled(every=3)
 def test_the_server_samples_from_the_policy_as_it_trains_and_after_a_restart(tuner, runs, serve):
     server = serve()
     server.faults = [lambda: None] * 8 + [server.restart]

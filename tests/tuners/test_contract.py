@@ -107,13 +107,14 @@ def test_the_contract(name, trained, tiny_model, command):
 
 
 @pytest.mark.parametrize("name", [*KINDS[1:], "pissa", "consreft", "saved modules"])
+@pytest.mark.sampled(every=3)
 def test_resume_is_exact(name, runs):
     runs.assert_resumes_exactly({"tuner": TUNERS[name][0]})
 
 
 @pytest.mark.parametrize("family", ["gemma3", "llama-biased-scaled", "gpt2"])
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_the_contract_on_other_architectures(name, family, trained, tmp_path, command):
     settings, _, has_adapter = TUNERS[name]
     model = tiny.save_model(tmp_path / "model", family)

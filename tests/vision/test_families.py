@@ -64,6 +64,7 @@ def count_tower_passes(seeing):
 
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("family", FAST + PLAIN)
+@pytest.mark.sampled(every=3)
 def test_logprobs_gradients_and_samples_equal_a_plain_pass_before_and_after_an_update(family, tuning, model_of):
     seeing = Seeing(model_of(family), {"tuner": TUNINGS[tuning]})
     assert seeing.policy.fast == (family in FAST)

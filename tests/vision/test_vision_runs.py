@@ -171,6 +171,7 @@ def test_eval_and_chat_repeat_the_runs_validation(seeing_runs, command, monkeypa
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
 @torch.no_grad()
+@pytest.mark.sampled(every=3)
 def test_an_export_computes_what_the_run_did_on_pictures(family, seeing_runs, model_of, command):
     with torch.enable_grad():
         folder = seeing_runs.train({"model.path": model_of(family), "tuner": EVERY_PART}).dir
