@@ -1,5 +1,6 @@
 """The first import of torch and transformers, which takes seconds and makes a million objects that never die."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -16,10 +17,7 @@ def own_this_process() -> None:
 
 @contextmanager
 def loading_libraries(*, silent: bool = False) -> Iterator[None]:
-    """Hides what is imported from the collector, which would walk it again and again, and once more at exit.
-
-    Users' code must be loaded afterwards: a file that it left open would never be collected, and so never flushed.
-    """
+    """Hides what is imported from the collector, which would walk it again and again."""
     if not _process_is_ours or "transformers" in sys.modules:
         yield
         return
@@ -31,4 +29,5 @@ def loading_libraries(*, silent: bool = False) -> Iterator[None]:
             yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or a file that a user's code left open is never flushed
         gc.enable()
