@@ -18,11 +18,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take 
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    return os.cpu_count() + 1  # since many tests wait for a server or a child
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     places = defaultdict(count)
