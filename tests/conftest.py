@@ -1,7 +1,9 @@
 import gc
 import logging
 import os
+import socketserver
 import sys
+import threading
 from collections import defaultdict
 from functools import cache
 from itertools import count
@@ -96,6 +98,31 @@ def seeing_runs(runs, model_of):
     write_rows(runs.folder / "train.jsonl", rows[:8])
     write_rows(runs.folder / "val.jsonl", rows[8:])
     return runs
+
+
+@pytest.fixture
+def dead_hub(monkeypatch):
+    """A hub that hangs up, for this process and those that it starts. Gives the first line of each request."""
+    from huggingface_hub import constants
+
+    asked = []
+
+    class HangingUp(socketserver.StreamRequestHandler):
+        def handle(self):
+            asked.append(self.rfile.readline())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), HangingUp) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_address[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", url)
+        yield asked
+        hub.shutdown()
 
 
 @pytest.fixture

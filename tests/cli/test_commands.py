@@ -1,10 +1,8 @@
 import json
 import os
 import shutil
-import socketserver
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -71,27 +69,16 @@ def test_an_unreachable_hub_is_named(runs, monkeypatch):
     assert ran.returncode == 2 and "nobody/nothing" in ran.stderr and "Traceback" not in ran.stderr
 
 
-def test_a_cached_model_trains_with_no_network_after_one_try_of_the_hub(runs, tiny_model, monkeypatch):
+def test_a_cached_model_trains_with_no_network_after_one_try_of_the_hub(runs, tiny_model, monkeypatch, dead_hub):
     cached = runs.folder / "hub/models--someone--tiny"
     shutil.copytree(tiny_model, cached / "snapshots" / ("a" * 40))
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text("a" * 40)
-    asked = []
-
-    class HangingUp(socketserver.StreamRequestHandler):
-        def handle(self):
-            asked.append(self.rfile.readline())
-
-    with socketserver.TCPServer(("127.0.0.1", 0), HangingUp) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_address[1]}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        command = [sys.executable, "-m", "etude", "train", runs.yaml({"model.path": "someone/tiny", "run.steps": 1})]
-        ran = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
-        hub.shutdown()
+    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
+    command = [sys.executable, "-m", "etude", "train", runs.yaml({"model.path": "someone/tiny", "run.steps": 1})]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
     assert ran.returncode == 0 and "the cached copy of someone/tiny is used" in ran.stderr, ran.stderr
-    assert sum(b"someone/tiny" in line for line in asked) == 1
+    assert sum(b"someone/tiny" in line for line in dead_hub) == 1
 
 
 def test_train_ends_with_before_and_after(command, runs):

@@ -125,6 +125,7 @@ def hub(write, tmp_path, monkeypatch):
         return load_dataset(str(tmp_path / "repository"), subset, split=split, cache_dir=str(tmp_path / "hub"))
 
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets, "load_dataset", load_locally)
 
 
@@ -135,3 +136,13 @@ def test_a_hub_data_set(hub, load):
     assert prompts(load("owner/sums@train[1:]").rows) == ["b", "c"]
     with pytest.raises(UserError, match=r"not a file or folder here.*doesn't exist on the Hub"):
         load("owner/absent")
+
+
+def test_a_cached_data_set_is_read_after_one_try_of_the_hub(write, load, tmp_path, monkeypatch, dead_hub):
+    write(rows("a", "b"), "sums/train.jsonl")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    datasets.load_dataset(str(tmp_path / "sums"))
+    (tmp_path / "cache/sums").rename(tmp_path / "cache/owner___sums")
+    assert prompts(load("owner/sums").rows) == ["a", "b"]
+    assert sum(b"owner/sums" in line for line in dead_hub) == 1

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,8 @@ class HubData:
     """The splits of a data set on the Hugging Face hub, which `datasets` downloads and caches."""
 
     def __init__(self, repository: str, subset: str | None, split: str | None) -> None:
-        import datasets
-
         try:
-            loaded = datasets.load_dataset(repository, subset, split=split)
+            loaded = _load_dataset(repository, subset, split)
         except Exception as error:  # The hub client, the network and the builders share no base class.
             raise UserError(
                 f"{repository} is not a file or folder here, and loading it from the Hugging Face hub failed: "
@@ -59,6 +58,17 @@ class HubData:
 
     def rows(self, split: str) -> Iterator[Row]:
         return _rows(self._splits[split].with_format("arrow").iter(_BATCH_ROWS))
+
+
+def _load_dataset(repository: str, subset: str | None, split: str | None) -> Any:
+    import datasets
+
+    from etude import hub
+
+    if not hub.answers(repository, "README.md", "dataset"):
+        with hub.offline(), suppress(OSError):  # with no copy, the client's own retries may outlast the fault
+            return datasets.load_dataset(repository, subset, split=split)
+    return datasets.load_dataset(repository, subset, split=split)
 
 
 def _first_line(error: Exception, lines: int = 1) -> str:

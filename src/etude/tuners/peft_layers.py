@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
 from etude.errors import UserError
+from etude.hub import from_cache_if_offline
 from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
 from etude.model.backend import is_out_of_memory
-from etude.model.hub import from_cache_if_offline
 from etude.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
 from etude.tuners.full import train_fully
