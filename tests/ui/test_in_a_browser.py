@@ -112,6 +112,21 @@ def test_input_is_about_the_run_that_is_shown_and_a_narrow_window_holds_it_all(p
     expect(page.locator("#samples")).to_contain_text("Of the second")
 
 
+def test_samples_show_a_runs_first_step_and_later_ones_leave_the_reader_where_they_are(page, server):
+    folder = write_run(server.runs / "going")
+    page.goto(server.link)
+    expect(page.locator("#run-summary")).to_contain_text("going")
+    open_tab(page, "Samples")
+    expect(page.locator("#samples")).to_contain_text("No samples yet")
+    folder.log_episodes("episodes", 1, [group("Early", {"a": 0})])
+    expect(page.locator("#samples")).to_contain_text("Early")
+    folder.log_episodes("episodes", 5, [group("Late", {"a": 0})])
+    expect(page.locator("#step input[type=range]")).to_have_attribute("max", "5")
+    expect(page.locator("#samples")).to_contain_text("Early")
+    page.locator("#step input[type=range]").press("End")
+    expect(page.locator("#samples")).to_contain_text("Late")
+
+
 def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, request):
     """It ends the server, and so comes last."""
     allowed, run = server.folder / "allowed", RunFolder(server.runs / "mine")

@@ -11,7 +11,7 @@ _PANELS = {
     "Scores": ("score/*",),
     "Parts of the reward": ("reward/*",),
     "Held-out reward by source": ("val/source/*",),
-    "Share of groups that teach, and of replies cut off": ("groups/informative", "reply/cut_off"),
+    "Groups that teach, and replies cut off": ("groups/informative", "reply/cut_off"),
     "Reply length, in tokens": ("reply/length", "val/length"),
     "Entropy, in nats": ("entropy",),
     "KL from the reference": ("kl",),

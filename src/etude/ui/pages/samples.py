@@ -1,5 +1,6 @@
 """Samples: what the model wrote, group by group, and how it was judged."""
 
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from etude.ui.views import QUIET, Visit, explaining, render, view
 _LOGS = [("Training", "episodes"), ("Validation", "validation"), ("Made tasks", "tasks")]
 _GROUPS_A_PAGE = 12
 _TASKS_A_PAGE = 60
+_SECONDS_BETWEEN_LOOKS = 4
 # Gradio would refuse a step that is typed past the slider's end, or a filter that the last log had.
 _AS_SENT: dict[str, Any] = QUIET | {"preprocess": False}
 
@@ -51,10 +53,7 @@ def controls_for(library: Library, own: Visit, log: str, step: float | None, onl
     """Of the run, the filter and the step. A reader who comes back finds their place, or the log's new end."""
     names = library.names()
     own.run = own.run if own.run in names else next(iter(names), None)
-    try:
-        steps = episodes.logged_steps(library.open(own.run), log) or [0]
-    except UserError:
-        steps = [0]
+    steps = _steps(library, own.run, log)
     before, own.sampled = own.sampled, (own.run, log, steps[-1])
     if not before or before[:2] != (own.run, log):
         step, only, own.page, own.followed = None, "All", 0, None
@@ -64,17 +63,41 @@ def controls_for(library: Library, own: Visit, log: str, step: float | None, onl
     return [
         gr.update(choices=names, value=own.run),
         gr.update(choices=episodes.filters_for(log), value=only),
-        gr.update(minimum=steps[0], maximum=max(steps[-1], steps[0] + 1), value=value),
+        gr.update(value=value, **_ends(steps)),
     ]
+
+
+def longer_slider(library: Library, own: Visit) -> Any:
+    """New steps come within reach, and what is being read stays. Only an empty log's first step shows by itself."""
+    if own.sampled is None:
+        return gr.skip()
+    run, log, last = own.sampled
+    steps = _steps(library, run, log)
+    if not last and steps[0]:
+        own.sampled = (run, log, steps[-1])
+        return gr.update(value=steps[-1], **_ends(steps))
+    return own.if_changed(f"steps of {run, log}", gr.update(**_ends(steps)))
+
+
+def _steps(library: Library, run: str | None, log: str) -> list[int]:
+    try:
+        return episodes.logged_steps(library.open(run), log) or [0]
+    except UserError:
+        return [0]
+
+
+def _ends(steps: list[int]) -> dict[str, Any]:
+    return {"minimum": steps[0], "maximum": max(steps[-1], steps[0] + 1)}
 
 
 def samples_page(library: Library, visit: gr.State, tab: gr.Tab) -> None:
     with gr.Row():
-        run = gr.Dropdown([], label="Run", scale=2, elem_id="samples-run")
+        run = gr.Dropdown([], label="Run", scale=3, min_width=320, elem_id="samples-run")
+        step = gr.Slider(0, 1, step=1, label="Step", elem_id="step", buttons=[], scale=4)
+    with gr.Row():
         log = gr.Radio(_LOGS, value="episodes", label="From", scale=3, min_width=320, elem_id="samples-log")
         only = gr.Dropdown(list(episodes.FILTERS), value="All", label="Only", scale=2)
         search = gr.Textbox(label="Search", placeholder="prompts and replies", max_lines=1, scale=2)
-        step = gr.Slider(0, 1, step=1, label="Step", elem_id="step", buttons=[], scale=3)
     shown = view("samples")
 
     def set_controls(own: Visit, which: str, at: float | None, kind: str) -> list[Any]:
@@ -103,6 +126,7 @@ def samples_page(library: Library, visit: gr.State, tab: gr.Tab) -> None:
         own.followed = event.task if event.action == "follow" else None
         own.page = int(event.page) if event.action == "page" else own.page
 
+    gr.Timer(_SECONDS_BETWEEN_LOOKS).tick(partial(longer_slider, library), visit, step, **QUIET)
     controls, set_up = [visit, log, step, only, search], [run, only, step]
     reset = [  # a dropdown's `select` misses a choice by keyboard
         tab.select(set_controls, controls[:4], set_up, **_AS_SENT),
