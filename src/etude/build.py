@@ -44,6 +44,7 @@ from etude.run import Run
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run, starting_run
+from etude.runs.resuming import code_digests
 from etude.runs.stopping import EarlyStopping
 from etude.tasks.making.proposer import Voices
 from etude.turns import MultiTurnRollout
@@ -76,7 +77,12 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
                 "run.shard needs the fast path, which this model does not fit. run.processes alone does not."
             )
         policy.shard(adapted=tuned.tuner.adds_adapters)
-    origin = {"config": config.model_dump(mode="json"), "data": plan.data_fingerprint, "weights": tuned.fingerprint}
+    origin = {
+        "config": config.model_dump(mode="json"),
+        "data": plan.data_fingerprint,
+        "weights": tuned.fingerprint,
+        "code": ranks.lead(lambda: code_digests(config)),
+    }
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
     )

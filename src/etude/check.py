@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
 
@@ -75,6 +76,9 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"Images add the vision tower's own work, and up to {config.model.image_cache_gb:g} GB of features"
     if shortage := _shortage(need, free):
         yield f"warning: {shortage}"
+    for name in config.run.trackers:
+        if find_spec(name) is None:
+            yield f"warning: the tracker {name} is not installed, and would be dropped. Run: pip install {name}"
 
 
 def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:

@@ -41,7 +41,9 @@ def test_a_tracker_that_fails_never_stops_a_run(method, runs, monkeypatch, notes
     assert notes.text.count("The tracker tensorboard failed") == 1
 
 
-def test_a_tracker_that_is_not_installed_is_named(runs, monkeypatch, notes):
+def test_a_tracker_that_is_not_installed_is_named(runs, monkeypatch, notes, command):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert runs.train({"run.trackers": "wandb"}).step == 3
     assert "pip install wandb" in notes.text
+    shown = command("check", runs.yaml({"run.trackers": ["tensorboard", "wandb"]}))[1]
+    assert "pip install wandb" in shown and "tensorboard" not in shown

@@ -99,7 +99,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     if checkpoint:
         resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
         ranks.each(lambda: run.restore(checkpoint))
-        changes = resuming.changes_since(config, checkpoint.origin["config"])
+        changes = resuming.all_changes(config, run.origin, checkpoint.origin)
         if run.done:
             log.warning(
                 f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "

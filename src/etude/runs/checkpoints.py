@@ -29,7 +29,7 @@ class Checkpoint:
     metrics: Metrics
     """Its step's line of metrics.jsonl."""
     origin: dict[str, Any]
-    """The config, and fingerprints of the data and the starting weights, that it was trained from."""
+    """The config, and fingerprints of the data, the starting weights and the user's code, that it was trained from."""
     files: dict[str, str]
     """SHA-256 by name."""
 

@@ -1,5 +1,7 @@
 """Tells a change that a run can go on with from one that would make it another run."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,8 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.folder import STARTING_RUN
+from etude.runs.opening import is_run, open_run
+from etude.user_code import named_file
 
 # A key, or a section with all its keys.
 _DEFINING = (
@@ -38,15 +42,36 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     return replace(config, chosen)
 
 
-def changes_since(config: Config, saved: Mapping[str, Any], within: str = "") -> str:
-    changes = _changes(_flat(saved), _flat(config.model_dump(mode="json")))
-    return "; ".join(text for key, text in changes.items() if key.startswith(within) and key != "run.dir")
+def code_digests(config: Config) -> dict[str, str]:
+    """Digests of the Python files and reward-model runs that the config names, by names that outlast a move."""
+    files = (named_file(path) for path in config.user_code if isinstance(path, str))
+    contents = [(file.name, file.read_bytes()) for file in sorted(set(filter(None, files))) if file.is_file()]
+    for reward in config.reward:
+        if reward.is_model and not config.algorithm.reads and is_run(run := Path(str(reward.path))):
+            checkpoint = open_run(run, str(reward.kwargs.get("checkpoint", "last")))[1]
+            contents.append((f"the reward model {run.name}", json.dumps(checkpoint.files).encode()))
+    digests: dict[str, str] = {}
+    for name, content in contents:
+        digests[name] = hashlib.sha256(digests.get(name, "").encode() + content).hexdigest()
+    return digests
+
+
+def all_changes(config: Config, origin: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
+    """Of settings and of code, between the `saved` origin and this one."""
+    before = saved.get("code", {})
+    edited = [f"{name} has changed" for name, now in origin["code"].items() if before.get(name, now) != now]
+    return "; ".join(filter(None, [_changed_settings(config, saved["config"]), *edited]))
 
 
 def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mapping[str, Any]) -> None:
     if origin[name] != fingerprint:
-        model = changes_since(config, origin["config"], "model.path")  # another tokenizer changes the data's too
+        model = _changed_settings(config, origin["config"], "model.path")  # another tokenizer changes the data's too
         raise UserError(f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_REMEDY}")
+
+
+def _changed_settings(config: Config, saved: Mapping[str, Any], within: str = "") -> str:
+    changes = _changes(_flat(saved), _flat(config.model_dump(mode="json")))
+    return "; ".join(text for key, text in changes.items() if key.startswith(within) and key != "run.dir")
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
