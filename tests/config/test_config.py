@@ -1,9 +1,11 @@
 import random
+from contextlib import suppress
+from itertools import permutations
 
 import pytest
 import settings_page
 
-from etude import UserError
+from etude import Config, UserError
 from etude.config.loading import load_config, recipes
 from etude.config.yaml_text import dump_yaml, parse_yaml
 
@@ -109,3 +111,50 @@ def test_paths_are_found_here_or_beside_the_config(tmp_path, monkeypatch):
 
 def test_the_settings_page_is_current():
     assert settings_page.PAGE.read_text(encoding="utf-8") == settings_page.settings_page(), settings_page.__doc__
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("algorithm.kl_coef=0.05", "algorithm=ppo", "algorithm.critic.rank=4", "algorithm.critic=adapter"),
+        ("tuner.rank=64", "tuner=vera"),
+        ("tuner.rank=8", "tuner.kind=vera"),
+        ("optim.schedule.warmup_steps=5", "optim.schedule=cosine"),
+        ("data.generator.share=0.25", "data.generator=arithmetic"),
+        ("data.generator.share=0.25", "data.generator=mine.py:Tasks"),
+        ("reward.weight=2", "reward=exact"),
+        ("reward.timeout=60", "rollout.env=guessing", "rollout.env.val_size=3"),
+    ],
+    ids=" ".join,
+)
+def test_every_override_holds_in_any_order(settings):
+    [config] = {load_config(None, [*BASE, *order]).model_dump_json() for order in permutations(settings)}
+    for left_out in settings:
+        with suppress(UserError):
+            assert load_config(None, [*BASE, *(s for s in settings if s != left_out)]).model_dump_json() != config
+
+
+def test_of_two_overrides_that_cannot_both_hold_the_later_does():
+    assert load_config(None, [*BASE, "tuner=lisa", "tuner.kind=vera"]).tuner.kind == "vera"
+    assert load_config(None, [*BASE, "tuner.kind=vera", "tuner.rank=4", "tuner=full"]).tuner.kind == "full"
+    assert load_config(None, [*BASE, "data.generator.share=0.25", "data.generator=null"]).data.generator is None
+    with pytest.raises(UserError, match="rank"):
+        load_config(None, [*BASE, "tuner.rank=4", "tuner.kind=full"])
+
+
+def test_a_setting_of_the_reward_leaves_it_the_environments():
+    [reward] = load_config("guessing", ["reward.timeout=60"]).reward
+    assert (reward.path, reward.timeout) == ("env", 60)
+
+
+def test_a_word_that_is_also_a_files_name_stays_a_word(tmp_path, monkeypatch):
+    (tmp_path / "off").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load_config(None, [*BASE, "data.chat_template=off"]).data.chat_template == "off"
+
+
+def test_an_adapters_folder_goes_on_training_from_a_dictionary_and_from_a_config(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/model"}')
+    tree = {"model": {"path": tmp_path}, "data": {"train_files": "owner/data"}}
+    assert load_config(tree).tuner.kind == load_config(Config(**tree)).tuner.kind == "peft"
+    assert load_config(Config(**tree, tuner="lora")).tuner.kind == "lora"

@@ -134,11 +134,13 @@ def test_a_finished_run_is_left_as_it_is_and_says_so(runs, notes):
     assert "already ended at step 3, so nothing is trained (optim.lr was 0.003, and is now 0.5)" in notes.text
 
 
-def test_a_run_used_as_a_template_does_not_give_its_tuners_rate_to_another(runs):
+def test_a_run_used_as_a_template_does_not_give_its_tuners_defaults_to_another(runs):
     folder = runs.train({"optim.lr": None}).dir
     assert load_config(folder).optim.lr == 3e-4
     assert load_config(folder, ["tuner.kind=full"]).optim.lr is None
     assert load_config(folder, ["optim.lr=3e-4", "tuner.kind=full"]).optim.lr == 3e-4
+    assert load_config(folder, ["tuner.kind=vera"]).tuner == runs.config({"tuner": "vera"}).tuner
+    assert load_config(folder, ["tuner.rank=8"]).tuner == load_config(folder).tuner
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.objectives.advantages import centred, explained_variance, gae, leave_one_out, normalised, whitened
 from etude.types import Episode, Metrics
 
-_WITHIN_GROUPS = {"normalised": normalised, "centred": centred, "leave_one_out": leave_one_out, "greedy": centred}
+_BY_NAME = {"normalised": normalised, "centred": centred, "leave_one_out": leave_one_out, "greedy": centred}
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Credit:
     def __init__(self, config: OnlineConfig) -> None:
         self._config, self._kind = config, config.parts.advantage
         by_token = self._kind in ("whitened", "gae")
-        self._in_group = None if by_token else _WITHIN_GROUPS.get(str(self._kind)) or own_advantage(self._kind)
+        self._in_group = None if by_token else _BY_NAME.get(str(self._kind)) or own_advantage(self._kind)
 
     def assign(self, replies: Sequence[Reply]) -> Metrics:
         """To all of a step's replies at once, since whitening is over all of them."""

@@ -11,12 +11,13 @@ from pydantic import ValidationError
 from etude.config.paths import anchor_paths
 from etude.config.schema import explain, locate
 from etude.config.section import Section
-from etude.config.tree import Config
+from etude.config.tree import Config, default_reward
 from etude.config.yaml_text import parse_value, parse_yaml
 from etude.errors import UserError, did_you_mean
 from etude.text import read_text
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+_Change: TypeAlias = tuple[list[str], Any]
 
 _LISTS = {("reward",), ("data", "train_files"), ("data", "val_files")}
 
@@ -35,8 +36,10 @@ def load_config(
         is_run = (file.parent / "status.json").exists()
     else:
         tree = as_tree(source or {})
+        if isinstance(source, Config) and "tuner" not in source.model_fields_set:
+            del tree["tuner"]  # model.path may turn out to be an adapter, which has another default
     if is_run and any(re.match(r"tuner[.=]", text) for text in overrides):
-        forget_default_rate(tree)
+        forget_tuners_defaults(tree)
     anchor_paths(overridden(tree, overrides), folders)
     config = validate(tree)
     if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
@@ -46,10 +49,8 @@ def load_config(
 
 def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """Changes `tree` in place."""
-    changes = [_parse_override(text) for text in overrides]
-    # A change of kind drops settings of the old kind, which must not take the user's new ones with them.
-    for keys, value in sorted(changes, key=lambda change: change[0][-1] != "kind"):
-        _override(tree, keys, value)
+    changes = map(_parse_override, overrides)
+    _apply(tree, sorted(changes, key=lambda change: change[0][0] == "reward"))  # its default depends on rollout.env
     return tree
 
 
@@ -104,31 +105,56 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
     return file, tree
 
 
-def forget_default_rate(tree: dict[str, Any]) -> None:
-    """A run's config has its tuner's rate written out, and another tuner needs its own."""
+def forget_tuners_defaults(tree: dict[str, Any]) -> None:
+    """A run's config has its tuner's rate and rank written out, and another tuner needs its own."""
     saved = validate(tree)
+    _forget_defaults(tree, "tuner", saved.tuner.kind)
     if saved.optim.lr == saved.tuner.default_lr:
         tree["optim"]["lr"] = None
 
 
-def _forget_defaults(tree: dict[str, Any]) -> None:
-    """A saved config has them written out, and another algorithm's `beta` or `loss` is another thing."""
-    if isinstance(section := tree.get("algorithm"), dict):
-        for variant in locate(["algorithm", str(section.get("kind", "grpo"))])[1][:1]:
-            defaults = {name: field.default for name, field in variant.model_fields.items() if name != "kind"}
-            tree["algorithm"] = {k: v for k, v in section.items() if k not in defaults or v != defaults[k]}
+def _forget_defaults(tree: dict[str, Any], key: str, default_kind: str) -> None:
+    if isinstance(section := tree.get(key), dict):
+        for variant in locate([key, str(section.get("kind", default_kind))])[1][:1]:
+            defaults = {name: as_tree(field.default) for name, field in variant.model_fields.items() if name != "kind"}
+            tree[key] = {k: v for k, v in section.items() if k not in defaults or v != defaults[k]}
 
 
-def _parse_override(text: str) -> tuple[list[str], Any]:
+def _parse_override(text: str) -> _Change:
     key, equals, value = text.partition("=")
     if not equals or not all(key.split(".")):
         raise UserError(f"Cannot read {text!r}. A setting is written key=value with no spaces, as in run.steps=20.")
     return key.split("."), parse_value(value, key)
 
 
+def _apply(tree: dict[str, Any], changes: list[_Change]) -> None:
+    done: list[_Change] = []
+    for keys, value in changes:
+        _override(tree, keys, as_tree(value))
+        _apply(tree, again := _outlasting(done, keys, value))
+        done = [*(change for change in done if change not in again), (keys, value), *again]
+
+
+def _outlasting(earlier: list[_Change], keys: list[str], value: Any) -> list[_Change]:
+    """A new kind drops the old one's settings, which must not take those just typed for it with them."""
+    if not isinstance(value, str):
+        return []
+    section = keys[:-1] if keys[-1] == "kind" else keys
+    # After `tuner=full`, what it lacks goes. After `tuner.kind=full`, that stays and is refused.
+    variants = locate(section if keys[-1] == "kind" else [*section, value])[1]
+    names = {name for variant in variants for name in variant.model_fields} - {"kind", "path"}
+    kept: list[_Change] = []
+    for change in earlier:
+        if change[0] == section[: len(change[0])]:
+            kept.clear()
+        elif change[0][: len(section)] == section and change[0][len(section)] in names:
+            kept.append(change)
+    return kept
+
+
 def _override(tree: dict[str, Any], keys: list[str], value: Any) -> None:
-    if keys == ["algorithm", "kind"]:
-        _forget_defaults(tree)
+    if keys == ["algorithm", "kind"]:  # a saved config has them written out, and another's `beta` is another thing
+        _forget_defaults(tree, "algorithm", "grpo")
     section = _put(tree, keys, value)
     if keys == ["run", "steps"]:
         section.pop("epochs", None)
@@ -151,7 +177,9 @@ def _put(tree: dict[str, Any], keys: list[str], value: Any) -> Any:
         if depth == len(keys) - 1:
             holder[place] = value
             break
-        inner = holder[place] if isinstance(holder, list) else holder.get(key, "math" if key == "reward" else None)
+        inner = holder[place] if isinstance(holder, list) else holder.get(key)
+        if inner is None and keys[: depth + 1] == ["reward"]:
+            inner = default_reward(tree)
         if tuple(keys[: depth + 1]) in _LISTS and inner is not None:
             entries = inner if isinstance(inner, list) else [inner]
             inner = entries[0] if len(entries) == 1 and not keys[depth + 1].isdecimal() else entries

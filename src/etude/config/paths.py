@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.built_in import BUILT_IN
+from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.generator import in_full
 from etude.errors import UserError
 
@@ -29,7 +30,8 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     """Looks for each relative path in `folders`, in order. What is found nowhere may be a hub id, and is left."""
     for section, key in _PATH_KEYS:
         if isinstance(tree.get(section), dict) and key in tree[section]:
-            tree[section][key] = _anchor(tree[section][key], folders, _WITH_SPLIT, whole=True)
+            names = CHAT_TEMPLATE_MODES if key == "chat_template" else ()
+            tree[section][key] = _anchor(tree[section][key], folders, _WITH_SPLIT, whole=True, names=names)
     if isinstance(model := tree.get("model"), dict) and not model.get("adapter"):
         _split_off_adapter(model, folders)
     if "reward" in tree:

@@ -75,6 +75,12 @@ class RunConfig(Section):
     """Starts the processes on a Ray cluster."""
 
 
+def default_reward(tree: dict[str, Any]) -> str:
+    rollout = tree.get("rollout")
+    env = rollout.get("env") if isinstance(rollout, dict) else getattr(rollout, "env", None)
+    return "env" if env else "math"
+
+
 class Config(Section):
     """Everything that defines a run."""
 
@@ -99,9 +105,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _an_environment_gives_the_reward(cls, tree: Any) -> Any:
-        rollout = tree.get("rollout") if isinstance(tree, dict) else None
-        env = rollout.get("env") if isinstance(rollout, dict) else getattr(rollout, "env", None)
-        return {"reward": "env"} | tree if env else tree
+        return {"reward": default_reward(tree)} | tree if isinstance(tree, dict) else tree
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

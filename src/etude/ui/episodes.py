@@ -30,7 +30,7 @@ class SeenGroup:
 
     @property
     def prompt(self) -> list[Message]:
-        return as_messages(self.task.get("prompt"))
+        return shown_messages(self.task.get("prompt"))
 
     @cached_property
     def rewards(self) -> list[float]:
@@ -115,7 +115,7 @@ def made_tasks(run: SeenRun, until: int, search: str) -> Iterator[tuple[int, Rec
         yield from ((step, row) for row in _records(run, "tasks", step) if _mentions(row, search))
 
 
-def as_messages(prompt: Any) -> list[Message]:
+def shown_messages(prompt: Any) -> list[Message]:
     return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
 
 

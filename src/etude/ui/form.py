@@ -123,7 +123,12 @@ def changed_texts(config: Config) -> dict[str, str]:
     """Without the defaults, which a run's config has written out."""
     texts = all_texts(config)
     given = [(one.key, texts[one.key], one.default) for one in fields(texts) if one.key in texts]
-    return {key: text for key, text, default in given if parse_value(text, key) != parse_value(default, key)}
+    changed = {key: text for key, text, default in given if parse_value(text, key) != parse_value(default, key)}
+    # These two have other defaults then.
+    for key, differs in (("tuner.kind", config.model.adapter), ("reward", config.rollout.env)):
+        if differs:
+            changed[key] = texts[key]
+    return changed
 
 
 def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str) -> Iterator[tuple[str, str]]:

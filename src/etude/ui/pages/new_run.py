@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from etude.config.loading import as_tree, forget_default_rate, parse_tree, recipes, validate
+from etude.config.loading import as_tree, forget_tuners_defaults, parse_tree, recipes, validate
 from etude.config.yaml_text import value_as_text
 from etude.errors import UserError
 from etude.ui import commands, form
@@ -32,7 +32,7 @@ def starting_texts(library: Library, kind: str, name: str, text: str = "") -> di
     """From a `recipe`, a `run`, the text of a `file`, or nothing."""
     if kind == "run":
         tree = as_tree(validate(parse_tree(library.open(name).config_text, name)))
-        forget_default_rate(tree)
+        forget_tuners_defaults(tree)
         texts = form.changed_texts(validate(tree))
     else:
         if kind == "recipe":

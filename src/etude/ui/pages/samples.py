@@ -26,7 +26,7 @@ def samples_of(run: SeenRun, log: str, step: int, only: str = "All", search: str
     if not steps:
         return render("no_samples.html", log=log)
     step = min(steps, key=lambda logged: abs(logged - step))
-    shared = {"run": run, "step": step, "page": page, "as_messages": episodes.as_messages}
+    shared = {"run": run, "step": step, "page": page, "shown_messages": episodes.shown_messages}
     if log == "tasks":
         start = page * _TASKS_A_PAGE
         rows = list(islice(episodes.made_tasks(run, step, search), start, start + _TASKS_A_PAGE + 1))
