@@ -1,4 +1,4 @@
-"""A config becomes objects. Only here and in `policies` is one implementation chosen over another."""
+"""A config becomes objects. Here the algorithm, the engine and the schedule are chosen; tuners are in `policies`."""
 
 import logging
 from collections.abc import Callable
@@ -43,7 +43,7 @@ from etude.rollout import Rollout
 from etude.run import Run
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.folder import RunFolder
-from etude.runs.opening import open_run, starting_run
+from etude.runs.opening import open_starting_run, starting_run
 from etude.runs.resuming import code_digests
 from etude.runs.stopping import EarlyStopping
 from etude.tasks.making.proposer import Voices
@@ -80,6 +80,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     origin = {
         "config": config.model_dump(mode="json"),
         "data": plan.data_fingerprint,
+        "rendering": plan.rendering_fingerprint,
         "weights": tuned.fingerprint,
         "code": ranks.lead(lambda: code_digests(config)),
     }
@@ -116,7 +117,7 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
         critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
         return PolicyGradient(learner, settings, config.rollout, critic)
     if isinstance(settings, RewardModelConfig):
-        earlier, checkpoint = open_run(run) if (run := starting_run(config)) else (None, None)
+        earlier, checkpoint = open_starting_run(config) or (None, None)
         goes_on = earlier is not None and earlier.algorithm.kind == settings.kind
         head = reward_head(learner.policy.network, checkpoint if goes_on else None)
         return offline_losses.RewardModel(learner, settings, head)

@@ -36,6 +36,11 @@ def evaluate(
     sampling = sampling_of(config.rollout, greedy=greedy)
     if not plan.validation:
         raise UserError("There are no tasks to evaluate on. Set data.val_files.")
+    if checkpoint and config.data.splits_rows and plan.data_fingerprint != checkpoint.origin["data"]:
+        log.warning(
+            "The data, or how it is read, differs from the run's, so data.val_fraction may now choose rows that were "
+            "trained on. To be sure, give data.val_files."
+        )
     with open_grader(config) as grader:
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:

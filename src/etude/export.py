@@ -58,6 +58,8 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
     network = tuner.network.requires_grad_(False)
     if config.algorithm.kind == "reward_model":
         network = as_classifier(network, reward_head(network, chosen), _padding(tokenizer))
+    else:
+        _stop_at_a_turns_end(network, tokenizer, config)
     return network, processing.processor if processing else tokenizer
 
 
@@ -109,8 +111,7 @@ def export(
             written = _logits(reloaded, probe)
         else:
             _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
-            stops = stop_tokens(network, tokenizer) | ChatTemplate(tokenizer, None, config.data).stop_tokens
-            network.generation_config.eos_token_id = sorted(stops) or None
+            _stop_at_a_turns_end(network, tokenizer, config)
             with without_progress_bars():
                 set_precision(network, precision).save_pretrained(folder)
             rounded = _logits(set_precision(network, torch.float32), probe)
@@ -151,6 +152,11 @@ def _prompting(config: Config) -> tuple[Any, Processing | None]:
         return tokenizer, None
     processing.processor.chat_template = tokenizer.chat_template
     return tokenizer, processing
+
+
+def _stop_at_a_turns_end(network: Any, tokenizer: Any, config: Config) -> None:
+    stops = stop_tokens(network, tokenizer) | ChatTemplate(tokenizer, None, config.data).stop_tokens
+    network.generation_config.eos_token_id = sorted(stops) or None
 
 
 def _padding(tokenizer: Any) -> int | None:

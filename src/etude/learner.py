@@ -143,8 +143,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates and betas stay as the config has them."""
         saved = state["optimizer"]
-        by_index = {
-            index: {key: split_like(moment, parameter) for key, moment in saved[name].items()}
+        by_index = {  # copies, or the checkpoint's file would stay mapped after it is pruned
+            index: {key: split_like(moment, parameter).clone() for key, moment in saved[name].items()}
             for index, (name, parameter) in enumerate(self._parameters.items())
             if name in saved
         }

@@ -29,6 +29,7 @@ def train_until_done(run: Run, stop_request: StopRequest) -> None:
                 if not isinstance(error, Unsaveable):  # the step itself is sound, and is kept
                     run.report(line)
                     run.save()
+                    log.warning(f"Step {step} is saved without its held-out score, which `etude eval` can give.")
                 raise
         if scheduled:  # an extended run must not differ by its former last evaluation
             line = run.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched

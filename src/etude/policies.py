@@ -23,7 +23,7 @@ from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_not_fast
 from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
-from etude.runs.opening import open_run, refuse_a_reward_model, starting_run
+from etude.runs.opening import open_starting_run, refuse_a_reward_model
 from etude.seeds import derive_seed
 from etude.tuners.base import Tuner, Unmergeable
 from etude.tuners.lora import Lora
@@ -141,8 +141,8 @@ def attach_tuner(network: Any, config: Config) -> Tuner:
 
 def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
     """On a network without weights, which is enough to find its mistakes and its size."""
-    if run := starting_run(config):
-        started_from = open_run(run)[0]
+    if opened := open_starting_run(config):
+        started_from = opened[0]
         if config.algorithm.kind != "reward_model":
             refuse_a_reward_model(replace(started_from, {"run.dir": config.model.path}))
         earlier = sketch_tuner(started_from, dtype)
@@ -183,10 +183,10 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
 
 def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
     """With a fingerprint of what was read. One of merged weights would differ between devices."""
-    if (run := starting_run(config)) is None:
+    if (opened := open_starting_run(config, ["model.fast_path=false"])) is None:
         network = load_network(config.model.path, backend)
         return network, weights_fingerprint(dict(network.named_parameters()))
-    earlier, checkpoint = open_run(run, overrides=["model.fast_path=false"])
+    earlier, checkpoint = opened
     tuned = load_trained(earlier, backend, checkpoint)
     return merged(tuned.tuner, backend.dtype), f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
 

@@ -1,6 +1,7 @@
 """Everything that can be known of a run without loading its weights."""
 
 import hashlib
+import json
 import logging
 import math
 import sys
@@ -85,6 +86,14 @@ class Plan:
         held_out = [(task.prompt, task.answer) for task in self.supply.held_out]
         return hashlib.sha256(repr((self.data.fingerprint, shown, weights, held_out)).encode()).hexdigest()
 
+    @property
+    def rendering_fingerprint(self) -> str:
+        """Of the user's templates and limits, which may change every task but the first."""
+        data = self.config.data
+        limits = data.overlong == "truncate" and (data.max_prompt_length, self.transcriber and data.max_reply_length)
+        parts = [*self.renderer.own_sources, data.system_prompt, data.chat_template_kwargs, limits]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
     def first_task(self) -> Task | None:
         """None where only a user's generator can tell."""
         return next(chain(self.data.rows, self.supply.examples, self.validation), None)
@@ -105,8 +114,12 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     renderer = PromptRenderer(tokenizer, config.data, images, tools)
     if config.rollout.has_turns and not renderer.has_template:
         raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
-    transcriber = _transcriber(config, renderer) if training else None
+    # Which rows a run held out depends on how it read their replies.
+    transcriber = _transcriber(config, renderer) if training or config.data.splits_rows else None
     data = load_data(config.data, renderer, config.run.seed, transcriber)
+    longest_row = data.longest_prompt
+    if transcriber and not training:
+        transcriber, longest_row = None, max(len(renderer.render(task).tokens) for task in data.validation)
     for line in data.report:
         log.info(line)
     for line in data.warnings:
@@ -114,7 +127,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
 
     supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer, config.rollout.env)
     lengths = (len(renderer.render(task).tokens) for task in supply.examples)
-    longest_prompt = max([data.longest_prompt, *lengths])
+    longest_prompt = max([longest_row, *lengths])
     generator = config.data.generator
     has_images = data.has_images or any(task.images for task in supply.examples) or isinstance(generator, CustomConfig)
     if generator and data.train_count:

@@ -15,6 +15,10 @@ ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
 
 
+def reaches(reward: float, mark: float) -> bool:
+    return reward >= mark - 1e-9  # a weighted sum such as 0.7 + 0.2 + 0.1 falls just short of 1
+
+
 def as_messages(prompt: str | list[Message]) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
@@ -93,8 +97,7 @@ class Group:
     def solve_rate(self, solved_at: float = 1.0) -> float | None:
         """The share of the rewards that reach `solved_at`. None if there are none."""
         rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
-        # A weighted sum such as 0.7 + 0.2 + 0.1 falls just short of 1.
-        return sum(reward >= solved_at - 1e-9 for reward in rewards) / len(rewards) if rewards else None
+        return sum(reaches(reward, solved_at) for reward in rewards) / len(rewards) if rewards else None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import random
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,11 @@ def named_file(spec: str) -> Path | None:
     return Path(source).expanduser() if source.endswith(".py") else None
 
 
+def was_an_object(setting: object) -> bool:
+    """Whether this is what a saved config holds in place of a Python object."""
+    return isinstance(setting, str) and re.fullmatch(r"<callable .+>|<object \S+>", setting) is not None
+
+
 def load_object(spec: str) -> object:
     """The object that `file.py:name` or `package.module:name` names. The name may be dotted."""
     source, _, name = spec.rpartition(":")
@@ -71,7 +77,7 @@ def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str
     """The code that a setting holds, or names: by a word of `built_in`, or as `form` shows."""
     if not isinstance(source, str):
         return source
-    if source.startswith("<callable"):
+    if was_an_object(source):
         raise UserError(f"{key}: {source} was a Python object. Pass it again, or write {form}.")
     if source not in built_in and ":" not in source:
         raise UserError(f"{key}: write {form}, not {source}. {did_you_mean(source, built_in)}")

@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny_runs import digits
+from tiny_runs import digits, write_rows
 
 import etude
 from etude import evaluation
@@ -223,3 +223,35 @@ def test_load_gives_a_plain_frozen_model(run):
     assert model.state_dict().keys() == tiny.network().state_dict().keys()
     assert not any(parameter.requires_grad for parameter in model.parameters())
     assert tokenizer.chat_template == tiny.TEMPLATE
+
+
+def test_eval_of_an_offline_run_takes_the_rows_that_it_held_out(runs, command, monkeypatch):
+    def talk(number, reply):
+        turns = [("user", f"{number}?"), ("assistant", "so"), ("user", "and?"), ("assistant", reply)]
+        return [{"role": role, "content": content} for role, content in turns]
+
+    rows = [{"prompt": f"{n}?", "chosen": talk(n, "1" * (n % 9 + 1)), "rejected": talk(n, "a")} for n in range(40)]
+    data = {"data.train_files": write_rows(runs.folder / "pairs.jsonl", rows), "data.val_files": None}
+    changes = {"algorithm": "dpo", "data.val_fraction": 0.2, "data.max_reply_length": 7, "run.steps": 1}
+    folder = runs.train(data | changes).dir
+    play, played = evaluation._play, set()
+
+    def noting(policy, plan, *rest):
+        played.update(task.id for task in plan.validation)
+        return play(policy, plan, *rest)
+
+    monkeypatch.setattr(evaluation, "_play", noting)
+    code, _, notes = command("eval", folder)
+    assert code == 0 and "trained on" not in notes
+    assert played == {episode["task_id"] for episode in RunFolder(folder).episodes("validation", 1)}
+    assert "rows that were trained on" in command("eval", folder, "data.val_fraction=0.5")[2]
+
+
+def test_eval_says_that_it_does_not_read_other_training_files(run, command):
+    assert "data.train_files has no effect" in command("eval", run.dir, "data.train_files=val.jsonl")[2]
+
+
+def test_chat_reads_json_as_utf_8_in_any_locale(run, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\u0141?\n".encode()), "cp1252"))
+    code, shown, _ = command("chat", run.dir, "--json")
+    assert code == 0 and "reply" in json.loads(shown.splitlines()[-1])

@@ -125,3 +125,8 @@ def test_a_schedule_that_cannot_do_its_work_draws_a_warning(schedule, warning, r
 def test_a_run_that_cannot_learn_says_so(runs, notes):
     runs.train({"reward": lambda reply, task: 1.0, "run.steps": 6})
     assert notes.text.count("no group has had unequal rewards") == 1
+
+
+def test_equal_rewards_are_no_warning_where_a_critic_is_the_baseline(runs, notes):
+    assert runs.train({"reward": lambda reply, task: 1.0, "run.steps": 6, "algorithm": "ppo"}).step == 6
+    assert "unequal rewards" not in notes.text

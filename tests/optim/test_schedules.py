@@ -107,3 +107,14 @@ def test_the_other_schedules(kind, wanted):
         seen += rates(sgd)
         schedule.step()
     assert seen == pytest.approx(wanted, abs=1e-5)
+
+
+def test_another_metric_starts_a_new_record_and_keeps_the_cuts():
+    first = PlateauSchedule(optimizer(), metric="a", patience=0, decay_rate=0.5)
+    first.observe(100)
+    first.observe(100)
+    second = PlateauSchedule(resumed := optimizer(), metric="b", patience=0, decay_rate=0.5)
+    second.load_state_dict(first.state_dict())
+    for value in (1, 2, 3):
+        second.observe(value)
+    assert rates(resumed) == [0.5]

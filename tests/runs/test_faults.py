@@ -16,6 +16,7 @@ from tiny_runs import EVERYTHING, record, saved_steps
 import etude
 from etude.engines.native.engine import NativeEngine
 from etude.model import state_files
+from etude.runs.files import write_whole
 from etude.runs.folder import RunFolder
 
 OFTEN = EVERYTHING | {"run.save_every": 2}
@@ -243,3 +244,16 @@ def test_no_memory_for_the_samplers_copy_keeps_the_steps_before(runs, monkeypatc
     with pytest.raises(etude.RunError, match="copying the weights"):
         runs.train({"data.val_files": None})
     assert saved_steps(runs.folder / "run") == [2]
+
+
+def test_a_file_that_a_reader_holds_for_a_moment_is_still_replaced(tmp_path, monkeypatch):
+    replace, tries = Path.replace, itertools.count()
+
+    def held_twice(source, target):
+        if next(tries) < 2:
+            raise PermissionError
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", held_twice)
+    write_whole(tmp_path / "status.json", "new")
+    assert (tmp_path / "status.json").read_text() == "new"

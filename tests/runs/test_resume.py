@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import generators
 import pytest
@@ -189,3 +191,29 @@ def test_early_stopping_counts_across_a_resume(runs, notes):
     runs.train(changes)
     assert runs.train(changes | {"run.steps": 50}).step == 4
     assert "Ended early" in notes.text
+
+
+def test_a_change_of_rendering_that_the_first_prompt_hides_is_refused(runs):
+    (template := runs.folder / "mine.jinja").write_text(tiny.TEMPLATE)
+    changes = {"data.chat_template": str(template), "data.overlong": "truncate", "data.max_prompt_length": 60}
+    runs.train(changes)
+    with pytest.raises(etude.UserError, match="How tasks are rendered"):
+        runs.train(changes | {"data.max_prompt_length": 7})
+    template.write_text(tiny.TEMPLATE.replace("m.content", "m.content.replace('3', 'three')"))
+    with pytest.raises(etude.UserError, match="How tasks are rendered"):
+        runs.train(changes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads this process's mappings")
+@pytest.mark.parametrize("changes", [{"algorithm": "ppo"}, {"tuner": "adalora"}], ids=str)
+def test_a_resumed_run_lets_go_of_its_checkpoints_files(changes, runs):
+    mapped = []
+
+    def reward(reply, task):
+        mapped[:] = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(runs.folder) in line]
+        return len(reply)
+
+    changes = changes | EVERYTHING | {"reward.path": reward, "data.val_files": None, "optim.schedule": "constant"}
+    for steps in (2, 3):
+        runs.train(changes | {"run.steps": steps})
+    assert mapped == []

@@ -56,3 +56,7 @@ def test_a_gain_on_few_tasks_is_neither_certain_nor_past_what_is_possible():
 
     assert gain([1], [1]) == {"mean": 1, "low": None, "high": None}
     assert gain([1], [0]) == {"mean": 0.5, "low": -1, "high": 1}
+
+
+def test_weights_that_sum_to_just_below_one_still_pass():
+    assert summarise(groups([0.7 + 0.2 + 0.1], [0.999]), None, 1.0)["pass@1"]["mean"] == 0.5

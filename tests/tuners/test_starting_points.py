@@ -89,6 +89,32 @@ def test_a_run_folder_is_a_starting_model(tuner, runs):
     assert_close(logprobs(etude.load(shutil.move(third.dir, "moved"))[0]), start, atol=1e-4, rtol=0)
 
 
+def test_a_later_stage_keeps_the_template_that_the_earlier_one_taught(runs, command):
+    (runs.folder / "mine.jinja").write_text("say " + tiny.TEMPLATE)
+    first = runs.train({"data.chat_template": "mine.jinja"}, "first")
+    changes = {"model.path": str(first.dir), "optim.lr": 1e-12}
+    assert "\nsay <user>" in command("check", runs.yaml(changes, "second"))[1]
+    second = runs.train(changes, "second")
+    assert second.metrics[0]["val/reward"] == first.metrics[-1]["val/reward"]
+    assert runs.train(changes | {"run.steps": 4}, "second").step == 4
+    assert etude.load(second.dir)[1].chat_template.startswith("say ")
+
+
+def test_a_later_stage_outlives_the_earlier_one_and_follows_a_moved_model(runs, command):
+    runs.train({"model.path": tiny.save_model(runs.folder / "base")}, "first")
+    second = runs.train({"model.path": "first"}, "second")
+    shutil.rmtree("first")
+    assert runs.train({"model.path": "first", "run.steps": 4}, "second").step == 4
+    shutil.copytree("base", "moved")
+    with pytest.raises(etude.UserError, match=r"model\.path was"):
+        runs.train({"model.path": "moved"}, "second")
+    shutil.rmtree("base")
+    assert command("export", second.dir, "out", "model.path=moved")[0] == 0
+    assert runs.train({"model.path": "moved", "run.steps": 5}, "second").step == 5
+    tiny.save_model(runs.folder / "other", seed=1)
+    assert "not those that this run started from" in command("eval", second.dir, "model.path=other")[2]
+
+
 def test_an_adapter_brings_its_own_template_end_token_and_rate(runs, tiny_model, command):
     save_adapter(tiny_model, ADAPTERS["vera"]())
     tokenizer = tiny.tokenizer()
@@ -99,6 +125,7 @@ def test_an_adapter_brings_its_own_template_end_token_and_rate(runs, tiny_model,
     assert "\nsay <user>" in shown and "at a rate of 0.03" in shown
     assert command("train", *settings, "run.dir=run")[0] == command("export", "run", "out")[0] == 0
     assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [0, 1]
+    assert etude.load("run")[0].generation_config.eos_token_id == [0, 1]
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template.startswith("say ")
     save_adapter(tiny_model, peft.VeraConfig(r=16, d_initial=0.5))
     assert "not those that this run started from" in command("export", "run", "other")[2]

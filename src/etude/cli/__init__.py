@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -84,6 +85,8 @@ def evaluate(
             if samples not in (1, config.rollout.group_size):
                 raise UserError("--samples and rollout.group_size both say how many replies to draw. Keep one.")
             samples = config.rollout.group_size
+        if config.data.val_files and _is_set("data.train_files", settings) and not _is_set("data.val_files", settings):
+            logging.getLogger("etude").warning("eval reads data.val_files, so data.train_files has no effect here.")
         greedy = samples == 1 and not _is_set("rollout.temperature", settings)
         check_files_exist(config.data.model_copy(update={"train_files": ()}))
         with loading_libraries():

@@ -1,5 +1,6 @@
 """The two faces of `etude chat`: a conversation in a terminal, and a line in, a line out for programs."""
 
+import io
 import json
 import sys
 from contextlib import suppress
@@ -54,6 +55,8 @@ def converse(chat: "Chat") -> None:
 def answer_lines(chat: "Chat") -> None:
     """A bad line gets an `error`, and the next line is still served."""
     history = _Conversation()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     for line in filter(str.strip, sys.stdin):
         try:
             asked = _read_request(line, history, chat)

@@ -2,9 +2,11 @@
 
 import json
 
+from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.libraries import loading_libraries
 from etude.runs.display import notes_on_stderr, plain
+from etude.runs.opening import inherited_settings
 from etude.tasks.locations import check_files_exist
 
 
@@ -16,7 +18,7 @@ def print_check(config: Config, *, rows_only: bool) -> None:
         from etude.reward_models import open_grader
 
     with notes_on_stderr():
-        plan = make_plan(config)
+        plan = make_plan(replace(config, inherited_settings(config)))
         if rows_only:
             for row in rows(plan):
                 print(json.dumps(row))

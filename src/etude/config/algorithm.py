@@ -11,6 +11,7 @@ from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
 from etude.errors import did_you_mean
 from etude.types import ReplyForm
+from etude.user_code import was_an_object
 
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
 Weighting: TypeAlias = Literal["token", "reply", "fixed", "sum"]
@@ -58,7 +59,7 @@ class ReferenceConfig(Section):
 
 
 def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(value, str) and value not in names and ":" not in value and not value.startswith("<callable "):
+    if isinstance(value, str) and value not in names and ":" not in value and not was_an_object(value):
         raise ValueError(f"there is no {value}. {did_you_mean(value, names)} For your own, write file.py:function")
     return value
 

@@ -151,3 +151,8 @@ class DataConfig(Section):
         if size < 1 and size != -1:
             raise ValueError("give a positive number, or -1 for all")
         return size
+
+    @property
+    def splits_rows(self) -> bool:
+        """Whether validation takes some of the training files' rows."""
+        return bool(self.val_fraction and self.train_files and not self.val_files)

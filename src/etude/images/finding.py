@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
 
 from PIL import Image
 
@@ -63,7 +64,7 @@ class Finder:
     def find(self, value: Any) -> Path | None:
         """The file that a path names."""
         text = os.fspath(_unwrapped(value)).strip()
-        name = unquote(urlsplit(text).path) if text.lower().startswith("file:") else os.path.expanduser(text)  # noqa: PTH111
+        name = url2pathname(urlsplit(text).path) if text.lower().startswith("file:") else os.path.expanduser(text)  # noqa: PTH111
         paths = (folder / spelling for spelling in (name, name.replace("\\", "/")) for folder in self.folders)
         return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110 - takes any text
 

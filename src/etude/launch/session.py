@@ -1,8 +1,10 @@
 """Starts or resumes a run as one of its ranks, and leaves its folder in order however it ends."""
 
 import logging
+import os
 import shlex
 import signal
+import subprocess
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,6 +24,7 @@ from etude.runs.curves import draw_curves
 from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
 from etude.runs.files import by_step
 from etude.runs.folder import RunFolder
+from etude.runs.opening import inherited_settings
 from etude.runs.starting_copy import keep_starting_run
 from etude.runs.stopping import StopRequest
 from etude.runs.trackers import Trackers
@@ -79,6 +82,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
             config = replace(config, {"run.steps": checkpoint.step})
     else:
         ranks.lead(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
+        config = replace(config, ranks.lead(lambda: inherited_settings(config)))
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     log.info(f"Preparing to train {config.model.path}.")
@@ -91,6 +95,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     config = plan.config
     if checkpoint:
         resuming.check_fingerprint("data", plan.data_fingerprint, config, checkpoint.origin)
+        resuming.check_fingerprint("rendering", plan.rendering_fingerprint, config, checkpoint.origin)
     grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
     ranks.lead(lambda: warn_before_training(plan, grader, ranks))
     run = build_run(plan, grader, folder, ranks, open_parts)
@@ -185,7 +190,11 @@ def _say_how_it_ended(run: "Run") -> None:
     if run.early_stopping.due:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
-        command = f"etude train {shlex.quote(str(run.folder.path))}"
+        command = f"etude train {_quoted(str(run.folder.path))}"
         if not all(isinstance(path, str) for path in run.config.user_code):  # which a config file cannot hold
             command = "the same call, with this run.dir"
         log.info(f"Stopped after step {run.step}. To continue: {command}")
+
+
+def _quoted(word: str) -> str:
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)

@@ -37,7 +37,7 @@ class PlateauSchedule(Schedule):
 
     def __init__(self, optimizer: Optimizer, **settings: Any) -> None:
         self._config = PlateauConfig(**settings)
-        self._record = _Record()
+        self._record, self._goal = _Record(), [self._config.metric, self._config.mode]
         self._told_of_missing_metric = False
         super().__init__(optimizer, self._config)
 
@@ -54,10 +54,12 @@ class PlateauSchedule(Schedule):
         self._apply()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"record": asdict(self._record)}
+        return super().state_dict() | {"record": asdict(self._record), "goal": self._goal}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record = _Record(**state["record"])
+        if state.get("goal", self._goal) != self._goal:  # another metric's best means nothing
+            self._record.best, self._record.bad = None, 0
         super().load_state_dict(state)
 
     def _judge(self, value: float) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +9,8 @@ from etude.config.built_in import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import SIGNATURES, Parameters, Reward, detect
-from etude.user_code import load_module, load_object, user_traceback
+from etude.user_code import load_module, load_object, user_traceback, was_an_object
 
-_WAS_AN_OBJECT = re.compile(r"<(?:callable|object) \S+>")
 _ENTRY_NAMES = ("compute_score", "reward")
 _FACTORY_PREFIXES = ("get_", "make_", "build_", "create_")
 
@@ -38,7 +36,7 @@ def declared_type(function: Callable[..., Any]) -> str | None:
 
 def _load(spec: RewardSpec) -> Reward:
     for value in (spec.source, *spec.kwargs.values()):
-        if isinstance(value, str) and _WAS_AN_OBJECT.fullmatch(value):
+        if was_an_object(value):
             raise UserError(
                 f"{value} stands for what a saved config cannot hold. "
                 "Pass it again from Python, or set reward=file.py:function."

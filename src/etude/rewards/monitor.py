@@ -39,7 +39,7 @@ class Monitor:
             raise RunError(f"The reward failed on every episode of the first {phase} batch. {streak[0]}")
         if len(streak) >= _FAILING_BATCHES:
             first = streak[0]
-            streak.clear()  # A run that is mended and resumed starts with a clean record.
+            streak.clear()  # a failed evaluation is saved with this record, and the mended run should start clean
             raise RunError(
                 f"The reward failed on half or more episodes of {_FAILING_BATCHES} {phase} batches in a row. {first}"
             )

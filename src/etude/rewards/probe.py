@@ -8,7 +8,7 @@ from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.extraction import gold_answer
 from etude.rewards.panel import Panel
 from etude.seeds import derive_seed
-from etude.types import Task
+from etude.types import Task, reaches
 
 # A reward may insist on any one of the usual forms.
 _WRAPPINGS = (
@@ -59,7 +59,7 @@ def probe(panel: Panel, task: Task, seed: int, progress: Progress, solved_at: fl
             "whether plain, boxed, after #### or in tags. If the reward should check answers, see that it reads the "
             "right column and that the prompt asks for the form it expects."
         )
-    elif solved_at is not None and not max(totals[1::2]) < solved_at - 1e-9 <= max(totals[0::2]):
+    elif solved_at is not None and (reaches(max(totals[1::2]), solved_at) or not reaches(max(totals[0::2]), solved_at)):
         lines.append(
             f"warning: a reply counts as solved from data.solved_at ({solved_at:g}) on, but a right one scores up to "
             f"{max(totals[0::2]):g} and a wrong one up to {max(totals[1::2]):g}. Set it between the two."

@@ -28,7 +28,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
     solved = min(values("reward/mean")) >= 0.9 * config.data.solved_at
     signs = {
         "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
-        "or the reward cannot tell replies apart": config.rollout.group_size > 1
+        "or the reward cannot tell replies apart": config.algorithm.needs_unequal_rewards
         and not any(values("groups/informative")),
         "most replies were cut off. If they need more room, raise rollout.max_new_tokens": min(cut_off) > 0.5
         and cut_off[-1] > first.get("reply/cut_off", 0) - 0.1,  # unless the model is learning to finish

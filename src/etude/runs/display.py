@@ -140,6 +140,6 @@ def _verdict(episode: dict[str, Any]) -> str:
     return f"{reward}, cut off" if episode["stop"] in CUT_OFF else reward
 
 
-def _shortened(text: str, limit: int = 400) -> str:
+def _shortened(text: str) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

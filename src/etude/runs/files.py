@@ -2,10 +2,13 @@
 
 import json
 import os
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+_TRIES = 40
 # JSON allows these raw, but many readers take them for line ends.
 _LINE_LIKE = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
@@ -29,7 +32,13 @@ def write_whole(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
     append(partial, content)
-    partial.replace(path)
+    for _ in range(_TRIES):
+        with suppress(PermissionError):  # Windows refuses while a reader, such as the web page, has the file open
+            partial.replace(path)
+            break
+        time.sleep(0.05)
+    else:
+        partial.replace(path)
     sync(path.parent)
 
 

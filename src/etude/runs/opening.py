@@ -1,14 +1,18 @@
 """Opens a run folder to use its model. Nothing is written, so the run may still be going."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.loading import load_config, replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.folder import STARTING_RUN
+
+log = logging.getLogger("etude")
 
 MARKS = ("config.yaml", "status.json")
 _IN_THIS_PROCESS = (
@@ -62,10 +66,36 @@ def starting_run(config: Config) -> Path | None:
     return next(filter(is_run, [*places, Path(config.model.path)]), None)
 
 
+def open_starting_run(config: Config, overrides: Sequence[str] = ()) -> tuple[Config, Checkpoint] | None:
+    if (run := starting_run(config)) is None:
+        return None
+    earlier, checkpoint = open_run(run, overrides=overrides)
+    if names_moved_model(config):
+        earlier = replace(earlier, {"model.path": config.model.path})
+    return earlier, checkpoint
+
+
+def names_moved_model(config: Config) -> bool:
+    """Whether `model.path` stands for the model at the root of a chain of runs, which is no longer where it was."""
+    if not (run := starting_run(config)) or not os.path.isfile(Path(config.model.path, "config.json")):  # noqa: PTH113
+        return False
+    root = Path(lineage(open_run(run)[0])[-1].model.path)
+    return root.is_absolute() and not root.exists()
+
+
+def inherited_settings(config: Config) -> dict[str, str]:
+    """A run that starts from another goes on with the chat template that it taught, as its export would."""
+    opened = open_starting_run(config) if config.data.chat_template in ("auto", "on") else None
+    if opened is None or (template := opened[0].data.chat_template) in CHAT_TEMPLATE_MODES:
+        return {}
+    log.info(f"data.chat_template is {template}, as in the run that this one starts from.")
+    return {"data.chat_template": template}
+
+
 def lineage(config: Config) -> list[Config]:
     """This config, then that of each run that it descends from. The last names a real model."""
-    earlier = starting_run(config)
-    return [config, *(lineage(open_run(earlier)[0]) if earlier else [])]
+    opened = open_starting_run(config)
+    return [config, *(lineage(opened[0]) if opened else [])]
 
 
 def _refuse_a_checkpoint(path: Path) -> None:

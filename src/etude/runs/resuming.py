@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.folder import STARTING_RUN
-from etude.runs.opening import is_run, open_run
+from etude.runs.opening import is_run, lineage, names_moved_model, open_run
 from etude.user_code import named_file
 
 # A key, or a section with all its keys.
@@ -24,6 +26,7 @@ _DEFINING = (
 _CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}
 _FINGERPRINTS = {
     "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
+    "rendering": "How tasks are rendered (a template, the system prompt, or the limits that cut them short) has",
     "weights": "The weights at model.path or model.adapter have",
 }
 _REMEDY = "That would be a different run. Undo the change, or choose another run.dir."
@@ -33,10 +36,14 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     """`config` with the earlier choices for the machine. `saved` is the run's dumped config."""
     before, now = _flat(saved), _flat(config.model_dump(mode="json"))
     chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if key in before and now.get(key, 0) == unset}
-    changes = _changes(before, now | chosen)
     # A model may move, since its fingerprint tells. A starting run is read from its copy, which would hide a change.
     has_copy = config.run.dir and (Path(config.run.dir) / STARTING_RUN).exists()
-    defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if has_copy else [])))
+    if has_copy and os.path.abspath(config.model.path) == before["model.path"]:  # noqa: PTH100
+        chosen["model.path"] = before["model.path"]  # once that run is deleted, its path is not made absolute
+    if has_copy and now["data.chat_template"] in ("auto", "on") and _inherited(config, before["data.chat_template"]):
+        chosen["data.chat_template"] = before["data.chat_template"]
+    changes, fixed_path = _changes(before, now | chosen), has_copy and not names_moved_model(config)
+    defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if fixed_path else [])))
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
         raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_REMEDY}")
     return replace(config, chosen)
@@ -64,9 +71,13 @@ def all_changes(config: Config, origin: Mapping[str, Any], saved: Mapping[str, A
 
 
 def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mapping[str, Any]) -> None:
-    if origin[name] != fingerprint:
+    if origin.get(name, fingerprint) != fingerprint:  # format 1 need not hold that of the rendering
         model = _changed_settings(config, origin["config"], "model.path")  # another tokenizer changes the data's too
         raise UserError(f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_REMEDY}")
+
+
+def _inherited(config: Config, template: str) -> bool:
+    return template not in CHAT_TEMPLATE_MODES and lineage(config)[1].data.chat_template == template
 
 
 def _changed_settings(config: Config, saved: Mapping[str, Any], within: str = "") -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import Any, TypedDict
 
-from etude.types import Group
+from etude.types import Group, reaches
 
 _Z = NormalDist().inv_cdf(0.975)
 _T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}  # where the series in `_student_t` is too rough
@@ -75,7 +75,7 @@ def _by_task(groups: Sequence[Group], passing: float) -> dict[str, dict[int, flo
     measures = {"reward": {at: fmean(own) for at, own in enumerate(rewards) if own}}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         measures[f"pass@{k}"] = {
-            at: pass_at(k, sum(reward >= passing for reward in own), len(own))
+            at: pass_at(k, sum(reaches(reward, passing) for reward in own), len(own))
             for at, own in enumerate(rewards)
             if len(own) >= k
         }

@@ -41,11 +41,11 @@ class WeightsAndBiases:
 
         id_file = folder / "wandb-id.txt"
         if not first_step or not id_file.exists():
-            id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+            id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], encoding="utf-8")
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "etude"),
             name=os.environ.get("WANDB_NAME", folder.name),
-            id=id_file.read_text(),
+            id=id_file.read_text(encoding="utf-8"),
             resume="allow",
             dir=folder,
             config=config.model_dump(mode="json"),

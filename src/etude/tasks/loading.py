@@ -96,7 +96,7 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcrib
 
     report = [*_file_reports("train", train), *_file_reports("validation", validation)]
     warnings = [f"{file.name}: {warning}" for file in chain(train, validation) for warning in file.store.warnings]
-    if config.val_fraction and train and not validation:
+    if config.splits_rows:
         train, validation = _hold_out(train, config.val_fraction)
         report.append(f"held out {count_of(len(_Tasks(validation)), 'training row')} for validation")
     if weights := _weights(config):

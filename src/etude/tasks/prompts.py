@@ -106,6 +106,11 @@ class PromptRenderer:
         return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self._template.closing
 
     @property
+    def own_sources(self) -> tuple[str | None, str | None]:
+        """The texts of `data.chat_template` and `data.format_prompt`."""
+        return self._own_template, self._format_source
+
+    @property
     def image_tokens(self) -> tuple[str, ...]:
         return self._spelling.reserved if self._spelling else ()
 

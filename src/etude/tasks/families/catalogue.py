@@ -10,7 +10,7 @@ from etude.seeds import derive_seed
 from etude.tasks.families import arithmetic, long_arithmetic, reviews, shapes, sorting, strings, word_problems
 from etude.tasks.families.gym import GymFamily
 from etude.types import Task
-from etude.user_code import load_object, name_of, seeded_generators, user_traceback
+from etude.user_code import load_object, name_of, seeded_generators, user_traceback, was_an_object
 
 HELD_OUT = "held-out"
 
@@ -42,7 +42,7 @@ def family_of(config: Levelled) -> Family:
         gym = GymFamily(config.name)
         family = _seeded(config.name, gym.levels, gym)
     elif isinstance(config, FunctionConfig):
-        if isinstance(config.path, str) and config.path.startswith("<callable"):
+        if was_an_object(config.path):
             raise UserError(
                 "This run's level function was a Python object, which a config cannot hold. "
                 "Give data.generator.path=file.py:name, or to evaluate, data.val_files."

@@ -13,7 +13,7 @@ from etude.images.decoding import BadImage
 from etude.images.finding import pictures_of
 from etude.images.picture import Pictures
 from etude.tasks.answers import as_text, gsm8k_value
-from etude.tasks.columns import MISSING, look_up
+from etude.tasks.columns import ANSWER_COLUMNS, MISSING, look_up
 from etude.tasks.conversion import convert
 from etude.tasks.identity import prompt_hash
 from etude.tasks.layouts import Layout
@@ -23,7 +23,7 @@ from etude.tasks.saved_values import as_json, from_json
 from etude.types import Metrics, Task
 
 _LAYOUT = Layout("plain", "prompt", "answer")
-_ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution")
+_ANSWER_KEYS = [key for key in ANSWER_COLUMNS if key != "target"]  # in puzzles that is a number to reach
 
 
 class Gate:
