@@ -42,9 +42,9 @@ from etude.rewards.mathematics import stated_answer
 from etude.rollout import Rollout
 from etude.run import Run
 from etude.runs.checkpoints import Checkpoints
+from etude.runs.digests import code_digests, reward_digest
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_starting_run, starting_run
-from etude.runs.resuming import code_digests
 from etude.runs.stopping import EarlyStopping
 from etude.tasks.making.proposer import Voices
 from etude.turns import MultiTurnRollout
@@ -67,6 +67,8 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
+    rewards = "" if config.algorithm.reads else f", with the reward {' + '.join(one.label for one in config.reward)}"
+    log.info(f"The algorithm is {config.algorithm.kind}{rewards}.")
     log.info(
         f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "
         f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
@@ -83,6 +85,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         "rendering": plan.rendering_fingerprint,
         "weights": tuned.fingerprint,
         "code": ranks.lead(lambda: code_digests(config)),
+        "reward": ranks.lead(lambda: reward_digest(config)),
     }
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks

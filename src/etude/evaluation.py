@@ -42,6 +42,7 @@ def evaluate(
             "trained on. To be sure, give data.val_files."
         )
     with open_grader(config) as grader:
+        log.info(f"The reward is {' + '.join(reward.label for reward in config.reward)}.")
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
             saved = read_model(checkpoint)  # now, since a run that is still going may prune it

@@ -24,7 +24,9 @@ from etude.model.loading import adapter_kind, load_architecture
 from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
 from etude.model.vision.processing import Processing
 from etude.prompting import load_prompting
+from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import lineage
+from etude.runs.resuming import check_fingerprint
 from etude.tasks.loading import Data, load_data
 from etude.tasks.prompts import PromptRenderer
 from etude.tasks.supply import Supply
@@ -93,6 +95,10 @@ class Plan:
         limits = data.overlong == "truncate" and (data.max_prompt_length, self.transcriber and data.max_reply_length)
         parts = [*self.renderer.own_sources, data.system_prompt, data.chat_template_kwargs, limits]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def check_same_tasks(self, checkpoint: Checkpoint) -> None:
+        check_fingerprint("data", self.data_fingerprint, self.config, checkpoint.origin)
+        check_fingerprint("rendering", self.rendering_fingerprint, self.config, checkpoint.origin)
 
     def first_task(self) -> Task | None:
         """None where only a user's generator can tell."""

@@ -93,6 +93,8 @@ def load_module(source: str) -> ModuleType:
     if file is not None and not file.is_file():
         neighbours = [path.name for path in file.parent.glob("*.py")]
         advice = f" {did_you_mean(file.name, neighbours)}" if neighbours else ""
+        if ".py:" in source and "," in source:
+            advice = ' Several go in brackets, as in "[a.py:f, b.py:g]".'
         raise UserError(f"There is no file {file}.{advice}")
     # Last on the path, so that the user's helpers are found and their math.py or random.py shadows nothing.
     folder = str(Path.cwd() if file is None else file.parent)

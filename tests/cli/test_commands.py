@@ -47,6 +47,7 @@ def test_a_printed_recipe_is_a_config(command, tmp_path):
         ("model.path=no_tokenizer", "tokenizer"),
         ("reward=absent.py:score", "absent.py"),
         ("reward=needs_more.py:score", "a_package_that_is_not_there"),
+        ("reward=needs_more.py:a,needs_more.py:b", "Several go in brackets"),
         ("reward=maths", "Did you mean math"),
         ("rollout.engine.cache_gb=1e-9", "rollout.engine.cache_gb"),
         ("optim.schedule=plateau", "no validation data"),
@@ -130,3 +131,10 @@ def test_a_command_shows_that_it_is_loading_and_still_flushes_what_a_reward_left
     )
     assert ran.returncode == 0 and "Loading torch" in ran.stderr and "Loading" not in ran.stdout
     assert (runs.folder / "notes").read_text() == "True True"
+
+
+def test_a_mistyped_run_folder_is_not_blamed_on_the_hub(runs, command, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    Path("runs/first").mkdir(parents=True)
+    code, _, error = command("check", "model.path=runs/frist", "data.train_files=train.jsonl")
+    assert code == 2 and "Did you mean first?" in error.splitlines()[0]

@@ -2,10 +2,12 @@ import random
 from contextlib import suppress
 from itertools import permutations
 
+import pyarrow
 import pytest
 import settings_page
 
 from etude import Config, UserError
+from etude.config import schema
 from etude.config.loading import load_config, recipes
 from etude.config.yaml_text import dump_yaml, parse_yaml
 
@@ -76,6 +78,8 @@ def test_bad_yaml_is_refused_with_its_cause(text, message, tmp_path):
         ("algorithm.reference.decay=0.9", "while kl_coef is 0"),
         ("data.train_files=null", "there are no tasks"),
         ("run.steps", "key=value"),
+        ("algorithm.beta=0.04", "Did you mean algorithm.kl_coef?"),
+        ("num_generations=4", "Did you mean rollout.group_size?"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(setting, message):
@@ -158,3 +162,23 @@ def test_an_adapters_folder_goes_on_training_from_a_dictionary_and_from_a_config
     tree = {"model": {"path": tmp_path}, "data": {"train_files": "owner/data"}}
     assert load_config(tree).tuner.kind == load_config(Config(**tree)).tuner.kind == "peft"
     assert load_config(Config(**tree, tuner="lora")).tuner.kind == "lora"
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"data": {"train_files": pyarrow.table({"prompt": ["a"]})}}, "takes no Table object. Save the rows"),
+        ({"data": {"train_files": [{"prompt": "a", "answer": 1}] * 2000}}, "takes no rows. Save the rows"),
+        ({"tuner": object()}, "tuner takes no object object. Give its settings"),
+        ({"model": {"path": object()}}, "Give a hub id"),
+        ({"run.steps": 3}, "write steps within run"),
+    ],
+)
+def test_what_another_trainer_would_take_is_refused_in_a_few_lines(part, message):
+    with pytest.raises(UserError, match=message) as caught:
+        load_config({"model": {"path": "a/b"}} | part)
+    assert len(str(caught.value)) < 2000
+
+
+def test_other_trainers_names_lead_to_keys_that_exist():
+    assert set(schema._ELSEWHERE.values()) <= set(schema.all_keys())

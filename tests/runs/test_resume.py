@@ -105,34 +105,12 @@ def test_a_moved_folder_resumes_by_its_name_alone(runs, command, notes):
     assert not (runs.folder / "run").exists()
 
 
-def test_an_edit_of_the_rewards_file_is_announced_once_and_a_move_is_no_edit(runs, notes):
-    def resume(steps, folder, text):
-        (runs.folder / folder).mkdir(exist_ok=True)
-        (file := runs.folder / folder / "mine.py").write_text(f"def reward(reply, task):\n    return {text}\n")
-        notes.clear()
-        runs.train({"reward.path": f"{file}:reward", "run.steps": steps})
-        return "mine.py has changed" in notes.text
-
-    steps = [(1, "a", "len(reply)"), (2, "b", "len(reply)"), (3, "b", "-len(reply)"), (4, "b", "-len(reply)")]
-    assert [resume(*step) for step in steps] == [False, False, True, False]
-
-
-def test_a_reward_model_that_was_trained_further_is_announced(runs, notes):
-    judging = runs.pairs() | {"algorithm": "reward_model", "run.steps": 1}
-    changes = {"reward": str(runs.train(judging, "judge").dir)}
-    for steps in (1, 2):
-        runs.train(changes | {"run.steps": steps})
-    assert "has changed" not in notes.text
-    runs.train(judging | {"run.steps": 2}, "judge")
-    runs.train(changes)
-    assert "the reward model judge has changed" in notes.text
-
-
 def test_a_finished_run_is_left_as_it_is_and_says_so(runs, notes):
     first = runs.train()
     config = (first.dir / "config.yaml").read_text()
     assert runs.train({"run.steps": 1}).metrics == runs.train({"optim.lr": 0.5}).metrics == first.metrics
     assert (first.dir / "config.yaml").read_text() == config
+    assert json.loads((first.dir / "status.json").read_text())["steps"] == 3
     assert "already ended at step 3, so nothing is trained (optim.lr was 0.003, and is now 0.5)" in notes.text
 
 

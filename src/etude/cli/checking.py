@@ -1,13 +1,23 @@
 """Prints what `etude check` finds."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.errors import UserError
 from etude.libraries import loading_libraries
+from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.display import notes_on_stderr, plain
+from etude.runs.folder import RunFolder
 from etude.runs.opening import inherited_settings
+from etude.runs.resuming import continued
 from etude.tasks.locations import check_files_exist
+
+log = logging.getLogger("etude")
 
 
 def print_check(config: Config, *, rows_only: bool) -> None:
@@ -18,7 +28,14 @@ def print_check(config: Config, *, rows_only: bool) -> None:
         from etude.reward_models import open_grader
 
     with notes_on_stderr():
-        plan = make_plan(replace(config, inherited_settings(config)))
+        resumed = None
+        with _refusal_as_warning():
+            if checkpoint := _checkpoint_of(config):
+                config, resumed = continued(config, checkpoint.origin["config"]), checkpoint
+        plan = make_plan(config if resumed else replace(config, inherited_settings(config)))
+        if resumed:
+            with _refusal_as_warning():
+                plan.check_same_tasks(resumed)
         if rows_only:
             for row in rows(plan):
                 print(json.dumps(row))
@@ -26,3 +43,17 @@ def print_check(config: Config, *, rows_only: bool) -> None:
         with open_grader(plan.config, training=True) as grader:
             for line in report(plan, grader):
                 print(plain(line), flush=True)
+
+
+def _checkpoint_of(config: Config) -> Checkpoint | None:
+    folder = config.run.dir
+    return Checkpoints(RunFolder(Path(folder)).checkpoints, config.run).newest_sound() if folder else None
+
+
+@contextmanager
+def _refusal_as_warning() -> Iterator[None]:
+    """The settings may be meant for a new run, so the rest is still checked."""
+    try:
+        yield
+    except UserError as error:
+        log.warning(f"`etude train` would not resume. {error}")

@@ -1,5 +1,6 @@
 """A YAML file, a recipe, a run folder or a dictionary, with `key=value` overrides, becomes a Config."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,13 +9,16 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
-from etude.config.paths import anchor_paths
+from etude.config.moves import Move
+from etude.config.paths import STARTING_RUN, anchor_paths
 from etude.config.schema import explain, locate
 from etude.config.section import Section
 from etude.config.tree import Config, default_reward
 from etude.config.yaml_text import parse_value, parse_yaml
 from etude.errors import UserError, did_you_mean
 from etude.text import read_text
+
+log = logging.getLogger("etude")
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 _Change: TypeAlias = tuple[list[str], Any]
@@ -42,6 +46,8 @@ def load_config(
         forget_tuners_defaults(tree)
     anchor_paths(overridden(tree, overrides), folders)
     config = validate(tree)
+    if is_run and config.run.dir and any(text.startswith("run.dir=") for text in overrides):
+        _say_if_weights_stay_behind(config, folders[-1])
     if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
         raise UserError("Config: there are no tasks. Set data.train_files, data.generator or rollout.env.")
     return config
@@ -100,9 +106,18 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
     else:
         raise UserError(f"{path} is not a file, a run folder or a recipe. {did_you_mean(str(path), recipes())}")
     tree = parse_tree(read_text(file), str(file))
-    if is_run:
-        _put(tree, ["run", "dir"], str(path))  # the folder may have moved
-    return file, tree
+    return file, where_it_lies(tree, path) if is_run else tree
+
+
+def where_it_lies(saved: dict[str, Any], run: Path) -> dict[str, Any]:
+    """A run's saved config, for a folder that may have moved, and its project with it."""
+    tree = as_tree(saved)
+    if isinstance(tree.get("run"), dict) and isinstance(old := tree["run"].get("dir"), str):
+        tree = Move.of_run(old, run).followed(tree)
+        if (run / STARTING_RUN).exists() and isinstance(tree.get("model"), dict):
+            tree["model"]["path"] = saved["model"].get("path")  # only a name, since the copy is what is read
+    _put(tree, ["run", "dir"], str(run))
+    return dict(tree)
 
 
 def forget_tuners_defaults(tree: dict[str, Any]) -> None:
@@ -111,6 +126,11 @@ def forget_tuners_defaults(tree: dict[str, Any]) -> None:
     _forget_defaults(tree, "tuner", saved.tuner.kind)
     if saved.optim.lr == saved.tuner.default_lr:
         tree["optim"]["lr"] = None
+
+
+def _say_if_weights_stay_behind(config: Config, run: Path) -> None:
+    if run.resolve() not in (Path(path).resolve() for path in (config.run.dir or "", config.model.path)):
+        log.warning(f"Only the settings of {run} are taken. To start from what it has learned, add model.path={run}")
 
 
 def _forget_defaults(tree: dict[str, Any], key: str, default_kind: str) -> None:

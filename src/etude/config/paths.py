@@ -13,6 +13,9 @@ from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.generator import in_full
 from etude.errors import UserError
 
+STARTING_RUN = "starting-run"
+"""Within a run's folder, its copy of the run that it started from."""
+
 _WITH_SPLIT = r"(.*)(@[^@/\\]+)"
 _WITH_NAME = r"(.*\.py)(:[\w.]+|)"
 _PATH_KEYS = [

@@ -10,10 +10,36 @@ from etude.config.section import Section
 from etude.config.tree import Config
 from etude.errors import UserError, did_you_mean
 
+_MOST_SHOWN = 10
+# What other trainers call a setting, where that is nothing like our name.
+_ELSEWHERE = {
+    "beta": "algorithm.kl_coef",
+    "learning_rate": "optim.lr",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "max_response_length": "rollout.max_new_tokens",
+    "max_steps": "run.steps",
+    "num_train_epochs": "run.epochs",
+    "output_dir": "run.dir",
+    "train_dataset": "data.train_files",
+    "eval_dataset": "data.val_files",
+    "reward_funcs": "reward",
+    "peft_config": "tuner",
+    "lora_rank": "tuner.rank",
+    "lora_alpha": "tuner.alpha",
+}
+_FOR_AN_OBJECT = {
+    "model": "Give a hub id, or a folder that save_pretrained wrote.",
+    "data": "Save the rows to a file, as a Dataset's to_parquet does, and give its path.",
+    "tuner": 'Give its settings, as in {"kind": "lora", "rank": 8}.',
+}
+
 
 class ConfigError(UserError):
     def __init__(self, by_key: dict[str, str]) -> None:
-        super().__init__("\n".join(by_key.values()))
+        lines = list(by_key.values())
+        rest = [f"And {len(lines) - _MOST_SHOWN:,} more."] if len(lines) > _MOST_SHOWN else []
+        super().__init__("\n".join(lines[:_MOST_SHOWN] + rest))
         self.by_key = by_key
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,6 +100,12 @@ def _explain_one(detail: ErrorDetails) -> tuple[str, str]:
         return _unknown_key(detail["loc"])
     keys, sections = locate(detail["loc"])
     key = ".".join(keys)
+    if (
+        keys
+        and not isinstance(given, str | int | float | list | tuple | dict | Section | None)
+        and problem != "value_error"
+    ):
+        return key, f"{key} takes no {type(given).__name__} object. {_FOR_AN_OBJECT.get(keys[0], '')}".strip()
     if problem == "missing":
         key = "model.path" if key == "model" else key
         return key, f"{key} is required. Set it in the config, or add {key}=... to the command."
@@ -84,7 +116,7 @@ def _explain_one(detail: ErrorDetails) -> tuple[str, str]:
         return key, f"{key or 'Config'}: {str(detail['ctx']['error']).rstrip('.')}."
     if problem in ("model_type", "model_attributes_type") and sections:
         example = next(iter(sections[0].model_fields))
-        return key, f"{key} is a section, not the value {given!r}. Set one of its keys, such as {key}.{example}."
+        return key, f"{key} is a section, not the value {given!r:.80}. Set one of its keys, such as {key}.{example}."
     return key, f"{key}: {detail['msg'].replace('Input should', 'must')}, not {given!r:.80}."
 
 
@@ -93,6 +125,14 @@ def _unknown_key(place: Sequence[str | int]) -> tuple[str, str]:
     name = str(place[-1])
     key = ".".join([*parents, name])
     elsewhere = sorted({known for known in all_keys() if known.rpartition(".")[2] == name})
+    if "." in name and key in set(all_keys()):
+        outer, _, inner = name.partition(".")
+        return key, f"{key}: dots are for the command line. Here, write {inner} within {outer}."
+    if parents[:2] in (["data", "train_files"], ["data", "val_files"]) and name in ("prompt", "question", "messages"):
+        return ".".join(parents[:2]), f"{'.'.join(parents[:2])} takes no rows. {_FOR_AN_OBJECT['data']}"
+    has_kl = not parents or any("kl_coef" in section.model_fields for section in sections)
+    if name in _ELSEWHERE and (name != "beta" or has_kl):
+        return key, f"Unknown key {key}. Did you mean {_ELSEWHERE[name]}? docs/switching.md has the other names."
     if key in elsewhere:
         return key, f"{key} is not a setting of {'.'.join(parents)}.kind {place[-2]}. Remove it, or change the kind."
     siblings = [".".join([*parents, field]) for section in sections for field in section.model_fields]

@@ -94,8 +94,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     plan = _shared_plan(config, folder, ranks)
     config = plan.config
     if checkpoint:
-        resuming.check_fingerprint("data", plan.data_fingerprint, config, checkpoint.origin)
-        resuming.check_fingerprint("rendering", plan.rendering_fingerprint, config, checkpoint.origin)
+        plan.check_same_tasks(checkpoint)
     grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
     ranks.lead(lambda: warn_before_training(plan, grader, ranks))
     run = build_run(plan, grader, folder, ranks, open_parts)
@@ -106,12 +105,14 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
         ranks.each(lambda: run.restore(checkpoint))
         changes = resuming.all_changes(config, run.origin, checkpoint.origin)
         if run.done:
+            run.origin["reward_changed_after"] = checkpoint.origin.get("reward_changed_after")
             log.warning(
                 f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "
                 "To go on, raise run.steps. To start afresh, choose another run.dir."
             )
         else:
             log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
+            run.origin["reward_changed_after"] = resuming.reward_changed_after(run.origin, checkpoint)
     elif folder.status():
         log.info("The run in this folder ended before its first checkpoint, so it starts again.")
     return run
@@ -145,7 +146,7 @@ def _loop(run: "Run", stop_request: StopRequest) -> None:
 
 
 def _carry_out(run: "Run", stop_request: StopRequest) -> None:
-    folder, steps = run.folder, run.config.run.steps
+    folder, steps = run.folder, max(run.step, run.config.run.steps)
     first_step = run.step + 1 if run.step else 0
     try:
         with ExitStack() as listeners:
@@ -186,7 +187,7 @@ def _draw(folder: RunFolder) -> None:
 
 def _say_how_it_ended(run: "Run") -> None:
     settings = run.config.run
-    print_summary(run.folder)
+    print_summary(run.folder, run.origin.get("reward_changed_after"))
     if run.early_stopping.due:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.hub import cached_file
 
-from etude.errors import UserError
+from etude.errors import UserError, did_you_mean
 from etude.hub import from_cache_if_offline
 from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
 from etude.model.vision.parts import reads_images
@@ -23,6 +23,12 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 def load_architecture(path: str) -> Any:
     """The model's config. No weights are read."""
+    if (Path(path) / "manifest.json").is_file() and Path(path).parent.name == "checkpoints":
+        run, step = Path(path).parent.parent, Path(path).name.removeprefix("step-").lstrip("0")
+        raise UserError(
+            f"model.path: {path} is a checkpoint. For a run's last one, name {run}. "
+            f"For this one, name the folder that `etude export {run} FOLDER --checkpoint {step}` writes."
+        )
     if Path(path).is_absolute() and not (Path(path) / "config.json").is_file():
         cause = "has no config.json" if Path(path).is_dir() else "is not a folder"
         raise UserError(f"model.path: {path} {cause}. Give a folder that transformers saved, or a hub id.")
@@ -133,6 +139,13 @@ def explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
         remedy = (
             "" if Path(path).is_dir() else "\nNo folder has that name. For a hub id, check its spelling and access."
         )
+        if (parent := Path(path).parent).name and parent.is_dir() and not Path(path).is_dir():
+            names = [folder.name for folder in parent.iterdir() if folder.is_dir()]
+            if names:
+                remedy, cause = (
+                    f"\nAs a hub id: {cause}",
+                    f"{parent} has no such folder. {did_you_mean(Path(path).name, names)}",
+                )
         if "torchvision" in str(error).lower():
             cause, remedy = "it needs torchvision.", " Run: pip install torchvision"
         raise UserError(f"{key}: cannot load the {part} of {path}: {cause}{remedy}") from error

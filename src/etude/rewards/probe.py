@@ -52,7 +52,12 @@ def probe(panel: Panel, task: Task, seed: int, progress: Progress, solved_at: fl
     best = max(range(0, len(rows), 2), key=lambda at: (round(totals[at] - totals[at + 1], 6), totals[at]))
     lines.append(f"gold answer {_describe(panel, replies[best], rows[best])}")
     lines.append(f"wrong answer {_describe(panel, replies[best + 1], rows[best + 1])}")
-    if totals[best] <= totals[best + 1]:
+    if panel.total(rows[best]) is not None and panel.total(rows[best + 1]) is None:
+        lines.append(
+            "warning: the reward returns None for a wrong answer. Such a reply is left out, not punished, so the right "
+            "ones have nothing to beat and the mean looks perfect. Return 0 for it."
+        )
+    elif totals[best] <= totals[best + 1]:
         tied = totals[0::2] == totals[1::2]
         lines.append(
             f"warning: {'the gold answer and a wrong one tie' if tied else 'a wrong answer beats the gold one'}, "
@@ -82,7 +87,7 @@ def _describe(panel: Panel, reply: str, verdicts: Mapping[str, Verdict]) -> str:
 
 
 def _number(score: float | None) -> str:
-    return "nothing" if score is None else f"{score:g}"
+    return "None" if score is None else f"{score:g}"
 
 
 def _shown(reply: str) -> str:

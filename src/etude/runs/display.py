@@ -79,6 +79,8 @@ class ProgressDisplay:
         self._pace.observe(line)
         if step:
             reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
+            if unscored := line.get("reply/unscored"):
+                reward += f" (without {unscored:.0f} that got none)"
             progress = f"reward {reward}  length {line['reply/length']:.0f}" if "entropy" in line else _fit(line)
             text = f"{progress}  {line['time/step']:.1f} s a step  {self._pace.left} left"
             self._bar.update(self._task, completed=step, description=text)
@@ -96,7 +98,7 @@ class ProgressDisplay:
             self._bar.stop()
 
 
-def print_summary(folder: RunFolder) -> None:
+def print_summary(folder: RunFolder, reward_changed_after: int | None = None) -> None:
     console, lines = _Console(soft_wrap=True), folder.metrics()
     evaluations = [line for line in lines if "val/reward" in line]
     if len(evaluations) > 1:
@@ -122,6 +124,10 @@ def print_summary(folder: RunFolder) -> None:
         names = [name for name in ("val/loss", "val/accuracy") if name in fits[0]]
         changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
         console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
+    if reward_changed_after:
+        console.print(
+            plain(f"\nThe reward was changed after step {reward_changed_after}, so this may be no gain.", "bold")
+        )
     console.print(plain(f"\nRun folder: {folder.path}"))
 
 

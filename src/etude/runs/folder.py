@@ -22,7 +22,6 @@ from etude.runs.files import append, by_step, json_lines, step_name, write_whole
 from etude.types import Group, Metrics, Task
 
 FORMAT = 1
-STARTING_RUN = "starting-run"
 
 State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
 EpisodeLog: TypeAlias = Literal["episodes", "validation"]

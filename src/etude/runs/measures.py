@@ -15,6 +15,7 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
         "groups/informative": fmean(group.informative for group in groups),
         "entropy": sum(episode.entropy for episode in episodes) / sizes["tokens/completion"],
         **sizes,
+        **({"reply/unscored": len(episodes) - len(rewards)} if len(rewards) < len(episodes) else {}),
         **_turn_metrics(episodes),
     }
 

@@ -7,21 +7,22 @@ from pathlib import Path
 from etude.config.tree import Config
 from etude.config.yaml_text import dump_yaml
 from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import lineage
 from etude.text import read_text
 
 
 def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision: bool = False) -> str:
     """A card gets published, so it gives files by their names alone, and no reward's keywords."""
-    data, local = config.data, os.path.isabs(config.model.path)  # noqa: PTH117
+    data, (*stages, first) = config.data, lineage(config)
+    base, local = first.model.path, os.path.isabs(first.model.path)  # noqa: PTH117
     header = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "image-text-to-text" if vision else "text-generation",
     }
-    tags = {"tags": ["etude", config.algorithm.kind, config.tuner.kind]} | (
-        {} if local else {"base_model": config.model.path}
-    )
+    tags = {"tags": ["etude", config.algorithm.kind, config.tuner.kind]} | ({} if local else {"base_model": base})
     training = {
-        "starting model": Path(config.model.path).name if local else config.model.path,
+        "starting model": Path(base).name if local else base,
+        **({"earlier stages": [one.algorithm.kind for one in (first, *stages[:0:-1])]} if stages else {}),
         **({"starting adapter": Path(config.model.adapter).name} if config.model.adapter else {}),
         "algorithm": config.algorithm.kind,
         "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
@@ -34,7 +35,9 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
         training["rewards"] = [reward.label for reward in config.reward]
         training["most tokens in a reply"] = config.rollout.max_new_tokens
     held_out = [name for name in ("reward", "loss", "accuracy") if f"val/{name}" in checkpoint.metrics]
-    training |= {f"held-out {name}": checkpoint.metrics[f"val/{name}"] for name in held_out}
+    training |= {f"held-out {name}": float(f"{checkpoint.metrics[f'val/{name}']:.4g}") for name in held_out}
+    if unscored := checkpoint.metrics.get("val/unscored"):
+        training["held-out tasks that got no reward, and are left out"] = int(unscored)
     prompting = {
         "system prompt": data.system_prompt,
         "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,

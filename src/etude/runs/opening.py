@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from etude.config.data import CHAT_TEMPLATE_MODES
-from etude.config.loading import load_config, replace
+from etude.config.loading import load_config, replace, where_it_lies
+from etude.config.paths import STARTING_RUN
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.checkpoints import Checkpoint, Checkpoints
-from etude.runs.folder import STARTING_RUN
 
 log = logging.getLogger("etude")
 
@@ -36,7 +36,9 @@ def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> 
     if not is_run(path):
         raise UserError(f"{path} is not a run folder: it has no config.yaml and status.json.")
     checkpoint = Checkpoints(path / "checkpoints", load_config(path).run).choose(which)
-    config = load_config(checkpoint.origin["config"], [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False)
+    config = load_config(
+        where_it_lies(checkpoint.origin["config"], path), [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False
+    )
     in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
     return replace(config, in_use), checkpoint
 
@@ -85,11 +87,16 @@ def names_moved_model(config: Config) -> bool:
 
 def inherited_settings(config: Config) -> dict[str, str]:
     """A run that starts from another goes on with the chat template that it taught, as its export would."""
-    opened = open_starting_run(config) if config.data.chat_template in ("auto", "on") else None
-    if opened is None or (template := opened[0].data.chat_template) in CHAT_TEMPLATE_MODES:
+    if (opened := open_starting_run(config)) is None:
         return {}
-    log.info(f"data.chat_template is {template}, as in the run that this one starts from.")
-    return {"data.chat_template": template}
+    earlier, inherited = opened[0].data, {}
+    if config.data.chat_template in ("auto", "on") and earlier.chat_template not in CHAT_TEMPLATE_MODES:
+        log.info(f"data.chat_template is {earlier.chat_template}, as in the run that this one starts from.")
+        inherited["data.chat_template"] = earlier.chat_template
+    for key in ("system_prompt", "format_prompt", "chat_template_kwargs"):
+        if getattr(earlier, key) and not getattr(config.data, key):
+            log.warning(f"The run that this one starts from was trained with a data.{key}, and this one has none.")
+    return inherited
 
 
 def lineage(config: Config) -> list[Config]:

@@ -1,7 +1,6 @@
 """Tells a change that a run can go on with from one that would make it another run."""
 
-import hashlib
-import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +8,14 @@ from typing import Any
 
 from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.loading import replace
+from etude.config.moves import Move
+from etude.config.paths import STARTING_RUN
 from etude.config.tree import Config
 from etude.errors import UserError
-from etude.runs.folder import STARTING_RUN
-from etude.runs.opening import is_run, lineage, names_moved_model, open_run
-from etude.user_code import named_file
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import lineage, names_moved_model
+
+log = logging.getLogger("etude")
 
 # A key, or a section with all its keys.
 _DEFINING = (
@@ -29,7 +31,6 @@ _FINGERPRINTS = {
     "rendering": "How tasks are rendered (a template, the system prompt, or the limits that cut them short) has",
     "weights": "The weights at model.path or model.adapter have",
 }
-_REMEDY = "That would be a different run. Undo the change, or choose another run.dir."
 
 
 def continued(config: Config, saved: Mapping[str, Any]) -> Config:
@@ -45,22 +46,12 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     changes, fixed_path = _changes(before, now | chosen), has_copy and not names_moved_model(config)
     defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if fixed_path else [])))
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
-        raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_REMEDY}")
+        raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_remedy(config)}")
+    if before["run.dir"] and config.run.dir:
+        settings = {name: own for name, own in config.model_dump(mode="json").items() if name != "run"}
+        if paths := list(Move.of_run(before["run.dir"], config.run.dir).left_behind(settings)):
+            log.warning(f"This run is a copy, and still reads {', '.join(paths)}. To use the copies, name them.")
     return replace(config, chosen)
-
-
-def code_digests(config: Config) -> dict[str, str]:
-    """Digests of the Python files and reward-model runs that the config names, by names that outlast a move."""
-    files = (named_file(path) for path in config.user_code if isinstance(path, str))
-    contents = [(file.name, file.read_bytes()) for file in sorted(set(filter(None, files))) if file.is_file()]
-    for reward in config.reward:
-        if reward.is_model and not config.algorithm.reads and is_run(run := Path(str(reward.path))):
-            checkpoint = open_run(run, str(reward.kwargs.get("checkpoint", "last")))[1]
-            contents.append((f"the reward model {run.name}", json.dumps(checkpoint.files).encode()))
-    digests: dict[str, str] = {}
-    for name, content in contents:
-        digests[name] = hashlib.sha256(digests.get(name, "").encode() + content).hexdigest()
-    return digests
 
 
 def all_changes(config: Config, origin: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
@@ -73,7 +64,27 @@ def all_changes(config: Config, origin: Mapping[str, Any], saved: Mapping[str, A
 def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mapping[str, Any]) -> None:
     if origin.get(name, fingerprint) != fingerprint:  # format 1 need not hold that of the rendering
         model = _changed_settings(config, origin["config"], "model.path")  # another tokenizer changes the data's too
-        raise UserError(f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_REMEDY}")
+        raise UserError(
+            f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_remedy(config)}"
+        )
+
+
+def reward_changed_after(origin: Mapping[str, Any], checkpoint: Checkpoint) -> int | None:
+    """The last step that an earlier form of the reward scored."""
+    if checkpoint.origin.get("reward", origin["reward"]) == origin["reward"]:
+        return checkpoint.origin.get("reward_changed_after")
+    log.warning(
+        f"The reward has changed since step {checkpoint.step}. The best checkpoint, early stopping and the plateau "
+        "schedule still compare with the scores before. If its scale is another, start a new run from this one."
+    )
+    return checkpoint.step
+
+
+def _remedy(config: Config) -> str:
+    return (
+        "That would be a different run. Undo the change, or choose another run.dir, "
+        f"with model.path={config.run.dir} if it is to start from what this one has learned."
+    )
 
 
 def _inherited(config: Config, template: str) -> bool:
@@ -87,9 +98,19 @@ def _changed_settings(config: Config, saved: Mapping[str, Any], within: str = ""
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A key on one side only belongs to another kind, whose change is listed, or to a later release."""
-    return {
-        key: f"{key} was {before[key]}, and is now {now[key]}" for key in now if before.get(key, now[key]) != now[key]
-    }
+    changes: dict[str, str] = {}
+    for key, new in now.items():
+        if (old := before.get(key, new)) == new:
+            continue
+        if key in ("reward", "data.train_files", "data.val_files"):
+            if len(old) == len(new):
+                changes |= _changes(
+                    *(_flat({str(at): one for at, one in enumerate(own)}, f"{key}.") for own in (old, new))
+                )
+                continue
+            old, new = ([entry["path"] for entry in own] for own in (old, new))
+        changes[key] = f"{key} was {old}, and is now {new}"
+    return changes
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

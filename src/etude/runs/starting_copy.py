@@ -5,9 +5,10 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
+from etude.config.paths import STARTING_RUN
 from etude.errors import UserError
 from etude.runs.files import sync
-from etude.runs.folder import STARTING_RUN, RunFolder
+from etude.runs.folder import RunFolder
 from etude.runs.opening import MARKS, is_run, open_run
 
 

@@ -1,0 +1,49 @@
+"""Digests of the user's code and reward, by which a resume notices an edit. Moving a file changes none of them."""
+
+import hashlib
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from etude.config.reward import RewardConfig
+from etude.config.tree import Config
+from etude.runs.opening import is_run, open_run
+from etude.user_code import name_of, named_file
+
+
+def code_digests(config: Config) -> dict[str, str]:
+    """By the name of each Python file or object that the config has."""
+    texts: dict[str, set[str]] = {}
+    for name, text in filter(None, map(_source, config.user_code)):
+        texts.setdefault(name, set()).add(text)
+    return {name: _digest(sorted(own)) for name, own in texts.items()}
+
+
+def reward_digest(config: Config) -> str:
+    """Of all that decides a score, as far as can be seen."""
+    return _digest([] if config.algorithm.reads else list(map(_definition, config.reward)))
+
+
+def _definition(reward: RewardConfig) -> list[Any]:
+    source: Any = _source(reward.path)
+    if reward.is_model and is_run(run := Path(str(reward.path))):
+        source = open_run(run, str(reward.kwargs.get("checkpoint", "last")))[1].files
+    named = reward.model_copy(update={"name": None}).label
+    return [named, source, reward.model_dump(mode="json", include={"weight", "kwargs"})]
+
+
+def _source(code: Any) -> tuple[str, str] | None:
+    with suppress(OSError, TypeError):  # such as a function that was typed at a prompt
+        if not isinstance(code, str):
+            return name_of(code), inspect.getsource(
+                code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+            )
+        if file := named_file(code):
+            return file.name, file.read_bytes().decode("latin-1")
+    return None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,122 @@
+"""What people do to a project between a stop and a resume."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from etude.runs.folder import RunFolder
+
+CHANGED = "The reward has changed"
+
+
+def test_an_edit_of_the_rewards_file_is_announced_once_and_a_move_is_no_edit(runs, notes, capsys):
+    def resume(steps, folder, text):
+        (runs.folder / folder).mkdir(exist_ok=True)
+        (file := runs.folder / folder / "mine.py").write_text(f"def reward(reply, task):\n    return {text}\n")
+        notes.clear()
+        runs.train({"reward.path": f"{file}:reward", "run.steps": steps})
+        return (
+            "mine.py has changed" in notes.text,
+            CHANGED in notes.text,
+            "changed after step 2" in capsys.readouterr().out,
+        )
+
+    assert resume(1, "a", "len(reply)") == resume(2, "b", "len(reply)") == (False, False, False)
+    assert "reward.0.path was" in notes.text and "kwargs" not in notes.text
+    assert resume(3, "b", "-len(reply)") == (True, True, True)
+    assert resume(4, "b", "-len(reply)") == (False, False, True)
+
+
+def test_a_function_that_was_defined_again_or_weighted_anew_is_announced(runs, notes):
+    def reward(reply, task):
+        return len(reply)
+
+    first = reward
+
+    def reward(reply, task):
+        return -len(reply)
+
+    settings = [{"path": first}, {"path": first, "timeout": 9}, {"path": reward}, {"path": reward, "weight": 2}]
+    for step, (own, times) in enumerate(zip(settings, (0, 0, 1, 2), strict=True), 1):
+        runs.train({"reward": own | {"in_process": True}, "run.steps": step})
+        assert notes.text.count(CHANGED) == times
+
+
+def test_a_reward_model_that_was_trained_further_is_announced(runs, notes):
+    judging = runs.pairs() | {"algorithm": "reward_model", "run.steps": 1}
+    changes = {"reward": str(runs.train(judging, "judge").dir)}
+    for steps in (1, 2):
+        runs.train(changes | {"run.steps": steps})
+    runs.train(judging | {"run.steps": 2}, "judge")
+    assert CHANGED not in notes.text
+    runs.train(changes)
+    assert CHANGED in notes.text
+
+
+@pytest.fixture
+def project(runs, tiny_model):
+    """With its model, data, reward and two chained runs."""
+    shutil.copytree(tiny_model, "old/model")
+    for name in ("train.jsonl", "val.jsonl"):
+        shutil.copy(name, "old")
+    Path("old/mine.py").write_text("def reward(reply, task):\n    return len(reply)\n")
+    own = {
+        "data.train_files": "old/train.jsonl",
+        "data.val_files": "old/val.jsonl",
+        "reward.path": "old/mine.py:reward",
+    }
+    runs.train(own | {"model.path": "old/model"}, "old/runs/first")
+    runs.train(own | {"model.path": "old/runs/first"}, "old/runs/second")
+
+
+def test_a_project_that_moved_as_a_whole_goes_on(project, command):
+    Path("old").rename("new")
+    assert command("eval", "new/runs/first")[0] == command("train", "new/runs/first", "run.steps=4")[0] == 0
+    assert command("train", "new/runs/second", "run.steps=4", "model.path=new/model")[0] == 0
+    assert [RunFolder(Path("new/runs", name)).status()["step"] for name in ("first", "second")] == [4, 4]
+
+
+def test_a_copied_project_says_which_originals_it_still_reads(project, command):
+    shutil.copytree("old", "new")
+    code, _, said = command("train", "new/runs/first", "run.steps=4")
+    [warning] = [line for line in said.splitlines() if "is a copy" in line]
+    assert code == 0 and "old/mine.py" in warning and "old/train.jsonl" in warning
+    assert "is a copy" not in command("train", "old/runs/first", "run.steps=4")[2]
+
+
+def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, notes):
+    folder = runs.train().dir
+    assert f"model.path={folder}" in command("train", folder, "run.seed=1")[2]
+    assert command("check", folder, "run.dir=other", f"model.path={folder}")[0] == 0
+    assert "Only the settings" not in notes.text
+    assert command("check", folder, "run.dir=other")[0] == 0 and "Only the settings" in notes.text
+    error = command("check", runs.yaml({"model.path": f"{folder}/checkpoints/step-000003"}, "other"))[2]
+    assert "--checkpoint 3" in error
+
+
+@pytest.mark.parametrize("change", ["run.seed=1", "data.train_files=val.jsonl"])
+def test_check_says_when_a_resume_would_be_refused(change, runs, command):
+    folder = runs.train().dir
+    assert "would not resume" not in command("check", folder)[2]
+    code, _, said = command("check", folder, change)
+    assert code == 0 and "would not resume" in said
+
+
+def test_a_later_stage_is_told_of_a_prompt_that_it_lacks_and_its_card_names_the_chain(runs, command, notes, tiny_model):
+    first = runs.train(runs.pairs() | {"algorithm": "sft", "data.system_prompt": "think"}, "first")
+    second = runs.train({"model.path": str(first.dir)}, "second")
+    assert "trained with a data.system_prompt" in notes.text
+    assert command("export", second.dir, "out")[0] == 0
+    assert f"starting model: {Path(tiny_model).name}\nearlier stages:\n- sft\n" in Path("out/README.md").read_text()
+
+
+def test_a_reward_with_a_forgotten_else_is_shown_up(runs, command, capsys):
+    def right_or_none(reply, task):
+        return 1.0 if task.answer in reply else None
+
+    result = runs.train({"reward.path": right_or_none, "run.steps": 1})
+    unscored = sum(episode["reward"] is None for episode in RunFolder(result.dir).episodes("episodes", 1))
+    assert result.metrics[1]["reply/unscored"] == unscored > 0
+    said = capsys.readouterr().err
+    assert "returns None for a wrong answer" in said and f"without {unscored} that got none" in said
