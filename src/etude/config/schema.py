@@ -100,11 +100,8 @@ def _explain_one(detail: ErrorDetails) -> tuple[str, str]:
         return _unknown_key(detail["loc"])
     keys, sections = locate(detail["loc"])
     key = ".".join(keys)
-    if (
-        keys
-        and not isinstance(given, str | int | float | list | tuple | dict | Section | None)
-        and problem != "value_error"
-    ):
+    is_plain = isinstance(given, str | int | float | list | tuple | dict | Section | None)
+    if keys and not is_plain and problem != "value_error":
         return key, f"{key} takes no {type(given).__name__} object. {_FOR_AN_OBJECT.get(keys[0], '')}".strip()
     if problem == "missing":
         key = "model.path" if key == "model" else key

@@ -142,10 +142,8 @@ def explained(path: str, part: str, key: str = "model.path") -> Iterator[None]:
         if (parent := Path(path).parent).name and parent.is_dir() and not Path(path).is_dir():
             names = [folder.name for folder in parent.iterdir() if folder.is_dir()]
             if names:
-                remedy, cause = (
-                    f"\nAs a hub id: {cause}",
-                    f"{parent} has no such folder. {did_you_mean(Path(path).name, names)}",
-                )
+                remedy = f"\nAs a hub id: {cause}"
+                cause = f"{parent} has no such folder. {did_you_mean(Path(path).name, names)}"
         if "torchvision" in str(error).lower():
             cause, remedy = "it needs torchvision.", " Run: pip install torchvision"
         raise UserError(f"{key}: cannot load the {part} of {path}: {cause}{remedy}") from error

@@ -35,11 +35,10 @@ def _definition(reward: RewardConfig) -> list[Any]:
 
 
 def _source(code: Any) -> tuple[str, str] | None:
-    with suppress(OSError, TypeError):  # such as a function that was typed at a prompt
+    with suppress(Exception):  # a function typed at a prompt has none, and its file may since have become anything
         if not isinstance(code, str):
-            return name_of(code), inspect.getsource(
-                code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
-            )
+            defined = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+            return name_of(code), inspect.getsource(defined)
         if file := named_file(code):
             return file.name, file.read_bytes().decode("latin-1")
     return None

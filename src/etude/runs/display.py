@@ -125,9 +125,8 @@ def print_summary(folder: RunFolder, reward_changed_after: int | None = None) ->
         changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
         console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
     if reward_changed_after:
-        console.print(
-            plain(f"\nThe reward was changed after step {reward_changed_after}, so this may be no gain.", "bold")
-        )
+        caveat = f"The reward was changed after step {reward_changed_after}, so before and after may not compare."
+        console.print(plain(f"\n{caveat}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
 
 

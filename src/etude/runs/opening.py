@@ -36,9 +36,8 @@ def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> 
     if not is_run(path):
         raise UserError(f"{path} is not a run folder: it has no config.yaml and status.json.")
     checkpoint = Checkpoints(path / "checkpoints", load_config(path).run).choose(which)
-    config = load_config(
-        where_it_lies(checkpoint.origin["config"], path), [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False
-    )
+    saved = where_it_lies(checkpoint.origin["config"], path)
+    config = load_config(saved, [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False)
     in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
     return replace(config, in_use), checkpoint
 
