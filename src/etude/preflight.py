@@ -122,7 +122,12 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
     # Which rows a run held out depends on how it read their replies.
     transcriber = _transcriber(config, renderer) if training or config.data.splits_rows else None
-    data = load_data(config.data, renderer, config.run.seed, transcriber)
+    try:
+        data = load_data(config.data, renderer, config.run.seed, transcriber)
+    except UserError:
+        if training or not transcriber:
+            raise
+        data = load_data(config.data, renderer, config.run.seed)  # not the run's rows, but they may still be tasks
     longest_row = data.longest_prompt
     if transcriber and not training:
         transcriber, longest_row = None, max(len(renderer.render(task).tokens) for task in data.validation)

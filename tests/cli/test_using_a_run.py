@@ -245,6 +245,7 @@ def test_eval_of_an_offline_run_takes_the_rows_that_it_held_out(runs, command, m
     assert code == 0 and "trained on" not in notes
     assert played == {episode["task_id"] for episode in RunFolder(folder).episodes("validation", 1)}
     assert "rows that were trained on" in command("eval", folder, "data.val_fraction=0.5")[2]
+    assert command("eval", folder, "data.train_files=train.jsonl")[0] == 0
 
 
 def test_eval_says_that_it_does_not_read_other_training_files(run, command):

@@ -142,6 +142,8 @@ def test_of_two_overrides_that_cannot_both_hold_the_later_does():
     assert load_config(None, [*BASE, "tuner=lisa", "tuner.kind=vera"]).tuner.kind == "vera"
     assert load_config(None, [*BASE, "tuner.kind=vera", "tuner.rank=4", "tuner=full"]).tuner.kind == "full"
     assert load_config(None, [*BASE, "data.generator.share=0.25", "data.generator=null"]).data.generator is None
+    assert load_config(None, [*BASE, "tuner=vera", "tuner.rank=512", "tuner=lora"]).tuner.rank == 8
+    assert load_config(None, [*BASE, "reward=judge", "reward.kwargs.url=a", "reward=math"]).reward[0].kwargs == {}
     with pytest.raises(UserError, match="rank"):
         load_config(None, [*BASE, "tuner.rank=4", "tuner.kind=full"])
 

@@ -1,10 +1,12 @@
 """What people do to a project between a stop and a resume."""
 
 import shutil
+import string
 from pathlib import Path
 
 import pytest
 
+from etude.runs.digests import reward_digest
 from etude.runs.folder import RunFolder
 
 CHANGED = "The reward has changed"
@@ -43,6 +45,20 @@ def test_a_function_that_was_defined_again_or_weighted_anew_is_announced(runs, n
         assert notes.text.count(CHANGED) == times
 
 
+def test_a_lambda_changes_with_its_own_text_alone(runs):
+    digests = [
+        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 1})),
+        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 2})),
+        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 3, "run.steps": 2})),
+    ]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_set_among_a_rewards_keywords_is_saved_in_one_order(runs):
+    config = runs.config({"reward.kwargs": {"words": set(string.ascii_lowercase)}})
+    assert config.model_dump(mode="json")["reward"][0]["kwargs"] == {"words": list(string.ascii_lowercase)}
+
+
 def test_a_reward_model_that_was_trained_further_is_announced(runs, notes):
     judging = runs.pairs() | {"algorithm": "reward_model", "run.steps": 1}
     changes = {"reward": str(runs.train(judging, "judge").dir)}
@@ -73,7 +89,8 @@ def project(runs, tiny_model):
 def test_a_project_that_moved_as_a_whole_goes_on(project, command):
     Path("old").rename("new")
     assert command("eval", "new/runs/first")[0] == command("train", "new/runs/first", "run.steps=4")[0] == 0
-    assert command("train", "new/runs/second", "run.steps=4", "model.path=new/model")[0] == 0
+    assert command("train", "new/runs/second", "run.steps=4")[0] == command("eval", "new/runs/second")[0] == 0
+    assert command("train", "new/runs/second", "model.path=new/runs/second", "run.dir=new/runs/third")[0] == 0
     assert [RunFolder(Path("new/runs", name)).status()["step"] for name in ("first", "second")] == [4, 4]
 
 
@@ -82,7 +99,9 @@ def test_a_copied_project_says_which_originals_it_still_reads(project, command):
     code, _, said = command("train", "new/runs/first", "run.steps=4")
     [warning] = [line for line in said.splitlines() if "is a copy" in line]
     assert code == 0 and "old/mine.py" in warning and "old/train.jsonl" in warning
-    assert "is a copy" not in command("train", "old/runs/first", "run.steps=4")[2]
+    assert "old/runs/first" not in command("train", "new/runs/second")[2].partition("is a copy")[2].splitlines()[0]
+    Path("link").symlink_to("old")
+    assert "is a copy" not in command("train", "link/runs/first", "run.steps=4")[2]
 
 
 def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, notes):
@@ -91,6 +110,9 @@ def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, not
     assert command("check", folder, "run.dir=other", f"model.path={folder}")[0] == 0
     assert "Only the settings" not in notes.text
     assert command("check", folder, "run.dir=other")[0] == 0 and "Only the settings" in notes.text
+    assert command("train", folder, "run.dir=fork")[0] == 0
+    notes.clear()
+    assert command("train", folder, "run.dir=fork", "run.steps=4")[0] == 0 and "Only the settings" not in notes.text
     error = command("check", runs.yaml({"model.path": f"{folder}/checkpoints/step-000003"}, "other"))[2]
     assert "--checkpoint 3" in error
 

@@ -94,6 +94,7 @@ def test_a_later_stage_keeps_the_template_that_the_earlier_one_taught(runs, comm
     first = runs.train({"data.chat_template": "mine.jinja"}, "first")
     changes = {"model.path": str(first.dir), "optim.lr": 1e-12}
     assert "\nsay <user>" in command("check", runs.yaml(changes, "second"))[1]
+    assert "say <user>" not in command("check", runs.yaml(changes, "second"), "data.chat_template=on")[1]
     second = runs.train(changes, "second")
     assert second.metrics[0]["val/reward"] == first.metrics[-1]["val/reward"]
     assert runs.train(changes | {"run.steps": 4}, "second").step == 4

@@ -113,7 +113,12 @@ def where_it_lies(saved: dict[str, Any], run: Path) -> dict[str, Any]:
     """A run's saved config, for a folder that may have moved, and its project with it."""
     tree = as_tree(saved)
     if isinstance(tree.get("run"), dict) and isinstance(old := tree["run"].get("dir"), str):
-        tree = Move.of_run(old, run).followed(tree)
+        place = run.absolute()
+        while place.name == STARTING_RUN:
+            place = place.parent
+        if run.name == STARTING_RUN:  # the stages of a chain mostly lie side by side
+            place = place.parent / Path(old).name
+        tree = Move.of_run(old, place).followed(tree)
         if (run / STARTING_RUN).exists() and isinstance(tree.get("model"), dict):
             tree["model"]["path"] = saved["model"].get("path")  # only a name, since the copy is what is read
     _put(tree, ["run", "dir"], str(run))
@@ -129,7 +134,8 @@ def forget_tuners_defaults(tree: dict[str, Any]) -> None:
 
 
 def _say_if_weights_stay_behind(config: Config, run: Path) -> None:
-    if run.resolve() not in (Path(path).resolve() for path in (config.run.dir or "", config.model.path)):
+    folder, model = (Path(path).resolve() for path in (config.run.dir or "", config.model.path))
+    if run.resolve() not in (folder, model) and not (folder / "checkpoints").exists():
         log.warning(f"Only the settings of {run} are taken. To start from what it has learned, add model.path={run}")
 
 
@@ -163,6 +169,9 @@ def _outlasting(earlier: list[_Change], keys: list[str], value: Any) -> list[_Ch
     # After `tuner=full`, what it lacks goes. After `tuner.kind=full`, that stays and is refused.
     variants = locate(section if keys[-1] == "kind" else [*section, value])[1]
     names = {name for variant in variants for name in variant.model_fields} - {"kind", "path"}
+    chosen = [own for place, own in earlier if place in (section, [*section, "kind"], [*section, "path"])]
+    if keys[-1] != "kind" and chosen and chosen[-1] != value:  # they were typed for that one
+        return []
     kept: list[_Change] = []
     for change in earlier:
         if change[0] == section[: len(change[0])]:

@@ -36,7 +36,7 @@ class Move:
         if isinstance(tree, dict | list):
             for inner in tree.values() if isinstance(tree, dict) else tree:
                 yield from self.left_behind(inner)
-        elif self._twin(tree) and _exists(tree):
+        elif self._twin(tree) and _exists(tree) and self.old.resolve() != self.new.resolve():
             yield tree
 
     def _twin(self, value: Any) -> str | None:

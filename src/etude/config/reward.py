@@ -101,7 +101,16 @@ def path_as_json(path: object) -> str:
 
 
 def kwargs_as_json(kwargs: dict[str, Any]) -> Any:
-    return to_jsonable_python(kwargs, fallback=lambda value: f"<object {qualified_name(value)}>")
+    return to_jsonable_python(_sets_sorted(kwargs), fallback=lambda value: f"<object {qualified_name(value)}>")
+
+
+def _sets_sorted(value: Any) -> Any:
+    """A set's own order differs between processes, which a resume would take for a change."""
+    if isinstance(value, dict):
+        return {key: _sets_sorted(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_sets_sorted, value))
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
 
 
 def _as_list(value: Any) -> Any:

@@ -36,6 +36,10 @@ def _definition(reward: RewardConfig) -> list[Any]:
 
 def _source(code: Any) -> tuple[str, str] | None:
     with suppress(Exception):  # a function typed at a prompt has none, and its file may since have become anything
+        if getattr(code, "__name__", None) == "<lambda>":  # whose source is its whole line
+            own = code.__code__
+            constants = [value for value in own.co_consts if isinstance(value, str | int | float)]
+            return name_of(code), repr((own.co_code, own.co_names, constants))
         if not isinstance(code, str):
             defined = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
             return name_of(code), inspect.getsource(defined)

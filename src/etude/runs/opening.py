@@ -89,8 +89,11 @@ def inherited_settings(config: Config) -> dict[str, str]:
     if (opened := open_starting_run(config)) is None:
         return {}
     earlier, inherited = opened[0].data, {}
-    if config.data.chat_template in ("auto", "on") and earlier.chat_template not in CHAT_TEMPLATE_MODES:
-        log.info(f"data.chat_template is {earlier.chat_template}, as in the run that this one starts from.")
+    if config.data.chat_template == "auto" and earlier.chat_template not in CHAT_TEMPLATE_MODES:
+        log.info(
+            f"data.chat_template is {earlier.chat_template}, as in the run that this one starts from. "
+            "For the model's own, set it to on."
+        )
         inherited["data.chat_template"] = earlier.chat_template
     for key in ("system_prompt", "format_prompt", "chat_template_kwargs"):
         if getattr(earlier, key) and not getattr(config.data, key):

@@ -41,14 +41,14 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     has_copy = config.run.dir and (Path(config.run.dir) / STARTING_RUN).exists()
     if has_copy and os.path.abspath(config.model.path) == before["model.path"]:  # noqa: PTH100
         chosen["model.path"] = before["model.path"]  # once that run is deleted, its path is not made absolute
-    if has_copy and now["data.chat_template"] in ("auto", "on") and _inherited(config, before["data.chat_template"]):
+    if has_copy and now["data.chat_template"] == "auto" and _inherited(config, before["data.chat_template"]):
         chosen["data.chat_template"] = before["data.chat_template"]
     changes, fixed_path = _changes(before, now | chosen), has_copy and not names_moved_model(config)
     defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if fixed_path else [])))
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
         raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_remedy(config)}")
     if before["run.dir"] and config.run.dir:
-        settings = {name: own for name, own in config.model_dump(mode="json").items() if name != "run"}
+        settings = config.model_dump(mode="json", exclude={"run": True, "model": {"path"} if has_copy else set()})
         if paths := list(Move.of_run(before["run.dir"], config.run.dir).left_behind(settings)):
             log.warning(f"This run is a copy, and still reads {', '.join(paths)}. To use the copies, name them.")
     return replace(config, chosen)
