@@ -4,7 +4,6 @@ import logging
 from functools import partial
 from time import perf_counter
 
-from etude.errors import RunError, Unsaveable
 from etude.run import Run
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
@@ -13,32 +12,17 @@ log = logging.getLogger("etude")
 
 
 def train_until_done(run: Run, stop_request: StopRequest) -> None:
-    settings = run.config.run
     if run.step == 0 and run.validation:
-        log.info(f"Evaluating on {len(run.validation):,} tasks, now and every {settings.eval_every} steps.")
+        log.info(f"Evaluating on {len(run.validation):,} tasks, now and every {run.config.run.eval_every} steps.")
         run.report({"step": 0} | evaluate(run, 0))
+    elif run.owes_evaluation:
+        close_step(run, run.last_line)
+        run.save_scores()
     while not run.done and not any(run.ranks.gather(stop_request.__bool__)):
         step = run.step + 1
         with run.saving_on_failure():
             line = {"step": step} | take_step(run, step)
-        scheduled = step % settings.eval_every == 0
-        if run.validation and (scheduled or step == settings.steps):
-            try:
-                line |= evaluate(run, step)
-            except RunError as error:
-                if not isinstance(error, Unsaveable):  # the step itself is sound, and is kept
-                    run.report(line)
-                    run.save()
-                    log.warning(f"Step {step} is saved without its held-out score, which `etude eval` can give.")
-                raise
-        if scheduled:  # an extended run must not differ by its former last evaluation
-            line = run.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched
-            run.schedule.observe(line)
-            run.early_stopping.observe(line)
-        run.report(line)
-        is_best = scheduled and run.ranks.lead(partial(run.checkpoints.would_be_best, line))
-        if is_best or step % settings.save_every == 0:
-            run.save()
+        close_step(run, line)
     run.save()
 
 
@@ -56,6 +40,18 @@ def take_step(run: Run, step: int) -> Metrics:
     skipped = {"updates/skipped": run.learner.tally.skipped} if run.learner.tally.skipped else {}
     times = {"time/update": learned - collected, "time/step": perf_counter() - started}
     return {**batch.metrics, **lesson.metrics, **skipped, "lr": rate, **times}
+
+
+def close_step(run: Run, line: Metrics) -> None:
+    step = int(line["step"])
+    if run.evaluates_at(step):
+        with run.saving_if_evaluation_fails(line):
+            line = line | evaluate(run, step)
+    run.observe(line)
+    run.report(line)
+    is_best = run.is_scheduled(step) and run.ranks.lead(partial(run.checkpoints.would_be_best, line))
+    if is_best or step % run.config.run.save_every == 0:
+        run.save()
 
 
 def evaluate(run: Run, step: int) -> Metrics:

@@ -1,6 +1,7 @@
 """The parts of a run in progress, and its checkpoint: one named mapping of everything that has state."""
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from etude.runs.folder import RunFolder
 from etude.runs.stopping import EarlyStopping
 from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
 
+log = logging.getLogger("etude")
+
 
 @dataclass
 class Run:
@@ -41,6 +44,8 @@ class Run:
     ranks: Ranks
     listeners: list[Listener] = field(default_factory=list)
     last_line: Metrics = field(default_factory=lambda: {"step": 0})
+    owes_evaluation: bool = False
+    """That of the last step failed, and comes before anything else."""
 
     @property
     def step(self) -> int:
@@ -49,7 +54,20 @@ class Run:
 
     @property
     def done(self) -> bool:
-        return self.step >= self.config.run.steps or self.early_stopping.due
+        return not self.owes_evaluation and (self.step >= self.config.run.steps or self.early_stopping.due)
+
+    def is_scheduled(self, step: int) -> bool:
+        """Whether its evaluation counts. An extended run must not differ by that of its former last step."""
+        return step % self.config.run.eval_every == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        return bool(self.validation) and (self.is_scheduled(step) or step == self.config.run.steps)
+
+    def observe(self, line: Metrics) -> None:
+        if self.is_scheduled(int(line["step"])):
+            line = self.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched
+            self.schedule.observe(line)
+            self.early_stopping.observe(line)
 
     def report(self, line: Metrics) -> None:
         def write() -> Metrics:
@@ -72,7 +90,14 @@ class Run:
         for name in ("weights", "optimizer", "algorithm") if shards else ():
             assert shards is not None
             write_shards(shards, name, self._stateful()[name].state_dict())
-        self.ranks.lead(lambda: self.checkpoints.save(self.step, self.last_line, self.origin, write))
+        self.ranks.lead(
+            lambda: self.checkpoints.save(self.step, self.last_line, self.origin, write, self.owes_evaluation)
+        )
+
+    def save_scores(self) -> None:
+        """Of the evaluation that was owed. The checkpoint's state is not written again, so it is never missing."""
+        self.owes_evaluation = False
+        self.ranks.lead(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._stateful().items():
@@ -80,6 +105,10 @@ class Run:
                 part.load_state_dict(read_state(checkpoint.path, name))
         self.last_line = checkpoint.metrics
         self.agent.steps_learned = checkpoint.step
+        if checkpoint.before_evaluation:
+            self.owes_evaluation = self.evaluates_at(self.step) and "time/eval" not in self.last_line
+            if not self.owes_evaluation:
+                self.observe(self.last_line)
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -94,6 +123,19 @@ class Run:
                 for part, state in states:
                     part.load_state_dict(state)
                 self.save()
+            raise
+
+    @contextmanager
+    def saving_if_evaluation_fails(self, line: Metrics) -> Iterator[None]:
+        """The step itself is sound, and is kept."""
+        try:
+            yield
+        except RunError as error:
+            if not isinstance(error, Unsaveable):
+                self.owes_evaluation = True
+                self.report(line)
+                self.save()
+                log.warning(f"Step {self.step} is saved. A resume will begin with its evaluation.")
             raise
 
     def _stateful(self) -> dict[str, Stateful]:

@@ -7,15 +7,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import kill_runs
 import psutil
 import pytest
-from tiny_runs import EVERYTHING, record, saved_steps
+from tiny_runs import EVERYTHING, record, saved_steps, stopping_after_each_step
 
 import etude
 from etude.engines.native.engine import NativeEngine
+from etude.experience import Played
 from etude.model import state_files
+from etude.runs.checkpoints import Checkpoints
 from etude.runs.files import write_whole
 from etude.runs.folder import RunFolder
 
@@ -116,6 +119,52 @@ def test_out_of_memory_in_sampling_saves_and_names_the_remedy(runs, monkeypatch)
     with pytest.raises(etude.RunError, match="cache_gb"):
         runs.train()
     assert saved_steps(runs.folder / "run") == [2]
+
+
+def fail_the_evaluation(runs, changes, step):
+    evaluate = Played.evaluate
+
+    def failing(self, tasks, at):
+        if at == step:
+            raise etude.RunError("The server is down.")
+        return evaluate(self, tasks, at)
+
+    with mock.patch.object(Played, "evaluate", failing), pytest.raises(etude.RunError, match="server is down"):
+        runs.train(changes)
+    assert saved_steps(runs.folder / "run")[-1] == step
+
+
+@pytest.mark.parametrize("changes", [{}, {"rollout.max_lag": 1}], ids=str)
+def test_a_failed_evaluation_is_made_up_for_so_that_plateau_and_the_best_miss_nothing(changes, runs):
+    changes = OFTEN | changes
+    whole = runs.train(changes, "whole")
+    for _ in range(2):
+        fail_the_evaluation(runs, changes, 4)
+    resumed = runs.train(changes)
+    assert record(resumed.dir)["metrics"] == record(whole.dir)["metrics"]
+    assert record(resumed.dir) == record(whole.dir)
+    assert saved_steps(resumed.dir) == saved_steps(whole.dir)
+
+
+def test_an_evaluation_that_was_made_up_for_counts_once_however_often_the_run_resumes_there(runs):
+    whole = record(runs.train(OFTEN, "whole").dir)
+    fail_the_evaluation(runs, OFTEN, 4)
+    with stopping_after_each_step():
+        assert runs.train(OFTEN).step == 4
+    resumed = record(runs.train(OFTEN).dir)
+    del resumed["state"]["grader.json"], whole["state"]["grader.json"]  # it counts the evaluations
+    assert resumed == whole
+
+
+def test_a_failed_last_evaluation_is_made_up_for_and_its_checkpoint_gets_the_score(runs, notes):
+    whole = runs.train(name="whole")
+    fail_the_evaluation(runs, {}, 3)
+    resumed = runs.train()
+    assert record(resumed.dir)["metrics"] == record(whole.dir)["metrics"]
+    assert state(resumed.dir) == "finished" and "already ended" not in notes.text
+    best = Checkpoints(resumed.dir / "checkpoints", runs.config().run).choose("best")
+    assert best.metrics["val/reward"] == whole.metrics[-1]["val/reward"]
+    assert runs.train().metrics == resumed.metrics and "already ended" in notes.text
 
 
 def test_a_run_outlives_the_reader_of_its_output(runs):

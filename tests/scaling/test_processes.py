@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from tiny_runs import assert_same_within_rounding
+from tiny_runs import assert_same_within_rounding, record
 
 import etude
 from etude.runs.folder import RunFolder
@@ -67,6 +67,26 @@ def test_a_killed_rank_ends_the_job_and_torchrun_resumes_it_on_two_nodes(runs):
         nodes = [subprocess.Popen([*ETUDE, runs.folder / "run"], env=as_torchrun(rank, port)) for rank in range(2)]
         assert [node.wait(300) for node in nodes] == [0, 0]
     assert_same_within_rounding(runs.folder / "run", unbroken)
+
+
+@pytest.mark.thorough
+def test_a_sharded_run_makes_up_for_a_failed_evaluation(runs):
+    outage = runs.folder / "outage"
+
+    def reward(reply, task):
+        if task.id.startswith("val") and outage.exists() and (outage.parent / "run/episodes").exists():
+            raise ConnectionError
+        return len(set(reply))
+
+    changes = {"reward": {"path": reward, "in_process": True}, "run.eval_every": 1}
+    unbroken = record(runs.train(changes, "unbroken").dir)["metrics"]
+    changes |= {"run.processes": 2, "run.shard": True}
+    outage.touch()
+    with pytest.raises(etude.RunError, match="3 validation batches in a row"):
+        runs.train(changes)
+    outage.unlink()
+    metrics = record(runs.train(changes).dir)["metrics"]
+    assert len(metrics) == 4 and metrics[-1] == pytest.approx(unbroken[-1], rel=2e-3, abs=2e-5)
 
 
 def test_an_error_that_one_rank_meets_in_a_sharded_pass_is_told(runs):

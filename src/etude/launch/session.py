@@ -112,6 +112,8 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
             )
         else:
             log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
+            if run.owes_evaluation:
+                log.info("Its evaluation had failed, and is tried again.")
             run.origin["reward_changed_after"] = resuming.reward_changed_after(run.origin, checkpoint)
     elif folder.status():
         log.info("The run in this folder ended before its first checkpoint, so it starts again.")
@@ -147,14 +149,16 @@ def _loop(run: "Run", stop_request: StopRequest) -> None:
 
 def _carry_out(run: "Run", stop_request: StopRequest) -> None:
     folder, steps = run.folder, max(run.step, run.config.run.steps)
-    first_step = run.step + 1 if run.step else 0
+    first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
     try:
         with ExitStack() as listeners:
             folder.write_status("running", run.step, steps)
             if not run.done:
                 folder.write_config(run.config)
             run.checkpoints.set_aside_after(run.step)
-            folder.cut_logs_after(first_step - 1)
+            folder.cut_logs_after(run.step or -1)
+            if run.owes_evaluation:  # the step's line is written again, with its scores
+                folder.cut_metrics_after(run.step - 1)
             display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
             advice = Advice(run.config, folder.metrics())
             for listener in (Trackers(folder.path, run.config, first_step), display, advice):

@@ -6,20 +6,21 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from etude.config.tree import RunConfig
 from etude.errors import RunError, UserError
-from etude.runs.files import by_step, step_name, sync
+from etude.runs.files import by_step, step_name, sync, write_whole
 from etude.runs.folder import FORMAT, check_format
 from etude.types import Metrics
 
 log = logging.getLogger("etude")
 
 _NO_MANIFEST = "manifest.json is missing or damaged"
+_IN_EVERY_MANIFEST = ("step", "metrics", "origin", "files")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Checkpoint:
     """The config, and fingerprints of the data, the starting weights and the user's code, that it was trained from."""
     files: dict[str, str]
     """SHA-256 by name."""
+    before_evaluation: bool = False
+    """Its step's evaluation failed. `metrics` may have had the scores added since, but its state has not seen them."""
 
     def damage(self) -> str | None:
         for name, digest in self.files.items():
@@ -102,15 +105,21 @@ class Checkpoints:
         """Until the step is saved."""
         return self._folder / f".{step_name(step)}.shards"
 
-    def save(self, step: int, metrics: Metrics, origin: dict[str, Any], write: Callable[[Path], None]) -> None:
+    def save(
+        self,
+        step: int,
+        metrics: Metrics,
+        origin: dict[str, Any],
+        write: Callable[[Path], None],
+        before_evaluation: bool = False,
+    ) -> None:
         final, partial = self._folder / step_name(step), self._folder / f".{step_name(step)}.partial"
         try:
             partial.mkdir(parents=True)
             write(partial)
             files = {file.name: _sha256(file) for file in sorted(partial.iterdir())}
-            manifest = {"format": FORMAT, "step": step, "metrics": metrics, "origin": origin, "files": files}
-            sealed = json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2)
-            (partial / "manifest.json").write_text(sealed, encoding="utf-8")
+            manifest = _manifest(Checkpoint(final, step, metrics, origin, files, before_evaluation))
+            (partial / "manifest.json").write_text(manifest, encoding="utf-8")
             for path in (*partial.iterdir(), partial):
                 sync(path)
             partial.rename(final)
@@ -124,6 +133,12 @@ class Checkpoints:
             ) from error
         finally:
             shutil.rmtree(self.place_for_shards(step), ignore_errors=True)
+        self._prune()
+
+    def replace_metrics(self, step: int, metrics: Metrics) -> None:
+        checkpoint = _read(self._folder / step_name(step))
+        assert checkpoint is not None
+        write_whole(checkpoint.path / "manifest.json", _manifest(replace(checkpoint, metrics=metrics)))
         self._prune()
 
     def best(self) -> Checkpoint | None:
@@ -149,8 +164,16 @@ def _read(path: Path) -> Checkpoint | None:
         manifest = json.loads((path / "manifest.json").read_bytes())
         if manifest.pop("sha256") == _seal(manifest) and path.name == step_name(manifest["step"]):
             check_format(manifest["format"], path)
-            return Checkpoint(path, manifest["step"], manifest["metrics"], manifest["origin"], manifest["files"])
+            parts = {name: manifest[name] for name in _IN_EVERY_MANIFEST}
+            return Checkpoint(path, **parts, before_evaluation=manifest.get("before_evaluation", False))
     return None
+
+
+def _manifest(checkpoint: Checkpoint) -> str:
+    manifest = {"format": FORMAT} | {name: getattr(checkpoint, name) for name in _IN_EVERY_MANIFEST}
+    if checkpoint.before_evaluation:
+        manifest["before_evaluation"] = True
+    return json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2)
 
 
 def _seal(manifest: dict[str, Any]) -> str:

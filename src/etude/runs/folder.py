@@ -149,9 +149,12 @@ class RunFolder:
         if rows:
             write_whole(self.path / "tasks" / f"{step_name(step)}.jsonl", json_lines(rows))
 
+    def cut_metrics_after(self, step: int) -> None:
+        write_whole(self._metrics, json_lines(line for line in self.metrics() if line["step"] <= step))
+
     def cut_logs_after(self, step: int) -> None:
         """So that no step stands twice once the run goes on from `step`."""
-        write_whole(self._metrics, json_lines(line for line in self.metrics() if line["step"] <= step))
+        self.cut_metrics_after(step)
         for log in ("episodes", "validation", "tasks"):
             for logged_step, file in by_step(self.path / log, ".jsonl").items():
                 if logged_step > step:
