@@ -146,7 +146,7 @@ def test_a_log_that_links_out_of_the_folder_is_not_read(tmp_path):
 
 SIGNS = {
     "unequal rewards": {"groups/informative": 0},
-    "cut off": {"reply/cut_off": 0.6},
+    "cut off": {"reply/cut_off": 0.97},
     "entropy": {"entropy": 0.01},
     "gap": {"sampler/logprob_gap": 0.2},
 }
@@ -160,6 +160,19 @@ def test_the_page_and_the_terminal_give_the_same_warning(words, tmp_path, notes)
         for log in (folder.log_metrics, terminal.log):
             log(LINE | SIGNS[words] | {"step": step})
     assert Library(tmp_path).open("run").advice == notes.messages and words in notes.messages[0]
+
+
+@pytest.mark.parametrize(("first", "said"), [(0.1, "have been solved"), (1.0, "cannot tell replies apart")])
+def test_tasks_that_were_learned_are_told_from_a_reward_that_always_pays(first, said):
+    lines = [LINE | {"step": step, "groups/informative": 0, "reward/mean": 1.0} for step in range(2, 7)]
+    [warning] = advice(config(), [LINE | {"step": 1, "reward/mean": first}, *lines])
+    assert said in warning
+
+
+def test_a_model_that_finishes_some_replies_has_ten_steps_to_learn_to_finish_more():
+    lines = [LINE | {"step": step, "reply/cut_off": 0.85} for step in range(1, 11)]
+    assert advice(config(), lines[:9]) == []
+    assert "cut off" in advice(config(), lines)[0]
 
 
 @pytest.mark.parametrize(

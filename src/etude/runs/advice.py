@@ -24,14 +24,18 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         return [line.get(name, 0.0) for line in recent]
 
     cut_off, gap = values("reply/cut_off"), "sampler/logprob_gap"
+    may_yet_learn_to_finish = recent[-1]["step"] < 2 * STEPS and min(cut_off) < 0.95
+    learning_to_finish = may_yet_learn_to_finish or cut_off[-1] <= first.get("reply/cut_off", 0) - 0.1
     collapsed = max(values("entropy")) < min(0.02, first["entropy"] / 10)
     solved = min(values("reward/mean")) >= 0.9 * config.data.solved_at
+    tied = config.algorithm.needs_unequal_rewards and not any(values("groups/informative"))
+    mastered = solved and first.get("reward/mean", 0) < min(values("reward/mean"))
     signs = {
+        "the tasks have been solved, and have nothing more to teach. Stop here, or give harder ones": tied and mastered,
         "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
-        "or the reward cannot tell replies apart": config.algorithm.needs_unequal_rewards
-        and not any(values("groups/informative")),
+        "or the reward cannot tell replies apart": tied and not mastered,
         "most replies were cut off. If they need more room, raise rollout.max_new_tokens": min(cut_off) > 0.5
-        and cut_off[-1] > first.get("reply/cut_off", 0) - 0.1,  # unless the model is learning to finish
+        and not learning_to_finish,
         "entropy has been near zero: the model always says the same, and has stopped exploring. "
         "Lower optim.lr, or raise algorithm.entropy_coef or algorithm.kl_coef": collapsed and not solved,
         "the gap between the sampler and the trainer has been far above what it started at. The sampler's weights may "
