@@ -169,8 +169,9 @@ def test_tasks_that_were_learned_are_told_from_a_reward_that_always_pays(first, 
     assert said in warning
 
 
-def test_a_model_that_finishes_some_replies_has_ten_steps_to_learn_to_finish_more():
-    lines = [LINE | {"step": step, "reply/cut_off": 0.85} for step in range(1, 11)]
+@pytest.mark.parametrize("share", [0.6, 0.85])
+def test_a_model_that_finishes_some_replies_has_ten_steps_to_learn_to_finish_more(share):
+    lines = [LINE | {"step": step, "reply/cut_off": share} for step in range(1, 11)]
     assert advice(config(), lines[:9]) == []
     assert "cut off" in advice(config(), lines)[0]
 
