@@ -20,8 +20,8 @@ from watching import MODEL
 from etude.cli.process import keep_freed_memory
 from etude.config.tree import Config
 from etude.endpoint import JsonServer
+from etude.engines.cpu.engine import CpuEngine
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
-from etude.engines.native.engine import NativeEngine
 from etude.engines.vllm.messages import question
 from etude.model.backend import choose_backend
 from etude.model.loading import load_tokenizer
@@ -44,7 +44,7 @@ def rounds_of(workload):
 
 
 def by_etude(policy, requests):
-    engine = NativeEngine(NO_STOPS, cache_tokens=2**16, max_batch=256)
+    engine = CpuEngine(NO_STOPS, cache_tokens=2**16, max_batch=256)
     engine.refresh(policy)
     return sum(len(sample.tokens) for group in complete(engine, requests) for sample in group)
 

@@ -26,7 +26,8 @@ _CHARACTERS_A_TOKEN = 4
 
 
 def sampling_of(asked: RolloutConfig, *, greedy: bool) -> Sampling:
-    return Sampling(asked.max_new_tokens, 0 if greedy else asked.temperature, asked.top_k, asked.top_p, asked.stop)
+    temperature = 0 if greedy else asked.temperature
+    return Sampling(asked.max_new_tokens, temperature, asked.top_k, asked.top_p, asked.stop, asked.min_p)
 
 
 class Agent:

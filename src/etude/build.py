@@ -24,8 +24,7 @@ from etude.config.tuner import AdaLoraConfig, LowRankConfig
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import Engine, Vocabulary
 from etude.engines.lagging import Lagging
-from etude.engines.native.engine import NativeEngine
-from etude.engines.plain import PlainEngine
+from etude.engines.local import local_engine
 from etude.engines.vllm.engine import VllmEngine
 from etude.envs.world import Worlds
 from etude.errors import UserError
@@ -147,8 +146,8 @@ def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary]
 
 def _own_engine(policy: Policy, plan: Plan, vocabulary: Vocabulary) -> Engine:
     settings = plan.config.rollout.engine
-    assert isinstance(settings, NativeConfig)
-    return (NativeEngine if policy.fast else PlainEngine)(vocabulary, plan.cache_tokens, settings.max_batch)
+    assert isinstance(settings, NativeConfig) and settings.max_batch is not None
+    return local_engine(policy, vocabulary, plan.cache_tokens, settings.max_batch)
 
 
 def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, vocabulary: Vocabulary) -> Engine:

@@ -107,7 +107,9 @@ def export(
             with without_progress_bars():
                 set_precision(classifier, precision).save_pretrained(folder)
                 del tuned, network, classifier
-                reloaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+                reloaded = transformers.AutoModelForSequenceClassification.from_pretrained(
+                    folder, dtype=torch.float32, use_kernels=False
+                )
             written = _logits(reloaded, probe)
         else:
             _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)

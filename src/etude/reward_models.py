@@ -102,7 +102,7 @@ class Classifier:
                 model, trust_remote_code=False, padding_side="right", truncation_side="left"
             )
             network: Any = transformers.AutoModelForSequenceClassification.from_pretrained(
-                model, dtype=self._backend.dtype, trust_remote_code=False
+                model, dtype=self._backend.dtype, trust_remote_code=False, use_kernels=False
             )
         self._network = network.to(self._backend.device).eval()
         settings = architecture.get_text_config()

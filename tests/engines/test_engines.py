@@ -1,15 +1,13 @@
 import random
 from collections import Counter
-from functools import partial
 
 import pytest
 import tiny
 import torch
 from torch.testing import assert_close
 
+from etude.engines.cpu import engine as native
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
-from etude.engines.native import engine as native
-from etude.engines.native.graphs import Replays
 from etude.engines.plain import PlainEngine
 from etude.engines.sampler import choose
 from etude.errors import RunError, UserError
@@ -19,7 +17,7 @@ STOPS = frozenset({tiny.END, 7, 8, 9, 10})  # several, so that replies end at ma
 
 
 def started(policy, kind=None, cache_tokens=10_000, max_batch=64, stops=STOPS):
-    kind = kind or (native.NativeEngine if policy.fast else PlainEngine)
+    kind = kind or (native.CpuEngine if policy.fast else PlainEngine)
     engine = kind(Vocabulary(stops, tiny.tokenizer().decode), cache_tokens, max_batch)
     engine.refresh(policy)
     return engine
@@ -97,7 +95,7 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
             capacities.append(self.capacity)
             return super().prefilling(slots, lengths)
 
-        def places(self, slots, prompt_lengths, offsets, rounded):
+        def places(self, slots, prompt_lengths, offsets):
             batch_sizes.append((len(slots), len(set(offsets))))
             return super().places(slots, prompt_lengths, offsets)
 
@@ -108,19 +106,6 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
     assert max(rows for rows, _ in batch_sizes) == capacities[0].rows < 6
     assert max(ages for _, ages in batch_sizes) > 1  # a waiting reply entered beside running ones
     assert batch_sizes[-1][0] < capacities[0].rows  # and finished ones left
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_steps_that_are_replayed_on_fixed_tensors_sample_the_same(family, monkeypatch):
-    """As CUDA graphs are. Here a recording is the work itself, with the tensors of the step that recorded it."""
-    policy, asked, recorded = adapted(family), requests(Sampling(16, temperature=1.4)), []
-    plain = tokens_of(complete(started(policy, max_batch=11), asked))
-    replays = partial(Replays, lambda work: recorded.append(work) or work)
-    monkeypatch.setattr(native.NativeEngine, "_new_replays", lambda self: replays())
-    monkeypatch.setattr("etude.engines.native.cache._SHORTEST_ROUNDED", 4)
-    replayed = complete(started(policy, max_batch=11), asked)
-    assert tokens_of(replayed) == plain and gaps(policy, asked, replayed).max() < 1e-4
-    assert 2 < len(recorded) < 16
 
 
 def test_a_request_that_arrives_in_mid_flight_and_does_not_fit_waits_its_turn():
@@ -167,7 +152,7 @@ def test_stop_tokens_are_the_union_of_all_sources():
     assert stop_tokens(model, tiny.tokenizer()) == {tiny.END, 5, 7, 9}
 
 
-@pytest.mark.parametrize("kind", [native.NativeEngine, PlainEngine])
+@pytest.mark.parametrize("kind", [native.CpuEngine, PlainEngine])
 def test_a_stop_string_may_span_tokens(kind):
     engine, shape = started(adapted("llama"), kind, stops=frozenset()), [(5, 1)]
     free = tokens_of(complete(engine, requests(Sampling(20), shape)))[0]
@@ -202,6 +187,10 @@ def test_sampled_frequencies_and_entropy_match_the_distribution():
         ({"top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.45}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"min_p": 1}, [0, 1, 0, 0]),
+        ({"min_p": 0.6, "top_p": 0.8}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
     ],
 )
 def test_cuts_shape_the_draws_but_not_the_logprobs(cut, shares):

@@ -11,10 +11,10 @@ from tiny_runs import record
 from torch.testing import assert_close
 
 from etude import policies
-from etude.engines.native.cache import Cache
-from etude.engines.native.scheduler import Capacity
-from etude.kernels import library, products, rows
-from etude.kernels.attention import PackAttention, Runs
+from etude.engines.cpu.cache import Cache
+from etude.engines.cpu.scheduler import Capacity
+from etude.kernels.cpu import library, products, rows
+from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.model.attention import plain_attention
 from etude.model.backend import choose_backend
 from etude.model.linear import narrow_frozen_weights

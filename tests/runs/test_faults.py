@@ -15,7 +15,7 @@ import pytest
 from tiny_runs import EVERYTHING, record, saved_steps, stopping_after_each_step
 
 import etude
-from etude.engines.native.engine import NativeEngine
+from etude.engines.cpu.engine import CpuEngine
 from etude.experience import Played
 from etude.model import state_files
 from etude.runs.checkpoints import Checkpoints
@@ -108,14 +108,14 @@ def test_ruined_weights_never_displace_a_checkpoint(runs):
 
 
 def test_out_of_memory_in_sampling_saves_and_names_the_remedy(runs, monkeypatch):
-    allocate, calls = NativeEngine._allocate, itertools.count()
+    allocate, calls = CpuEngine._allocate, itertools.count()
 
     def fail_in_step_3(engine):
         if next(calls) == 3:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
         return allocate(engine)
 
-    monkeypatch.setattr(NativeEngine, "_allocate", fail_in_step_3)
+    monkeypatch.setattr(CpuEngine, "_allocate", fail_in_step_3)
     with pytest.raises(etude.RunError, match="cache_gb"):
         runs.train()
     assert saved_steps(runs.folder / "run") == [2]
@@ -279,7 +279,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
 
 
 def test_no_memory_for_the_samplers_copy_keeps_the_steps_before(runs, monkeypatch):
-    from etude.engines.native import engine
+    from etude.engines.cpu import engine
 
     decoder, made = engine.Decoder, []
 

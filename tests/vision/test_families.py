@@ -9,8 +9,8 @@ import torch
 from tiny_vision import FAST, PLAIN, TASKS, Seeing, noise, placeholders
 from torch.testing import assert_close
 
+from etude.engines.cpu.engine import CpuEngine
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
-from etude.engines.native.engine import NativeEngine
 from etude.engines.plain import PlainEngine
 from etude.errors import UserError
 from etude.model.vision.parts import parts_of
@@ -35,7 +35,7 @@ def assert_equals_plain_pass(seeing):
 
 
 def sample(seeing, tasks=TASKS, samples=3, temperature=1.0, **sizes):
-    kind = NativeEngine if seeing.policy.fast else PlainEngine
+    kind = CpuEngine if seeing.policy.fast else PlainEngine
     engine = kind(Vocabulary(frozenset([tiny.END]), str), **{"cache_tokens": 9999, "max_batch": 99} | sizes)
     engine.refresh(seeing.policy)
     prompts = list(map(seeing.renderer.render, tasks))

@@ -66,6 +66,8 @@ class RolloutConfig(Section):
     """Sample from only this many likeliest tokens."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from only the likeliest tokens that together hold this probability."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample from only the tokens whose probability is at least this share of the likeliest one's."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], one_or_many] = ()
     """Strings that end a reply, and stay in it."""
     max_logprob_gap: float = Field(0.5, gt=0)
@@ -84,8 +86,8 @@ class RolloutConfig(Section):
     """A tool's result is cut at this length."""
     advance: Literal["together", "alone"] = "together"
     """`alone` lets an episode go on once its own tools have answered. It gives up exact resume."""
-    max_lag: int = Field(0, ge=0, le=1)
-    """1 samples the next batch [during the update](scaling.md#sampling-during-the-update), with weights a step old."""
+    max_lag: int = Field(0, ge=0, le=8)
+    """This many later batches are [sampled beside the one that the update waits for](scaling.md#sampling-ahead)."""
     engine: Annotated[NativeConfig | VllmConfig, Field(discriminator="kind"), default_kind("native")] = NativeConfig()
 
     @property

@@ -1,6 +1,7 @@
 """A reply that is being written, and the rules for when it is done."""
 
 import random
+from collections.abc import Sequence
 
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.types import StopReason
@@ -9,31 +10,50 @@ from etude.types import StopReason
 class Draft:
     def __init__(self, handle: int, sample: int, request: Request, vocabulary: Vocabulary) -> None:
         self.handle, self.sample, self.request = handle, sample, request
-        self.rng = random.Random(request.seeds[sample])
-        self.tokens: list[int] = []
+        begun = request.resumes[sample] if request.resumes else None
+        self.tokens = list(begun.tokens) if begun else []
         self.stop: StopReason | None = None
-        self._logprobs: list[float] = []
-        self._entropy = 0.0
+        self._logprobs = list(begun.logprobs) if begun else []
+        self._entropy = begun.entropy if begun else 0.0
         self._vocabulary = vocabulary
         # A token holds at least a byte, and decoding may drop the first one's leading space.
         self._tail = max((len(text.encode()) for text in request.sampling.stop), default=0) + 1
+        self.rng = random.Random(request.seeds[sample])
+        """Gives one uniform number for each token, so a token's draw depends only on the seed and its position."""
+        for _ in self.tokens:
+            self.rng.random()
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more tokens the reply may have."""
+        return self.request.sampling.max_new_tokens - len(self.tokens)
 
     def add(self, token: int, logprob: float, entropy: float) -> None:
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._entropy += entropy
-        sampling = self.request.sampling
         if token in self._vocabulary.stop_tokens:
             self.stop = "eos"
-        elif sampling.stop and self._holds_stop_string():
+        elif self.request.sampling.stop and self._holds_stop_string():
             self.stop = "stop_string"
-        elif len(self.tokens) == sampling.max_new_tokens:
+        elif self.tokens_left <= 0:
             self.stop = "length"
         elif self.request.watch:
             self.request.watch(tuple(self.tokens))
 
+    def add_several(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> None:
+        """Adds the tokens in order until the reply ends, and drops the rest."""
+        looks_at_each = self.request.sampling.stop or self.request.watch
+        if not looks_at_each and len(tokens) < self.tokens_left and self._vocabulary.stop_tokens.isdisjoint(tokens):
+            self.tokens += tokens
+            self._logprobs += logprobs
+            self._entropy += sum(entropies)
+            return
+        for drawn in zip(tokens, logprobs, entropies, strict=True):
+            if not self.stop:
+                self.add(*drawn)
+
     def completion(self) -> Completion:
-        assert self.stop is not None
         return Completion(self.handle, self.sample, tuple(self.tokens), tuple(self._logprobs), self._entropy, self.stop)
 
     def _holds_stop_string(self) -> bool:

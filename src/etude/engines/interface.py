@@ -20,6 +20,12 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
+    min_p: float = 0.0
+
+    @property
+    def cuts(self) -> bool:
+        """Whether top-k, top-p or min-p keeps some tokens from being drawn."""
+        return self.temperature > 0 and (self.top_k is not None or self.top_p < 1 or self.min_p > 0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Request:
     """Another turn may follow, so each sample's cache is held until it is continued or released."""
     continues: tuple[int, int] | None = None
     """The handle and sample of such a turn. Its cache is used if this prompt begins with its tokens."""
+    resumes: tuple["Completion", ...] = ()
+    """If not empty, one interrupted reply for each seed. Each sample goes on from its reply's last token."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,11 @@ class Completion:
     tokens: tuple[int, ...]
     """With the token that stopped it, if one did."""
     logprobs: tuple[float, ...]
-    """At the sampling temperature (1 if greedy), before any top-k or top-p cut."""
+    """At the sampling temperature (1 if greedy), before any top-k, top-p or min-p cut."""
     entropy: float
     """Of those same distributions, summed."""
-    stop: StopReason
+    stop: StopReason | None
+    """None if the reply was interrupted before it ended."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,12 @@ class Engine(Protocol):
 
     def step(self) -> list[Completion]:
         """Does some work, and returns what finished."""
+
+    def interrupt(self) -> list[Completion]:
+        """Ends all work in flight, and returns every reply that `step` has not yet returned, as far as it has got.
+
+        A later request can pass the unfinished ones as `resumes`, also after a `refresh`.
+        """
 
     def close(self) -> None:
         """Takes back whatever it has put outside this process."""

@@ -10,9 +10,10 @@ from torch.nn import functional
 from etude.engines.draft import Draft
 from etude.engines.interface import Sampling
 from etude.errors import Diverged
-from etude.kernels.rows import softmax_
+from etude.kernels.cpu.rows import softmax_
 from etude.model.logprobs import ban
 
+NOT_FINITE = "The model's logits are not finite. If it has been training, optim.lr is too high."
 _BLOCK = 256
 _USUAL_NUCLEUS = 2048  # tokens to try first for top-p, since sorting them all is slow
 
@@ -33,7 +34,7 @@ def extend(drafts: Sequence[Draft], logits: Tensor, banned: Sequence[int], rows:
         )
         for (draft, _), token, logprob, entropy in zip(alike, *(column.tolist() for column in drawn), strict=True):
             if math.isnan(entropy):
-                raise Diverged("The model's logits are not finite. If it has been training, optim.lr is too high.")
+                raise Diverged(NOT_FINITE)
             draft.add(token, logprob, entropy)
 
 
@@ -47,17 +48,32 @@ def choose(
     entropies = softmax_(probabilities, sampling.temperature or 1)[2]
     if likeliest is not None:
         tokens = likeliest[rows]
-    elif sampling.top_k is None and sampling.top_p == 1:
-        tokens = _draw(probabilities, uniforms, rows)
+    elif sampling.cuts:
+        tokens = _draw(probabilities * (probabilities >= _least_kept(probabilities, sampling)), uniforms, rows)
     else:
-        kept, ids = probabilities.topk(min(sampling.top_k or _USUAL_NUCLEUS, logits.shape[1]))
-        if sampling.top_p < 1:
-            mass = sampling.top_p * (kept if sampling.top_k else probabilities).sum(-1, keepdim=True)
-            if (kept.sum(-1, keepdim=True) < mass).any():
-                kept, ids = probabilities.sort(descending=True)
-            kept = kept * (kept.cumsum(-1) - kept < mass)
-        tokens = ids[rows, _draw(kept, uniforms, rows)]
+        tokens = _draw(probabilities, uniforms, rows)
     return tokens, probabilities[rows, tokens].log(), entropies[rows]
+
+
+def _least_kept(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """Returns the smallest probability that passes every cut, as [rows, 1]. Tokens that tie with it pass too.
+
+    As in transformers, top-p is a share of what top-k has kept, and min-p is a share of the largest probability.
+    """
+    least = sampling.min_p * probabilities.amax(-1, keepdim=True)
+    if sampling.top_k is None and sampling.top_p == 1:
+        return least
+    likeliest = probabilities.topk(min(sampling.top_k or _USUAL_NUCLEUS, probabilities.shape[1])).values
+    if sampling.top_k:
+        least = torch.maximum(least, likeliest[:, -1:])
+        probabilities = probabilities * (probabilities >= likeliest[:, -1:])
+    if sampling.top_p < 1:
+        mass = sampling.top_p * probabilities.sum(-1, keepdim=True)
+        if (likeliest.sum(-1, keepdim=True) < mass).any():
+            likeliest = probabilities.sort(descending=True).values
+        kept = (likeliest.cumsum(-1) - likeliest < mass).sum(-1, keepdim=True)
+        least = torch.maximum(least, likeliest.gather(1, (kept - 1).clamp(min=0)))
+    return least
 
 
 def _draw(weights: Tensor, uniforms: Tensor, rows: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Small kernels in C for CPUs, each beside the plain torch that it must equal, and that runs wherever it cannot."""
+"""Kernels for the CPU and for CUDA. Each stands beside the plain torch that it must equal."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from etude.kernels.attention import PackAttention, Runs
-from etude.kernels.products import own_products
+from etude.kernels.cpu.attention import PackAttention, Runs
+from etude.kernels.cpu.products import own_products
 from etude.model.attention_cuda import FusedAttention, fused_attention_works
 from etude.model.attention_gradient import attention_gradient, with_offset, with_ones
 from etude.model.backend import product_dtype

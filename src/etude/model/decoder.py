@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from etude.distributed.shards import Shards
-from etude.kernels.rows import rms_norm, rotate, swiglu
+from etude.kernels.cpu.rows import rms_norm, rotate, swiglu
 from etude.model.inputs import Inputs
 from etude.model.linear import apply_linears
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES

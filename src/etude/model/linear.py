@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.kernels.products import product, widens
+from etude.kernels.cpu.products import product, widens
 from etude.model.adapted import AdaptedLinear
 from etude.model.backend import product_dtype, return_freed_memory
 

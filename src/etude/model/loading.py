@@ -82,8 +82,9 @@ def find_file(folder_or_hub_id: str, name: str) -> str | None:
 def load_network(path: str, backend: Backend) -> Any:
     """Every weight is frozen, until a tuner says otherwise."""
     with explained(path, "weights"), without_progress_bars():
+        # Kernels from the hub would need the network, and would change the pass that fast paths are compared with.
         loaded: Any = network_class(load_architecture(path)).from_pretrained(
-            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True
+            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, use_kernels=False
         )
     network, report = loaded
     if missing := sorted(report["missing_keys"]):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from etude.kernels.products import product
-from etude.kernels.rows import softmax_
+from etude.kernels.cpu.products import product
+from etude.kernels.cpu.rows import softmax_
 from etude.model.backend import product_dtype
 from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear

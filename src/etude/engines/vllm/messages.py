@@ -22,11 +22,11 @@ def question(
     sampling = request.sampling
     settings = {
         **{"n": len(request.seeds), "seed": request.seeds[0] >> 1, "max_tokens": sampling.max_new_tokens},
-        **{"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p, "min_p": 0.0},
+        **{"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p},
         **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "min_tokens": 0},
         **{"ignore_eos": True, "stop_token_ids": sorted(vocabulary.stop_tokens), "stop": list(sampling.stop)},
         **{"skip_special_tokens": False, "logit_bias": dict.fromkeys(banned, _NEVER), "watermarking": False},
-        "logprobs": 0,
+        **{"min_p": sampling.min_p, "logprobs": 0},
     }
     if not request.images:
         return "/v1/completions", settings | {"prompt": request.prompt, "return_token_ids": True, "stream": False}

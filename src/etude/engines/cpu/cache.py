@@ -9,15 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from etude.engines.native.scheduler import Capacity, Moves
-from etude.kernels.library import kernels_for
-from etude.kernels.rows import with_whole_rows
+from etude.engines.cpu.scheduler import Capacity, Moves
+from etude.kernels.cpu.library import kernels_for
+from etude.kernels.cpu.rows import with_whole_rows
 from etude.model.attention import TreeAttention, attention_part, causal_attention, join
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
 from etude.model.sharing import Sharing
 
-_SHORTEST_ROUNDED = 256
 _UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets weight 0 and not NaN
 
 
@@ -87,32 +86,21 @@ class Cache:
 
         return attend
 
-    def places(
-        self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int], *, rounded: bool = False
-    ) -> Places:
-        """`rounded` sizes recur, so that a step can be replayed. The rows that they add are free ones."""
+    def places(self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int]) -> Places:
         taken: Counter[int] = Counter()
         facts = []
         for slot, length, offset in zip(slots, prompt_lengths, offsets, strict=True):
             facts.append((slot, taken[slot], length, offset))
             taken[slot] += 1
-        sizes = [len(slots), max(slots) + 1, max(taken.values()), max(prompt_lengths), max(offsets) + 1]
-        if rounded:
-            most = self.capacity
-            limits = (most.rows, most.slots, most.rows, most.prompt_length, most.reply_length)
-            sizes = [min(limit, 1 << (size - 1).bit_length()) for size, limit in zip(sizes, limits, strict=True)]
-            sizes[4] = max(sizes[4], min(_SHORTEST_ROUNDED, most.reply_length))
-        seated = [[0] * sizes[2] for _ in range(sizes[1])]
+        seated = [[0] * max(taken.values()) for _ in range(max(slots) + 1)]
         for row, (slot, seat, _, _) in enumerate(facts):
             seated[slot][seat] = row
-        facts += [(0, 0, 1, 0)] * (sizes[0] - len(facts))
         device = self._replies.device
-        return Places(torch.tensor(facts).T.contiguous().to(device), torch.tensor(seated, device=device), *sizes[3:])
+        rows = torch.tensor(facts).T.contiguous().to(device)
+        return Places(rows, torch.tensor(seated, device=device), max(prompt_lengths), max(offsets) + 1)
 
-    def decoding(self, places: Places, sharing: Sharing | None = None) -> Attend:
-        """Attention for one new token in each row, which it stores. With `sharing`, it is given the distinct rows."""
-        if sharing is None:
-            return self._plain_decoding(places)
+    def decoding(self, places: Places, sharing: Sharing) -> Attend:
+        """Attention for one new token in each row, which it stores. It is given only the distinct rows."""
         kernels, width = kernels_for(self._replies), self._replies.shape[-1]
         if kernels is None or width % 8:
             return sharing.around(self._plain_decoding(places))
@@ -134,7 +122,6 @@ class Cache:
         return attend
 
     def _plain_decoding(self, places: Places) -> Attend:
-        """It reads no number back from the device."""
         (slot_of, seat_of, prompt_length, offset), seated, device = places.rows, places.seated, places.rows.device
         prompts = self._prompts[:, :, : len(seated), :, : places.prompt_length]
         replies = self._replies[:, :, : len(offset), :, : places.reply_length]

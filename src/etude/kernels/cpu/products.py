@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from etude.kernels.library import Kernels, kernels_for
+from etude.kernels.cpu.library import Kernels, kernels_for
 
 _ROWS_WORTH_PACKING = {torch.float32: 48, torch.bfloat16: 8}
 _PACKING_HINT_ROWS = 64

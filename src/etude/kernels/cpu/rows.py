@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from etude.kernels.library import Kernels, kernels_for
+from etude.kernels.cpu.library import Kernels, kernels_for
 
 
 def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:

@@ -6,13 +6,12 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
+from etude.engines.cpu.cache import Cache
+from etude.engines.cpu.held import Held, Past
+from etude.engines.cpu.scheduler import Scheduler, plan_capacity
+from etude.engines.cpu.weights import fuse
 from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
-from etude.engines.native.cache import Cache
-from etude.engines.native.graphs import CudaRecorder, Replays
-from etude.engines.native.held import Held, Past
-from etude.engines.native.scheduler import Scheduler, plan_capacity
-from etude.engines.native.weights import fuse
 from etude.engines.sampler import extend
 from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
@@ -23,14 +22,13 @@ from etude.model.sharing import Sharing, once_each, rows_saved
 _PREFILL_TOKENS = 1536
 
 
-class NativeEngine:
+class CpuEngine:
     def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
         self._scheduler = Scheduler()
         self._held = Held(cache_tokens)
         self._handles = count()
         self._cache: Cache | None = None
-        self._replays: Replays | None = None
         self._prompt_states: dict[int, Tensor] = {}
         """By handle: the hidden state that predicts each sample's first token."""
         self._reply_starts: dict[int, int] = {}
@@ -88,7 +86,7 @@ class NativeEngine:
         self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
         self._reply_starts = {handle: self._reply_starts[handle] for handle in scheduler.slots}
         if not scheduler.slots:
-            self._cache = self._replays = None  # the update can use the memory
+            self._cache = None  # the update can use the memory
         return [draft.completion() for draft in finished]
 
     def _allocate(self) -> Cache:
@@ -96,7 +94,7 @@ class NativeEngine:
         capacity = plan_capacity(requests, self._cache_tokens, self._max_batch)
         if self._policy.encoder:
             self._policy.encoder.expect(picture for request in requests for picture in request.images)
-        blocks, self._replays = self._decoder.blocks, self._new_replays()
+        blocks = self._decoder.blocks
         return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
@@ -135,25 +133,15 @@ class NativeEngine:
 
     def _decode(self, cache: Cache) -> tuple[list[Tensor], list[int]]:
         """States, and which is each draft's. Drafts that have written the same so far are computed once."""
-        drafts, replays = self._scheduler.rows, self._replays
+        drafts = self._scheduler.rows
         prompt_lengths = [len(draft.request.prompt) for draft in drafts]
         offsets = [len(draft.tokens) - 1 for draft in drafts]
-        places = cache.places(self._scheduler.slot_of_each_row(), prompt_lengths, offsets, rounded=replays is not None)
+        places = cache.places(self._scheduler.slot_of_each_row(), prompt_lengths, offsets)
         newest = [(draft.tokens[-1], self._reply_starts[draft.handle] + len(draft.tokens) - 1) for draft in drafts]
-        inputs = torch.tensor(newest + [(0, 0)] * (places.rows.shape[1] - len(drafts)), device=self._like.device)
-        if replays is None:
-            sharing = Sharing.among(((draft.handle, *draft.tokens) for draft in drafts), inputs.device)
-            states = self._decoder(sharing.narrowed(Inputs(*inputs.T)), cache.decoding(places, sharing))
-            return [states], sharing.sources.tolist()
-
-        def decode(inputs: Tensor, rows: Tensor, seated: Tensor) -> Tensor:
-            return self._decoder(Inputs(*inputs.T), cache.decoding(places._replace(rows=rows, seated=seated)))
-
-        padded = replays(decode, places[2:], inputs, places.rows, places.seated)
-        return [padded[: len(drafts)]], list(range(len(drafts)))
-
-    def _new_replays(self) -> Replays | None:
-        return Replays(CudaRecorder()) if self._like.is_cuda else None
+        inputs = torch.tensor(newest, device=self._like.device)
+        sharing = Sharing.among(((draft.handle, *draft.tokens) for draft in drafts), inputs.device)
+        states = self._decoder(sharing.narrowed(Inputs(*inputs.T)), cache.decoding(places, sharing))
+        return [states], sharing.sources.tolist()
 
     def _ids(self, values: list[int]) -> Tensor:
         return torch.tensor(values, device=self._like.device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.kernels.products import PackedLinear
+from etude.kernels.cpu.products import PackedLinear
 from etude.model.adapted import plain_weights
 from etude.model.decoder import Projection
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.kernels.library import Kernels
+from etude.kernels.cpu.library import Kernels
 
 
 class Runs:
