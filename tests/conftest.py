@@ -20,6 +20,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take 
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real card, and not on a pretend one")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # Triton reads this when it is imported
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     places = defaultdict(count)
@@ -33,14 +42,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Tiny random models and a character tokenizer, built on the spot, and the plain pass that fast paths must equal."""
 
+import copy
 import random
 import string
 
@@ -62,7 +63,7 @@ PLAIN = {
 
 def network(family="llama", seed=0, **changes):
     model_type, options = (FAST | PLAIN)[family]
-    config = transformers.AutoConfig.for_model(model_type, **(SIZES | options | changes))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | options | changes))
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -88,19 +89,19 @@ def save_model(folder, family="llama", **changes):
     return str(folder)
 
 
-def policy(model, dtype="float32", fast=True, **options):
-    return Policy(model, choose_backend("cpu", dtype), fast=fast, **options)
+def policy(model, dtype="float32", fast=True, device="cpu", **options):
+    return Policy(model, choose_backend(device, dtype), fast=fast, **options)
 
 
 def attach(model, tuner, seed=0, steps=10):
     return attach_tuner(model, Config(model={"path": "tiny"}, tuner=tuner, run={"seed": seed, "steps": steps}))
 
 
-def tuned(family="llama", tuner="lora", dtype="float32", **options):
+def tuned(family="llama", tuner="lora", dtype="float32", device="cpu", **options):
     """A policy that has already moved from its start."""
-    model = network(family).to(getattr(torch, dtype))
+    model = network(family).to(device, getattr(torch, dtype))
     attach(model, {"rank": 2} if tuner == "lora" else tuner)
-    moved = policy(model, dtype, fast=family in FAST, **options)
+    moved = policy(model, dtype, fast=family in FAST, device=device, **options)
     disturb(moved.trainable().values(), 0.02)
     return moved
 
@@ -109,7 +110,7 @@ def disturb(parameters, size=0.05):
     """Moves trainable weights off their start, where an adapter adds nothing."""
     generator = torch.Generator().manual_seed(1)
     for parameter in parameters:
-        parameter.data += size * torch.randn(parameter.shape, generator=generator)
+        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 def trajectory(prompt, reply):
@@ -131,7 +132,7 @@ def one_at_a_time(model, trajectories, temperature=1.0):
     """Log-probs by transformers alone: no batch, no padding, no cache."""
     each = []
     for path in trajectories:
-        tokens, actions = torch.tensor(path.tokens), torch.tensor(path.actions)
+        tokens, actions = (torch.tensor(ids, device=model.device) for ids in (path.tokens, path.actions))
         logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
         each.append((logits / temperature).log_softmax(-1)[actions - 1, tokens[actions]])
     return torch.cat(each)
@@ -142,7 +143,7 @@ def flat(groups):
 
 
 def gradient(policy, values):
-    weights = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
+    weights = torch.randn(len(values), generator=torch.Generator().manual_seed(0)).to(values.device)
     parts = torch.autograd.grad((values * weights).sum(), list(policy.trainable().values()), materialize_grads=True)
     return torch.cat([part.flatten() for part in parts])
 

@@ -16,6 +16,8 @@ from etude.runs.folder import RunFolder
 
 ROWS = [{"prompt": f"{a}+{b}?", "answer": a + b} for a in range(4) for b in range(4)]
 
+UNREPEATABLE = ("time/", "memory/")
+
 # Eight rows at two a step end an epoch at steps 4 and 8. Every part that has state moves.
 EVERYTHING = {
     "run.steps": 9,
@@ -141,6 +143,8 @@ def record(folder, step=None):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {
         "state": json.loads((checkpoint / "manifest.json").read_text())["files"],
-        "metrics": [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines],
+        "metrics": [
+            {name: value for name, value in line.items() if not name.startswith(UNREPEATABLE)} for line in lines
+        ],
         "episodes": {str(file.relative_to(folder)): file.read_text() for file in folder.glob("*/step-*.jsonl")},
     }

@@ -127,12 +127,12 @@ TASKS = [
 class Seeing:
     """A policy that has moved from its start, with all that it takes to show it tasks."""
 
-    def __init__(self, path, changes=None):
+    def __init__(self, path, changes=None, device="cpu"):
         self.config = config = replace(Config(model={"path": path, "dtype": "float32"}), changes or {})
         self.tokenizer, self.processing = load_prompting(config)
         assert not isinstance(self.processing, str), self.processing
         self.renderer = PromptRenderer(self.tokenizer, config.data, self.processing)
-        self.policy = load_tuned(config, choose_backend("cpu", config.model.dtype), self.processing).policy
+        self.policy = load_tuned(config, choose_backend(device, config.model.dtype), self.processing).policy
         tiny.disturb(self.policy.trainable().values(), 0.02)
 
     def groups(self, tasks=TASKS):

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from etude.algorithms.own_functions import check_own_functions
-from etude.config.algorithm import OnlineConfig, PpoConfig
+from etude.config.algorithm import OnlineConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
@@ -18,9 +18,9 @@ from etude.distributed.ranks import Ranks
 from etude.envs.own_thread import EnvFailed
 from etude.envs.world import World, Worlds
 from etude.errors import UserError
-from etude.model.memory import GB, Estimate, Parameters, count_parameters, estimate
-from etude.policies import sketch_tuner
-from etude.preflight import Plan
+from etude.model.memory import GB, Estimate, Parameters, estimate
+from etude.policies import count_tuned
+from etude.preflight import Plan, networks_in_a_pass
 from etude.rewards.grader import Grader
 from etude.types import Task, Trajectory
 
@@ -62,7 +62,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
     batch = f"{config.data.rollout_batch_size} rows" if plan.transcriber else batch
     yield f"Run: {config.run.steps} steps of {batch}"
-    count = _count(plan)
+    count = count_tuned(plan.config, plan.backend.dtype)
     size = f"{count.trainable:,} of {count.total:,} parameters"
     yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
     yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
@@ -100,7 +100,9 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     for line in lines:
         if line.startswith("warning:"):
             log.warning(line.removeprefix("warning:").strip())
-    if shortage := _shortage(_memory(plan, _count(plan), ranks.size), _free(plan, ranks.on_this_machine)):
+    if shortage := _shortage(
+        _memory(plan, count_tuned(plan.config, plan.backend.dtype), ranks.size), _free(plan, ranks.on_this_machine)
+    ):
         log.warning(shortage)
 
 
@@ -144,12 +146,6 @@ def _solved_at(plan: Plan) -> float | None:
     return data.solved_at if adapts or data.selection != "all" or isinstance(data.generator, ProposerConfig) else None
 
 
-def _count(plan: Plan) -> Parameters:
-    """Also finds the tuner's mistakes, such as a target that matches nothing."""
-    tuner = sketch_tuner(plan.config, plan.backend.dtype)
-    return count_parameters(tuner.network, lambda: tuner.begin_step(1), in_adapters=tuner.adds_adapters)
-
-
 def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
     config = plan.config
     assert config.optim.micro_batch_tokens is not None
@@ -159,21 +155,20 @@ def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
     validation_tokens = min(math.ceil(len(plan.validation) / processes), getattr(engine, "max_batch", 0)) * (
         plan.longest_prompt + reply
     )
-    passes = 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
+    passes = networks_in_a_pass(config)
+    samples = not plan.transcriber and engine.kind == "native"
+    cache_tokens = max(step_tokens * (1 + config.rollout.max_lag), validation_tokens) if samples else 0
     need = estimate(
         count,
         plan.backend,
         plan.per_token,
-        cache_tokens=min(plan.cache_tokens, max(step_tokens, validation_tokens)),
+        cache_tokens=min(plan.cache_tokens, cache_tokens),
         update_tokens=passes * max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
         has_reference=config.algorithm.has_reference,
         fast=plan.why_plain is None,
         shards=processes if config.run.shard else 1,
     )
-    if plan.transcriber or engine.kind != "native":
-        return replace(need, sampling=0)
-    twin = count.trainable * 4
-    return replace(need, sampling=0, update=need.update + need.sampling + twin) if config.rollout.max_lag else need
+    return need if samples else replace(need, sampling=0)
 
 
 def _free(plan: Plan, processes: int) -> int:

@@ -15,6 +15,7 @@ from etude.distributed.shards import is_sharded, local, split_like, total_norm
 from etude.errors import Diverged, RunError, Unsaveable
 from etude.micro_batches import Batch, MicroBatch, count_actions, micro_batches
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
+from etude.model.determinism import Determinism
 from etude.model.policy import Policy
 from etude.tuners.base import PendingUpdate, Tuner
 from etude.types import Trajectory
@@ -73,6 +74,7 @@ class Learner:
         self._whole_groups = whole_groups
         self._asked_budget = self.budget = config.micro_batch_tokens
         self.tally = Tally()
+        self._determinism = Determinism(policy.backend.device)
 
     def add_parameters(self, parameters: dict[str, nn.Parameter], rate: float) -> None:
         """That are not the policy's. They have a rate of their own, and are clipped apart."""
@@ -158,6 +160,8 @@ class Learner:
         ranks, shards, reading = self._ranks, self.policy.shards, read or self._logprobs
         costs = [self.policy.cost([group]) for group in batch] if ranks.size > 1 else [1] * len(batch)
         share = ranks.own_share(costs)
+        if ranks.size == 1 and not shards.split:
+            return torch.cat(self._run_retrying(batch, share, reading, loss))
         shards.release()
         # A sharded pass is a string of collectives, so a rank that fails in one cannot wait to tell the others.
         done = self._run_in_step(batch, share, reading, loss) if shards.split else None
@@ -166,7 +170,7 @@ class Learner:
         def own_outputs() -> list[Tensor]:
             outputs = self._run_retrying(batch, share, reading, loss) if done is None else done
             lengths = [count_actions(batch[index]) for index in share]
-            return [part.to("cpu", copy=True) for part in torch.cat(outputs).split(lengths)] if share else []
+            return [part.clone() for part in torch.cat(outputs).cpu().split(lengths)] if share else []
 
         outputs = torch.cat(ranks.joined(costs, own_outputs)).to(self.policy.backend.device)
         if ranks.size > 1:
@@ -185,14 +189,16 @@ class Learner:
     def _run_retrying(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
         while True:
             try:
-                return [_run_one(part, read, loss) for part in self._split(batch, share)]
+                with self._determinism.enforced():
+                    return [_run_one(part, read, loss) for part in self._split(batch, share)]
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not ((too_large := is_out_of_memory(error)) or self._determinism.gives_up_on(error)):
                     raise
             # Outside the handler, whose traceback holds the failed pass's activations.
             self.policy.zero_grad()
             self.optimizer.zero_grad()
-            self._halve_budget(self._split(batch, share))
+            if too_large:
+                self._halve_budget(self._split(batch, share))
 
     def _run_in_step(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
         """A rank with fewer micro-batches than another makes up for them with passes that add nothing."""
@@ -201,7 +207,8 @@ class Learner:
         token = self.policy.harmless_token
         filler = MicroBatch([[Trajectory((token, token), (1,), ())]], [slice(0, 1)])
         try:
-            with explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens."):
+            explaining = explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.")
+            with explaining, self._determinism.enforced(strict=False):  # a sharded pass cannot be tried again
                 outputs = [_run_one(part, read, loss) for part in parts]
                 for _ in range(spare):
                     _run_one(filler, read, loss and (lambda outputs, _: outputs.sum() * 0))

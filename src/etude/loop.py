@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from time import perf_counter
 
+from etude.model.memory import GB
 from etude.run import Run
 from etude.runs.stopping import StopRequest
 from etude.types import Metrics
@@ -39,7 +40,11 @@ def take_step(run: Run, step: int) -> Metrics:
     run.ranks.lead(lambda: run.folder.log_tasks(step, batch.new_tasks))
     skipped = {"updates/skipped": run.learner.tally.skipped} if run.learner.tally.skipped else {}
     times = {"time/update": learned - collected, "time/step": perf_counter() - started}
-    return {**batch.metrics, **lesson.metrics, **skipped, "lr": rate, **times}
+    if tokens := batch.metrics.get("tokens/completion"):
+        times["time/tokens_per_second"] = tokens / times["time/step"]
+    peak = run.learner.policy.backend.take_peak_memory()
+    memory = {} if peak is None else {"memory/peak_gb": max(run.ranks.gather(lambda: peak)) / GB}
+    return {**batch.metrics, **lesson.metrics, **skipped, "lr": rate, **times, **memory}
 
 
 def close_step(run: Run, line: Metrics) -> None:

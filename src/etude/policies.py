@@ -17,7 +17,7 @@ from etude.model.base import sharing_weights
 from etude.model.heads import ScalarHead
 from etude.model.linear import narrow_frozen_weights
 from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
-from etude.model.memory import GB
+from etude.model.memory import GB, Parameters, count_parameters
 from etude.model.policy import Policy, TrainableWeights
 from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_not_fast
@@ -158,6 +158,12 @@ def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
         return attach_tuner(network.requires_grad_(False), config)
 
 
+def count_tuned(config: Config, dtype: torch.dtype) -> Parameters:
+    """Counts the tuned model's parameters, and so finds the tuner's mistakes, such as a target that matches nothing."""
+    tuner = sketch_tuner(config, dtype)
+    return count_parameters(tuner.network, lambda: tuner.begin_step(1), in_adapters=tuner.adds_adapters)
+
+
 def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
     """The tuner's network, plain and frozen. Merging is in float32, so that each weight is rounded once."""
     tuner.check_mergeable()
@@ -171,7 +177,7 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
         network,
         backend,
         fast=config.model.fast_path,
-        recompute=config.optim.activation_checkpointing,
+        recompute=bool(config.optim.activation_checkpointing),
         processing=processing,
         image_cache_bytes=int(config.model.image_cache_gb * GB),
     )

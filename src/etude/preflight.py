@@ -1,5 +1,6 @@
 """Everything that can be known of a run without loading its weights."""
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -11,7 +12,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from etude.config.algorithm import OfflineConfig, PpoConfig, RewardModelConfig, SftConfig
+from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
@@ -21,8 +22,9 @@ from etude.errors import UserError
 from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_unfit
 from etude.model.loading import adapter_kind, load_architecture
-from etude.model.memory import GB, Footprint, default_cache_gb, default_micro_batch_tokens, footprint
+from etude.model.memory import GB, Budgets, Footprint, estimate, footprint, gpu_budgets, main_memory_budgets
 from etude.model.vision.processing import Processing
+from etude.policies import count_tuned
 from etude.prompting import load_prompting
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import lineage
@@ -146,8 +148,10 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
 
     processing = images if not isinstance(images, str) and (has_images or not tasks_known) else None
     fast = _why_plain(config, architecture, processing) is None
-    per_token = footprint(architecture, backend, fast=fast, recompute=config.optim.activation_checkpointing)
-    config = _resolved(config, backend, per_token, data.train_count)
+    longest = longest_prompt + (0 if transcriber else config.rollout.most_actions)
+    budgets = _budgets(config, architecture, backend, longest, fast=fast, training=training and tasks_known)
+    per_token = footprint(architecture, backend, fast=fast, recompute=budgets.recompute)
+    config = _resolved(config, backend, budgets, data.train_count)
     plan = Plan(
         config,
         backend,
@@ -195,17 +199,44 @@ def _default_rate(config: Config) -> float:
     return config.tuner.default_lr
 
 
-def _resolved(config: Config, backend: Backend, per_token: Footprint, rows: int) -> Config:
+def _budgets(
+    config: Config, architecture: Any, backend: Backend, longest: int, *, fast: bool, training: bool
+) -> Budgets:
+    recompute = config.optim.activation_checkpointing
+    if backend.device.type != "cuda":
+        return main_memory_budgets(architecture, backend, fast=fast, recompute=recompute)
+    count = count_tuned(config, backend.dtype)
+    samples = isinstance(config.algorithm, OnlineConfig) and config.rollout.engine.kind == "native"
+    fixed = estimate(
+        count if training else dataclasses.replace(count, active=0),
+        backend,
+        Footprint(0, 0),
+        cache_tokens=int(samples),
+        update_tokens=0,
+        has_reference=training and config.algorithm.has_reference,
+        fast=fast,
+        shards=config.run.processes if config.run.shard else 1,
+    )
+    passes = networks_in_a_pass(config)
+    return gpu_budgets(architecture, backend, fixed, fast=fast, recompute=recompute, longest=longest, passes=passes)
+
+
+def networks_in_a_pass(config: Config) -> int:
+    """Returns 2 if a critic with an adapter of its own holds activations beside the policy's."""
+    return 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
+
+
+def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> Config:
     run, optim, engine = config.run, config.optim, config.rollout.engine
+    of_engine = {"cache_gb": budgets.cache_gb, "max_batch": budgets.max_batch}
     return replace(
         config,
         {
             "model.dtype": backend.dtype_name,
             "optim.lr": optim.lr or _default_rate(config),
-            "optim.micro_batch_tokens": optim.micro_batch_tokens or default_micro_batch_tokens(per_token, backend),
-            **(
-                {"rollout.engine.cache_gb": default_cache_gb(backend)} if getattr(engine, "cache_gb", 0) is None else {}
-            ),
+            "optim.micro_batch_tokens": optim.micro_batch_tokens or budgets.micro_batch_tokens,
+            "optim.activation_checkpointing": budgets.recompute,
+            **{f"rollout.engine.{key}": value for key, value in of_engine.items() if getattr(engine, key, 0) is None},
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,
             **_watched(config),

@@ -65,7 +65,7 @@ def test_a_final_token_that_equals_the_padding_is_still_scored(family):
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_logits_exist_only_a_chunk_at_a_time(tuner, monkeypatch):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr("etude.model.backend.LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
     policy, groups, rows = tiny.tuned("llama", tuner), tiny.random_groups(0), []
 
     class Watch(TorchDispatchMode):

@@ -18,7 +18,10 @@ _BY_NAME = {"normalised": normalised, "centred": centred, "leave_one_out": leave
 
 @dataclass
 class Reply:
-    """An episode with a reward, and what is known of it so far. Each tensor has a number for each token."""
+    """An episode with a reward, and what is known of it so far. Each tensor has a number for each token.
+
+    The tensors stay on the CPU, since work on one reply at a time would be all launches and waits on a GPU.
+    """
 
     group: int
     sample: int

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from etude.algorithms.reference import KlPenalty
 from etude.config.algorithm import LOSSES, OnlineConfig
 from etude.config.rollout import RolloutConfig
 from etude.errors import RunError
+from etude.kernels.inputs import upload
 from etude.learner import Learner, Loss
 from etude.micro_batches import Batch, lying_in
 from etude.objectives import losses as objectives
@@ -79,11 +81,8 @@ class PolicyGradient:
             limit = self._rollout.most_actions
             return episode.reward - length_penalty(episode.action_count, limit, self._parts.length_penalty)
 
-        device = self._learner.policy.backend.device
         return [
-            Reply(
-                index, sample, episode, reward, shaped(group.greedy), torch.zeros(episode.action_count, device=device)
-            )
+            Reply(index, sample, episode, reward, shaped(group.greedy), torch.zeros(episode.action_count))
             for index, group in enumerate(groups)
             for sample, episode in enumerate(group.episodes)
             if (reward := shaped(episode)) is not None
@@ -132,11 +131,11 @@ class PolicyGradient:
     def _update(self, replies: list[Reply]) -> Metrics:
         config, kl, batch = self._config, self._kl, _batch(replies)
         paths = [(reply.weight, path) for reply in replies for path in reply.episode.trajectories]
-        lengths, advantages = [len(path.actions) for _, path in paths], _joined(replies, "advantages")
-        per_token = [(weight, logprob) for weight, path in paths for logprob in path.sampler_logprobs]
-        weights, sampler = torch.tensor(per_token, device=advantages.device).T
-        old = None if replies[0].old_logprobs is None else _joined(replies, "old_logprobs")
-        ref = _joined(replies, "ref_logprobs") if kl else advantages
+        lengths, advantages = [len(path.actions) for _, path in paths], self._on_device(replies, "advantages")
+        weights = upload(np.repeat([weight for weight, _ in paths], lengths), advantages.device, torch.float32)
+        sampler = upload(np.concatenate([path.sampler_logprobs for _, path in paths]), weights.device, torch.float32)
+        old = None if replies[0].old_logprobs is None else self._on_device(replies, "old_logprobs")
+        ref = self._on_device(replies, "ref_logprobs") if kl else advantages
         value_share = self._value_share(replies) if self._critic else None
 
         def policy_share(outputs: Tensor, part: slice) -> Tensor:
@@ -154,7 +153,7 @@ class PolicyGradient:
                 return policy_share(outputs, part)
             return policy_share(outputs, part) + self._critic.config.value_coef * value_share(outputs[:, 2], part)
 
-        if advantages.any() or not self._only_advantages_teach:
+        if any(reply.advantages.any() for reply in replies) or not self._only_advantages_teach:
             outputs = self._learner.backward(batch, loss, self._read)
         else:
             outputs = self._learner.outputs(batch, self._read)
@@ -184,8 +183,12 @@ class PolicyGradient:
     def _value_share(self, replies: list[Reply]) -> Loss:
         """From some tokens' values to their share of the mean value loss."""
         assert self._critic is not None
-        old, returns, clip = _joined(replies, "old_values"), _joined(replies, "returns"), self._critic.config.value_clip
+        old, returns = self._on_device(replies, "old_values"), self._on_device(replies, "returns")
+        clip = self._critic.config.value_clip
         return lambda values, part: objectives.value_loss(values, old[part], returns[part], clip).sum() / len(old)
+
+    def _on_device(self, replies: Sequence[Reply], field: str) -> Tensor:
+        return upload(_joined(replies, field), self._learner.policy.backend.device)
 
     def _surrogate(self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int]) -> Tensor:
         parts = self._parts
@@ -223,5 +226,5 @@ def _joined(replies: Sequence[Reply], field: str) -> Tensor:
 
 
 def _share_out(replies: Sequence[Reply], field: str, values: Tensor) -> None:
-    for reply, own in zip(replies, values.split([reply.episode.action_count for reply in replies]), strict=True):
+    for reply, own in zip(replies, values.cpu().split([reply.episode.action_count for reply in replies]), strict=True):
         setattr(reply, field, own)

@@ -78,5 +78,6 @@ class OptimConfig(Section):
     """Gradients are clipped to this norm. null: never."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward and backward pass. It sets memory, not the gradient. null: chosen for the device."""
-    activation_checkpointing: bool = False
-    """Computes each layer again in the backward pass: far less memory, for about half as much time again."""
+    activation_checkpointing: bool | None = None
+    """Computes each layer again in the backward pass: far less memory, for about half as much time again.
+    null: only on a GPU that would otherwise lack the memory."""

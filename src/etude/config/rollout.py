@@ -16,8 +16,8 @@ class NativeConfig(Section):
     """Samples in the trainer's own process."""
     cache_gb: float | None = Field(None, gt=0)
     """The most memory for keys and values while sampling. null: chosen for the device."""
-    max_batch: int = Field(256, ge=1)
-    """The most replies that are decoded together."""
+    max_batch: int | None = Field(None, ge=1)
+    """The most replies that are decoded together. null: 256, or 1,024 on a GPU of 40 GB or more."""
 
 
 class VllmConfig(Section):

@@ -18,15 +18,18 @@ class Draft:
         self._vocabulary = vocabulary
         # A token holds at least a byte, and decoding may drop the first one's leading space.
         self._tail = max((len(text.encode()) for text in request.sampling.stop), default=0) + 1
-        self.rng = random.Random(request.seeds[sample])
-        """Gives one uniform number for each token, so a token's draw depends only on the seed and its position."""
+        self.rewind_rng()
+
+    def rewind_rng(self) -> None:
+        """Sets `rng` to give the next token's uniform number, which depends only on the seed and the position."""
+        self.rng = random.Random(self.request.seeds[self.sample])
         for _ in self.tokens:
             self.rng.random()
 
     @property
     def tokens_left(self) -> int:
-        """How many more tokens the reply may have."""
-        return self.request.sampling.max_new_tokens - len(self.tokens)
+        """How many more tokens an unfinished reply may have. One that was begun under a higher limit gets one."""
+        return max(1, self.request.sampling.max_new_tokens - len(self.tokens))
 
     def add(self, token: int, logprob: float, entropy: float) -> None:
         self.tokens.append(token)
@@ -36,7 +39,7 @@ class Draft:
             self.stop = "eos"
         elif self.request.sampling.stop and self._holds_stop_string():
             self.stop = "stop_string"
-        elif self.tokens_left <= 0:
+        elif len(self.tokens) >= self.request.sampling.max_new_tokens:
             self.stop = "length"
         elif self.request.watch:
             self.request.watch(tuple(self.tokens))

@@ -1,12 +1,21 @@
 """A linear layer with something learned on top, which can also be written as one plain weight."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
+
+
+class LowRank(NamedTuple):
+    """The update `multiplier x up @ down`, with `up` of [outputs, rank] and `down` of [rank, inputs]."""
+
+    up: Tensor
+    down: Tensor
+    multiplier: float
 
 
 class AdaptedLinear(nn.Module):
@@ -26,8 +35,8 @@ class AdaptedLinear(nn.Module):
         """The [out, in] weight, in float32, and the bias. The base is never written to: unmerging is not exact."""
         raise NotImplementedError
 
-    def low_rank(self) -> tuple[Tensor, Tensor] | None:
-        """Up and down, if all that it now does is to add their product to the base."""
+    def low_rank(self) -> LowRank | None:
+        """Returns the layer's update, if all that the layer now does is to add that to the base."""
         return None
 
     @property
@@ -50,6 +59,13 @@ class AdaptedLinear(nn.Module):
 
 def plain_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
     return layer.merged() if isinstance(layer, AdaptedLinear) else (layer.weight, layer.bias)
+
+
+def joined_bias(parts: Sequence[tuple[Tensor, Tensor | None]], dtype: torch.dtype) -> Tensor | None:
+    """Returns the bias of several layers side by side, from their weights and biases. It is None if none has one."""
+    if all(bias is None for _, bias in parts):
+        return None
+    return torch.cat([weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in parts]).to(dtype)
 
 
 @torch.no_grad()

@@ -15,7 +15,6 @@ from torch.nn import functional
 
 from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.kernels.cpu.products import own_products
-from etude.model.attention_cuda import FusedAttention, fused_attention_works
 from etude.model.attention_gradient import attention_gradient, with_offset, with_ones
 from etude.model.backend import product_dtype
 from etude.model.packing import Tree
@@ -27,18 +26,11 @@ class TreeAttention:
     """Made once for a pack, and called by each layer."""
 
     def __init__(self, trees: Sequence[Tree]) -> None:
-        self._trees, self._fused = trees, FusedAttention(trees)
+        self._trees = trees
         self._runs: Runs | None = None
         self._longest = max(len(tree.stem) + max(map(len, tree.branches), default=0) for tree in trees)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        shapes = (query.shape[1], *key.shape[1:], query.dtype, query.device)
-        if (
-            query.is_cuda
-            and any(tree.branches for tree in self._trees)
-            and fused_attention_works(plain_attention, *shapes)
-        ):
-            return self._fused(query, key, value, scale, window)
         if query.device.type != "cpu" or (window is not None and window < self._longest):
             return plain_attention(query, key, value, self._trees, scale, window)
         output: Tensor

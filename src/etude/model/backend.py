@@ -5,12 +5,14 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import psutil
 import torch
 
 from etude.errors import RunError, UserError
+
+LOGITS_PER_CHUNK = 2**24
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,25 @@ class Backend:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @cached_property
+    def logits_per_chunk(self) -> int:
+        """How many logits the trainer holds at a time. A GPU needs far more to be busy, and takes 5% of its memory."""
+        return self.memory()[1] // 128 if self.device.type == "cuda" else LOGITS_PER_CHUNK
+
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)
         system = psutil.virtual_memory()
         return system.available, system.total
+
+    def take_peak_memory(self) -> int | None:
+        """Returns the most bytes that tensors have held on a GPU since the last call. Other devices give None."""
+        if self.device.type != "cuda":
+            return None
+        peak = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return peak
 
 
 def choose_backend(device: str = "auto", dtype: str = "auto") -> Backend:

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.distributed.shards import Shards
 from etude.kernels.cpu.rows import rms_norm, rotate, swiglu
-from etude.model.inputs import Inputs
+from etude.kernels.inputs import NO_WINDOW, Norm
+from etude.model.inputs import Inputs, with_images
+from etude.model.layer_parts import LayerParts, norm_of, parts_of_layer, rotary_kinds
 from etude.model.linear import apply_linears
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES
 
@@ -47,31 +49,17 @@ def run_each(layers: Sequence[nn.Module]) -> Projection:
 
 
 class Block:
-    def __init__(self, index: int, layer: Any, config: Any, project: Projector) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        gemma = config.model_type == "gemma3_text"
-        self.index = index
-        self.scale: float = attention.scaling
-        self.window: int | None = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
-        self.rotates = bool(getattr(attention, "use_rope", True))
-        self.head_width: int = attention.head_dim
-        self.key_heads: int = config.num_key_value_heads
-        self._qkv = project([attention.q_proj, attention.k_proj, attention.v_proj])
-        self._out = project([attention.o_proj])
-        self._gate_up = project([mlp.gate_proj, mlp.up_proj])
-        self._down = project([mlp.down_proj])
-        silu = getattr(config, "hidden_act", None) == "silu" and not gemma
-        self._gated = swiglu if silu else lambda gate, up: mlp.act_fn(gate) * up
-        self._before_attention = _norm(layer.input_layernorm, gemma)
-        self._query_norm = _norm(getattr(attention, "q_norm", None), gemma)
-        self._key_norm = _norm(getattr(attention, "k_norm", None), gemma)
-        self._after_attention = _norm(layer.post_attention_layernorm if gemma else None, gemma)
-        self._before_mlp = _norm(layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm, gemma)
-        self._after_mlp = _norm(layer.post_feedforward_layernorm if gemma else None, gemma)
-        # A tuner may hang this on a layer, to change each position's output by itself.
-        self._edit: Callable[[Tensor], Tensor] = (
-            layer.output_edit.prepared() if hasattr(layer, "output_edit") else unchanged
-        )
+    def __init__(self, index: int, parts: LayerParts, project: Projector) -> None:
+        spec = parts.attention
+        self.index, self.scale, self.rotates = index, spec.scale, parts.rotates
+        self.window = None if spec.window == NO_WINDOW else spec.window
+        self.head_width, self.key_heads = spec.head_dim, spec.num_kv_heads
+        self._qkv, self._out, self._gate_up, self._down = map(project, parts.linears)
+        self._gated = swiglu if parts.activation_name == "silu" else lambda gate, up: parts.activation(gate) * up
+        self._before_attention, self._after_attention = _norm(parts.before_attention), _norm(parts.after_attention)
+        self._query_norm, self._key_norm = map(_norm, parts.head_norms or (None, None))
+        self._before_mlp, self._after_mlp = _norm(parts.before_mlp), _norm(parts.after_mlp)
+        self._edit: Callable[[Tensor], Tensor] = unchanged if parts.edit is None else parts.edit.prepared(unchanged)
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
         query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention, hidden))
@@ -91,26 +79,18 @@ class Decoder:
         self, network: Any, dtype: torch.dtype, project: Projector = run_each, shards: Shards | None = None
     ) -> None:
         self._body, self._dtype, self._shards = network.get_decoder(), dtype, shards or Shards()
-        config = network.config.get_text_config()
-        gemma, layers = config.model_type == "gemma3_text", self._body.layers
-        self._block: Callable[[int], Block] = lambda index: Block(index, layers[index], config, project)
+        config, layers = network.config.get_text_config(), self._body.layers
+        self._block: Callable[[int], Block] = lambda index: Block(index, parts_of_layer(layers[index], config), project)
         # A sharded block's weights can be read only in its turn.
         self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
-        # What each block's rotary embedding takes beside the positions.
-        self._rotary_kinds = [(config.layer_types[index],) if gemma else () for index in range(len(layers))]
-        self._final_norm = _norm(self._body.norm, gemma)
-        self.softcap: float | None = getattr(network.config, "final_logit_softcapping", None)
+        self._rotary_kinds = rotary_kinds(config, len(layers))
+        self._final_norm, self.softcap = _norm(norm_of(self._body.norm, config)), soft_cap_of(network)
 
     def __call__(
         self, inputs: Inputs, attend: Attend, rows: Tensor | None = None, *, recompute: bool = False
     ) -> Tensor:
         """What the head reads, for `rows` alone if given: the last block does no more for the others than attend."""
-        hidden: Tensor = self._body.embed_tokens(inputs.tokens).to(self._dtype)
-        additions: list[Tensor] = []
-        if inputs.image_rows is not None and inputs.image_states is not None:
-            embeddings, *deeper = inputs.image_states.to(self._dtype)
-            additions = [torch.zeros_like(hidden).index_copy(0, inputs.image_rows, states) for states in deeper]
-            hidden = hidden.index_copy(0, inputs.image_rows, embeddings)
+        hidden, additions = with_images(self._body.embed_tokens(inputs.tokens).to(self._dtype), inputs)
         if self._shards.split and torch.is_grad_enabled():
             hidden.requires_grad_()  # so that every rank's backward pass gathers every block, whatever its batch
         rotations = {kind: self._rotation(hidden, inputs.positions, kind) for kind in set(self._rotary_kinds)}
@@ -133,6 +113,10 @@ class Decoder:
         return cos.contiguous(), torch.cat([-first, second], dim=-1)
 
 
+def soft_cap_of(network: Any) -> float | None:
+    return getattr(network.config, "final_logit_softcapping", None)
+
+
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
@@ -141,9 +125,8 @@ def unchanged(hidden: Tensor) -> Tensor:
     return hidden
 
 
-def _norm(module: Any, gemma: bool) -> Callable[[Tensor], Tensor]:
-    if module is None:
+def _norm(norm: Norm | None) -> Callable[[Tensor], Tensor]:
+    if norm is None:
         return unchanged
-    gain = module.weight.float() + 1 if gemma else module.weight.float()
-    epsilon = module.eps if gemma else module.variance_epsilon
-    return lambda hidden: rms_norm(hidden, gain, epsilon)
+    gain = norm.gain.float() + norm.offset if norm.offset else norm.gain.float()
+    return lambda hidden: rms_norm(hidden, gain, norm.eps)

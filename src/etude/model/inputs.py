@@ -10,6 +10,7 @@ from torch import Tensor
 
 from etude.errors import UserError
 from etude.images.picture import Picture
+from etude.kernels.inputs import upload
 from etude.model.vision.encoder import Features, ImageEncoder
 from etude.model.vision.parts import MULTI_AXIS_FAMILIES
 
@@ -35,10 +36,10 @@ class Inputs:
 
 def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -> Inputs:
     device = network.device
-    tokens = torch.tensor([token for span in spans for token in span.tokens[span.start :]], device=device)
+    tokens = upload([token for span in spans for token in span.tokens[span.start :]], device)
     if not any(span.images for span in spans):
         positions = [position for span in spans for position in range(span.start, len(span.tokens))]
-        return Inputs(tokens, torch.tensor(positions, device=device))
+        return Inputs(tokens, upload(positions, device))
 
     assert encoder is not None
     pictures = dict.fromkeys(picture for span in spans for picture in span.images)
@@ -59,16 +60,25 @@ def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -
                 )
             states.append(whole[:, total - count : total])
     if not states:  # all the pictures stand before these spans
-        return Inputs(tokens, torch.cat(places, dim=-1).to(device))
-    rows = torch.cat(marks).nonzero()[:, 0].to(device)
-    return Inputs(tokens, torch.cat(places, dim=-1).to(device), rows, torch.cat(states, dim=1))
+        return Inputs(tokens, upload(torch.cat(places, dim=-1), device))
+    rows = upload(torch.cat(marks).nonzero()[:, 0], device)
+    return Inputs(tokens, upload(torch.cat(places, dim=-1), device), rows, torch.cat(states, dim=1))
+
+
+def with_images(embedded: Tensor, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
+    """Returns [rows, width] embeddings with the images' features in them, and what to add after the first layers."""
+    if inputs.image_rows is None or inputs.image_states is None:
+        return embedded, []
+    features, *deeper = inputs.image_states.to(embedded.dtype)
+    additions = [torch.zeros_like(embedded).index_copy(0, inputs.image_rows, states) for states in deeper]
+    return embedded.index_copy(0, inputs.image_rows, features), additions
 
 
 def _positions(ids: Tensor, is_image: Tensor, features: list[Features], network: Any) -> Tensor:
     """Qwen numbers an image's tokens by row and column, and the text after it goes on from the largest number."""
     if network.config.model_type not in MULTI_AXIS_FAMILIES:
         return torch.arange(len(ids))
-    grids = [one.grid.cpu() for one in features if one.grid is not None]
+    grids = [one.grid for one in features if one.grid is not None]
     positions: Tensor = network.base_model.get_rope_index(
         ids[None], mm_token_type_ids=is_image[None].int(), image_grid_thw=torch.cat(grids) if grids else None
     )[0]

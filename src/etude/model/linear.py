@@ -29,7 +29,7 @@ def apply_linears(layers: Sequence[Any], make: Callable[..., Tensor], *sources: 
     updates = [layer.low_rank() if isinstance(layer, AdaptedLinear) else None for layer in layers]
     if not all(updates) or any(weight.requires_grad for layer in layers for weight in layer.base.parameters()):
         return [apply_linear(layer, inputs) for layer in layers]
-    ups, downs = zip(*filter(None, updates), strict=True)
+    ups, downs = zip(*((own.up, own.down * own.multiplier) for own in updates if own), strict=True)
     weights, kept = [layer.base_weight for layer in layers], [source.detach() for source in sources]
     outputs = _LowRankProducts.apply(make, len(layers), inputs, torch.cat(downs), *ups, *weights, *kept)  # type: ignore[no-untyped-call]
     biases = (layer.base.bias for layer in layers)

@@ -13,7 +13,6 @@ from etude.model.backend import product_dtype
 from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear
 
-LOGITS_PER_CHUNK = 2**24
 _NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf never arises
 
 
@@ -42,8 +41,9 @@ def head_logprobs(
     softcap: float | None,
     banned: Sequence[int],
     entropy: bool,
+    rows: int,
 ) -> Tensor:
-    rows = max(1, LOGITS_PER_CHUNK // head.out_features)
+    """Returns columns as `pick_logprobs` does, from the logits of `rows` states at a time."""
     plain = type(head) is nn.Linear and head.bias is None and softcap is None
     if plain and not head.weight.requires_grad and not entropy:
         arguments = (hidden, head.weight, tokens, temperature, rows, banned)

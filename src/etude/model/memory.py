@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.model.backend import Backend, product_dtype
-from etude.model.logprobs import LOGITS_PER_CHUNK
 
 GB = 2**30
+PREFILL_TOKENS = 8192
+"""The most that the CUDA engine prefills in one pass, unless one prompt has more."""
 _FLOAT32 = 4
+_USABLE_SHARE = 0.9
+"""The rest of a card's memory is left for CUDA itself and for the allocator's gaps."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,17 @@ def estimate(
     trainable, active = (number * _FLOAT32 // parts for number in (count.trainable, count.active))
     sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize if fast else 0
     sampler_weights += count.total * backend.dtype.itemsize if shards > 1 else 0  # gathered
+    update = active + update_tokens * per_token.activations + 3 * backend.logits_per_chunk * _FLOAT32
+    if fast and backend.device.type == "cuda":
+        # A chunk's logits are float32, and their gradient is not. The sampler's weights stay through the update.
+        update = active + update_tokens * per_token.activations
+        update += backend.logits_per_chunk * (_FLOAT32 + backend.dtype.itemsize)
+        update += count.total * backend.dtype.itemsize if cache_tokens else 0
     return Estimate(
         weights=(count.total - count.trainable) * backend.dtype.itemsize // shards + trainable,
         training_state=2 * active + (trainable if has_reference else 0),  # Adam's two moments, and the shadow
         sampling=sampler_weights + cache_tokens * per_token.cache,
-        update=active + update_tokens * per_token.activations + 3 * LOGITS_PER_CHUNK * _FLOAT32,
+        update=update,
     )
 
 
@@ -88,20 +97,73 @@ def footprint(architecture: Any, backend: Backend, *, fast: bool, recompute: boo
     # Kept by a layer for the backward pass: the projections' inputs and outputs, and each norm's in float32.
     layer = (4 * width + 2 * key_width + 4 * inner) * backend.dtype.itemsize + 4 * width * _FLOAT32
     activations = layer + layers * width * backend.dtype.itemsize if recompute else layers * layer
+    if fast and backend.device.type == "cuda":
+        # A fused layer keeps two sums and their norms, qkv before and after its norm, the attention and the MLP's
+        # three. The backward pass needs about one layer more.
+        query_width = heads * _first_number(text, "head_dim", default=width // heads)
+        layer = (4 * width + 3 * query_width + 4 * key_width + 3 * inner) * backend.dtype.itemsize
+        activations = 2 * layer + layers * 2 * width * backend.dtype.itemsize if recompute else (layers + 1) * layer
     logits = 0 if fast else 3 * text.vocab_size * _FLOAT32
     cache = 2 * layers * key_width * product_dtype(backend.device, backend.dtype).itemsize
     return Footprint(cache, activations + logits)
 
 
-def default_micro_batch_tokens(per_token: Footprint, backend: Backend) -> int:
-    """From total memory, never free memory, which would make two runs of one config differ."""
-    enough = 1536 if backend.device.type == "cpu" else 16384  # more rows than this multiply no faster
-    return max(256, min(enough, backend.memory()[1] // 4 // per_token.activations // 256 * 256))
+@dataclass(frozen=True)
+class Budgets:
+    """The defaults of the settings that trade memory for speed.
+
+    They follow from total memory, never from free memory, which would make two runs of one config differ.
+    """
+
+    recompute: bool
+    micro_batch_tokens: int
+    cache_gb: float
+    max_batch: int
 
 
-def default_cache_gb(backend: Backend) -> float:
-    quarter = backend.memory()[1] / 4 / GB
-    return round(min(quarter, 2.0) if backend.device.type == "cpu" else quarter, 1)
+def main_memory_budgets(architecture: Any, backend: Backend, *, fast: bool, recompute: bool | None) -> Budgets:
+    """Gives the update and the cache a quarter of the memory each at most, since other programs need it too."""
+    per_token = footprint(architecture, backend, fast=fast, recompute=bool(recompute))
+    quarter, on_cpu = backend.memory()[1] // 4, backend.device.type == "cpu"
+    tokens = _micro_batch(quarter // per_token.activations, most=1536 if on_cpu else 16384)
+    return Budgets(bool(recompute), tokens, round(min(quarter / GB, 2.0) if on_cpu else quarter / GB, 1), 256)
+
+
+def gpu_budgets(
+    architecture: Any,
+    backend: Backend,
+    fixed: Estimate,
+    *,
+    fast: bool,
+    recompute: bool | None,
+    longest: int,
+    passes: int,
+) -> Budgets:
+    """Gives the update and the cache, in turn, all that the card has beside the `fixed` needs.
+
+    Layers are recomputed only if the `longest` sequence, or a micro-batch large enough to keep the card busy, would
+    not fit otherwise. `passes` is how many networks hold activations at once.
+    """
+    total = backend.memory()[1]
+    room = int(total * _USABLE_SHARE) - fixed.weights - fixed.training_state
+
+    def fitting(recomputing: bool) -> int:
+        per_token = footprint(architecture, backend, fast=fast, recompute=recomputing)
+        return (room - fixed.update) // (passes * per_token.activations)
+
+    if recompute is None:
+        recompute = fitting(False) < max(longest, 1024)
+    max_batch, text = 1024 if total >= 38 * GB else 256, architecture.get_text_config()
+    prefill = PREFILL_TOKENS * footprint(architecture, backend, fast=fast, recompute=True).activations // 2
+    cache = room - fixed.sampling - prefill - 2 * max_batch * text.vocab_size * _FLOAT32
+    # The plain path's cache grows by copying, and it computes a whole batch's prompts at once.
+    cache_gb = max(0.5, round(cache / GB / (1 if fast else 3), 1))
+    return Budgets(recompute, _micro_batch(fitting(recompute), most=16384), cache_gb, max_batch)
+
+
+def _micro_batch(fitting: int, most: int) -> int:
+    """More than `most` rows multiply no faster."""
+    return max(256, min(most, fitting // 256 * 256))
 
 
 def _first_number(config: Any, name: str, default: int) -> int:

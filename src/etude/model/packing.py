@@ -18,6 +18,7 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
+from etude.kernels.inputs import upload
 from etude.model.inputs import Span
 from etude.types import Trajectory
 
@@ -86,6 +87,6 @@ def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
     return Pack(
         spans=tuple(spans),
         trees=tuple(trees),
-        predictors=torch.tensor(predictors, device=device),
-        actions=torch.tensor(actions, device=device),
+        predictors=upload(predictors, device),
+        actions=upload(actions, device),
     )

@@ -1,8 +1,9 @@
 """A causal language model as a policy, with a fast path and a plain one that give the same log-probs."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,15 @@ from torch import Tensor, nn
 
 from etude.distributed.shards import Shards
 from etude.images.picture import Picture
+from etude.kernels.inputs import upload
+from etude.kernels.ops import Ops
 from etude.model.attention import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
-from etude.model.decoder import Decoder
+from etude.model.decoder import Decoder, soft_cap_of, unchanged
+from etude.model.fused.head import Scoring, fused_logprobs
+from etude.model.fused.stack import ops_for
+from etude.model.fused.training import packed_states
 from etude.model.inputs import Inputs, Span, lay_out
 from etude.model.logprobs import head_logprobs, pick_logprobs
 from etude.model.own_code import running_own_code
@@ -61,6 +67,15 @@ class Policy(Model):
         self._plain_images = PlainImages(network, processing, image_cache_bytes, backend.dtype) if processing else None
         self._trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
+    @property
+    def fused(self) -> bool:
+        """Whether the fast path is the GPU's, in `model/fused`."""
+        return self.fast and self.backend.device.type == "cuda"
+
+    @cached_property
+    def ops(self) -> Ops:
+        return ops_for(self.network, self.backend)
+
     def over(self, network: Any) -> "Policy":
         """Another with the same settings."""
         images = {"processing": self.processing, "image_cache_bytes": self._image_cache_bytes}
@@ -103,10 +118,8 @@ class Policy(Model):
         self, groups: Sequence[Sequence[Trajectory]], temperature: float, *, entropy: bool = False, states: bool = False
     ) -> Reading:
         def read_packed() -> tuple[Tensor, list[Tensor]]:
-            hidden, actions, order, softcap = self._packed(groups)
-            head = self.network.get_output_embeddings()
-            columns = head_logprobs(hidden, head, actions, temperature, softcap, self.banned, entropy)
-            return columns.index_select(0, order), [hidden.index_select(0, order)] if states else []
+            hidden, actions, in_order = self._packed(groups)
+            return in_order(self._head(hidden, actions, temperature, entropy)), [in_order(hidden)] if states else []
 
         if self.fast:
             columns, kept = self.shards.run(self.network, read_packed)
@@ -124,8 +137,8 @@ class Policy(Model):
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
         """What the head would read before each action. No logit is computed."""
         if self.fast:
-            hidden, _, order, _ = self.shards.run(self.network, lambda: self._packed(groups))
-            return hidden.index_select(0, order)
+            hidden, _, in_order = self.shards.run(self.network, lambda: self._packed(groups))
+            return in_order(hidden)
         kept = []
         for batch in _plain_batches(groups):
             with self._head_inputs(listening=True, skip_head=True) as seen:
@@ -135,15 +148,20 @@ class Policy(Model):
 
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """The rows that `logprobs` sends through the network."""
+        if self.fused:
+            return sum(map(packed_length, groups))
         if self.fast:
             prompts = [Span(group[0].tokens[: group[0].actions[0]], group[0].images) for group in groups]
             return sum(map(packed_length, groups)) - rows_saved(prompts)
         lengths = [trajectory.actions[-1] for group in groups for trajectory in group]
         return len(lengths) * max(lengths)
 
-    def _packed(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[Tensor, Tensor, Tensor, float | None]:
-        """The distinct pairs of a state and an action, the pair that each action is, and the logits' soft cap."""
-        packed = pack(groups, self.backend.device)
+    def _packed(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+        """Returns pairs of a state and an action, and what turns a row for each pair into a row for each action."""
+        packed, recompute = pack(groups, self.backend.device), self.recompute and torch.is_grad_enabled()
+        if self.fused:
+            given = (self.network, packed, self.lay_out(packed.spans), self.ops, self.backend.dtype, self.shards)
+            return packed_states(*given, recompute=recompute), packed.actions, unchanged
         attention = TreeAttention(packed.trees)
         decoder = Decoder(self.network, self.backend.dtype, shards=self.shards)
         inputs, attend, rows = once_each(
@@ -155,8 +173,19 @@ class Policy(Model):
         # Equal replies make equal predictions, and the head is a fifth of a small model's work.
         pairs, order = torch.stack([rows, packed.actions]).cpu().unique(dim=1, return_inverse=True)
         predictors, actions = pairs.to(self.backend.device)
-        hidden = decoder(inputs, attend, predictors, recompute=self.recompute and torch.is_grad_enabled())
-        return hidden, actions, order.to(hidden.device), decoder.softcap
+        hidden = decoder(inputs, attend, predictors, recompute=recompute)
+        return hidden, actions, partial(torch.index_select, dim=0, index=order.to(hidden.device))
+
+    def _head(self, hidden: Tensor, actions: Tensor, temperature: float, entropy: bool) -> Tensor:
+        """Returns a column of the actions' log-probs and, with `entropy`, one of entropies."""
+        head, cap = self.network.get_output_embeddings(), soft_cap_of(self.network)
+        rows = max(1, self.backend.logits_per_chunk // head.out_features)
+        if not self.fused:
+            return head_logprobs(hidden, head, actions, temperature, cap, self.banned, entropy, rows)
+        if type(head) is not nn.Linear:  # an adapted head runs its own code, which keeps several copies of a chunk
+            return head_logprobs(hidden, head, actions, temperature, cap, self.banned, entropy, max(1, rows // 4))
+        banned = upload(self.banned, hidden.device) if self.banned else None
+        return fused_logprobs(hidden, head, actions, Scoring(self.ops, temperature, cap, banned, rows, entropy))
 
     def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Of the last positions, or all. Padding stands on the right, where no causal layer of any kind can see it."""

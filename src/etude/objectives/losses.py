@@ -20,8 +20,10 @@ def reply_sums(values: Tensor, lengths: Sequence[int]) -> Tensor:
 
 def reply_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Sequence[int], *, mean: bool) -> Tensor:
     """For each token, the product of its reply's ratios, or their geometric mean."""
-    sums, counts = reply_sums(logprobs - old_logprobs, lengths), torch.tensor(lengths, device=logprobs.device)
-    return ratio(sums / counts if mean else sums, sums.new_zeros(())).repeat_interleave(counts)
+    sums = reply_sums(logprobs - old_logprobs, lengths)
+    counts = torch.tensor(lengths).to(logprobs.device, non_blocking=logprobs.is_cuda)
+    ratios = ratio(sums / counts if mean else sums, sums.new_zeros(()))
+    return ratios.repeat_interleave(counts, output_size=len(logprobs))
 
 
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None) -> Tensor:

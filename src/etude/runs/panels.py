@@ -23,6 +23,8 @@ _PANELS = {
     "Gradient norm": ("grad_norm",),
     "Sampler's gap to the trainer": ("sampler/logprob_gap",),
     "Where a step's time goes, in seconds": ("time/rollout", "time/reward", "time/update"),
+    "Reply tokens a second": ("time/tokens_per_second",),
+    "Peak GPU memory, in GB": ("memory/peak_gb",),
 }
 
 

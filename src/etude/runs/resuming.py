@@ -25,7 +25,11 @@ _DEFINING = (
     *("data.shuffle", "data.min_pixels", "data.max_pixels"),
 )
 # Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
-_CHOSEN_ONCE = {"model.dtype": "auto", "rollout.engine.cache_gb": None, "optim.micro_batch_tokens": None}
+_CHOSEN_ONCE = {
+    "model.dtype": "auto",
+    **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch")),
+    **dict.fromkeys(("optim.micro_batch_tokens", "optim.activation_checkpointing")),
+}
 _FINGERPRINTS = {
     "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
     "rendering": "How tasks are rendered (a template, the system prompt, or the limits that cut them short) has",

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from etude.model.adapted import AdaptedLinear, merge_adapted
+from etude.model.adapted import AdaptedLinear, LowRank, merge_adapted
 from etude.model.linear import apply_linear, linear
 from etude.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
@@ -65,11 +65,8 @@ class LowRankLinear(AdaptedLinear):
         seen = self.dropout(inputs) if self.dropout else inputs
         return apply_linear(self.base, inputs) + linear(linear(seen, down) * self.multiplier, up)
 
-    def low_rank(self) -> tuple[Tensor, Tensor] | None:
-        if self.dropout and self.dropout.training:
-            return None
-        up, down = self.factors()
-        return up, down * self.multiplier
+    def low_rank(self) -> LowRank | None:
+        return None if self.dropout and self.dropout.training else LowRank(*self.factors(), self.multiplier)
 
     def merged(self) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(self.base.weight.device.type, enabled=False):

@@ -36,7 +36,8 @@ class BoftLinear(AdaptedLinear):
         """R - I, which keeps its precision when small, as block-diagonal tiles wide enough to multiply fast."""
         skew = (self.boft_R - self.boft_R.mT) / 2
         identity = torch.eye(skew.shape[-1], device=skew.device)
-        blocks = torch.linalg.solve(identity + skew, -2 * skew)  # Cayley's (I + S)⁻¹ (I - S), less I
+        # Cayley's (I + S)⁻¹ (I - S), less I. I + S is never singular, and checking that would wait for a GPU.
+        blocks = torch.linalg.solve_ex(identity + skew, -2 * skew).result
         if self.dropout:  # a dropped block does not turn, and the others turn no further for it
             blocks = blocks * self.dropout(blocks.new_ones(len(blocks), 1, 1)).sign()
         diagonal = torch.eye(self._blocks_per_tile, device=skew.device)[:, None, :, None]

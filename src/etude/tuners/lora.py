@@ -7,6 +7,7 @@ from torch import Tensor
 
 from etude.config.tuner import LoraConfig, LowRankConfig
 from etude.errors import UserError
+from etude.model.adapted import LowRank
 from etude.tuners.adapters import AdapterTuner, LowRankLinear
 from etude.tuners.base import PeftFiles, PendingUpdate
 
@@ -32,7 +33,7 @@ class LoraLinear(LowRankLinear):
             lengths = _row_lengths(super().merged()[0])
         return self.rescaled(outputs, self.magnitude / lengths)
 
-    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+    def low_rank(self) -> LowRank | None:
         return super().low_rank() if self.magnitude is None else None
 
     def merged(self) -> tuple[Tensor, Tensor | None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.fourierft import FourierFTLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import save_file
@@ -64,6 +65,8 @@ class _PeftTuner(Tuner):
                 self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
             elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
                 self._theirs[name], self._ours[name] = module, PeftLinear(module)
+                if isinstance(module, FourierFTLayer):  # which would copy these to the device in every pass
+                    module.indices[_NAME] = module.indices[_NAME].to(self.network.device)
         self._put(self._ours)
         for parameter in self.network.parameters():
             if parameter.requires_grad:

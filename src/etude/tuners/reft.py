@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from etude.config.tuner import ReftConfig
 from etude.errors import UserError
+from etude.model.decoder import unchanged
 from etude.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner, Unmergeable
 from etude.tuners.targets import find_blocks
@@ -42,22 +43,23 @@ class Intervention(nn.Module):
     def basis(self) -> Tensor:
         return _orthonormal(self.directions) if self._orthonormal else self.directions
 
-    def prepared(self) -> Callable[[Tensor], Tensor]:
-        """The edit at the present weights, with all the work that needs no hidden state done."""
+    def prepared(self, keep: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Returns the edit at the present weights. It reads what `keep` returns for each of its tensors."""
         basis = self.basis()
         reader = torch.zeros_like(basis) if self.source is None else self.source
         reader = reader - basis if self._replaces else reader
         writer = basis if self.gates is None else basis * self.gates[:, None]
+        reader, shift, writer = map(keep, (reader, self.shift, writer))
 
         def edit(hidden: Tensor) -> Tensor:
             with torch.autocast(hidden.device.type, enabled=False):
                 wide = hidden.float()
-                return (wide + (wide @ reader.T + self.shift) @ writer).to(hidden.dtype)
+                return (wide + (wide @ reader.T + shift) @ writer).to(hidden.dtype)
 
         return edit
 
     def hook(self, block: nn.Module, inputs: Any, output: Any) -> Any:
-        edit = self.prepared()
+        edit = self.prepared(unchanged)
         return edit(output) if isinstance(output, Tensor) else (edit(output[0]), *output[1:])
 
 

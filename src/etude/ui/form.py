@@ -153,8 +153,9 @@ def _variants(info: FieldInfo) -> list[type[Section]]:
 
 def _leaf(key: str, info: FieldInfo, optional: bool) -> Field:
     annotation, parts = info.annotation, get_args(info.annotation)
-    choices = ["true", "false"] if annotation is bool else choices_in(annotation)
-    if choices and annotation is not bool and not _only_words(annotation):
+    is_switch = annotation in (bool, bool | None)
+    choices = ["true", "false"] if is_switch else choices_in(annotation)
+    if choices and not is_switch and not _only_words(annotation):
         choices = []
     bounds = [
         f"{words} {bound:g}"

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from etude.images.picture import Picture
+from etude.kernels.inputs import upload
 from etude.model.vision.cache import BoundedCache, LookAhead
 from etude.model.vision.parts import aligners, parts_of
 from etude.model.vision.processing import Processing
@@ -22,7 +23,7 @@ class Features(NamedTuple):
     states: Tensor
     """[depth, tokens, width]. The first are the embeddings, and each further one is added after one more block."""
     grid: Tensor | None
-    """Of patches, for positions on several axes."""
+    """The grid of patches, for positions on several axes. It stays on the CPU."""
 
 
 class _TowerOutput(NamedTuple):
@@ -48,7 +49,7 @@ class ImageEncoder:
 
     def features(self, picture: Picture) -> Features:
         if "vit" in self._trained:
-            pixels = self._take(picture)
+            pixels = self._pixels.take(picture)
             if torch.is_grad_enabled():  # so that only one picture's activations are ever held
                 return Features(*checkpoint(self._whole, pixels, use_reentrant=False))
             return self._whole(pixels)
@@ -57,19 +58,22 @@ class ImageEncoder:
         features: Features = self._cached(picture, self._whole)
         return features
 
-    def _take(self, picture: Picture) -> dict[str, Tensor]:
-        return {name: value.to(self._network.device) for name, value in self._pixels.take(picture).items()}
-
     def _cached(self, picture: Picture, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
         def for_keeping() -> Any:
             with torch.inference_mode(False), torch.no_grad():  # the trainer may save these for its backward pass
-                return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._take(picture)))
+                return tree_map_only(
+                    Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._pixels.take(picture))
+                )
 
-        return tree_map_only(Tensor, lambda t: t.to(self._network.device), self._cache.get(picture.key, for_keeping))
+        kept = self._cache.get(picture.key, for_keeping)
+        return self._on_device(kept)._replace(grid=kept.grid)
+
+    def _on_device(self, tensors: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: upload(tensor, self._network.device), tensors)
 
     def _whole(self, pixels: dict[str, Tensor]) -> Features:
         with self._running():
-            output = self._network.base_model.get_image_features(**pixels, return_dict=True)
+            output = self._network.base_model.get_image_features(**self._on_device(pixels), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return Features(torch.stack([_rows(level) for level in levels]), pixels.get("image_grid_thw"))
 

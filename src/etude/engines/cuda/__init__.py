@@ -1,0 +1,1 @@
+"""The engine for CUDA: a paged cache, and decoding steps that are replayed as CUDA graphs."""

@@ -1,0 +1,81 @@
+"""The weights that the sampler reads: adapters merged in, neighbours joined, and at addresses that never change."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from etude.model.adapted import AdaptedLinear, joined_bias, plain_weights
+from etude.model.fused.layer import FusedLayer
+from etude.model.layer_parts import norm_of, parts_of_layer
+from etude.model.policy import Policy
+
+
+class SamplerWeights:
+    """A frozen weight that needs no merging is read where it lies. Any other has a buffer, which `load` overwrites."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._dtype = policy, policy.backend.dtype
+        self._buffers: list[Tensor] = []
+        self.load()
+
+    def load(self) -> None:
+        """Takes up the policy's present weights. Every call asks for the same buffers in the same order."""
+        policy, network = self._policy, self._policy.network
+        body, config = network.get_decoder(), network.config.get_text_config()
+        self._order, self._changing = count(), {id(weight) for weight in policy.trainable().values()}
+        policy.shards.gather()
+        try:
+            self.layers = [
+                FusedLayer(parts_of_layer(layer, config), policy.ops, self._project, self._keep)
+                for layer in body.layers
+            ]
+            self.final_norm = norm_of(body.norm, config)._replace(gain=self._keep(body.norm.weight))
+            self.head = self._joined([network.get_output_embeddings()])
+            self.embed = self._embedding(body.embed_tokens, network.get_output_embeddings())
+        finally:
+            policy.shards.release()
+
+    def _stays(self, weight: Tensor) -> bool:
+        return isinstance(weight, nn.Parameter) and id(weight) not in self._changing and not self._policy.shards.split
+
+    def _buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if (index := next(self._order)) == len(self._buffers):
+            self._buffers.append(torch.empty(shape, dtype=dtype, device=self._policy.backend.device))
+        return self._buffers[index]
+
+    def _keep(self, weight: Tensor) -> Tensor:
+        return weight.detach() if self._stays(weight) else self._buffer(weight.shape, weight.dtype).copy_(weight)
+
+    def _joined(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        """Returns one [outputs, inputs] weight for all the layers, and their bias."""
+        first = layers[0]
+        if len(layers) == 1 and not isinstance(first, AdaptedLinear) and self._stays(first.weight):
+            weight, parts = first.weight.detach(), [(first.weight, first.bias)]
+        else:
+            widths, parts = [layer.out_features for layer in layers], []
+            weight = self._buffer((sum(widths), first.in_features), self._dtype)
+            for layer, rows in zip(layers, weight.split(widths), strict=True):
+                merged, own_bias = plain_weights(layer)
+                parts.append((rows.copy_(merged), own_bias))
+        bias = joined_bias(parts, self._dtype)
+        return weight, None if bias is None else self._keep(bias)
+
+    def _project(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+        weight, bias = self._joined(layers)
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    def _embedding(self, module: Any, head: Any) -> Callable[[Tensor], Tensor]:
+        if all(map(self._stays, module.parameters())):
+            frozen: Callable[[Tensor], Tensor] = module
+            return frozen
+        if type(module) is nn.Embedding and type(head) is nn.Linear and module.weight is head.weight:
+            return partial(functional.embedding, weight=self.head[0])
+        table = self._buffer(module.weight.shape, self._dtype)
+        for tokens in torch.arange(len(table), device=table.device).split(1 << 15):
+            table.index_copy_(0, tokens, module(tokens).to(self._dtype))  # with its scale or adapter, if it has one
+        return partial(functional.embedding, weight=table)

@@ -1,0 +1,181 @@
+"""What each Triton kernel computes, in plain torch. A kernel that differs from its twin is replaced by it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from etude.kernels.inputs import (
+    PAGE_SIZE,
+    AttentionSpec,
+    DecodeBatch,
+    Norm,
+    PagedCache,
+    Rotary,
+    Run,
+    Runs,
+    SamplingBatch,
+)
+
+_KEYS_AT_ONCE = 1 << 16
+
+
+def add_norm(hidden: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Returns `hidden + residual` and its RMS norm, all [rows, width]."""
+    total = hidden if residual is None else hidden + residual
+    return total, _normed(total, norm).to(total.dtype)
+
+
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    """Returns activation(gate) x up for [rows, 2 x inner] inputs. The activation is SiLU, or the tanh form of GELU."""
+    gate, up = gate_up.float().chunk(2, dim=1)
+    return ((functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up).to(gate_up.dtype)
+
+
+def rotate(qkv: Tensor, spec: AttentionSpec, rotary: Rotary | None, norms: tuple[Norm, Norm] | None) -> Tensor:
+    """Returns `qkv` with its queries and keys normed and rotated, where the layer does either."""
+    *heads, values = qkv.float().split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+    first, second = torch.cat(list(map(_normed, heads, norms)) if norms else heads, dim=1).chunk(2, dim=2)
+    if rotary:
+        cos, sin = rotary.cos[:, None], rotary.sin[:, None]
+        first, second = first * cos - second * sin, second * cos + first * sin
+    return torch.cat([torch.cat([first, second], dim=2), values], dim=1).to(qkv.dtype)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    rotary: Rotary | None,
+    norms: tuple[Norm, Norm] | None,
+    cache: PagedCache,
+    layer: int,
+    slots: Tensor,
+) -> Tensor:
+    """Does what `rotate` does, and writes each row's keys and values to its slot of the cache. `slots` is [rows]."""
+    qkv = rotate(qkv, spec, rotary, norms)
+    cache.layers[layer].index_copy_(0, slots.long(), qkv[:, spec.num_heads :])
+    return qkv
+
+
+def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs) -> Tensor:
+    """Attends each row to its prefix and its own past, which are rows of `qkv`. Returns [rows, heads, head_dim]."""
+
+    def seen(run: Run) -> Tensor:
+        parts = ((run.prefix, run.prefix_length), (run.own, run.length))
+        return torch.cat([qkv[start : start + length, spec.num_heads :] for start, length in parts])
+
+    return torch.cat([_attend_run(qkv, spec, run, seen(run)) for run in runs.runs])
+
+
+def attend_prefill(qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCache, layer: int) -> Tensor:
+    """Attends as `attend_packed` does, but to keys and values in the cache, where those of `qkv` already are."""
+
+    def seen(run: Run) -> Tensor:
+        assert runs.page_table is not None
+        parts = ((run.prefix, run.prefix_length), (run.own, run.past + run.length))
+        slots = [_slots(runs.page_table, start, torch.arange(length, device=qkv.device)) for start, length in parts]
+        return cache.layers[layer][torch.cat(slots)]
+
+    return torch.cat([_attend_run(qkv, spec, run, seen(run)) for run in runs.runs])
+
+
+def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: PagedCache, layer: int) -> Tensor:
+    """Attends one new token of each sequence to all of that sequence in the cache. Returns [rows, heads, head_dim]."""
+    prefix, prefix_lengths = batch.groups[:, 2:].repeat_interleave(batch.groups[:, 1], dim=0).T[:, :, None]
+    last = prefix_lengths + batch.own_lengths[:, None] - 1
+    depths = torch.arange(int(last.max()) + 1, device=qkv.device)
+    seen = (depths <= last) & (last - depths < spec.window)
+    depths = torch.minimum(depths, last)  # a slot that was never written may hold NaN, which no mask would hide
+    in_prefix = depths < prefix_lengths
+    starts, offsets = prefix.where(in_prefix, batch.own[:, None]), depths.where(in_prefix, depths - prefix_lengths)
+    slots = _slots(batch.page_table, starts, offsets)
+    rows = max(1, _KEYS_AT_ONCE // slots.shape[1])
+    outputs = [
+        _attention(queries[:, None], cache.layers[layer][own_slots], own_seen[:, None], spec)[:, 0]
+        for queries, own_slots, own_seen in zip(*(part.split(rows) for part in (qkv, slots, seen)), strict=True)
+    ]
+    return torch.cat(outputs)
+
+
+def sample(logits: Tensor, batch: SamplingBatch, cap: float | None) -> Tensor:
+    """Draws a token from each row of float32 `logits`, which are -inf for banned tokens and not yet soft-capped.
+
+    Returns [3, rows] in float32: the token, its log-prob before any cut, and the entropy of that distribution.
+    """
+    temperature, top_k, top_p, min_p = batch.settings.T[:, :, None]
+    every = _logprobs(logits, temperature.where(temperature > 0, 1.0), cap)
+    weights = every.exp()
+    entropies = torch.special.entr(weights).sum(1)
+    if batch.cuts:
+        likeliest = weights.sort(descending=True).values
+        least = likeliest.gather(1, top_k.where(top_k > 0, logits.shape[1]).clamp(max=logits.shape[1]).long() - 1)
+        likeliest = likeliest * (likeliest >= least)
+        kept = (likeliest.cumsum(1) - likeliest < top_p * likeliest.sum(1, keepdim=True)).sum(1, keepdim=True)
+        least = torch.maximum(least, likeliest.gather(1, (kept - 1).clamp(min=0)) * (top_p < 1))
+        weights = weights * (weights >= torch.maximum(least, min_p * likeliest[:, :1]))
+    running = weights.cumsum(1)
+    passed = (running <= batch.uniforms[:, None] * running[:, -1:]) & (running < running[:, -1:])
+    tokens = passed.sum(1).where(temperature[:, 0] > 0, every.argmax(1))
+    return torch.stack([tokens.float(), every.gather(1, tokens[:, None])[:, 0], entropies])
+
+
+def logprobs(logits: Tensor, tokens: Tensor, temperature: float, cap: float | None) -> Tensor:
+    """Returns [3, rows]: the log-prob of each row's token, the row's entropy, and the log of its normaliser."""
+    every = _logprobs(logits, temperature, cap)
+    picked, entropies = every.gather(1, tokens[:, None])[:, 0], torch.special.entr(every.exp()).sum(1)
+    return torch.stack([picked, entropies, (_capped(logits, cap) / temperature).logsumexp(1)])
+
+
+def logit_gradients(
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    cap: float | None,
+    found: Tensor,
+    grads: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Returns a gradient in the logits, as [rows, vocabulary] in `dtype`. `found` is what `logprobs` gave.
+
+    `grads` is [2, rows]: the gradients in the log-probs and in the entropies. With None, they are 1 and 0.
+    """
+    every = _logprobs(logits, temperature, cap)
+    probabilities = every.exp()
+    result = (-probabilities).scatter_(1, tokens[:, None], -found[0, :, None].expm1())
+    if grads is not None:
+        in_entropy = torch.special.entr(probabilities) - probabilities * found[1, :, None]
+        result = result * grads[0, :, None] + in_entropy * grads[1, :, None]
+    if cap is not None:
+        result = result * (1 - torch.tanh(logits / cap).square())
+    return (result / temperature).to(dtype)
+
+
+def _normed(states: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(states.float(), norm.gain.shape, norm.gain.float() + norm.offset, norm.eps)
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else logits.where(logits.isneginf(), torch.tanh(logits / cap) * cap)
+
+
+def _logprobs(logits: Tensor, temperature: Tensor | float, cap: float | None) -> Tensor:
+    return (_capped(logits, cap) / temperature).log_softmax(1)
+
+
+def _slots(page_table: Tensor, start: Tensor | int, offsets: Tensor) -> Tensor:
+    return page_table[start + offsets // PAGE_SIZE].long() * PAGE_SIZE + offsets % PAGE_SIZE
+
+
+def _attend_run(qkv: Tensor, spec: AttentionSpec, run: Run, keys_and_values: Tensor) -> Tensor:
+    """The run's queries are the last tokens of `keys_and_values`, which is [length, 2 x kv heads, head_dim]."""
+    depths = torch.arange(len(keys_and_values), device=qkv.device)
+    distances = depths[-run.length :, None] - depths
+    seen = (distances >= 0) & (distances < spec.window)
+    return _attention(qkv[None, run.start : run.start + run.length], keys_and_values[None], seen[None], spec)[0]
+
+
+def _attention(qkv: Tensor, keys_and_values: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
+    """Takes [batch, length, heads, head_dim] states and a [batch, queries, keys] mask."""
+    keys, values = keys_and_values.transpose(1, 2).repeat_interleave(spec.group_size, dim=1).chunk(2, dim=1)
+    queries = qkv[:, :, : spec.num_heads].transpose(1, 2)
+    outputs = functional.scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=spec.scale)
+    return outputs.transpose(1, 2)

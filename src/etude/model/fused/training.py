@@ -1,0 +1,55 @@
+"""The trainer's forward pass over a pack on a GPU. It never waits for the device."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from etude.distributed.shards import Shards
+from etude.kernels.inputs import AttentionSpec, Norm, Rotary, Run, Runs
+from etude.kernels.ops import Ops
+from etude.model.fused.layer import FusedLayer
+from etude.model.fused.projections import Projections
+from etude.model.fused.stack import final_states, rotary_of_each_layer, run_layers
+from etude.model.inputs import Inputs
+from etude.model.layer_parts import linears_of, norm_of, parts_of_layer
+from etude.model.packing import Pack
+
+
+def packed_states(
+    network: Any, pack: Pack, inputs: Inputs, ops: Ops, dtype: torch.dtype, shards: Shards, *, recompute: bool
+) -> Tensor:
+    """Returns the state that predicts each of the pack's actions, as [actions, width]."""
+    body, config = network.get_decoder(), network.config.get_text_config()
+    runs, rotaries = _runs_of(pack), rotary_of_each_layer(network, inputs.positions)
+    project = Projections([group for layer in body.layers for group in linears_of(layer)], dtype)
+
+    def attend(qkv: Tensor, spec: AttentionSpec, rotary: Rotary | None, norms: tuple[Norm, Norm] | None) -> Tensor:
+        return ops.attend_packed(ops.rotate(qkv, spec, rotary, norms), spec, runs)
+
+    def run_whole(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
+        layer = FusedLayer(parts_of_layer(body.layers[index], config), ops, project)
+        return layer(rotaries[index], attend, rows, *terms)
+
+    def run(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
+        work = partial(run_whole, index, rows)
+        return shards.run(
+            body.layers[index], partial(checkpoint, work, use_reentrant=False) if recompute else work, *terms
+        )
+
+    embedded = body.embed_tokens(inputs.tokens).to(dtype)
+    if shards.split and torch.is_grad_enabled():
+        embedded.requires_grad_()  # so that every rank's backward pass gathers every layer, whatever its batch
+    terms = run_layers(embedded, inputs, run, len(body.layers), pack.predictors)
+    return final_states(ops, terms, norm_of(body.norm, config))
+
+
+def _runs_of(pack: Pack) -> Runs:
+    runs = []
+    for tree in pack.trees:
+        prefix, end = tree.stem, (tree.branches or (tree.stem,))[-1].stop
+        runs.append(Run(prefix.start, len(prefix), prefix.start, seen_until=end))
+        runs += [Run(own.start, len(own), own.start, prefix.start, len(prefix), 0, own.stop) for own in tree.branches]
+    return Runs(runs, pack.actions.device)

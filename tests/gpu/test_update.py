@@ -1,0 +1,69 @@
+"""The trainer's fused pass against transformers' own, in log-probs and gradients."""
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+TUNERS = {
+    "lora on some layers": {"rank": 2, "target_modules": ["q_proj", "v_proj", "down_proj"]},
+    "lora on the head": {"rank": 2, "target_modules": ["k_proj", "lm_head"]},
+    "dora": {"rank": 2, "use_dora": True},
+    "adalora": {"kind": "adalora", "init_r": 3, "target_r": 2},
+    "vera": {"kind": "vera", "rank": 4},
+    "boft": "boft",
+    "fourierft": {"kind": "fourierft", "n_frequency": 20, "scaling": 30},
+    "reft": "reft",
+    "llama_pro": {"kind": "llama_pro", "num_new_blocks": 1},
+}
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("family", tiny.FAST)
+@pytest.mark.sampled(every=3)
+def test_each_family_equals_the_plain_pass(family, tuner, card):
+    policy = tiny.tuned(family, tuner, device="cuda")
+    assert policy.fused
+    tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3)), (1, (3,))]))
+
+
+@pytest.mark.parametrize("tuner", TUNERS)
+def test_each_tuner_equals_the_plain_pass(tuner, plain_kernels):
+    tiny.assert_equals_plain_pass(tiny.tuned("qwen2", TUNERS[tuner], device="cuda"), tiny.random_groups(0))
+
+
+def test_runs_of_several_tiles_and_recomputed_layers_equal_the_plain_pass(card):
+    policy = tiny.tuned("qwen2", device="cuda", recompute=True)
+    tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(70, (67, 3))]))
+
+
+def test_an_activation_that_has_no_kernel_is_the_models_own(plain_kernels):
+    network = tiny.network(hidden_act="relu").to("cuda")
+    tiny.attach(network, "full")
+    tiny.assert_equals_plain_pass(tiny.policy(network, device="cuda"), tiny.random_groups(0))
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_entropies_bans_and_a_biased_head_equal_the_plain_pass_over_several_chunks(tuner, card):
+    network = tiny.network("gemma3", tie_word_embeddings=False).to("cuda")
+    network.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, tiny.VOCABULARY).to("cuda"), requires_grad=False)
+    tiny.attach(network, tuner)
+    policy, groups, found = tiny.policy(network, device="cuda"), tiny.random_groups(3, [(5, (4, 3)), (2, (6,))]), []
+    policy.banned = tuple(set(range(tiny.VOCABULARY)) - {token for path in tiny.flat(groups) for token in path.tokens})
+    vars(policy.backend)["logits_per_chunk"] = 5 * tiny.VOCABULARY
+    tiny.disturb(policy.trainable().values(), 0.02)
+    for policy.fast in (True, False):
+        values = torch.cat(policy.read(groups, 0.7, entropy=True)[:2])
+        found.append((values, tiny.gradient(policy, values)))
+    assert_close(found[0], found[1], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_bfloat16_stays_near_float32(tuner, plain_kernels):
+    """The interpreter's products are wrong in bfloat16, so only a real card runs the kernels here."""
+    groups = tiny.random_groups(0)
+    narrow, wide = (tiny.tuned("qwen3", tuner, dtype, device="cuda") for dtype in ("bfloat16", "float32"))
+    found, wanted = narrow.logprobs(groups, 1.0), wide.logprobs(groups, 1.0)
+    assert found.dtype == torch.float32 and (found - wanted).abs().mean() < 0.05
+    found, wanted = tiny.gradient(narrow, found), tiny.gradient(wide, wanted)
+    assert (found - wanted).norm() < 0.1 * wanted.norm()
