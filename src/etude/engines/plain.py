@@ -1,5 +1,6 @@
 """Sampling by the model's own code and cache, for any architecture, with the same draws as the native engine."""
 
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -27,7 +28,8 @@ class PlainEngine:
         """It samples from the policy's own."""
 
     def submit(self, request: Request) -> int:
-        handle = next(self._handles)
+        """Queues the request. Replies that another engine left half written are written afresh."""
+        handle, request = next(self._handles), replace(request, resumes=())
         self._waiting += [Draft(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
         return handle
 
@@ -50,6 +52,11 @@ class PlainEngine:
         self._generate(alike[:rows])
         self._waiting = [draft for draft in self._waiting if not draft.stop]
         return [draft.completion() for draft in alike[:rows]]
+
+    def interrupt(self) -> list[Completion]:
+        """Returns the waiting replies, which are empty, since a step writes its replies to their ends."""
+        waiting, self._waiting = self._waiting, []
+        return [draft.completion() for draft in waiting]
 
     @torch.no_grad()
     def _generate(self, drafts: list[Draft]) -> None:

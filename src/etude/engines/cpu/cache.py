@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,15 @@ class Places(NamedTuple):
     """[slots, seats]: the row in each."""
     prompt_length: int
     reply_length: int
+
+
+class ResumedReply(NamedTuple):
+    """Says where an interrupted reply and its prompt lie in the cache."""
+
+    row: int
+    length: int
+    slot: int
+    prompt_length: int
 
 
 class Cache:
@@ -83,6 +92,33 @@ class Cache:
                 for slot, (start, stop) in zip(slots, runs, strict=True):
                     store[slot, :, : stop - start] = states[start:stop].transpose(0, 1)
             return attention(query, key, value, block.scale, block.window)
+
+        return attend
+
+    def resuming(self, replies: Sequence[ResumedReply]) -> Attend:
+        """Returns attention for interrupted replies laid end to end, which also stores each in its row.
+
+        Their prompts must be in their slots. Each prompt's keys and values become the stem of a tree, with queries
+        of zeros whose outputs are dropped.
+        """
+        trees, stems, end = [], [], 0
+        for (slot, prompt_length), own in groupby(replies, key=lambda reply: (reply.slot, reply.prompt_length)):
+            bounds = list(accumulate((reply.length for reply in own), initial=end + prompt_length))
+            trees.append(Tree(range(end, bounds[0]), tuple(range(*run) for run in pairwise(bounds))))
+            stems.append((slot, prompt_length, slice(end, bounds[0])))
+            end = bounds[-1]
+        attention, device = TreeAttention(trees), self._replies.device
+        in_pack = torch.tensor([at for tree in trees for branch in tree.branches for at in branch], device=device)
+        in_cache = [(reply.row, offset) for reply in replies for offset in range(reply.length)]
+        rows, offsets = torch.tensor(in_cache, device=device).T
+
+        def attend(block: Block, *states: Tensor) -> Tensor:
+            query, key, value = (one.new_zeros(end, *one.shape[1:]).index_copy_(0, in_pack, one) for one in states)
+            for part, packed in enumerate((key, value)):
+                self._replies[block.index, part][rows, :, offsets] = states[1 + part].to(self._replies.dtype)
+                for slot, length, stem in stems:
+                    packed[stem] = self._prompts[block.index, part, slot, :, :length].transpose(0, 1)
+            return attention(query, key, value, block.scale, block.window).index_select(0, in_pack)
 
         return attend
 

@@ -6,7 +6,7 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
-from etude.engines.cpu.cache import Cache
+from etude.engines.cpu.cache import Cache, ResumedReply
 from etude.engines.cpu.held import Held, Past
 from etude.engines.cpu.scheduler import Scheduler, plan_capacity
 from etude.engines.cpu.weights import fuse
@@ -74,11 +74,14 @@ class CpuEngine:
         running = len(scheduler.rows)
         states, rows = self._decode(cache) if running else ([], [])
         self._prefill(cache, scheduler.admit(cache.capacity))
-        handles = [draft.handle for draft in scheduler.rows[running:]]
-        new = {handle: row for row, handle in enumerate(dict.fromkeys(handles), sum(map(len, states)))}
-        if states := [*states, *map(self._prompt_states.__getitem__, new)]:
+        admitted = dict(enumerate(scheduler.rows[running:], running))
+        resumed = self._prefill_replies(cache, [row for row, draft in admitted.items() if draft.tokens])
+        # A resumed reply has a state of its own. Those that begin now share their prompt's.
+        sources = [(draft.handle, row if row in resumed else -1) for row, draft in admitted.items()]
+        new = {source: row for row, source in enumerate(dict.fromkeys(sources), sum(map(len, states)))}
+        if states := [*states, *(resumed.get(row, self._prompt_states[handle]) for handle, row in new)]:
             logits = soft_cap(self._head(torch.cat, states)[0], self._decoder.softcap)
-            extend(scheduler.rows, logits, self._policy.banned, [*rows, *map(new.__getitem__, handles)])
+            extend(scheduler.rows, logits, self._policy.banned, [*rows, *map(new.__getitem__, sources)])
 
         self._hold_finished(cache)
         finished, moves = scheduler.retire()
@@ -88,6 +91,12 @@ class CpuEngine:
         if not scheduler.slots:
             self._cache = None  # the update can use the memory
         return [draft.completion() for draft in finished]
+
+    def interrupt(self) -> list[Completion]:
+        drafts = [*self._scheduler.rows, *self._scheduler.waiting]
+        self._scheduler, self._cache = Scheduler(), None
+        self._prompt_states, self._reply_starts = {}, {}
+        return [draft.completion() for draft in drafts]
 
     def _allocate(self) -> Cache:
         requests = self._scheduler.waiting_requests()
@@ -120,6 +129,31 @@ class CpuEngine:
             for slot, state, positions in zip(batch, states.split(1), inputs.positions.split(lengths, -1), strict=True):
                 handle = self._scheduler.slots[slot]
                 self._prompt_states[handle], self._reply_starts[handle] = state, int(positions.max()) + 1
+
+    def _prefill_replies(self, cache: Cache, rows: list[int]) -> dict[int, Tensor]:
+        """Fills the cache for the resumed replies in these rows, and returns the state after each one's last token."""
+        drafts, slots = self._scheduler.rows, self._scheduler.slot_of_each_row() if rows else []
+        batches: list[list[int]] = []
+        room = 0
+        for row in rows:
+            if len(drafts[row].tokens) > room:
+                batches.append([])
+                room = _PREFILL_TOKENS
+            batches[-1].append(row)
+            room -= len(drafts[row].tokens)
+        states: dict[int, Tensor] = {}
+        for batch in batches:
+            replies, spans, positions = [], [], list[int]()
+            for row in batch:
+                request, tokens, start = drafts[row].request, drafts[row].tokens, self._reply_starts[drafts[row].handle]
+                replies.append(ResumedReply(row, len(tokens), slots[row], len(request.prompt)))
+                spans.append(Span((*request.prompt, *tokens), request.images, len(request.prompt)))
+                positions += range(start, start + len(tokens))
+            inputs = Inputs(self._ids([token for row in batch for token in drafts[row].tokens]), self._ids(positions))
+            ends = self._ids([end - 1 for end in accumulate(reply.length for reply in replies)])
+            last = self._decoder(*once_each(spans, inputs, cache.resuming(replies), ends))
+            states |= zip(batch, last.split(1), strict=True)
+        return states
 
     def _hold_finished(self, cache: Cache) -> None:
         for row, draft in enumerate(self._scheduler.rows):

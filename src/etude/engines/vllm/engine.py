@@ -42,6 +42,7 @@ class VllmEngine:
         self._threads = ThreadPool(config.concurrency * len(self._servers))  # whose threads an exit does not wait for
         self._handles = count()
         self._answers: SimpleQueue[list[Completion] | BaseException] = SimpleQueue()
+        self._in_flight = 0
         self._failing: set[Server] = set()
         self._closed = threading.Event()
 
@@ -56,7 +57,9 @@ class VllmEngine:
         """It holds none."""
 
     def submit(self, request: Request) -> int:
+        """Sends the request at once. Replies that another engine left half written are written afresh."""
         handle = next(self._handles)
+        self._in_flight += 1
         self._threads.apply_async(
             self._sample, (handle, request, self._weights), {}, self._answers.put, self._answers.put
         )
@@ -66,9 +69,15 @@ class VllmEngine:
         """A server finds a turn's past in its own prefix cache."""
 
     def step(self) -> list[Completion]:
-        if isinstance(answer := self._answers.get(), BaseException):
+        answer = self._answers.get()
+        self._in_flight -= 1
+        if isinstance(answer, BaseException):
             raise answer
         return answer
+
+    def interrupt(self) -> list[Completion]:
+        """Waits for every reply in flight, since how far a server had got would depend on timing."""
+        return [done for _ in range(self._in_flight) for done in self.step()]
 
     def close(self) -> None:
         self._closed.set()
