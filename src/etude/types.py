@@ -61,7 +61,7 @@ class Episode:
     """The last turn's."""
     stop: StopReason
     policy_version: int
-    """How many steps the policy that played it had learned."""
+    """How many steps the policy had learned when it drew the episode's first token."""
     entropy: float = 0.0
     """Of the sampled distribution, in nats, summed over the actions."""
     reward: float | None = None
@@ -142,7 +142,17 @@ class TaskSource(Stateful, Protocol):
 
     def take(self, count: int) -> list[Task]: ...
 
-    def observe(self, groups: Sequence[Group]) -> Feedback: ...
+    def observe(self, groups: Sequence[Group]) -> Feedback:
+        """Hears how the current batch went, which is the one that was last taken or resumed."""
+
+    def suspend_batch(self) -> Any:
+        """Returns what `observe` needs to know of the current batch, so that others can be taken before it is observed.
+
+        The caller keeps the value, and may save it with `as_json`. The source's own state holds none of it.
+        """
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        """Makes a suspended batch the current one again."""
 
 
 class Algorithm(Stateful, Protocol):

@@ -31,6 +31,12 @@ class MixedSource:
     def observe(self, groups: Sequence[Group]) -> Feedback:
         return Feedback()
 
+    def suspend_batch(self) -> Any:
+        return None
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        """Does nothing, since `observe` needs to know nothing of a batch."""
+
     def state_dict(self) -> dict[str, Any]:
         return {"taken": list(self._taken)}
 

@@ -26,13 +26,18 @@ class SelectingSource(MixedSource):
         self._rates = [np.full(len(pool), _UNSEEN, np.uint8) for pool in pools]
         self._walked = [0] * len(pools)
         self._out: list[tuple[int, int]] = []
-        self._walked_before = 0
+        """The pool and row of each task in the current batch."""
+        self._walked_for_batch = 0
 
     def take(self, count: int) -> list[Task]:
-        self._out, self._walked_before = [], sum(self._walked)
-        return super().take(count)
+        self._out, before = [], sum(self._walked)
+        tasks = super().take(count)
+        self._walked_for_batch = sum(self._walked) - before
+        return tasks
 
     def observe(self, groups: Sequence[Group]) -> Feedback:
+        if not self._out:
+            return Feedback()
         for (pool, row), group in zip(self._out, groups, strict=True):
             if (rate := group.solve_rate(self._config.solved_at)) is None:
                 continue
@@ -41,8 +46,14 @@ class SelectingSource(MixedSource):
             if (known := int(self._rates[pool][row])) != _UNSEEN:
                 rate += (1 - _WEIGHT_OF_LATEST) * (known / _ALWAYS - rate)
             self._rates[pool][row] = round(rate * _ALWAYS)
-        walked = sum(self._walked) - self._walked_before
-        return Feedback(metrics={"tasks/rows_skipped": 1 - len(groups) / walked} if walked else {})
+        return Feedback(metrics={"tasks/rows_skipped": 1 - len(groups) / self._walked_for_batch})
+
+    def suspend_batch(self) -> Any:
+        return self._out, self._walked_for_batch
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        """Makes the batch current. One that was taken before selection was turned on changes no solve rate."""
+        self._out, self._walked_for_batch = suspended or ([], 0)
 
     def state_dict(self) -> dict[str, Any]:
         rates = [base64.b64encode(own.tobytes()).decode() for own in self._rates]

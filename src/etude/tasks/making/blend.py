@@ -40,6 +40,18 @@ class Blend:
         metrics = {"tasks/new": len(feedback.new_tasks)} | self._gate.take_metrics()
         return replace(feedback, metrics={**of_rows, **feedback.metrics, **metrics})
 
+    def suspend_batch(self) -> Any:
+        dropped = dict(self._gate.dropped)
+        self._gate.dropped.clear()
+        return self._last_row_count, self._rows and self._rows.suspend_batch(), self._made.suspend_batch(), dropped
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        self._last_row_count, rows, made, dropped = suspended
+        self._gate.dropped.update(dropped)
+        self._made.resume_batch(made)
+        if self._rows:
+            self._rows.resume_batch(rows)
+
     def state_dict(self) -> dict[str, Any]:
         return {"taken": self._taken, "rows": self._rows and self._rows.state_dict(), "made": self._made.state_dict()}
 

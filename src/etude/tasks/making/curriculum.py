@@ -74,6 +74,12 @@ class Curriculum:
             metrics["tasks/level"] = float(self._level)
         return Feedback(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
 
+    def suspend_batch(self) -> Any:
+        return self._out
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        self._out = suspended
+
     def state_dict(self) -> dict[str, Any]:
         measured = {"rates": list(self._rates), "informative": list(self._informative)}
         return {"level": self._level, "drawn": list(self._drawn), **measured}

@@ -65,10 +65,7 @@ class CustomSource:
         return type(self._generator).state_dict is TaskGenerator.state_dict
 
     def take(self, count: int) -> list[Task]:
-        if self._failure:
-            raise self._failure
-        if self._owed is not None:
-            self._generate(self._owed)
+        self._make_owed_call()
         return self._pool.take(count)
 
     def observe(self, groups: Sequence[Group]) -> Feedback:
@@ -79,6 +76,13 @@ class CustomSource:
             log.warning(f"The generator {self._name} failed ({str(error).splitlines()[-1]}). This step is kept.")
         new, self._new = self._new, []
         return Feedback(new_tasks=new, metrics={"tasks/pool": len(self._pool)})
+
+    def suspend_batch(self) -> Any:
+        return None
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        """Makes any owed call first, as `take` does, since a step whose batch was sampled ahead may take nothing."""
+        self._make_owed_call()
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"calls": self._calls, "owed": as_json(None if self._owed is None else list(self._owed))}
@@ -115,6 +119,12 @@ class CustomSource:
                 cause = f"cannot be made with data.generator.kwargs {config.kwargs}"
                 raise UserError(f"data.generator: {self._name} {cause}:\n{user_traceback(error)}") from error
         return generator
+
+    def _make_owed_call(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._owed is not None:
+            self._generate(self._owed)
 
     def _generate(self, groups: Sequence[Group]) -> None:
         self._owed = groups

@@ -108,6 +108,13 @@ class Proposer:
         trained = self._config.train and not self._remote
         return Feedback(own_groups if trained else (), () if trained else own_groups, new + self._stand_ins, metrics)
 
+    def suspend_batch(self) -> Any:
+        return [(group, [(one.task, one.otherwise) for one in own]) for group, own in self._asked], self._stand_ins
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        asked, self._stand_ins = suspended
+        self._asked = [(group, [_Proposal(*one) for one in own]) for group, own in asked]
+
     def sample_request(self) -> Task:
         """For trying the chat template before any weights load."""
         return self._request(self._examples(random.Random(0)))
