@@ -1,6 +1,7 @@
 """A config becomes objects. Here the algorithm, the engine and the schedule are chosen; tuners are in `policies`."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -23,12 +24,11 @@ from etude.config.tree import Config
 from etude.config.tuner import AdaLoraConfig, LowRankConfig
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import Engine, Vocabulary
-from etude.engines.lagging import Lagging
 from etude.engines.local import local_engine
 from etude.engines.vllm.engine import VllmEngine
 from etude.envs.world import Worlds
 from etude.errors import UserError
-from etude.experience import Experience, Played, PlayedAhead, Written
+from etude.experience import Experience, Written
 from etude.learner import Learner
 from etude.model.loading import stop_tokens
 from etude.model.policy import Policy
@@ -46,6 +46,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.opening import open_starting_run, starting_run
 from etude.runs.stopping import EarlyStopping
 from etude.tasks.making.proposer import Voices
+from etude.training.lag import LaggingCollector
 from etude.turns import MultiTurnRollout
 from etude.types import Algorithm
 
@@ -104,7 +105,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         validation=plan.validation,
         grader=grader,
         agent=agent,
-        experience=build_experience(plan, agent, grader, algorithm, ranks),
+        experience=build_experience(plan, agent, grader, algorithm, learner, ranks),
         algorithm=algorithm,
         learner=learner,
         schedule=build_schedule(learner.optimizer, config),
@@ -117,7 +118,9 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
     settings = config.algorithm
     if isinstance(settings, OnlineConfig):
         critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
-        return PolicyGradient(learner, settings, config.rollout, critic)
+        # With a lag the update's gap includes the policy's own drift, so the collector applies the limit instead.
+        limit = {"max_logprob_gap": math.inf} if config.rollout.max_lag else {}
+        return PolicyGradient(learner, settings, config.rollout.model_copy(update=limit), critic)
     if isinstance(settings, RewardModelConfig):
         earlier, checkpoint = open_starting_run(config) or (None, None)
         goes_on = earlier is not None and earlier.algorithm.kind == settings.kind
@@ -126,11 +129,15 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
     return _OFFLINE[settings.kind](learner, settings)
 
 
-def build_experience(plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm, ranks: Ranks) -> Experience:
+def build_experience(
+    plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm, learner: Learner, ranks: Ranks
+) -> Experience:
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
-        kind = PlayedAhead if config.rollout.max_lag else Played
-        return kind(plan.supply.source, agent, grader, config.data, config.algorithm.parts, ranks)
+        source, parts = plan.supply.source, config.algorithm.parts
+        return LaggingCollector(
+            source, agent, grader, config.data, parts, ranks, config=config.rollout, learner=learner
+        )
     assert plan.transcriber is not None and isinstance(algorithm, Offline)
     return Written(plan.supply.source, plan.transcriber, algorithm, config.data)
 
@@ -153,8 +160,7 @@ def _own_engine(policy: Policy, plan: Plan, vocabulary: Vocabulary) -> Engine:
 def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, vocabulary: Vocabulary) -> Engine:
     config = plan.config
     if isinstance(config.rollout.engine, NativeConfig):
-        engine = _own_engine(tuned.policy, plan, vocabulary)
-        return Lagging(engine) if config.rollout.max_lag else engine
+        return _own_engine(tuned.policy, plan, vocabulary)
 
     def write_lora(place: Path) -> None:
         from etude.tuners.peft_layers import write_adapter

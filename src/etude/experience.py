@@ -1,7 +1,7 @@
 """Where a step's groups come from: the model plays tasks and is graded, or they are read from a file."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from time import perf_counter
@@ -14,7 +14,6 @@ from etude.config.data import DataConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.grader import Grader, part_metrics
 from etude.runs.measures import size_metrics, solve_rates, training_metrics, validation_metrics
-from etude.tasks.saved_values import as_json, from_json
 from etude.tasks.transcripts import Transcriber
 from etude.types import Feedback, Group, Lesson, Task, TaskSource
 
@@ -31,9 +30,11 @@ class Experience(Protocol):
 
 
 @dataclass(frozen=True)
-class _Round:
-    tasks: list[Task]
-    groups: Callable[[], list[Group]]
+class Round:
+    """Holds some tasks as the source gave them, their groups before grading, and the time that sampling took."""
+
+    tasks: Sequence[Task]
+    groups: Sequence[Group]
     seconds: float
 
 
@@ -49,30 +50,31 @@ class Played:
     ranks: Ranks = ALONE
 
     def collect(self, step: int) -> Feedback:
-        return self._finish(step, self._begin(self.data.rollout_batch_size, step))
+        return self._finish(step, self._play(self.data.rollout_batch_size, step))
 
     def catch_up(self) -> None:
-        """It is never behind."""
+        """Does nothing, since no request is in flight during the update."""
 
     def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], Lesson]:
         groups, by_part = self.grader.grade(self.agent.predict(tasks), step, validation=True)
         return groups, Lesson((), validation_metrics(groups, by_part))
 
-    def _begin(self, count: int, step: int, first_slot: int = 0, *, ahead: bool = False) -> _Round:
+    def _play(self, count: int, step: int, first_slot: int = 0) -> Round:
         started = perf_counter()
         self.agent.refresh()  # on every rank, for a source that samples
         tasks = self.ranks.lead(lambda: self.tasks.take(count))
-        return _Round(tasks, self.agent.begin_sampling(tasks, step, first_slot, ahead=ahead), perf_counter() - started)
+        groups = self.agent.sample(tasks, self.agent.seeds(step, len(tasks), first_slot))
+        return Round(tasks, groups, perf_counter() - started)
 
-    def _finish(self, step: int, first: _Round) -> Feedback:
+    def _finish(self, step: int, first: Round) -> Feedback:
         """A refill is a round of its own: the source gives as many tasks as are missing, and hears how they went."""
         played: list[Group] = []
         rounds: list[Feedback] = []
         counts: Counter[str] = Counter()
-        missing = self.data.rollout_batch_size
+        missing = len(first.tasks)
         while missing and len(rounds) <= self.parts.refills:
-            begun = self._begin(missing, step, len(played)) if rounds else first
-            groups, feedback = self._graded(begun, step, first_slot=len(played))
+            latest = self._play(missing, step, len(played)) if rounds else first
+            groups, feedback = self._graded(latest, step, first_slot=len(played))
             played += groups
             rounds.append(feedback)
             counts.update({name: n for name, n in feedback.metrics.items() if name.startswith((*_COUNTS, "time/"))})
@@ -93,10 +95,10 @@ class Played:
             metrics,
         )
 
-    def _graded(self, begun: _Round, step: int, first_slot: int) -> tuple[list[Group], Feedback]:
-        started = perf_counter() - begun.seconds
-        groups = begun.groups()
-        greedy = self.agent.predict(begun.tasks) if self.parts.advantage == "greedy" else []
+    def _graded(self, played: Round, step: int, first_slot: int) -> tuple[list[Group], Feedback]:
+        started = perf_counter() - played.seconds
+        groups = list(played.groups)
+        greedy = self.agent.predict(played.tasks) if self.parts.advantage == "greedy" else []
         sampled = perf_counter()
         graded, by_part = self.grader.grade([*groups, *greedy], step, first=first_slot * (len(groups[0].episodes) + 1))
         groups = graded[: len(groups)]
@@ -107,29 +109,6 @@ class Played:
         return groups, replace(
             feedback, metrics={**feedback.metrics, "reward/errors": by_part["reward/errors"]} | times
         )
-
-
-class PlayedAhead(Played):
-    """The next batch is sampled during this step's update. It goes into the checkpoint, so resume stays exact."""
-
-    _ready: Feedback | None = None
-
-    def collect(self, step: int) -> Feedback:
-        self._ready = self._ready or super().collect(step)
-        self._in_flight = step + 1, self._begin(self.data.rollout_batch_size, step + 1, ahead=True)
-        return self._ready
-
-    def catch_up(self) -> None:
-        self._ready = self._finish(*self._in_flight)
-
-    def state_dict(self) -> dict[str, Any]:
-        ready = self._ready and dict(vars(self._ready))
-        if ready:
-            ready["metrics"] = {name: value for name, value in ready["metrics"].items() if not name.startswith("time/")}
-        return {"batch": as_json(ready)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ready = (saved := from_json(state["batch"])) and Feedback(**saved)
 
 
 @dataclass(frozen=True)
@@ -144,7 +123,7 @@ class Written:
         return Feedback(groups, metrics={} if self.transcriber.reading.scored else size_metrics(groups))
 
     def catch_up(self) -> None:
-        """It is never behind."""
+        """Does nothing, since nothing is sampled."""
 
     def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], Lesson]:
         groups = list(map(self.transcriber.group, tasks))

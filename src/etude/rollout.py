@@ -12,7 +12,7 @@ from etude.types import Episode, Group, Task, Trajectory
 class Rollout:
     def __init__(self, engine: Engine, renderer: PromptRenderer, tokenizer: Any) -> None:
         self.engine = engine
-        self._renderer, self._tokenizer = renderer, tokenizer
+        self.renderer, self._tokenizer = renderer, tokenizer
 
     def play(
         self,
@@ -29,17 +29,19 @@ class Rollout:
             assert watch is not None
             watch(prompt.prefill + self._text(prompt, tokens))
 
-        prompts = [(renderer or self._renderer).render(task) for task in tasks]
+        prompts = [(renderer or self.renderer).render(task) for task in tasks]
         requests = [
             Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None, prompt.images)
             for prompt, own in zip(prompts, seeds, strict=True)
         ]
         return [
-            Group(task, tuple(self._episode(prompt, sample, sampling, policy_version) for sample in samples))
+            Group(task, tuple(self.episode(prompt, sample, sampling, policy_version) for sample in samples))
             for task, prompt, samples in zip(tasks, prompts, complete(self.engine, requests), strict=True)
         ]
 
-    def _episode(self, prompt: Prompt, sample: Completion, sampling: Sampling, policy_version: int) -> Episode:
+    def episode(self, prompt: Prompt, sample: Completion, sampling: Sampling, policy_version: int) -> Episode:
+        """Turns a finished reply into an episode of one turn."""
+        assert sample.stop is not None
         tokens = prompt.tokens + sample.tokens
         trajectory = Trajectory(tokens, tuple(range(len(prompt.tokens), len(tokens))), sample.logprobs, prompt.images)
         written = self._text(prompt, sample.tokens[:-1] if sample.stop == "eos" else sample.tokens)

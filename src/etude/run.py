@@ -12,7 +12,7 @@ from etude.agent import Agent
 from etude.config.tree import Config
 from etude.distributed.ranks import Ranks
 from etude.errors import RunError, Unsaveable
-from etude.experience import Experience, PlayedAhead
+from etude.experience import Experience
 from etude.learner import Learner
 from etude.model.policy import TrainableWeights
 from etude.model.state_files import read_state, write_shards, write_state
@@ -21,6 +21,7 @@ from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stopping import EarlyStopping
+from etude.training.lag import LaggingCollector
 from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
 
 log = logging.getLogger("etude")
@@ -101,8 +102,10 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._stateful().items():
-            if name != "next_batch" or "next_batch.json" in checkpoint.files:
+            if name != "next_batch":
                 part.load_state_dict(read_state(checkpoint.path, name))
+        if self._collector and "next_batch.json" in checkpoint.files:  # even if the lag has since been turned off
+            self._collector.load_state_dict(read_state(checkpoint.path, "next_batch"))
         self.last_line = checkpoint.metrics
         self.agent.steps_learned = checkpoint.step
         if checkpoint.before_evaluation:
@@ -113,8 +116,9 @@ class Run:
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
         """If a step fails before it moves a weight, undoes the little that it did change and saves the one before."""
-        parts: list[Stateful] = [self.tasks, self.grader, self.learner.tally, *self._played_ahead().values()]
+        parts: list[Stateful] = [self.tasks, self.grader, self.learner.tally]
         states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
+        queue = self._collector.queue if self._collector else ()  # immutable, so it needs no copy
         updates = self.learner.tally.updates
         try:
             yield
@@ -122,6 +126,8 @@ class Run:
             if self.learner.tally.updates == updates and not isinstance(error, Unsaveable):
                 for part, state in states:
                     part.load_state_dict(state)
+                if self._collector:
+                    self._collector.queue = queue
                 self.save()
             raise
 
@@ -148,8 +154,9 @@ class Run:
             "tasks": self.tasks,
             "grader": self.grader,
             "early_stopping": self.early_stopping,
-            **self._played_ahead(),
+            **({"next_batch": self._collector} if self._collector and self._collector.lags else {}),
         }
 
-    def _played_ahead(self) -> dict[str, Stateful]:
-        return {"next_batch": self.experience} if isinstance(self.experience, PlayedAhead) else {}
+    @property
+    def _collector(self) -> LaggingCollector | None:
+        return self.experience if isinstance(self.experience, LaggingCollector) else None

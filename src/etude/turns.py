@@ -82,14 +82,14 @@ class MultiTurnRollout(Rollout):
             except EnvFailed as error:
                 raise RunError(f"rollout.env failed to start on {task.id}:\n{error}") from None
             same = team and team[-1].task.prompt == asked.prompt
-            prompt = team[-1].conversation.prompt if same else self._renderer.render(asked)
+            prompt = team[-1].conversation.prompt if same else self.renderer.render(asked)
             if len(prompt.tokens) >= self._limit:
                 raise RunError(
                     f"{task.id}: the prompt alone has {len(prompt.tokens):,} of an episode's {self._limit:,} tokens."
                 )
-            if self._config.env and len(prompt.tokens) > self._renderer.max_length:
+            if self._config.env and len(prompt.tokens) > self.renderer.max_length:
                 raise RunError(f"rollout.env started with {len(prompt.tokens):,} tokens. Raise data.max_prompt_length.")
-            team.append(_Player(asked, world, Conversation(self._renderer, asked, prompt), seed))
+            team.append(_Player(asked, world, Conversation(self.renderer, asked, prompt), seed))
         return team
 
     @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
@@ -122,7 +122,7 @@ class MultiTurnRollout(Rollout):
         return {(handle, sample): player for sample, player in enumerate(alike)}
 
     def _after_turn(self, player: _Player, done: Completion, sampling: Sampling) -> Future[Answer] | None:
-        player.last = turn = self._episode(player.conversation.prompt, done, sampling, 0)
+        player.last = turn = self.episode(player.conversation.prompt, done, sampling, 0)
         player.place = (done.handle, done.sample)
         player.entropy += done.entropy
         player.events["turns"] += 1
@@ -132,7 +132,7 @@ class MultiTurnRollout(Rollout):
         player.events["turns/cut_off"] += cut_off
         answer = player.world.answer(turn.reply, player.turn_seed, cut_off=cut_off, last=last)
         if answer is None:
-            self._end(player, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else done.stop)
+            self._end(player, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else turn.stop)
         return answer
 
     def _after_answer(self, player: _Player, pending: Future[Answer]) -> bool:

@@ -153,7 +153,6 @@ class Config(Section):
             "a tuner.init that starts from whole weights": getattr(self.tuner, "init", "") in ("pissa", "olora"),
             "algorithm.critic.kind adapter": isinstance(self.algorithm, PpoConfig)
             and self.algorithm.critic.kind == "adapter",
-            "rollout.max_lag and the native engine": self.rollout.max_lag and self.rollout.engine.kind == "native",
         }
         if found := [name for name, stands in obstacles.items() if stands]:
             raise ValueError(f"run.shard does not work with {found[0]}. run.processes alone does")
@@ -199,7 +198,7 @@ class Config(Section):
                     "the replies in data.train_files. Remove it"
                 )
         if self.rollout.max_lag:
-            raise ValueError(f"rollout.max_lag overlaps sampling with the update, and {kind} samples nothing")
+            raise ValueError(f"rollout.max_lag samples later batches ahead, and {kind} samples nothing")
         if self.rollout.env:
             raise ValueError(f"rollout.env answers the model's own replies, and {kind} samples none. Remove it")
         if kind == "kto" and self.data.rollout_batch_size == 1:

@@ -11,6 +11,8 @@ log = logging.getLogger("etude")
 
 STEPS = 5
 """How long a sign must last."""
+FRESH_GAP = "sampler/fresh_logprob_gap"
+"""With a lag, each step that samples logs this gap, which is measured on tokens that the present weights drew."""
 
 
 def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
@@ -24,6 +26,9 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         return [line.get(name, 0.0) for line in recent]
 
     cut_off, gap = values("reply/cut_off"), "sampler/logprob_gap"
+    gaps = values(gap)
+    if any("sampler/lag" in line for line in recent):  # then that gap includes the policy's drift, which is no fault
+        gaps = [line[FRESH_GAP] for line in recent if FRESH_GAP in line]
     may_yet_learn_to_finish = recent[-1]["step"] < 2 * STEPS and min(cut_off) < 0.95
     learning_to_finish = may_yet_learn_to_finish or cut_off[-1] <= first.get("reply/cut_off", 0) - 0.1
     collapsed = max(values("entropy")) < min(0.02, first["entropy"] / 10)
@@ -39,7 +44,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         "entropy has been near zero: the model always says the same, and has stopped exploring. "
         "Lower optim.lr, or raise algorithm.entropy_coef or algorithm.kl_coef": collapsed and not solved,
         "the gap between the sampler and the trainer has been far above what it started at. The sampler's weights may "
-        "be stale, or the updates too large for its precision: try a lower optim.lr": min(values(gap))
+        "be stale, or the updates too large for its precision: try a lower optim.lr": min(gaps, default=0)
         > max(0.1, 3 * first.get(gap, 0)),
         "no proposal has been valid. Look at them among the episodes: they may need a higher "
         "data.generator.max_new_tokens, or the model's thinking turned off": all(

@@ -1,0 +1,1 @@
+"""Collects the groups that a run learns from."""

@@ -1,0 +1,132 @@
+"""Advances the queue's unfinished replies under one version of the weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etude.agent import Agent, sampling_cost
+from etude.distributed.ranks import Ranks
+from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Request
+from etude.model.backend import explaining_out_of_memory
+from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
+from etude.types import Group, Trajectory
+
+
+class SamplingPass:
+    """Submits every unfinished reply when it is made, the oldest batch first. The ranks share the groups.
+
+    Every rank must make the same calls, and `end` gives each of them the whole queue.
+    """
+
+    def __init__(self, queue: Sequence[QueuedBatch], agent: Agent, ranks: Ranks) -> None:
+        agent.refresh()
+        self._queue, self._ranks, self._rollout = queue, ranks, agent.rollout
+        self._sampling, self._version = agent.sampling, agent.steps_learned
+        unfinished = [
+            (index, self._within_limit(group))
+            for index, batch in enumerate(queue)
+            for group in batch.groups
+            if isinstance(group, OpenGroup)
+        ]
+        limit = self._sampling.max_new_tokens
+        self._costs = [
+            sampling_cost(group.task, sum(limit - len(reply.tokens) for reply in group.replies if not reply.stop))
+            for _, group in unfinished
+        ]
+        self._own: list[tuple[OpenGroup, dict[int, tuple[int, int]]]] = []
+        """This rank's groups, with the engine's handle and sample for each reply that was submitted."""
+        self._in_flight: set[tuple[int, int]] = set()
+        self._awaited: set[tuple[int, int]] = set()
+        """The replies in flight that belong to the first batch."""
+        self._written: dict[tuple[int, int], Completion] = {}
+        ranks.each(lambda: self._submit([unfinished[index] for index in ranks.own_share(self._costs)]))
+
+    def finish_first_batch(self) -> None:
+        """Steps the engines until the first batch is whole.
+
+        The ranks step together, so that one whose share of that batch ends early goes on with the later batches,
+        and how far it gets does not depend on timing.
+        """
+        while any(self._ranks.gather(self._step)):
+            pass
+
+    def end(self) -> tuple[QueuedBatch, ...]:
+        """Interrupts the engines, and returns the queue with all that they wrote."""
+        advanced = iter(self._ranks.joined(self._costs, self._interrupt))
+        return tuple(
+            replace(batch, groups=tuple(next(advanced) if isinstance(one, OpenGroup) else one for one in batch.groups))
+            for batch in self._queue
+        )
+
+    def fresh_tokens(self) -> list[list[Trajectory]]:
+        """Returns each rank's group that grew most, with only the tokens of this pass as actions. Call `end` first."""
+        return [group for group in self._ranks.gather(self._freshest_group) if group]
+
+    def _within_limit(self, group: OpenGroup) -> OpenGroup:
+        """Cuts off the replies that have no room left, because a resume has lowered `rollout.max_new_tokens`."""
+        limit = self._sampling.max_new_tokens
+        replies = (replace(r, stop="length") if not r.stop and len(r.tokens) >= limit else r for r in group.replies)
+        return replace(group, replies=tuple(replies))
+
+    @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
+    def _submit(self, groups: Sequence[tuple[int, OpenGroup]]) -> None:
+        for batch, group in groups:
+            prompt = group.prompt or self._rollout.renderer.render(group.task)
+            wanted = {index: reply for index, reply in enumerate(group.replies) if not reply.stop}
+            places = {}
+            if replies := wanted.values():
+                begun = tuple(map(Reply.as_completion, replies)) if any(reply.tokens for reply in replies) else ()
+                seeds = tuple(reply.seed for reply in replies)
+                request = Request(prompt.tokens, seeds, self._sampling, images=prompt.images, resumes=begun)
+                handle = self._rollout.engine.submit(request)
+                places = {index: (handle, sample) for sample, index in enumerate(wanted)}
+            self._own.append((replace(group, prompt=prompt), places))
+            self._in_flight.update(places.values())
+            self._awaited.update(places.values() if batch == 0 else ())
+
+    @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
+    def _step(self) -> bool:
+        """Steps this rank's engine, and returns whether it still has replies of the first batch to write."""
+        self._record(self._rollout.engine.step() if self._in_flight else [])
+        return bool(self._awaited)
+
+    @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
+    def _interrupt(self) -> list[OpenGroup | FinishedGroup]:
+        self._record(self._rollout.engine.interrupt())
+        return [self._advanced(group, places) for group, places in self._own]
+
+    def _record(self, completions: Sequence[Completion]) -> None:
+        written = {(one.handle, one.sample): one for one in completions}
+        self._written |= written
+        self._in_flight.difference_update(written)
+        self._awaited.difference_update(written)
+
+    def _advanced(self, group: OpenGroup, places: dict[int, tuple[int, int]]) -> OpenGroup | FinishedGroup:
+        replies = tuple(
+            reply.continued(self._written[places[index]], self._version) if index in places else reply
+            for index, reply in enumerate(group.replies)
+        )
+        if not all(reply.stop for reply in replies):
+            return replace(group, replies=replies)
+        assert group.prompt is not None
+        episodes = tuple(
+            self._rollout.episode(group.prompt, reply.as_completion(), self._sampling, reply.first_version)
+            for reply in replies
+        )
+        return FinishedGroup(Group(group.task, episodes), sum(reply.version_sum for reply in replies))
+
+    def _freshest_group(self) -> list[Trajectory]:
+        def growth(own: tuple[OpenGroup, dict[int, tuple[int, int]]]) -> int:
+            group, places = own
+            return sum(len(self._written[at].tokens) - len(group.replies[index].tokens) for index, at in places.items())
+
+        if not self._own:
+            return []
+        group, places = max(self._own, key=growth)
+        assert group.prompt is not None
+        trajectories = []
+        for index, place in places.items():
+            written = self._written[place]
+            kept, tokens = group.replies[index].tokens_kept_in(written), group.prompt.tokens + written.tokens
+            if actions := tuple(range(len(group.prompt.tokens) + kept, len(tokens))):
+                trajectories.append(Trajectory(tokens, actions, written.logprobs[kept:], group.prompt.images))
+        return trajectories
