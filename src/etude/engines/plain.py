@@ -40,6 +40,8 @@ class PlainEngine:
         """It has put nothing anywhere."""
 
     def step(self) -> list[Completion]:
+        if not self._waiting:
+            return []
         first = self._waiting[0].request
         rows = min(self._max_batch, max(1, self._cache_tokens // (len(first.prompt) + first.sampling.max_new_tokens)))
         alike = [

@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from etude.agent import Agent, sampling_cost
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Request
+from etude.micro_batches import count_actions
 from etude.model.backend import explaining_out_of_memory
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.types import Group, Trajectory
+
+_ENOUGH_TOKENS = 32  # so that one token's rounding cannot stop a run
+
+_Places: TypeAlias = dict[int, tuple[int, int]]
+"""Maps the index of each submitted reply in its group to its handle and sample in the engine."""
 
 
 class SamplingPass:
@@ -32,8 +39,7 @@ class SamplingPass:
             sampling_cost(group.task, sum(limit - len(reply.tokens) for reply in group.replies if not reply.stop))
             for _, group in unfinished
         ]
-        self._own: list[tuple[OpenGroup, dict[int, tuple[int, int]]]] = []
-        """This rank's groups, with the engine's handle and sample for each reply that was submitted."""
+        self._own: list[tuple[OpenGroup, _Places]] = []
         self._in_flight: set[tuple[int, int]] = set()
         self._awaited: set[tuple[int, int]] = set()
         """The replies in flight that belong to the first batch."""
@@ -58,8 +64,11 @@ class SamplingPass:
         )
 
     def fresh_tokens(self) -> list[list[Trajectory]]:
-        """Returns each rank's group that grew most, with only the tokens of this pass as actions. Call `end` first."""
-        return [group for group in self._ranks.gather(self._freshest_group) if group]
+        """Returns a group or a few from each rank, with only the tokens of this pass as actions. Call `end` first.
+
+        They are for checking the engines, so resumed groups come first: those have passed through the most code.
+        """
+        return [group for own in self._ranks.gather(self._own_fresh_tokens) for group in own]
 
     def _within_limit(self, group: OpenGroup) -> OpenGroup:
         """Cuts off the replies that have no room left, because a resume has lowered `rollout.max_new_tokens`."""
@@ -100,7 +109,7 @@ class SamplingPass:
         self._in_flight.difference_update(written)
         self._awaited.difference_update(written)
 
-    def _advanced(self, group: OpenGroup, places: dict[int, tuple[int, int]]) -> OpenGroup | FinishedGroup:
+    def _advanced(self, group: OpenGroup, places: _Places) -> OpenGroup | FinishedGroup:
         replies = tuple(
             reply.continued(self._written[places[index]], self._version) if index in places else reply
             for index, reply in enumerate(group.replies)
@@ -114,14 +123,20 @@ class SamplingPass:
         )
         return FinishedGroup(Group(group.task, episodes), sum(reply.version_sum for reply in replies))
 
-    def _freshest_group(self) -> list[Trajectory]:
-        def growth(own: tuple[OpenGroup, dict[int, tuple[int, int]]]) -> int:
+    def _own_fresh_tokens(self) -> list[list[Trajectory]]:
+        def preference(own: tuple[OpenGroup, _Places]) -> tuple[bool, int]:
             group, places = own
-            return sum(len(self._written[at].tokens) - len(group.replies[index].tokens) for index, at in places.items())
+            before = sum(len(group.replies[index].tokens) for index in places)
+            return before > 0, sum(len(self._written[place].tokens) for place in places.values()) - before
 
-        if not self._own:
-            return []
-        group, places = max(self._own, key=growth)
+        groups: list[list[Trajectory]] = []
+        for group, places in sorted(self._own, key=preference, reverse=True):
+            if sum(map(count_actions, groups)) >= _ENOUGH_TOKENS:
+                break
+            groups += filter(None, [self._fresh_trajectories(group, places)])
+        return groups
+
+    def _fresh_trajectories(self, group: OpenGroup, places: _Places) -> list[Trajectory]:
         assert group.prompt is not None
         trajectories = []
         for index, place in places.items():
