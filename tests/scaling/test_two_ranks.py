@@ -4,7 +4,7 @@ import shutil
 
 import generators
 import pytest
-from tiny_runs import EVERYTHING, assert_same_within_rounding, record, saved_steps
+from tiny_runs import EVERYTHING, assert_same_within_rounding, cut_back, record, saved_steps
 
 import etude
 from etude.distributed.ranks import balanced
@@ -12,6 +12,7 @@ from etude.distributed.ranks import balanced
 SHARD = {"run.shard": True}
 UNEVEN = {"data.rollout_batch_size": 3, "optim.micro_batch_tokens": 20}
 MOVING = EVERYTHING | {"run.steps": 4}
+LAG = {"rollout.max_lag": 2, "rollout.max_new_tokens": 40, "rollout.stop": list("abcde"), "run.steps": 5}
 LISA = {"tuner": {"kind": "lisa", "activated_layers": 1, "step_interval": 1}}
 CASES = {
     "every part moving": MOVING | UNEVEN,
@@ -26,7 +27,7 @@ CASES = {
     "a user's generator": {"data.generator": f"{generators.__file__}:Remixing"},
     "a proposer": {"data.generator": {"kind": "proposer", "max_new_tokens": 4}, "data.train_files": None},
     "tools": {"rollout.tools": "calculator", "rollout.max_turns": 2},
-    "lag": {"rollout.max_lag": 1},
+    "lag with tools": {"rollout.max_lag": 1, "rollout.tools": "calculator", "rollout.max_turns": 2},
     "lag with lisa": {"rollout.max_lag": 1} | LISA,
     "sharded, in full": MOVING | UNEVEN | SHARD | {"tuner": "full"},
     "sharded, with an idle rank": SHARD | {"tuner": "full", "data.rollout_batch_size": 1},
@@ -82,6 +83,18 @@ def test_a_run_resumes_exactly_with_as_many_processes_and_closely_with_another_n
     assert etude.load(unbroken)[0].lm_head.weight.isfinite().all()
 
 
+@pytest.mark.parametrize("changes", [{"data.rollout_batch_size": 1}, SHARD | {"tuner": "full", "run.seed": 1}], ids=str)
+def test_replies_that_span_updates_are_those_of_one_process_and_resume_with_any_number(changes, pair, runs):
+    changes = LAG | changes
+    alone = runs.train(changes, "one")
+    assert any(line["sampler/lag"] % 1 for line in alone.metrics[1:])
+    unbroken = pair(runs.config(changes | {"run.save_every": 1, "run.keep_last": 9}, "two"))
+    assert_same_within_rounding(unbroken, alone.dir)
+    same, fewer = cut_back(unbroken, 1), cut_back(unbroken, 2)
+    assert record(pair(runs.config(changes, same.name))) == record(unbroken)
+    assert_same_within_rounding(runs.train(changes, fewer.name).dir, unbroken)
+
+
 def test_a_stop_request_ends_both_at_the_same_step(pair, runs):
     place = runs.folder / "run"
 
@@ -103,7 +116,6 @@ def test_work_is_balanced_by_its_cost():
     ("changes", "said"),
     [
         (SHARD | {"tuner": "lora_ga"}, "run.shard does not work with tuner.kind lora_ga"),
-        (SHARD | {"rollout.max_lag": 1}, "run.shard does not work with rollout.max_lag"),
         ({"rollout.max_lag": 1, "algorithm.mismatch_cap": None}, "needs algorithm.mismatch_cap"),
         ({"tuner": "reft", "rollout.engine": {"kind": "vllm", "url": "http://127.0.0.1:1"}}, "vLLM cannot follow"),
         ({"rollout.engine": {"kind": "vllm", "url": "http://me:key@127.0.0.1"}}, "api_key_env"),

@@ -8,6 +8,7 @@ from small_vllm import Refused, SmallVllm
 from tiny_runs import record, saved_steps
 
 import etude
+from etude.agent import Agent
 from etude.config.loading import load_config
 
 
@@ -126,35 +127,48 @@ def test_a_run_is_used_without_its_server(runs, serve, command):
     assert command("eval", folder)[0] == 0 and len(server.asked) == asked
 
 
-@pytest.mark.parametrize("engine", ["native", "plain", "vllm"])
-def test_with_lag_a_step_learns_from_what_the_step_before_began_with(engine, runs, serve, monkeypatch):
-    from etude.agent import Agent
-
-    if engine == "vllm":
-        serve()
-    changes = {"tuner": "full", "optim.lr": 1e-3, "model.fast_path": engine != "plain"}
+def test_with_lag_the_server_writes_the_next_batches_during_the_update(runs, serve, monkeypatch):
+    server, learn, updated = serve(), Agent.learn, threading.Event()
+    changes = {"tuner": "full", "optim.lr": 1e-3, "data.val_files": None, "run.steps": 5}
     frozen = runs.train(changes | {"optim.lr": 1e-30}, "frozen")
-    sampled, learn, play = threading.Semaphore(0), Agent.learn, etude.rollout.Rollout.play
-    updated = threading.Semaphore(0)
 
-    def learn_while_sampling(*arguments):
-        assert sampled.acquire(timeout=60)
+    def learn_and_tell(*arguments):
         lesson = learn(*arguments)
-        updated.release()
+        updated.set()
         return lesson
 
-    def play_after_the_update(*arguments):
-        if threading.current_thread() is not threading.main_thread():
-            sampled.release()
-            assert updated.acquire(timeout=60)
-        return play(*arguments)
+    def answer_only_after_the_update():
+        if not updated.wait(30):
+            raise Refused(400, "The run waited for the server before its update.")
 
-    monkeypatch.setattr(Agent, "learn", learn_while_sampling)
-    monkeypatch.setattr(etude.rollout.Rollout, "play", play_after_the_update)
-    lagging = runs.train(changes | {"rollout.max_lag": 1})
-    second = "episodes/step-000002.jsonl"
-    assert record(lagging.dir)["episodes"][second] == record(frozen.dir)["episodes"][second]
-    assert gaps(lagging)[0] < 1e-4 and min(gaps(lagging)[1:]) > 1e-3
+    monkeypatch.setattr(Agent, "learn", learn_and_tell)
+    server.faults = [lambda: None] * 2 + [answer_only_after_the_update] * 4
+    lagging = runs.train(changes | {"rollout.max_lag": 2})
+    for name in ("episodes/step-000002.jsonl", "episodes/step-000003.jsonl"):
+        assert record(lagging.dir)["episodes"][name] == record(frozen.dir)["episodes"][name]
+    assert [line["sampler/lag"] for line in lagging.metrics] == [0, 1, 2, 1, 2]
+    assert min(gaps(lagging)) > 1e-3 and max(line["sampler/fresh_logprob_gap"] for line in lagging.metrics[::2]) < 1e-4
+
+
+def test_with_lag_stale_weights_still_stop_the_run(runs, serve):
+    serve().deaf = True
+    with pytest.raises(etude.RunError, match="not running the same policy"):
+        runs.train({"run.steps": 9, "rollout.max_lag": 1})
+
+
+def test_with_lag_a_run_resumes_exactly(runs, serve):
+    serve()
+    runs.assert_resumes_exactly({"rollout.max_lag": 2, "data.generator": {"kind": "arithmetic", "val_size": 4}})
+
+
+def test_a_server_takes_over_a_queue_of_half_written_replies(runs, serve):
+    changes = {"rollout.max_lag": 2, "rollout.max_new_tokens": 40, "rollout.stop": list("abcde"), "run.steps": 6}
+    changes |= {"rollout.engine.max_batch": 4}
+    runs.train(changes | {"run.steps": 1})
+    del changes["rollout.engine.max_batch"]
+    serve()
+    lines = runs.train(changes).metrics[2:]
+    assert 0 < lines[0]["sampler/lag"] < 1 and lines[0]["sampler/fresh_logprob_gap"] < 1e-4 and len(lines) == 5
 
 
 @pytest.mark.skipif("ETUDE_TEST_VLLM_URL" not in os.environ, reason="it needs a server: see docs/scaling.md")
