@@ -7,7 +7,10 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install quickstart test test-rest lint bench
+# The targets for a GPU install nothing, so that they need no network. They use .venv if there is one.
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+.PHONY: install quickstart test test-rest test-gpu lint bench bench-gpu
 
 install: .venv/.dev-installed
 	@$(COMPILE)
@@ -21,6 +24,9 @@ test: .venv/.dev-installed
 test-rest: .venv/.dev-installed
 	$(PYTEST) -m thorough
 
+test-gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu --gpu --numprocesses auto --maxprocesses 4
+
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,6 +38,9 @@ bench: install
 	$(BIN)/python benchmarks/sampling.py $(VLLM)
 	$(BIN)/python benchmarks/to_accuracy.py
 	$(BIN)/python benchmarks/growth.py
+
+bench-gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu.py $(WORKLOADS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Etude needs Python 3.11 or later: make PYTHON=python3.11")'

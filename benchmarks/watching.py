@@ -32,9 +32,12 @@ def etude(verb: str, *arguments: object) -> list[str]:
 
 
 def watch(
-    command: Sequence[str], environment: Mapping[str, str] | None = None, poll: Callable[[], None] = lambda: None
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    poll: Callable[[], None] = lambda: None,
+    every: float = 0.1,
 ) -> Watched:
-    """Calls `poll` ten times a second, and once more at the end."""
+    """Calls `poll` at intervals of `every` seconds, and once more at the end."""
     started, resident = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, env={**os.environ, **(environment or {})}, stdout=log, stderr=subprocess.STDOUT)
@@ -44,7 +47,7 @@ def watch(
                     sum(one.memory_info().rss for one in (process, *process.children(recursive=True))) / 2**30
                 )
             poll()
-            time.sleep(0.1)
+            time.sleep(every)
         poll()
         log.seek(0)
         output = log.read()

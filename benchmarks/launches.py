@@ -1,0 +1,95 @@
+"""Counts the launches and the waits for the device in one training step on a GPU. It needs none.
+
+    python benchmarks/launches.py [--max-new-tokens 256] [--max-lag 0]
+
+The work is `math` of benchmarks/gpu.py on the tests' pretend card, with the memory of an H200. The model has the 28
+layers of the 1.5B one but is narrow, and its vocabulary is a sixteenth, with chunks of logits a sixteenth as large.
+Triton's kernels are counted and not run: the one that draws ends a reply with a chance of 1 in 300.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+from gpu import WORKLOADS, etude_settings
+from shaped_models import Shape, make_model
+
+NARROW = Shape(32, 48, 28, 2, 1, True, 151936 // 16)
+H200_GB = 140
+
+
+def count(settings: list[str]) -> dict[str, Counter[str]]:
+    """Returns the counts of each step's collection and update, by name."""
+    import pretend_cuda
+
+    import etude
+    from etude import loop
+    from etude.config.loading import load_config
+
+    found: dict[str, Counter[str]] = {}
+
+    def counting(name, work):
+        def counted(*arguments):
+            before, result = pretend_cuda.counts.copy(), work(*arguments)
+            found[f"{name}, step {arguments[-1]}"] = pretend_cuda.counts - before
+            return result
+
+        return counted
+
+    def take_step(run, step, take=loop.take_step):
+        with (
+            patch.object(run.experience, "collect", counting("sampling", run.experience.collect)),
+            patch.object(run.agent, "learn", counting("update", run.agent.learn)),
+        ):
+            return take(run, step)
+
+    with pretend_cuda.pretend_cuda(H200_GB), patch.object(loop, "take_step", take_step):
+        etude.train(load_config(None, [*settings, "reward.in_process=true"]))
+    return found
+
+
+def stand_in_for_kernels() -> None:
+    import pretend_cuda
+    import torch
+
+    from etude import policies
+    from etude.kernels.triton import TRITON_OPS
+    from etude.model import backend
+    from etude.model.fused import stack
+
+    generator = torch.Generator().manual_seed(0)
+
+    def run(kernel, *arguments, **keywords):
+        if kernel.__name__ == "_draw":
+            drawn = arguments[kernel.arg_names.index("DRAWN")]
+            tokens = torch.randint(3, 999, drawn[0].shape, generator=generator)
+            drawn[0] = tokens.where(torch.rand(tokens.shape, generator=generator) > 1 / 300, 2)
+
+    pretend_cuda.InterpretedFunction.run, pretend_cuda.UNWRITTEN = run, 0
+    stack.checked_ops, policies.why_not_fast = lambda *given: TRITON_OPS, lambda policy: None
+    whole = backend.Backend.logits_per_chunk.func
+    backend.Backend.logits_per_chunk = property(lambda self: whole(self) // 16)
+
+
+def main(stand_in=stand_in_for_kernels, micro_batch_tokens: int = 16384) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--max-lag", type=int, default=0)
+    asked = parser.parse_args()
+    os.environ["TRITON_INTERPRET"] = "1"
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    work = WORKLOADS["math"]._replace(most_tokens=asked.max_new_tokens, max_lag=asked.max_lag)
+    with tempfile.TemporaryDirectory() as scratch:
+        make_model(NARROW, work.mean_length, model := Path(scratch, "model"))
+        stand_in()
+        own = [f"optim.micro_batch_tokens={micro_batch_tokens}", f"run.steps={2 + asked.max_lag}"]
+        for name, counts in count([*etude_settings(work, model, Path(scratch)), *own]).items():
+            print(f"{name}: {', '.join(f'{number:,} {what}' for what, number in sorted(counts.items()))}")
+
+
+if __name__ == "__main__":
+    main()
