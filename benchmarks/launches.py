@@ -4,7 +4,7 @@
 
 The work is `math` of benchmarks/gpu.py on the tests' pretend card, with the memory of an H200. The model has the 28
 layers of the 1.5B one but is narrow, and its vocabulary is a sixteenth, with chunks of logits a sixteenth as large.
-Triton's kernels are counted and not run: the one that draws ends a reply with a chance of 1 in 300.
+Matrix products and Triton's kernels are counted and not run. A reply ends at each token with a chance of 1 in 300.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from gpu import WORKLOADS, etude_settings
-from shaped_models import Shape, make_model
+from shaped_models import SPECIAL, Shape, make_model
 
 NARROW = Shape(32, 48, 28, 2, 1, True, 151936 // 16)
 H200_GB = 140
@@ -25,6 +25,7 @@ H200_GB = 140
 def count(settings: list[str]) -> dict[str, Counter[str]]:
     """Returns the counts of each step's collection and update, by name."""
     import pretend_cuda
+    import torch
 
     import etude
     from etude import loop
@@ -40,6 +41,13 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 
         return counted
 
+    def compute(op, *arguments, real=pretend_cuda.compute, **keywords):
+        if op.overloadpacket.__name__ not in ("mm", "addmm", "addmm_", "linear"):
+            return real(op, *arguments, **keywords)
+        shapes = [one.to("meta") if isinstance(one, torch.Tensor) else one for one in arguments]
+        like = real(op, *shapes, **keywords)
+        return arguments[0] if op._schema.is_mutable else torch.zeros_like(like, device="cpu")
+
     def take_step(run, step, take=loop.take_step):
         with (
             patch.object(run.experience, "collect", counting("sampling", run.experience.collect)),
@@ -47,6 +55,7 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
         ):
             return take(run, step)
 
+    pretend_cuda.compute = compute
     with pretend_cuda.pretend_cuda(H200_GB), patch.object(loop, "take_step", take_step):
         etude.train(load_config(None, [*settings, "reward.in_process=true"]))
     return found
@@ -54,20 +63,16 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 
 def stand_in_for_kernels() -> None:
     import pretend_cuda
-    import torch
 
     from etude import policies
     from etude.kernels.triton import TRITON_OPS
     from etude.model import backend
     from etude.model.fused import stack
 
-    generator = torch.Generator().manual_seed(0)
-
     def run(kernel, *arguments, **keywords):
         if kernel.__name__ == "_draw":
-            drawn = arguments[kernel.arg_names.index("DRAWN")]
-            tokens = torch.randint(3, 999, drawn[0].shape, generator=generator)
-            drawn[0] = tokens.where(torch.rand(tokens.shape, generator=generator) > 1 / 300, 2)
+            drawn, uniforms = (arguments[kernel.arg_names.index(name)] for name in ("DRAWN", "UNIFORMS"))
+            drawn[0] = (3 + uniforms * 999).floor().where(uniforms > 1 / 300, SPECIAL.index("<|im_end|>"))
 
     pretend_cuda.InterpretedFunction.run, pretend_cuda.UNWRITTEN = run, 0
     stack.checked_ops, policies.why_not_fast = lambda *given: TRITON_OPS, lambda policy: None

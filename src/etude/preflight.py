@@ -217,8 +217,17 @@ def _budgets(
         fast=fast,
         shards=config.run.processes if config.run.shard else 1,
     )
-    passes = networks_in_a_pass(config)
-    return gpu_budgets(architecture, backend, fixed, fast=fast, recompute=recompute, longest=longest, passes=passes)
+    return gpu_budgets(
+        architecture,
+        backend,
+        fixed,
+        fast=fast,
+        recompute=recompute,
+        longest=longest,
+        passes=networks_in_a_pass(config),
+        sharded=config.run.shard,
+        trains_head=config.tuner.kind in ("full", "lisa") or bool(getattr(config.tuner, "modules_to_save", None)),
+    )
 
 
 def networks_in_a_pass(config: Config) -> int:

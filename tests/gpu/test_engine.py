@@ -115,6 +115,7 @@ def test_a_stop_string_ends_a_reply_in_the_middle_of_a_burst_and_a_watcher_sees_
     [asked] = requests(Sampling(20, stop=("never", stop)), shape)
     [[sample]] = complete(engine, [replace(asked, watch=seen.append)])
     assert (sample.tokens, sample.stop) == (free.tokens[:11], "stop_string")
+    assert complete(engine, [asked])[0][0].tokens == sample.tokens
     assert seen == [free.tokens[:length] for length in range(1, 11)]
 
 

@@ -80,10 +80,23 @@ def test_kernels_that_fail_or_differ_are_replaced_and_one_line_says_so(card, mon
     monkeypatch.setattr("etude.kernels.triton.TRITON_OPS", broken)
     chosen = checked_ops.__wrapped__(SMALL, torch.float32, CUDA)
     assert chosen == replace(Ops(), add_norm=TRITON_OPS.add_norm) and not chosen.can_be_recorded
-    [line] = notes.messages
+    [line] = notes.messages[1:]
     assert "gated, attend_decode" in line and "other numbers" in line
 
 
 def test_without_triton_everything_is_plain(monkeypatch, notes):
     monkeypatch.setitem(sys.modules, "etude.kernels.triton", None)
     assert checked_ops.__wrapped__(SMALL, torch.float32, CUDA) == Ops() and "need Triton" in notes.text
+
+
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_no_draw_of_the_start_up_trial_lands_where_rounding_could_decide_it(cap):
+    def likeliest_only(logits, batch, cap):
+        drawn = Ops().sample(logits, batch, cap)
+        assert drawn[1].min() > -5
+        return drawn
+
+    for vocabulary in range(151660, 151675):
+        Trials(replace(SMALL, vocabulary=vocabulary, cap=cap), torch.float32, torch.device("cpu")).run(
+            "sample", likeliest_only
+        )

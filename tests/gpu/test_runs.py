@@ -40,7 +40,7 @@ BRIEF = {"run.steps": 2, "run.save_every": 1, "data.val_files": None, "optim.mic
 
 @pytest.fixture
 def waits_in_passes(card, monkeypatch):
-    """For each micro-batch, how often it waited for the pretend device. A real one raises an error instead."""
+    """For each micro-batch, how often it waited for the pretend device."""
     waits, run_one = [], learner._run_one
 
     def counted(*given):

@@ -46,8 +46,8 @@ class Draft:
 
     def add_several(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> None:
         """Adds the tokens in order until the reply ends, and drops the rest."""
-        looks_at_each = self.request.sampling.stop or self.request.watch
-        if not looks_at_each and len(tokens) < self.tokens_left and self._vocabulary.stop_tokens.isdisjoint(tokens):
+        may_end = len(tokens) >= self.tokens_left or not self._vocabulary.stop_tokens.isdisjoint(tokens)
+        if not (may_end or self.request.watch or (self.request.sampling.stop and self._holds_stop_string(tokens))):
             self.tokens += tokens
             self._logprobs += logprobs
             self._entropy += sum(entropies)
@@ -59,6 +59,6 @@ class Draft:
     def completion(self) -> Completion:
         return Completion(self.handle, self.sample, tuple(self.tokens), tuple(self._logprobs), self._entropy, self.stop)
 
-    def _holds_stop_string(self) -> bool:
-        tail = self._vocabulary.decode(self.tokens[-self._tail :])
+    def _holds_stop_string(self, coming: Sequence[int] = ()) -> bool:
+        tail = self._vocabulary.decode([*self.tokens[-self._tail :], *coming])
         return any(text in tail for text in self.request.sampling.stop)

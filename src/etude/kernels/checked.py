@@ -27,6 +27,7 @@ def checked_ops(sizes: ModelSizes, dtype: torch.dtype, device: torch.device) -> 
     except ImportError as error:
         log.warning(f"Etude's GPU kernels need Triton, so plain torch takes their place, which is slower: {error}")
         return Ops()
+    log.info("Checking the GPU kernels. The first run with a model also compiles them.")
     trials, plain = Trials(sizes, dtype, device), Ops()
     faults = {one.name: why for one in fields(Ops) if (why := fault_of(one.name, TRITON_OPS, trials, dtype))}
     if faults:

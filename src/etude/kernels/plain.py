@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from etude.kernels.inputs import (
     PAGE_SIZE,
@@ -177,5 +178,6 @@ def _attention(qkv: Tensor, keys_and_values: Tensor, seen: Tensor, spec: Attenti
     """Takes [batch, length, heads, head_dim] states and a [batch, queries, keys] mask."""
     keys, values = keys_and_values.transpose(1, 2).repeat_interleave(spec.group_size, dim=1).chunk(2, dim=1)
     queries = qkv[:, :, : spec.num_heads].transpose(1, 2)
-    outputs = functional.scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=spec.scale)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN would build a plan for each shape
+        outputs = functional.scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=spec.scale)
     return outputs.transpose(1, 2)

@@ -22,7 +22,8 @@ from etude.kernels.inputs import (
 )
 from etude.kernels.ops import Ops
 
-_PAGE_TABLE = (3, 1, 0, 4, 2, 5)
+_PAGES = 6
+_PAGE_TABLE = (3, 1, 0, 4, 2, 5) * 4
 
 
 @dataclass(frozen=True)
@@ -71,29 +72,32 @@ class Trials:
         return [operation(*self._to_rotate(), cache, 1, slots), cache.layers[1] - before]
 
     def attend_packed(self, operation: Callable[..., Any]) -> list[Tensor]:
-        prefix, alone = Run(0, 70, 0, seen_until=138), Run(138, 3, 138, seen_until=141)
-        replies = [Run(70, 67, 70, 0, 70, seen_until=137), Run(137, 1, 137, 0, 70, seen_until=138)]
-        qkv, runs = self._qkv(141), Runs([prefix, *replies, alone], self._device)
+        prefix, alone = Run(0, 135, 0, seen_until=203), Run(203, 3, 203, seen_until=206)
+        replies = [Run(135, 67, 135, 0, 135, seen_until=202), Run(202, 1, 202, 0, 135, seen_until=203)]
+        qkv, runs = self._qkv(206), Runs([prefix, *replies, alone], self._device)
         return self._with_gradients([operation(qkv, spec, runs) for spec in self._specs], [qkv])
 
     @torch.no_grad()
     def attend_prefill(self, operation: Callable[..., Any]) -> list[Tensor]:
-        runs = Runs([Run(0, 70, 0), Run(70, 9, 2, 0, 70, past=60)], self._device, _PAGE_TABLE)
+        runs = Runs([Run(0, 70, 0), Run(70, 9, 2, 0, 200, past=188)], self._device, _PAGE_TABLE)
         qkv, cache = self._qkv(79), self._cache()
         return [operation(qkv, spec, runs, cache, 1) for spec in self._specs]
 
     @torch.no_grad()
     def attend_decode(self, operation: Callable[..., Any]) -> list[Tensor]:
-        shared = [(0, 2, 0, 70)] if rows_per_group(self._specs[0], self._dtype) > 1 else [(0, 1, 0, 70), (1, 1, 0, 70)]
+        """One prefix and one reply are long enough for a program to loop over three tiles."""
+        together = min(2, rows_per_group(self._specs[0], self._dtype))
+        shared = [(first, together, 0, 600) for first in range(0, 2, together)]
         groups = self._ints([*shared, (2, 1, 0, 0), (0, 0, 0, 0)])
-        batch = DecodeBatch(self._ints(_PAGE_TABLE), self._ints([2, 4, 5]), self._ints([66, 1, 30]), groups)
+        batch = DecodeBatch(self._ints(_PAGE_TABLE), self._ints([2, 4, 5]), self._ints([66, 1, 1100]), groups)
         qkv, cache = self._qkv(3), self._cache()
         return [operation(qkv, spec, batch, cache, 1) for spec in self._specs]
 
     def sample(self, operation: Callable[..., Any]) -> list[Tensor]:
         """A few tokens hold nearly all the weight, so that rounding cannot change a draw."""
         logits, cap = self._logits(8).mul_(0.1), self._sizes.cap
-        logits[:, :: logits.shape[1] // 7 + 1] += 0.7 * (cap or 20)
+        logits -= 0.7 * (cap or 20)
+        logits[:, :: logits.shape[1] // 7 + 1] += 1.4 * (cap or 20)
         sharp = min(1.0, (cap or 20) / 20)
         cuts = [(0, 0, 1, 0), (sharp, 3, 1, 0), (sharp, 0, 0.6, 0), (sharp, 0, 1, 0.8), *[(sharp, 5, 0.7, 0.1)] * 4]
         uniforms, results = upload(torch.linspace(0.93, 0.04, 8), self._device), []
@@ -131,9 +135,9 @@ class Trials:
 
     def _cache(self) -> PagedCache:
         cache = PagedCache(2, self._specs[0], self._dtype, self._device)
-        cache.grow(len(_PAGE_TABLE))
+        cache.grow(_PAGES)
         for layer in cache.layers:
-            layer.copy_(self._normal(len(_PAGE_TABLE) * PAGE_SIZE, *layer.shape[1:]))
+            layer.copy_(self._normal(_PAGES * PAGE_SIZE, *layer.shape[1:]))
         return cache
 
     def _logits(self, rows: int) -> Tensor:

@@ -12,6 +12,8 @@ PREFILL_TOKENS = 8192
 _FLOAT32 = 4
 _USABLE_SHARE = 0.9
 """The rest of a card's memory is left for CUDA itself and for the allocator's gaps."""
+_USABLE_SHARE_IF_SHARDED = 0.75
+"""Gathered layers and NCCL need room too, and a sharded update that runs out of memory cannot be tried again."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,8 @@ def gpu_budgets(
     recompute: bool | None,
     longest: int,
     passes: int,
+    sharded: bool,
+    trains_head: bool,
 ) -> Budgets:
     """Gives the update and the cache, in turn, all that the card has beside the `fixed` needs.
 
@@ -145,15 +149,19 @@ def gpu_budgets(
     not fit otherwise. `passes` is how many networks hold activations at once.
     """
     total = backend.memory()[1]
-    room = int(total * _USABLE_SHARE) - fixed.weights - fixed.training_state
+    room = int(total * (_USABLE_SHARE_IF_SHARDED if sharded else _USABLE_SHARE)) - fixed.weights - fixed.training_state
+
+    text = architecture.get_text_config()
+    # A head that trains needs a narrow copy, the sum of its chunks' gradients, and one chunk's gradient.
+    head = text.vocab_size * getattr(text, "hidden_size", 0) * (2 * _FLOAT32 + backend.dtype.itemsize) * trains_head
 
     def fitting(recomputing: bool) -> int:
         per_token = footprint(architecture, backend, fast=fast, recompute=recomputing)
-        return (room - fixed.update) // (passes * per_token.activations)
+        return (room - fixed.update - head) // (passes * per_token.activations)
 
     if recompute is None:
         recompute = fitting(False) < max(longest, 1024)
-    max_batch, text = 1024 if total >= 38 * GB else 256, architecture.get_text_config()
+    max_batch = 1024 if total >= 38 * GB else 256
     prefill = PREFILL_TOKENS * footprint(architecture, backend, fast=fast, recompute=True).activations // 2
     cache = room - fixed.sampling - prefill - 2 * max_batch * text.vocab_size * _FLOAT32
     # The plain path's cache grows by copying, and it computes a whole batch's prompts at once.

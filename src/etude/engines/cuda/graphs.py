@@ -18,7 +18,8 @@ class CudaGraphRunner:
     def __init__(self, state: Sequence[Tensor], dtype: torch.dtype, *, enabled: bool) -> None:
         """`state` is the tensors that the work changes. Whatever else it writes must be the same when done again."""
         self._state, self._dtype, self._enabled = state, dtype, enabled
-        self._pool = torch.cuda.graph_pool_handle()
+        # Graphs that are recorded on one stream share cuBLAS's workspace, which torch frees with any one of them.
+        self._pool, self._stream = (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if enabled else (None, None)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def prepared(self, shape: Hashable, work: Callable[[], None]) -> Callable[[], None]:
@@ -37,7 +38,10 @@ class CudaGraphRunner:
         wanted, graph = [tensor.clone() for tensor in self._state], torch.cuda.CUDAGraph()
         self._restore(before)
         try:
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # which a failed recording would not go back to
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+            ):
                 work()
             graph.replay()
         except RuntimeError as error:

@@ -13,6 +13,7 @@ from typing import Any
 from etude.engines.cuda.pages import PagePool, pages_for
 from etude.engines.draft import Draft
 from etude.images.picture import Picture
+from etude.kernels.inputs import PAGE_SIZE
 
 BURST = 8
 """The most decoding steps between two looks by the host."""
@@ -128,7 +129,9 @@ class Scheduler:
         count, index = len(self.running), 0
         while index < len(self.running):
             sequence = self.running[index]
-            if self._make_room(_pages_lacking(sequence)):
+            if sequence.cached + BURST <= len(sequence.pages) * PAGE_SIZE:  # as it is seven times in eight
+                index += 1
+            elif self._make_room(pages_for(_tokens_after_burst(sequence)) - len(sequence.pages)):
                 self.pool.extend(sequence.pages, _tokens_after_burst(sequence))
                 index += 1
             else:
@@ -202,7 +205,3 @@ class Scheduler:
 def _tokens_after_burst(sequence: Sequence) -> int:
     """Returns how many own tokens need pages. Steps past the reply's limit write to the padding page."""
     return sequence.own_length + min(BURST, sequence.draft.tokens_left)
-
-
-def _pages_lacking(sequence: Sequence) -> int:
-    return pages_for(_tokens_after_burst(sequence)) - len(sequence.pages)

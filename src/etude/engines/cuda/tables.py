@@ -56,7 +56,7 @@ class DecodeTables:
         ]
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout]
         *self._starts, total = accumulate((math.ceil(size / _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-        self._host_bytes = torch.zeros(total, dtype=torch.uint8, pin_memory=True)
+        self._host_bytes = torch.zeros(total, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._device_bytes = torch.zeros(total, dtype=torch.uint8, device=device)
 
         def views(buffer: Tensor) -> list[Tensor]:
@@ -77,12 +77,8 @@ class DecodeTables:
         self._host_bytes[: self._starts[-1]] = 0
         host.page_table[: len(pages)], host.own[:count], host.groups[: len(groups)] = pages, own, groups
         host.state_slots[:count] = [row.slot for row in rows]
-        host.settings[:, 2] = 1
-        # Padding rows stay greedy, and so do rows that are: their cuts would only cost time.
-        host.settings[:count] = [
-            (one.temperature, one.top_k or 0, one.top_p, one.min_p) if one.cuts else (one.temperature, 0, 1, 0)
-            for one in samplings
-        ]
+        host.settings[:count] = [(one.temperature, one.top_k or 0, one.top_p, one.min_p) for one in samplings]
+        host.settings[host.settings[:, 0] == 0] = (0, 0, 1, 0)  # a greedy row needs no cut, and padding is greedy
 
         facts = np.array([(row.own_length, row.draft.tokens_left, row.prefix.next_position) for row in rows]).T
         ahead = np.arange(steps)[:, None]
@@ -98,7 +94,7 @@ class DecodeTables:
         used = self._starts[-1] + 4 * len(pages)
         self._device_bytes[:used].copy_(self._host_bytes[:used], non_blocking=True)
         most_groups = min(padded, max(_FEWEST_GROUPS, 1 << (len(groups) - 1).bit_length()))
-        return StepShape(padded, most_groups, any(one.cuts for one in samplings))
+        return StepShape(padded, most_groups, bool((host.settings[:, 1:] != (0, 1, 0)).any()))
 
     def _lay_out_pages(self, rows: list[Sequence], padded: int) -> tuple[list[int], list[int], list[list[int]]]:
         """Returns the page table, where each row's own pages begin in it, and the groups."""

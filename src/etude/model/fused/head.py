@@ -82,4 +82,5 @@ class _Logprobs(torch.autograd.Function):
                 grad_weight += matmul_to(torch.float32, in_logits.T, states[some])
             if grad_bias is not None:
                 grad_bias += in_logits.sum(0, dtype=torch.float32)
+            del in_logits
         return torch.cat(grad_states), grad_weight, grad_bias, None, None
