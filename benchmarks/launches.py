@@ -42,7 +42,7 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
         return counted
 
     def compute(op, *arguments, real=pretend_cuda.compute, **keywords):
-        if op.overloadpacket.__name__ not in ("mm", "addmm", "addmm_", "linear"):
+        if op.overloadpacket.__name__ not in ("mm", "addmm", "addmm_", "linear") or "out" in keywords:
             return real(op, *arguments, **keywords)
         shapes = [one.to("meta") if isinstance(one, torch.Tensor) else one for one in arguments]
         like = real(op, *shapes, **keywords)

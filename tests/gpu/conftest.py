@@ -24,6 +24,8 @@ def card(request, monkeypatch):
     if request.config.getoption("--gpu"):
         if not torch.cuda.is_available():
             pytest.exit("--gpu needs a card, and torch finds none.", returncode=1)
+        if "bfloat16" in request.node.name and not has_fast_bfloat16("cuda"):
+            pytest.skip("this card has no bfloat16")
         yield None
         return
     from pretend_cuda import pretend_cuda

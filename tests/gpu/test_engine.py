@@ -65,6 +65,14 @@ def test_each_family_equals_the_plain_engine(family, card):
 
 
 @pytest.mark.thorough
+def test_bfloat16_stays_near_the_model(card):
+    policy, [asked] = tiny.tuned("qwen3", dtype="bfloat16", device="cuda"), requests(Sampling(8), [(9, 4)])
+    [found] = complete(started(policy), [asked])
+    plain = tiny.one_at_a_time(policy.network, [tiny.trajectory(asked.prompt, one.tokens) for one in found])
+    assert (torch.tensor([value for one in found for value in one.logprobs]) - plain.cpu()).abs().mean() < 0.05
+
+
+@pytest.mark.thorough
 def test_prefixes_and_replies_of_several_pages_equal_the_plain_engine(card):
     policy, asked = tiny.tuned("qwen2", device="cuda"), requests(Sampling(3), [(150, 1)])
     engine = started(policy, stops=frozenset())

@@ -21,16 +21,17 @@ SMALL = ModelSizes(32, 48, 44, AttentionSpec(2, 1, 8, 0.3))
 RAGGED = ModelSizes(72, 1100, 9000, AttentionSpec(6, 2, 24, 0.2), gelu=True, norms_heads=True, cap=3.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.thorough)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
-def test_a_kernel_equals_its_twin_at_sizes_that_fill_no_tile(name, card):
-    assert fault_of(name, TRITON_OPS, Trials(RAGGED, torch.float32, CUDA), torch.float32) is None
+def test_a_kernel_equals_its_twin_at_sizes_that_fill_no_tile(name, dtype, card):
+    assert fault_of(name, TRITON_OPS, Trials(RAGGED, dtype, CUDA), dtype) is None
 
 
 @pytest.mark.card
-@pytest.mark.parametrize(("size", "dtype"), [*((size, torch.bfloat16) for size in SIZES), ("0.6b", torch.float32)])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [*((size, torch.bfloat16) for size in SIZES), ("0.6b", torch.float32)], ids=str
+)
 def test_every_kernel_equals_its_twin_and_repeats_at_a_real_models_sizes(size, dtype, card):
-    if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this card has no bfloat16")
     assert checked_ops(SIZES[size], dtype, CUDA) == TRITON_OPS
     trials = Trials(SIZES[size], dtype, CUDA)
     for name in NAMES:

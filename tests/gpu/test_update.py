@@ -59,9 +59,9 @@ def test_entropies_bans_and_a_biased_head_equal_the_plain_pass_over_several_chun
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_bfloat16_stays_near_float32(tuner, plain_kernels):
-    """The interpreter's products are wrong in bfloat16, so only a real card runs the kernels here."""
-    groups = tiny.random_groups(0)
+@pytest.mark.sampled(every=2)
+def test_bfloat16_stays_near_float32(tuner, card):
+    groups = tiny.random_groups(0, [(7, (9, 12))])
     narrow, wide = (tiny.tuned("qwen3", tuner, dtype, device="cuda") for dtype in ("bfloat16", "float32"))
     found, wanted = narrow.logprobs(groups, 1.0), wide.logprobs(groups, 1.0)
     assert found.dtype == torch.float32 and (found - wanted).abs().mean() < 0.05

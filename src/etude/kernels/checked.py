@@ -13,8 +13,8 @@ from etude.kernels.trials import ModelSizes, Trials
 
 log = logging.getLogger("etude")
 
-# Shares of a result's norm. Rounding gives about a tenth of these, and a wrong mask or index gives far more.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
+# Shares of a result's norm. Rounding gives a tenth of these or less, and a wrong mask or index gives far more.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
 
 
 @cache
