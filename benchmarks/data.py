@@ -51,9 +51,9 @@ def load(path: Path, model: str) -> str:
     """Timed from a loaded tokenizer to the first shuffled batch."""
     from transformers import AutoTokenizer
 
+    from etude.chat.prompts import PromptRenderer
     from etude.config.data import DataConfig
-    from etude.tasks.loading import load_data
-    from etude.tasks.prompts import PromptRenderer
+    from etude.data.loading import load_data
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     config = DataConfig.model_validate({"train_files": path})

@@ -28,8 +28,8 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
     import torch
 
     import etude
-    from etude import loop
     from etude.config.loading import load_config
+    from etude.training import loop
 
     found: dict[str, Counter[str]] = {}
 
@@ -64,8 +64,8 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 def stand_in_for_kernels() -> None:
     import pretend_cuda
 
-    from etude import policies
     from etude.kernels.triton import TRITON_OPS
+    from etude.loading import policies
     from etude.model import backend
     from etude.model.fused import stack
 

@@ -11,7 +11,7 @@ from watching import MODEL
 
 from etude import Task, TaskGenerator
 from etude.config.loading import load_config
-from etude.preflight import make_plan
+from etude.loading.plan import make_plan
 from etude.types import Group
 
 EACH_STEP, STEPS, REPORTS = 50, 2000, 5

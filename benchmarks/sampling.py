@@ -19,13 +19,13 @@ from watching import MODEL
 
 from etude.cli.process import keep_freed_memory
 from etude.config.tree import Config
-from etude.endpoint import JsonServer
 from etude.engines.cpu.engine import CpuEngine
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
 from etude.engines.vllm.messages import question
+from etude.loading.policies import load_tuned
 from etude.model.backend import choose_backend
 from etude.model.loading import load_tokenizer
-from etude.policies import load_tuned
+from etude.system.endpoint import JsonServer
 
 ROUNDS = 3  # the first warms up
 NO_STOPS = Vocabulary(frozenset(), str)  # so that both write the same number of tokens

@@ -43,7 +43,7 @@ def write_prompts(file: Path, count: int, length: int, reply_length: int | None)
     """Lists of word problems, which draw long replies. No two share more than the chat template's opening."""
     from transformers import AutoTokenizer
 
-    from etude.tasks.families.word_problems import word_problem
+    from etude.data.generators.families.word_problems import word_problem
 
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
 
@@ -65,7 +65,7 @@ def write_prompts(file: Path, count: int, length: int, reply_length: int | None)
 
 def write_picture_prompts(file: Path, count: int) -> None:
     """Each has a picture of its own, so that nothing is kept from one step for the next."""
-    from etude.tasks.families.shapes import shapes_task
+    from etude.data.generators.families.shapes import shapes_task
 
     with file.open("w") as rows:
         for seed in range(count):

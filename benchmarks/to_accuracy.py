@@ -32,9 +32,10 @@ def recipe(seed, folder):
 
 
 def be_etude(seed, folder):
-    from etude import loop, train
+    from etude import train
     from etude.cli.process import keep_freed_memory
     from etude.config.loading import replace
+    from etude.training import loop
 
     evaluate = loop.evaluate
 
@@ -58,7 +59,7 @@ def be_trl(seed, folder):
     import transformers
     import trl
 
-    from etude.preflight import make_plan
+    from etude.loading.plan import make_plan
     from etude.rewards import math_answer
     from etude.types import Task
 

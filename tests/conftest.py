@@ -1,4 +1,5 @@
 import gc
+import json
 import logging
 import os
 import socketserver
@@ -72,7 +73,7 @@ def runs(tiny_model, tmp_path, monkeypatch):
     """Tiny runs in this test's folder. They draw no curves, which would take most of their time."""
     from tiny_runs import Runs
 
-    monkeypatch.setattr("etude.launch.session.draw_curves", lambda lines, file: None)
+    monkeypatch.setattr("etude.api.launch.session.draw_curves", lambda lines, file: None)
     monkeypatch.chdir(tmp_path)
     return Runs(tiny_model, tmp_path)
 
@@ -124,6 +125,28 @@ def dead_hub(monkeypatch):
         monkeypatch.setattr("datasets.config.HF_ENDPOINT", url)
         yield asked
         hub.shutdown()
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Saves bytes, text, or a list of rows as JSON Lines."""
+
+    def write(content, name="train.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer():
+    from byte_tokenizer import build_tokenizer
+
+    return build_tokenizer
 
 
 @pytest.fixture

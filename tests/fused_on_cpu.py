@@ -2,8 +2,8 @@
 
 from unittest.mock import patch
 
+from etude.api.launch.session import train_as
 from etude.kernels.ops import Ops
-from etude.launch.session import train_as
 from etude.model.policy import Policy
 
 

@@ -38,7 +38,9 @@ def is_alive(process):
 
 def kill_runs(scratch, kills, seed):
     context, rng, outcome = multiprocessing.get_context("forkserver"), random.Random(seed), Counter()
-    context.set_forkserver_preload(["etude.build", "etude.launch", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        ["etude.training.build", "etude.api.launch", "transformers.models.llama.modeling_llama"]
+    )
     runs = Runs(tiny.save_model(scratch / "model"), scratch)
     changes = EVERYTHING | {"run.steps": 24, "run.save_every": 2, "reward.in_process": False}
 

@@ -10,9 +10,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch.testing import assert_close
 
 from etude.config.tree import Config
+from etude.loading.policies import attach_tuner
 from etude.model.backend import choose_backend
 from etude.model.policy import Policy
-from etude.policies import attach_tuner
 from etude.types import Trajectory
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]

@@ -7,10 +7,10 @@ from dataclasses import replace
 import tiny
 import torch
 
-from etude.build import build_algorithm
 from etude.config.optim import OptimConfig
 from etude.config.tree import Config
-from etude.learner import Learner
+from etude.optim.learner import Learner
+from etude.training.build import build_algorithm
 from etude.tuners.base import Tuner
 from etude.types import Episode, Group, Task
 

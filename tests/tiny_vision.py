@@ -11,12 +11,12 @@ import transformers
 from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from etude.chat.prompts import PromptRenderer
 from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.loading.policies import load_tuned
+from etude.loading.prompting import load_prompting
 from etude.model.backend import choose_backend
-from etude.policies import load_tuned
-from etude.prompting import load_prompting
-from etude.tasks.prompts import PromptRenderer
 from etude.types import Task, Trajectory
 
 IMAGE_TOKENS = ["<image>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "<boi>", "<eoi>"]

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from etude import objectives, rewards
+    from etude.api.export import load
+    from etude.api.launch import train
     from etude.config.tree import Config
+    from etude.data.generators.generator import TaskGenerator
     from etude.envs.base import Env, GymEnv
     from etude.errors import RunError, UserError
-    from etude.export import load
-    from etude.launch import train
     from etude.model.base import Model
     from etude.optim.plateau import PlateauSchedule
-    from etude.tasks.making.generator import TaskGenerator
     from etude.types import Task
 
 __all__ = [
@@ -42,10 +42,10 @@ _HOMES = {
     "PlateauSchedule": "optim.plateau",
     "RunError": "errors",
     "Task": "types",
-    "TaskGenerator": "tasks.making.generator",
+    "TaskGenerator": "data.generators.generator",
     "UserError": "errors",
-    "load": "export",
-    "train": "launch",
+    "load": "api.export",
+    "train": "api.launch",
 }
 
 

@@ -29,6 +29,10 @@ class RankLost(Unsaveable):
         return f"{self.args[0]} The checkpoints are intact, and the same command resumes from the last."
 
 
+class UnusableRow(Exception):
+    """A row is well formed but holds no task, so it is dropped and counted. The message says why."""
+
+
 def require_extra(extra: str, module: str, feature: str) -> None:
     """Names the packages themselves, since a package called etude on an index need not be this one."""
     from importlib.metadata import requires

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from etude.images.picture import Picture
+    from etude.images.image_ref import Picture
 
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]

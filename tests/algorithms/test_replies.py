@@ -7,11 +7,11 @@ import tiny
 from tiny_runs import write_rows
 
 from etude import UserError
+from etude.chat.prompts import PromptRenderer
+from etude.chat.transcripts import Reading, Transcriber
 from etude.config.data import DataConfig
+from etude.data.loading import load_data
 from etude.model.loading import load_tokenizer
-from etude.tasks.loading import load_data
-from etude.tasks.prompts import PromptRenderer
-from etude.tasks.transcripts import Reading, Transcriber
 
 
 def chat(*texts):

@@ -10,8 +10,8 @@ from tiny_runs import record
 import etude
 from etude.config.algorithm import PRESETS
 from etude.config.loading import load_config
-from etude.policies import load_tuned
-from etude.preflight import make_plan
+from etude.loading.plan import make_plan
+from etude.loading.policies import load_tuned
 
 OFFLINE = ("sft", "dpo", "simpo", "orpo", "kto", "reward_model")
 TUNERS = {

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tiny_runs import digits, write_rows
 
 import etude
-from etude import evaluation
+from etude.api import evaluation
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
 from etude.tuners.adapters import AdapterTuner
@@ -207,7 +207,7 @@ def test_chat_answers_each_line_as_the_run_did_and_survives_bad_ones(run, comman
 @pytest.mark.parametrize("tuner", ["lora", "reft"])
 @pytest.mark.parametrize("fast", [True, False])
 def test_chat_streams_a_token_at_a_time(tuner, fast, runs, command, monkeypatch):
-    from etude.chat import Chat
+    from etude.api.chat import Chat
 
     run, seen = runs.train({"tuner": tuner, "model.fast_path": fast}), []
     logged = max(RunFolder(run.dir).episodes("validation", 3), key=lambda episode: len(episode["reply"]))

@@ -5,10 +5,10 @@ import tiny
 import torch
 from transformers import AutoConfig
 
-from etude.check import _memory
+from etude.api.check import _memory
+from etude.loading.plan import make_plan
+from etude.loading.policies import count_tuned
 from etude.model.memory import GB
-from etude.policies import count_tuned
-from etude.preflight import make_plan
 
 SHAPES = {"1.5b": (1536, 8960, 12, 2, True), "7b": (3584, 18944, 28, 4, False)}
 

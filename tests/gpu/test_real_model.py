@@ -8,9 +8,9 @@ import etude
 from etude.config.loading import load_config
 from etude.engines.cuda.engine import CudaEngine
 from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.loading.policies import load_tuned
 from etude.model.backend import choose_backend
 from etude.model.loading import load_tokenizer
-from etude.policies import load_tuned
 
 pytestmark = [pytest.mark.real_model, pytest.mark.pretend, pytest.mark.thorough]
 

@@ -6,9 +6,9 @@ from tiny_runs import assert_same_within_rounding, cut_back, record
 from worlds import __file__ as worlds_file
 
 import etude
-from etude import learner
 from etude.config.loading import load_config
 from etude.kernels.checked import checked_ops
+from etude.optim import learner
 
 KL = {"kl_coef": 0.1, "reference": {"decay": 0.7, "every": 1}}
 ONLINE = ("dr_grpo", "dapo", "cispo", "rloo", "reinforce_pp", "remax")

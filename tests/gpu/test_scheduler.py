@@ -6,8 +6,8 @@ import pytest
 
 from etude.engines.cuda.pages import PADDING_PAGE
 from etude.engines.cuda.scheduler import Scheduler
-from etude.engines.draft import Draft
 from etude.engines.interface import Request, Sampling, Vocabulary
+from etude.engines.sequence import Draft
 from etude.kernels.inputs import PAGE_SIZE
 
 VOCABULARY = Vocabulary(frozenset({0}), str)

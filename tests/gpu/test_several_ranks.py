@@ -7,8 +7,8 @@ import torch
 from fused_on_cpu import train_fused
 from tiny_runs import assert_same_within_rounding
 
+from etude.api.launch.here import everywhere, with_followers
 from etude.distributed.ranks import ALONE
-from etude.launch.here import everywhere, with_followers
 
 SHARD = {"run.shard": True, "data.rollout_batch_size": 3, "optim.micro_batch_tokens": 20, "algorithm.kl_coef": 0.1}
 CASES = [

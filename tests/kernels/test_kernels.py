@@ -10,12 +10,12 @@ import torch
 from tiny_runs import record
 from torch.testing import assert_close
 
-from etude import policies
 from etude.engines.cpu.cache import Cache
 from etude.engines.cpu.scheduler import Capacity
 from etude.kernels.cpu import library, products, rows
 from etude.kernels.cpu.attention import PackAttention, Runs
-from etude.model.attention import plain_attention
+from etude.loading import policies
+from etude.model.attention.cpu import plain_attention
 from etude.model.backend import choose_backend
 from etude.model.linear import narrow_frozen_weights
 from etude.model.packing import Tree

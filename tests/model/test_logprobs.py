@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etude.model import attention, linear, logprobs
+from etude.model import linear, logprobs
+from etude.model.attention import cpu as attention
 from etude.model.packing import Tree, pack, packed_length
 from etude.model.verify import why_not_fast
 from etude.types import Trajectory

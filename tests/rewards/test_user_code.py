@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from etude.errors import UserError
-from etude.user_code import load_object
+from etude.system.user_code import load_object
 
 
 @pytest.fixture(autouse=True)

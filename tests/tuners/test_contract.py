@@ -12,7 +12,7 @@ import transformers
 from torch.testing import assert_close
 
 import etude
-from etude.build import build_run
+from etude.training.build import build_run
 
 LORA = ("lora_A", "lora_B")
 # By name: the settings, what the names of the tensors that train hold, and whether PEFT has a form for it.
@@ -64,7 +64,7 @@ def trained(runs, monkeypatch):
             kept.append(logprobs(run.learner.policy.network) if run.config.model.dtype == "float32" else None)
             return run
 
-        monkeypatch.setattr("etude.build.build_run", build_and_keep)
+        monkeypatch.setattr("etude.training.build.build_run", build_and_keep)
         return runs.train({"run.steps": 6, "algorithm.kl_coef": 0.01} | changes), *kept
 
     return train

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from etude import RunError, UserError
 from etude.config.loading import load_config
 from etude.config.optim import OptimConfig
-from etude.learner import Learner
 from etude.model.adapted import plain_weights
+from etude.optim.learner import Learner
 
 LAYER = "model.layers.0.mlp.up_proj"
 DEEP = {"num_hidden_layers": 6}
@@ -109,7 +109,7 @@ def test_every_setting_has_an_effect(shared, variants):
     ],
 )
 def test_a_mistake_is_found_without_weights(tuner, message, tiny_model):
-    from etude.policies import sketch_tuner
+    from etude.loading.policies import sketch_tuner
 
     with pytest.raises(UserError, match=message):
         sketch_tuner(load_config({"model": {"path": tiny_model}, "tuner": tuner}, needs_tasks=False), torch.float32)

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from run_folders import write_run
 
-from etude.tasks.image_marks import MARK
+from etude.chat.image_marks import MARK
 from etude.ui.chats import Chats
 from etude.ui.library import Library
 from etude.ui.pages.chat import controls_for, exchange

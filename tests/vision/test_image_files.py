@@ -16,7 +16,7 @@ from tiny_vision import noise
 from etude.errors import RunError
 from etude.images.decoding import BadImage
 from etude.images.finding import Finder
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 
 
 def saved(image, kind="PNG", **options):

@@ -14,8 +14,8 @@ from tiny_vision import FAST, ID, Seeing, noise, placeholders
 
 from etude.config.loading import load_config, replace
 from etude.errors import UserError
+from etude.loading.plan import make_plan
 from etude.model.vision.bounds import bound
-from etude.preflight import make_plan
 from etude.types import Task
 
 ASKED = "<user><image>what?<end><assistant>"

@@ -19,10 +19,10 @@ from torch.testing import assert_close
 
 import etude
 from etude.config.loading import load_config
-from etude.policies import load_trained, load_tuned
-from etude.preflight import make_plan
+from etude.data.generators.families.shapes import COLOURS
+from etude.loading.plan import make_plan
+from etude.loading.policies import load_trained, load_tuned
 from etude.runs.opening import open_run
-from etude.tasks.families.shapes import COLOURS
 
 EVERY_PART = {"freeze_vit": False, "freeze_aligner": False}
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from etude.config.algorithm import PpoConfig
-from etude.learner import Learner
-from etude.micro_batches import Batch
 from etude.model.base import move_towards
 from etude.model.heads import ScalarHead
 from etude.model.policy import Policy
+from etude.optim.learner import Learner
+from etude.optim.micro_batches import Batch
 
 
 class Critic:

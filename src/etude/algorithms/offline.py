@@ -10,9 +10,9 @@ from torch import Tensor
 
 from etude.algorithms.reference import Reference
 from etude.config.algorithm import OfflineConfig, WithReference
-from etude.learner import Learner, Loss
-from etude.micro_batches import Batch, lying_in
 from etude.objectives.losses import reply_sums
+from etude.optim.learner import Learner, Loss
+from etude.optim.micro_batches import Batch, lying_in
 from etude.types import Group, Lesson, Metrics
 
 Settings = TypeVar("Settings", bound=OfflineConfig)

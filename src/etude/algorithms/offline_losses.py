@@ -8,10 +8,10 @@ from torch import Tensor
 
 from etude.algorithms.offline import Offline, Replies, gaps_of
 from etude.config.algorithm import DpoConfig, KtoConfig, OrpoConfig, RewardModelConfig, SftConfig, SimpoConfig
-from etude.learner import Learner
-from etude.micro_batches import Batch
 from etude.model.heads import ScalarHead
 from etude.objectives.preferences import bradley_terry, ipo, kto, log_odds
+from etude.optim.learner import Learner
+from etude.optim.micro_batches import Batch
 from etude.types import Group, Metrics, Trajectory
 
 

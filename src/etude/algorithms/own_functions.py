@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.config.algorithm import ADVANTAGES, LOSSES, OnlineConfig, PresetConfig
 from etude.errors import RunError, UserError
-from etude.user_code import load_setting, user_traceback
+from etude.system.user_code import load_setting, user_traceback
 
 
 def check_own_functions(config: OnlineConfig) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.algorithms.credit import Credit, Reply, by_group, length_penalty
+from etude.algorithms.advantages import Credit, Reply, by_group, length_penalty
 from etude.algorithms.critic import Critic
 from etude.algorithms.own_functions import own_loss
 from etude.algorithms.reference import KlPenalty
@@ -18,9 +18,9 @@ from etude.config.algorithm import LOSSES, OnlineConfig
 from etude.config.rollout import RolloutConfig
 from etude.errors import RunError
 from etude.kernels.inputs import upload
-from etude.learner import Learner, Loss
-from etude.micro_batches import Batch, lying_in
 from etude.objectives import losses as objectives
+from etude.optim.learner import Learner, Loss
+from etude.optim.micro_batches import Batch, lying_in
 from etude.types import Episode, Group, Lesson, Metrics
 
 log = logging.getLogger("etude")

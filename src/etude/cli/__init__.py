@@ -12,7 +12,7 @@ import typer
 
 from etude.cli.process import keep_freed_memory, quieten_libraries
 from etude.errors import RunError, UserError, did_you_mean, require_extra
-from etude.libraries import loading_libraries, own_this_process
+from etude.loading.libraries import loading_libraries, own_this_process
 
 if TYPE_CHECKING:
     from etude.config.tree import Config
@@ -44,7 +44,7 @@ def train(settings: Settings = None) -> None:
     """
     config = _config(settings)
     keep_freed_memory()
-    from etude import launch
+    from etude.api import launch
 
     launch.train(config)
 
@@ -74,9 +74,9 @@ def evaluate(
 
     Example: etude eval runs/mine data.val_files=test.jsonl --samples 8
     """
+    from etude.data.readers.locations import check_files_exist
     from etude.runs.display import notes_on_stderr
     from etude.runs.opening import open_model_or_run
-    from etude.tasks.locations import check_files_exist
 
     keep_freed_memory()
     with notes_on_stderr():
@@ -90,7 +90,7 @@ def evaluate(
         greedy = samples == 1 and not _is_set("rollout.temperature", settings)
         check_files_exist(config.data.model_copy(update={"train_files": ()}))
         with loading_libraries():
-            from etude import evaluation
+            from etude.api import evaluation
             from etude.cli.evaluating import print_scores
 
         scores = evaluation.evaluate(config, chosen, samples, passing, greedy=greedy)
@@ -119,7 +119,7 @@ def export(
     with notes_on_stderr():
         config, chosen = open_run(run.expanduser(), checkpoint or "last", settings or [])
         with loading_libraries():
-            from etude.export import export as write
+            from etude.api.export import export as write
 
         write(config, chosen, out.expanduser(), adapter=adapter, dtype=dtype, overwrite=overwrite)
 
@@ -144,7 +144,7 @@ def chat(
         if not _is_set("rollout.max_new_tokens", settings):
             config = replace(config, {"rollout.max_new_tokens": max(config.rollout.max_new_tokens, _CHAT_TOKENS)})
         with loading_libraries():
-            from etude.chat import Chat
+            from etude.api.chat import Chat
             from etude.cli.chatting import answer_lines, converse
 
         serve = answer_lines if as_json else converse

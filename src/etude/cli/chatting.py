@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from etude.chat.image_marks import MARK, placed
 from etude.errors import UserError
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.runs.display import plain
-from etude.tasks.image_marks import MARK, placed
 from etude.types import Message
 
 if TYPE_CHECKING:
-    from etude.chat import Chat
+    from etude.api.chat import Chat
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from etude.config.loading import replace
 from etude.config.tree import Config
+from etude.data.readers.locations import check_files_exist
 from etude.errors import UserError
-from etude.libraries import loading_libraries
+from etude.loading.libraries import loading_libraries
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.display import notes_on_stderr, plain
 from etude.runs.folder import RunFolder
 from etude.runs.opening import inherited_settings
 from etude.runs.resuming import continued
-from etude.tasks.locations import check_files_exist
 
 log = logging.getLogger("etude")
 
@@ -23,9 +23,9 @@ log = logging.getLogger("etude")
 def print_check(config: Config, *, rows_only: bool) -> None:
     check_files_exist(config.data)
     with loading_libraries():  # which a missing file should not wait for
-        from etude.check import report, rows
-        from etude.preflight import make_plan
-        from etude.reward_models import open_grader
+        from etude.api.check import report, rows
+        from etude.loading.plan import make_plan
+        from etude.loading.reward_models import open_grader
 
     with notes_on_stderr():
         resumed = None

@@ -10,8 +10,8 @@ from pydantic.json_schema import SkipJsonSchema
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
 from etude.errors import did_you_mean
+from etude.system.user_code import was_an_object
 from etude.types import ReplyForm
-from etude.user_code import was_an_object
 
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
 Weighting: TypeAlias = Literal["token", "reply", "fixed", "sum"]

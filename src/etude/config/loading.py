@@ -16,7 +16,7 @@ from etude.config.section import Section
 from etude.config.tree import Config, default_reward
 from etude.config.yaml_text import parse_value, parse_yaml
 from etude.errors import UserError, did_you_mean
-from etude.text import read_text
+from etude.system.text import read_text
 
 log = logging.getLogger("etude")
 

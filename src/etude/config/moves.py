@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.user_code import named_file
+from etude.system.user_code import named_file
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
 from etude.config.section import Section
-from etude.user_code import name_of, named_file, qualified_name
+from etude.system.user_code import name_of, named_file, qualified_name
 
 
 class RewardConfig(Section):

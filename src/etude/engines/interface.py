@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
 from etude.types import StopReason

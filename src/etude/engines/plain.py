@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
+from etude.engines.sequence import Draft
 from etude.model.policy import Policy
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from etude.engines.draft import Draft
 from etude.engines.interface import Sampling
+from etude.engines.sequence import Draft
 from etude.errors import Diverged
 from etude.kernels.cpu.rows import softmax_
 from etude.model.logprobs import ban

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from etude.errors import require_extra
+from etude.system.user_code import load_object
 from etude.types import Message, Task
-from etude.user_code import load_object
 
 
 class Env:

@@ -2,8 +2,8 @@
 
 import re
 
+from etude.data.expressions import value_of
 from etude.envs.base import Env
-from etude.tasks.expressions import value_of
 
 
 def calculator(expression: str) -> str:

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from etude.errors import UserError
-from etude.user_code import user_traceback
+from etude.system.user_code import user_traceback
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from typing import Any, Literal
 
 import psutil
 
+from etude.chat.tool_calls import ToolCall
 from etude.envs.tools import Tool, load_tools
-from etude.tasks.tool_calls import ToolCall
-from etude.user_code import seed_generators, user_traceback
+from etude.system.user_code import seed_generators, user_traceback
 
 _MOST_CHARACTERS = 1 << 20
 _MOST_AT_ONCE = 128

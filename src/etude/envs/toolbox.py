@@ -10,12 +10,12 @@ from typing import Any
 
 import cloudpickle
 
+from etude.chat.tool_calls import ToolCall
 from etude.envs.server import Outcome
 from etude.envs.tools import load_tools
 from etude.errors import UserError, did_you_mean
-from etude.seeds import derive_seed
-from etude.tasks.tool_calls import ToolCall
-from etude.worker_process import WorkerProcess
+from etude.system.seeds import derive_seed
+from etude.system.worker_process import WorkerProcess
 
 MOST_CALLS = 16
 

@@ -11,11 +11,11 @@ from typing import Any
 import cloudpickle
 import pydantic
 
+from etude.chat.tool_calls import ToolCall
 from etude.config.built_in import TOOLS
 from etude.errors import UserError
-from etude.tasks.columns import unpack
-from etude.tasks.tool_calls import ToolCall
-from etude.user_code import load_setting, name_of
+from etude.system.literals import unpack
+from etude.system.user_code import load_setting, name_of
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
 

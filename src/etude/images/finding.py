@@ -15,7 +15,7 @@ from PIL import Image
 
 from etude.images.decoding import BadImage, as_seen, encode
 from etude.images.fetching import fetch
-from etude.images.picture import Picture, Pictures
+from etude.images.image_ref import Picture, Pictures
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{32,}=?=?\s*")
 # How PNG, JPEG, WebP, GIF, BMP and the two kinds of TIFF begin, once encoded.

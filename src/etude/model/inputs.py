@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.errors import UserError
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.kernels.inputs import upload
 from etude.model.vision.encoder import Features, ImageEncoder
 from etude.model.vision.parts import MULTI_AXIS_FAMILIES

@@ -14,9 +14,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.hub import cached_file
 
 from etude.errors import UserError, did_you_mean
-from etude.hub import from_cache_if_offline
 from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
 from etude.model.vision.parts import reads_images
+from etude.system.hub import from_cache_if_offline
 
 _ADAPTER_CONFIG = "adapter_config.json"
 

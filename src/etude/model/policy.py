@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from etude.distributed.shards import Shards
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.kernels.inputs import upload
 from etude.kernels.ops import Ops
-from etude.model.attention import TreeAttention
+from etude.model.attention.cpu import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
 from etude.model.decoder import Decoder, soft_cap_of, unchanged

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from etude.config.optim import PlateauConfig
 from etude.optim.schedules import Schedule
-from etude.seeds import derive_seed
+from etude.system.seeds import derive_seed
 
 log = logging.getLogger("etude")
 

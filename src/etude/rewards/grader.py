@@ -11,9 +11,9 @@ from etude.config.reward import RewardConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.monitor import Monitor
-from etude.rewards.panel import RESERVED_NAMES, Panel
 from etude.rewards.probe import probe
-from etude.seeds import derive_seed
+from etude.rewards.reward_set import RESERVED_NAMES, Panel
+from etude.system.seeds import derive_seed
 from etude.types import Episode, Group, Metrics, Task
 
 

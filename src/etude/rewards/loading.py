@@ -9,7 +9,7 @@ from etude.config.built_in import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import SIGNATURES, Parameters, Reward, detect
-from etude.user_code import load_module, load_object, user_traceback, was_an_object
+from etude.system.user_code import load_module, load_object, user_traceback, was_an_object
 
 _ENTRY_NAMES = ("compute_score", "reward")
 _FACTORY_PREFIXES = ("get_", "make_", "build_", "create_")

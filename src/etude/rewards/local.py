@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from etude.errors import UserError
 from etude.rewards.calls import Call, Failure, Outcome, RewardSpec
 from etude.rewards.loading import load_reward
-from etude.user_code import generators_restored, seed_generators, user_traceback
+from etude.system.user_code import generators_restored, seed_generators, user_traceback
 
 _ASYNC_CONCURRENCY = 32
 _Result = TypeVar("_Result")

@@ -13,7 +13,7 @@ import cloudpickle
 from etude.errors import RunError, UserError
 from etude.rewards.calls import Call, Failure, Outcome, RewardSpec, Style
 from etude.rewards.loading import innermost
-from etude.worker_process import WorkerProcess
+from etude.system.worker_process import WorkerProcess
 
 _LOAD_TIMEOUT = 600.0
 _POLL_INTERVAL = 0.05

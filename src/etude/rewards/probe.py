@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from etude.errors import UserError
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.extraction import gold_answer
-from etude.rewards.panel import Panel
-from etude.seeds import derive_seed
+from etude.rewards.reward_set import Panel
+from etude.system.seeds import derive_seed
 from etude.types import Task, reaches
 
 # A reward may insist on any one of the usual forms.

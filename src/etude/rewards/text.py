@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.errors import UserError
 from etude.rewards.extraction import after_thinking, find_statement, gold_answer
-from etude.rewards.notation import as_words, normalize
+from etude.rewards.mathematics.notation import as_words, normalize
 from etude.types import Task
 
 _LETTER = r"(?:\(([A-Za-z])\)|(?<![\w'’.-])([A-Z])(?![\w'’-]))"

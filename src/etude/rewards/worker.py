@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from etude.errors import UserError
 from etude.rewards.calls import RewardSpec
 from etude.rewards.local import LocalRunner
-from etude.user_code import seed_generators
+from etude.system.user_code import seed_generators
 
 
 def serve(trainer: Connection) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
 from etude.runs.opening import is_run, open_run
-from etude.user_code import name_of, named_file
+from etude.system.user_code import name_of, named_file
 
 
 def code_digests(config: Config) -> dict[str, str]:

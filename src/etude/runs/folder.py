@@ -17,7 +17,7 @@ from etude.config.yaml_text import dump_yaml
 from etude.errors import UserError
 from etude.images.decoding import encode
 from etude.images.finding import pictures_of
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
 from etude.types import Group, Metrics, Task
 

@@ -8,7 +8,7 @@ from etude.config.tree import Config
 from etude.config.yaml_text import dump_yaml
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import lineage
-from etude.text import read_text
+from etude.system.text import read_text
 
 
 def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision: bool = False) -> str:

@@ -1,1 +1,1 @@
-"""Collects the groups that a run learns from."""
+"""The training loop, the trainer's state, and the collectors that give each step its groups."""

@@ -7,11 +7,11 @@ from time import perf_counter
 from typing import Any
 
 from etude.config.rollout import RolloutConfig
+from etude.data.saved_values import from_json
 from etude.errors import RunError
-from etude.experience import Played, Round
-from etude.learner import Learner
+from etude.optim.learner import Learner
 from etude.runs.advice import FRESH_GAP
-from etude.tasks.saved_values import from_json
+from etude.training.collectors import Played, Round
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.training.sampling_pass import SamplingPass
 from etude.types import Feedback, Group, Metrics, Trajectory

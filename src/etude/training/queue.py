@@ -6,9 +6,9 @@ Every value here is immutable, so a reference to a queue is enough to undo a fai
 from dataclasses import dataclass
 from typing import Any
 
+from etude.chat.prompts import Prompt
+from etude.data.saved_values import as_json, from_json
 from etude.engines.interface import Completion
-from etude.tasks.prompts import Prompt
-from etude.tasks.saved_values import as_json, from_json
 from etude.types import Group, StopReason, Task
 
 

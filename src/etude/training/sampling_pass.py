@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from etude.agent import Agent, sampling_cost
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Request
-from etude.micro_batches import count_actions
 from etude.model.backend import explaining_out_of_memory
+from etude.optim.micro_batches import count_actions
+from etude.training.actor import Agent, sampling_cost
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.types import Group, Trajectory
 

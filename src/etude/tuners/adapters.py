@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from etude.model.adapted import AdaptedLinear, LowRank, merge_adapted
 from etude.model.linear import apply_linear, linear
-from etude.seeds import derive_seed
+from etude.system.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
 from etude.tuners.full import train_fully
 from etude.tuners.targets import find_targets, peft_key

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from etude.config.tuner import WithDropout
 from etude.errors import UserError
-from etude.seeds import derive_seed
+from etude.system.seeds import derive_seed
 from etude.types import Metrics, Trajectory
 
 

@@ -4,7 +4,7 @@ import random
 
 from etude.config.tuner import LisaConfig
 from etude.errors import UserError
-from etude.seeds import derive_seed
+from etude.system.seeds import derive_seed
 from etude.tuners.base import Tuner
 from etude.tuners.full import train_parts
 from etude.tuners.targets import find_blocks

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from etude.config.tuner import LoraGaConfig
 from etude.errors import RunError
-from etude.seeds import derive_seed
+from etude.system.seeds import derive_seed
 from etude.tuners.base import PendingUpdate
 from etude.tuners.lora import LoraLinear, LowRankTuner, OffsetLoraLinear, signed_svd
 from etude.types import Trajectory

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
 from etude.errors import UserError
-from etude.hub import from_cache_if_offline
 from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
 from etude.model.backend import is_out_of_memory
-from etude.seeds import derive_seed
+from etude.system.hub import from_cache_if_offline
+from etude.system.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
 from etude.tuners.full import train_fully
 from etude.tuners.targets import Targets, find_targets

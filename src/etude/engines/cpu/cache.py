@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.engines.cpu.scheduler import Capacity, Moves
 from etude.kernels.cpu.library import kernels_for
 from etude.kernels.cpu.rows import with_whole_rows
-from etude.model.attention import TreeAttention, attention_part, causal_attention, join
+from etude.model.attention.cpu import TreeAttention, attention_part, causal_attention, join
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
 from etude.model.sharing import Sharing

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from etude.engines.cpu.cache import Cache, ResumedReply
-from etude.engines.cpu.held import Held, Past
+from etude.engines.cpu.prefix_cache import Held, Past
 from etude.engines.cpu.scheduler import Scheduler, plan_capacity
 from etude.engines.cpu.weights import fuse
-from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
+from etude.engines.sequence import Draft
 from etude.model.backend import explaining_out_of_memory, product_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.inputs import Inputs, Span

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from etude.engines.draft import Draft
 from etude.engines.interface import Request
+from etude.engines.sequence import Draft
 from etude.errors import UserError
 
 T = TypeVar("T")

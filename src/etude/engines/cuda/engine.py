@@ -9,9 +9,9 @@ import torch
 from etude.engines.cuda.pages import pages_for
 from etude.engines.cuda.runner import Drawn, ModelRunner
 from etude.engines.cuda.scheduler import Schedule, Scheduler
-from etude.engines.draft import Draft
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import NOT_FINITE
+from etude.engines.sequence import Draft
 from etude.errors import Diverged, UserError
 from etude.kernels.inputs import PAGE_SIZE
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory

@@ -11,8 +11,8 @@ from os.path import commonprefix
 from typing import Any
 
 from etude.engines.cuda.pages import PagePool, pages_for
-from etude.engines.draft import Draft
-from etude.images.picture import Picture
+from etude.engines.sequence import Draft
+from etude.images.image_ref import Picture
 from etude.kernels.inputs import PAGE_SIZE
 
 BURST = 8

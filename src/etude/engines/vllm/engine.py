@@ -14,13 +14,13 @@ from queue import SimpleQueue
 
 from etude.config.rollout import VllmConfig
 from etude.distributed.ranks import Ranks
-from etude.endpoint import PassingError, pause_after
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.vllm.messages import completions, question
 from etude.engines.vllm.server import OURS, Server, Weights
 from etude.engines.vllm.weights import write_merged
 from etude.errors import RunError
 from etude.model.policy import Policy
+from etude.system.endpoint import PassingError, pause_after
 
 log = logging.getLogger("etude")
 

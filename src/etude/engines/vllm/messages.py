@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from etude.endpoint import PassingError
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.errors import RunError
 from etude.images.decoding import encode
 from etude.model.vision.processing import Processing
+from etude.system.endpoint import PassingError
 from etude.types import StopReason
 
 _NEVER = -100  # the strongest bias that the API takes

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.rollout import VllmConfig
-from etude.endpoint import JsonServer, PassingError, Refusal
 from etude.errors import RunError
+from etude.system.endpoint import JsonServer, PassingError, Refusal
 
 _QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter"), 10
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etude.user_folders import cache_folder
+from etude.system.user_folders import cache_folder
 
 log = logging.getLogger("etude")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.kernels.inputs import upload
 from etude.model.vision.cache import BoundedCache, LookAhead
 from etude.model.vision.parts import aligners, parts_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.model.vision.cache import BoundedCache
 from etude.model.vision.parts import parts_of
 from etude.model.vision.processing import Processing, token_types

@@ -15,7 +15,7 @@ from transformers.image_utils import SizeDict
 
 from etude.errors import RunError, UserError
 from etude.images.decoding import encode
-from etude.images.picture import Picture
+from etude.images.image_ref import Picture
 from etude.model.loading import explained, find_file
 from etude.model.vision.bounds import bound
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens

@@ -6,8 +6,8 @@ from typing import Any
 
 import gradio as gr
 
+from etude.chat.image_marks import MARK
 from etude.errors import UserError
-from etude.tasks.image_marks import MARK
 from etude.types import CUT_OFF
 from etude.ui.chats import Chats
 from etude.ui.library import Library

@@ -1,0 +1,58 @@
+"""`etude chat`: replies from a model or a run, prompted as in training and sampled by the same engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.images.decoding import BadImage
+from etude.images.finding import Finder
+from etude.images.image_ref import Picture, Pictures
+from etude.loading.plan import plan_for_any_prompt
+from etude.loading.policies import load_trained, load_untuned
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import refuse_a_reward_model
+from etude.system.seeds import derive_seed
+from etude.training.actor import sampling_of
+from etude.training.build import build_rollout
+from etude.types import Episode, Message, Task
+
+
+class Chat:
+    def __init__(self, config: Config, checkpoint: Checkpoint | None, *, greedy: bool) -> None:
+        refuse_a_reward_model(config)
+        self._plan = plan = plan_for_any_prompt(config)
+        if checkpoint:
+            policy = load_trained(plan.config, plan.backend, checkpoint, plan.processing).policy
+        else:
+            policy = load_untuned(plan.config, plan.backend, plan.processing)
+        self._rollout = build_rollout(policy, plan)
+        self._rollout.engine.refresh(policy)
+        self._sampling = sampling_of(config.rollout, greedy=greedy)
+        self._replies = 0
+
+    def picture(self, given: Any) -> Picture:
+        """From any form that a row of data may give it in."""
+        data = self._plan.config.data
+        folders = [Path(), *([Path(data.image_dir)] if data.image_dir else [])]
+        try:
+            return Finder(folders, data.image_urls.limits).picture(given)
+        except BadImage as error:
+            raise UserError(f"chat: {error}") from None
+
+    def reply(
+        self, messages: Sequence[Message], images: Sequence[Picture] = (), watch: Callable[[str], None] | None = None
+    ) -> Episode:
+        """`watch` is shown the reply so far, after each token."""
+        plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
+        task = Task(messages[0]["content"] if lone else list(messages), images=Pictures(images), id="chat")
+        limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
+        room = limit - len(plan.renderer.render(task).tokens)
+        if room < 1:
+            raise UserError(f"The conversation fills all {limit:,} tokens that there is room for. Start a new one.")
+        sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
+        self._replies += 1
+        seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]
+        return self._rollout.play([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]

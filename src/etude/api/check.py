@@ -1,0 +1,186 @@
+"""Finds mistakes before they cost a night: `etude check`, and the cheap part of it that every run starts with."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import groupby
+from typing import Any
+
+from etude.algorithms.own_functions import check_own_functions
+from etude.config.algorithm import OnlineConfig
+from etude.config.built_in import BUILT_IN
+from etude.config.generator import CustomConfig, ProposerConfig
+from etude.config.reward import path_as_json
+from etude.distributed.ranks import Ranks
+from etude.envs.own_thread import EnvFailed
+from etude.envs.session import World, Worlds
+from etude.errors import UserError
+from etude.loading.plan import Plan, networks_in_a_pass
+from etude.loading.policies import count_tuned
+from etude.model.memory import GB, Estimate, Parameters, estimate
+from etude.rewards.grader import Grader
+from etude.types import Task, Trajectory
+
+log = logging.getLogger("etude")
+
+
+def rows(plan: Plan) -> Iterator[dict[str, Any]]:
+    for task in plan.data.rows:
+        prompt = plan.renderer.render(task)
+        row = {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
+        replies = [episode.reply for episode in plan.transcriber.group(task).episodes] if plan.transcriber else []
+        yield row | ({"replies": replies} if replies else {})
+
+
+def report(plan: Plan, grader: Grader) -> Iterator[str]:
+    config, source = plan.config, plan.supply.source
+    # Only trying a user's generator can show its mistakes.
+    task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
+    task = _as_started(plan, task or source.take(1)[0])
+    plan.supply.check_requests()
+    prompt = plan.renderer.render(task)
+    yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
+    yield _decoded(plan, prompt.tokens)
+    if prompt.images:
+        yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
+    if isinstance(config.algorithm, OnlineConfig):
+        yield f"\nIts answer: {task.answer}"
+        if not config.rollout.env:  # whose reward only a played episode shows
+            yield from grader.probe(task, _solved_at(plan))
+        check_own_functions(config.algorithm)
+        used = vars(config.algorithm.parts).items()
+        parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
+        yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
+    else:
+        yield from _learned_text(plan, task)
+
+    path = f"the plain path, since {plan.why_plain}" if plan.why_plain else "the fast path"
+    yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
+    batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
+    batch = f"{config.data.rollout_batch_size} rows" if plan.transcriber else batch
+    yield f"Run: {config.run.steps} steps of {batch}"
+    count = count_tuned(plan.config, plan.backend.dtype)
+    size = f"{count.trainable:,} of {count.total:,} parameters"
+    yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
+    yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
+    processes = config.run.processes
+    need, free = _memory(plan, count, processes), _free(plan, processes)
+    parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
+    passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
+    each = f", for each of {processes} processes" if processes > 1 else ""
+    yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free{each}"
+    if plan.processing:
+        yield f"Images add the vision tower's own work, and up to {config.model.image_cache_gb:g} GB of features"
+    if shortage := _shortage(need, free):
+        yield f"warning: {shortage}"
+    for name in config.run.trackers:
+        if find_spec(name) is None:
+            yield f"warning: the tracker {name} is not installed, and would be dropped. Run: pip install {name}"
+
+
+def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
+    if not plan.validation:
+        log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
+    _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
+    plan.supply.check_requests()
+    if isinstance(plan.config.algorithm, OnlineConfig):
+        check_own_functions(plan.config.algorithm)
+    if plan.config.rollout.env and (first := plan.first_task()):
+        _as_started(plan, first)
+    try:
+        task = None if plan.transcriber or plan.config.rollout.env else plan.first_task()
+        lines = grader.probe(task, _solved_at(plan)) if task else []
+    except UserError as error:
+        if all(reward.path in BUILT_IN for reward in plan.config.reward):
+            raise
+        lines = [f"warning: {error}"]  # a user's reward may expect a form that only the real replies have
+    for line in lines:
+        if line.startswith("warning:"):
+            log.warning(line.removeprefix("warning:").strip())
+    if shortage := _shortage(
+        _memory(plan, count_tuned(plan.config, plan.backend.dtype), ranks.size), _free(plan, ranks.on_this_machine)
+    ):
+        log.warning(shortage)
+
+
+def _as_started(plan: Plan, task: Task) -> Task:
+    """With the prompt that its environment gives."""
+    world = World(Worlds(plan.config.rollout), task)
+    try:
+        return replace(task, prompt=world.start().result())
+    except EnvFailed as error:
+        raise UserError(f"rollout.env failed to start:\n{error}") from None
+    finally:
+        world.close().exception()
+
+
+def _decoded(plan: Plan, tokens: Sequence[int]) -> str:
+    text: str = plan.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+    for token in plan.processing.reserved if plan.processing else ():
+        text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"[{run[0].count(run[1])} x {run[1]}]", text)
+    return text
+
+
+def _learned_text(plan: Plan, task: Task) -> Iterator[str]:
+    def marked(path: Trajectory) -> Iterator[str]:
+        actions = set(path.actions)
+        for learned, places in groupby(range(len(path.tokens)), key=actions.__contains__):
+            text = _decoded(plan, [path.tokens[place] for place in places])
+            yield text if not learned else "⟦score⟧" if scored else f"⟦{text}⟧"
+
+    assert plan.transcriber is not None
+    scored = plan.transcriber.reading.scored
+    for episode in plan.transcriber.group(task).episodes:
+        which = "its reply" if episode.reward is None else "a good reply" if episode.reward else "a bad reply"
+        yield f"\nWith {which}, where the loss is on what is in ⟦brackets⟧:"
+        yield from ("".join(marked(path)) for path in episode.trajectories)
+
+
+def _solved_at(plan: Plan) -> float | None:
+    """Where the run's choice of tasks depends on it."""
+    data = plan.config.data
+    adapts = getattr(data.generator, "curriculum", None) == "adaptive" and getattr(data.generator, "levels", 1) != 1
+    return data.solved_at if adapts or data.selection != "all" or isinstance(data.generator, ProposerConfig) else None
+
+
+def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
+    config = plan.config
+    assert config.optim.micro_batch_tokens is not None
+    prompts = math.ceil(config.data.rollout_batch_size / processes)
+    reply, engine = 0 if plan.transcriber else config.rollout.most_actions, config.rollout.engine
+    step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
+    validation_tokens = min(math.ceil(len(plan.validation) / processes), getattr(engine, "max_batch", 0)) * (
+        plan.longest_prompt + reply
+    )
+    passes = networks_in_a_pass(config)
+    samples = not plan.transcriber and engine.kind == "native"
+    cache_tokens = max(step_tokens * (1 + config.rollout.max_lag), validation_tokens) if samples else 0
+    need = estimate(
+        count,
+        plan.backend,
+        plan.per_token,
+        cache_tokens=min(plan.cache_tokens, cache_tokens),
+        update_tokens=passes * max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
+        has_reference=config.algorithm.has_reference,
+        fast=plan.why_plain is None,
+        shards=processes if config.run.shard else 1,
+    )
+    return need if samples else replace(need, sampling=0)
+
+
+def _free(plan: Plan, processes: int) -> int:
+    return plan.backend.memory()[0] // (processes if plan.backend.device.type == "cpu" else 1)
+
+
+def _shortage(need: Estimate, free: int) -> str | None:
+    if need.peak <= free:
+        return None
+    return (
+        f"This run needs about {need.peak / GB:.1f} GB, and {free / GB:.1f} GB is free. Try "
+        "optim.activation_checkpointing=true, a lower optim.micro_batch_tokens or rollout.engine.cache_gb, "
+        "model.fast_path=false (which keeps no second copy of the weights), run.shard over several GPUs, "
+        "or a smaller model."
+    )

@@ -1,0 +1,236 @@
+"""A run's model leaves Etude: as a folder for plain transformers or plain PEFT, or as objects in Python."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+
+from etude.chat.template import ChatTemplate
+from etude.config.data import CHAT_TEMPLATE_MODES
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import RunError, UserError
+from etude.loading.policies import load_trained, load_tuned, merged, reward_head
+from etude.loading.prompting import load_prompting
+from etude.model.backend import Backend, choose_backend
+from etude.model.heads import as_classifier
+from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
+from etude.model.policy import Policy
+from etude.model.vision.parts import reads_images
+from etude.model.vision.processing import Processing, copy_processor, sample_picture, token_types
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.model_card import model_card
+from etude.runs.opening import lineage, open_run, starting_run
+from etude.system.text import read_text
+from etude.tuners.base import Unmergeable
+from etude.types import Trajectory
+
+log = logging.getLogger("etude")
+
+_PROBE = "A baker has 12 eggs and buys 30 more. How many eggs does she have? She has 12 + 30 = 42 eggs."
+_EXACT = Backend(torch.device("cpu"), torch.float32)
+_SCRATCH = ".etude-export-"
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_TOLERANCE = 1e-3  # of the largest logit, in float32
+
+
+def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tuple[Any, Any]:
+    """A run's trained model and its tokenizer, as transformers objects. `checkpoint` is `last`, `best` or a step.
+
+    A vision-language model comes with its processor instead. The tuner is merged into the weights. ReFT, which
+    cannot be, stays on the model as hooks. A reward model comes as a sequence classifier.
+    """
+    config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
+    backend = choose_backend(config.model.device, config.model.dtype)
+    tuner = load_trained(replace(config, {"model.fast_path": False}), backend, chosen).tuner
+    with suppress(Unmergeable):
+        merged(tuner, backend.dtype)
+    tokenizer, processing = _prompting(config)
+    network = tuner.network.requires_grad_(False)
+    if config.algorithm.kind == "reward_model":
+        network = as_classifier(network, reward_head(network, chosen), _padding(tokenizer))
+    else:
+        _stop_at_a_turns_end(network, tokenizer, config)
+    return network, processing.processor if processing else tokenizer
+
+
+def export(
+    config: Config, checkpoint: Checkpoint, out: Path, *, adapter: bool, dtype: str | None, overwrite: bool
+) -> None:
+    """The files reach `out` only once they have been loaded again and found to compute the same."""
+    _check_destination(out, config, overwrite)
+    scoring = config.algorithm.kind == "reward_model"
+    if adapter and scoring:
+        raise UserError("A reward model leaves Etude as a whole sequence classifier. Export it without --adapter.")
+    if adapter and (starting_run(config) or (config.model.adapter and config.tuner.kind != "peft")):
+        raise UserError(
+            "This run started from merged weights that exist in no folder, so an adapter would have no base to go on. "
+            "Export it without --adapter."
+        )
+    config = replace(config, {"model.fast_path": False})
+    backend, (tokenizer, processing) = choose_backend("cpu", config.model.dtype), _prompting(config)
+    precision = getattr(torch, dtype) if dtype else torch.float32 if adapter else backend.dtype
+    tuned, probe = load_tuned(config, backend), _probe(tokenizer, None if scoring else processing)
+    vision = reads_images(tuned.policy.network.config)
+    network = set_precision(tuned.policy.network, torch.float32)
+    head = reward_head(network, checkpoint) if scoring else None
+    start = _logits(network, probe)
+    tuned.restore(checkpoint)
+    trained = _logits(network, probe)
+
+    with _written_whole(out) as folder:
+        if adapter:
+            from etude.tuners.peft_layers import with_adapter, write_adapter
+
+            files, kind = tuned.tuner.as_peft(), type(network) if vision else None
+            del tuned, network
+            for stage in dict.fromkeys([torch.float32, precision]):  # first exactly, to tell a fault from rounding
+                write_adapter(files, folder, config.model.path, stage, kind)
+                base = set_precision(load_network(config.model.path, backend), torch.float32)
+                written = _logits(with_adapter(base, folder), probe)
+                if stage == torch.float32:
+                    _check_equal(written, trained)
+        elif head:
+            whole = Trajectory((*probe["input_ids"][0].tolist(), 0), (probe["input_ids"].shape[1],), ())
+            start, trained = torch.zeros(1), head(Policy(network, _EXACT, fast=False).states([[whole]])).detach()
+            classifier = as_classifier(merged(tuned.tuner, torch.float32), head, _padding(tokenizer))
+            _check_equal(_logits(classifier, probe), trained)
+            with without_progress_bars():
+                set_precision(classifier, precision).save_pretrained(folder)
+                del tuned, network, classifier
+                reloaded = transformers.AutoModelForSequenceClassification.from_pretrained(
+                    folder, dtype=torch.float32, use_kernels=False
+                )
+            written = _logits(reloaded, probe)
+        else:
+            _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
+            _stop_at_a_turns_end(network, tokenizer, config)
+            with without_progress_bars():
+                set_precision(network, precision).save_pretrained(folder)
+            rounded = _logits(set_precision(network, torch.float32), probe)
+            # Such as Gemma's embedding scale: not saved, but made in whatever precision the model is loaded in.
+            narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
+            del tuned, network
+            reloaded = load_network(str(folder), _EXACT)
+            for name, buffer in narrow.items():
+                reloaded.get_buffer(name).copy_(buffer)
+            written = _logits(reloaded, probe)
+            _check_equal(written, rounded)
+        tokenizer.save_pretrained(folder)
+        if vision:
+            copy_processor(lineage(config)[-1].model.path, folder, processing)
+        card = model_card(config, checkpoint, adapter=adapter, vision=vision)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+    error, learned = (written - trained).abs().mean().item(), (trained - start).abs().mean().item()
+    log.info(
+        f"Wrote step {checkpoint.step} to {out}, in {str(precision).removeprefix('torch.')}. Its logits are within "
+        f"{error:.2g} of the trained model's on average, and training moved them by {learned:.2g}."
+    )
+    data = config.data
+    if scoring and (data.system_prompt is not None or data.format_prompt or data.chat_template == "off"):
+        log.warning(
+            "This reward model scores as it was trained only on text that is prompted as its README.md says, which "
+            f"its chat template alone does not do. In Etude, use the run itself: reward={config.run.dir}"
+        )
+    if precision != torch.float32 and error > learned / 2:
+        log.warning("Rounding is large beside what was learned. To keep all of that, export with --dtype float32.")
+
+
+def _prompting(config: Config) -> tuple[Any, Processing | None]:
+    tokenizer, processing = load_prompting(config)
+    if config.data.chat_template not in CHAT_TEMPLATE_MODES:
+        tokenizer.chat_template = read_text(Path(config.data.chat_template))
+    if isinstance(processing, str):
+        return tokenizer, None
+    processing.processor.chat_template = tokenizer.chat_template
+    return tokenizer, processing
+
+
+def _stop_at_a_turns_end(network: Any, tokenizer: Any, config: Config) -> None:
+    stops = stop_tokens(network, tokenizer) | ChatTemplate(tokenizer, None, config.data).stop_tokens
+    network.generation_config.eos_token_id = sorted(stops) or None
+
+
+def _padding(tokenizer: Any) -> int | None:
+    """A classifier scores the last token that is not this one, so it must not be what a conversation ends with."""
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    ending = tokenizer.apply_chat_template(turns, tokenize=False) if tokenizer.chat_template else ""
+    return None if not tokenizer.pad_token or ending.endswith(tokenizer.pad_token) else int(tokenizer.pad_token_id)
+
+
+def _probe(tokenizer: Any, processing: Processing | None) -> dict[str, Tensor]:
+    """With a picture where the model takes one, so that the tower and the aligner are checked too."""
+    tokens = torch.tensor([tokenizer.encode(_PROBE)])
+    if processing is None:
+        return {"input_ids": tokens}
+    inputs = processing.smallest().inputs([sample_picture()])
+    tokens = torch.cat([inputs["input_ids"], tokens], dim=1)
+    return token_types(inputs, tokens) | {"input_ids": tokens}
+
+
+@torch.no_grad()
+def _logits(network: Any, probe: dict[str, Tensor]) -> Tensor:
+    logits: Tensor = network(**probe, use_cache=False).logits
+    return logits
+
+
+def _check_equal(found: Tensor, wanted: Tensor) -> None:
+    gap = (found - wanted).abs().max()
+    if not gap <= _TOLERANCE * wanted.abs().max():
+        raise RunError(f"The exported model's logits differ from the trained one's by {gap:.2g}. Nothing was written.")
+
+
+def _check_destination(out: Path, config: Config, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not _contents(out)):
+        return
+    if not overwrite:
+        raise UserError(f"{out} already exists. Choose another folder, or add --overwrite.")
+    sources = [
+        Path(path) for one in lineage(config) for path in (one.run.dir, one.model.path, one.model.adapter) if path
+    ]
+    if any(path.exists() and path.resolve().is_relative_to(out.resolve()) for path in sources):
+        cause = "holds the run, or its starting model"
+    elif not (any(out.glob("*.safetensors")) and any(out.glob("*config.json"))):
+        cause = "is not a model's folder"
+    elif inner := [path.name for path in _contents(out) if path.is_dir() and path.name != _TEMPLATES_FOLDER]:
+        cause = f"also holds the folder {inner[0]}"
+    else:
+        return
+    raise UserError(f"{out} {cause}, so --overwrite will not replace it. Choose another folder.")
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not path.name.startswith(_SCRATCH)]
+
+
+@contextmanager
+def _written_whole(out: Path) -> Iterator[Path]:
+    """Works inside `out`, which may be a mount point or a shell's working folder and so cannot be swapped."""
+    existed = out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=out))
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
+    try:
+        yield scratch
+        for old in _contents(out):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for new in list(scratch.iterdir()):
+            new.rename(out / new.name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write to {out}: {error}.") from error
+    finally:
+        shutil.rmtree(scratch)
+        if not existed and not any(out.iterdir()):
+            out.rmdir()

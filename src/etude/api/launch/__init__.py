@@ -1,0 +1,62 @@
+"""Starts a run: in this process, in several on this machine, under torchrun, or on Ray."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from etude.api.launch.session import Ending, train_as
+from etude.config.loading import ConfigSource, load_config
+from etude.config.tree import Config
+from etude.data.readers.locations import check_files_exist
+from etude.distributed.ranks import ALONE
+from etude.errors import require_extra
+from etude.runs.folder import RunFolder
+from etude.types import Metrics
+
+
+@dataclass(frozen=True)
+class Result:
+    dir: Path
+    """The run folder."""
+    step: int
+    """The last step taken."""
+    metrics: list[Metrics] = field(repr=False)
+    """The lines of metrics.jsonl."""
+
+
+def train(config: ConfigSource) -> Result:
+    """Trains, or resumes if `run.dir` holds a run.
+
+    `config` is a `Config`, a dictionary, or the path of a YAML file or a run folder, or the name of a recipe. A mistake
+    in it raises `UserError`, and a run that cannot go on `RunError`. Ctrl-C and SIGTERM first finish the step and save.
+    """
+    settings = load_config(config)
+    check_files_exist(settings.data)
+    ending = _train_where_asked(settings)
+    ending.pass_signal_on()
+    return Result(ending.folder, ending.step, RunFolder(ending.folder).metrics())
+
+
+def _train_where_asked(config: Config) -> Ending:
+    if config.run.ray:
+        require_extra("ray", "ray", "run.ray")
+        from etude.api.launch.on_ray import train_on_ray
+
+        return train_on_ray(config)
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
+        return _train_under_torchrun(config)
+    if config.run.processes == 1:
+        return train_as(config, ALONE)
+    from etude.api.launch.here import everywhere, with_followers
+
+    with with_followers(config.run.processes, config.model.device) as ranks:
+        return everywhere(ranks, partial(train_as, config))
+
+
+def _train_under_torchrun(config: Config) -> Ending:
+    from etude.distributed.group import joined_group
+
+    place = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    with joined_group(place[0], place[1], place[2], place[3], config.model.device) as ranks:
+        return train_as(config, ranks)

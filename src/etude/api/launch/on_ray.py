@@ -1,0 +1,159 @@
+"""A run on a Ray cluster: a placement group with an actor for each rank, started again when one is lost."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace as with_fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from etude.api.launch.session import Ending, folder_of, train_as
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.errors import RankLost, RunError, UserError
+from etude.runs.display import notes_on_stderr
+from etude.runs.folder import RunFolder
+from etude.runs.stopping import StopRequest
+from etude.system.user_code import code_beside, named_file, use_copies
+
+log = logging.getLogger("etude")
+
+_SECONDS_TO_END = 15
+
+
+def train_on_ray(config: Config) -> Ending:
+    assert config.run.ray is not None
+    folder, address, restarts = RunFolder(folder_of(config)), config.run.ray.address, config.run.ray.restarts
+    config = replace(config, {"run.dir": str(folder.path)})
+    code = code_beside(filter(None, (named_file(path) for path in config.user_code if isinstance(path, str))))
+    stop_request = StopRequest(folder.stop_file)
+    with notes_on_stderr(), _connected(address) as ray, stop_request.listening():
+        lost = ray.exceptions
+        for attempt in range(restarts + 1):
+            try:
+                return with_fields(_attempt(ray, config, code, stop_request), signal=stop_request.signal)
+            except (RankLost, lost.RayActorError, lost.OutOfMemoryError, lost.NodeDiedError) as error:
+                cause = str(error).strip().splitlines()[0]
+                if stop_request:
+                    break
+                if attempt < restarts:
+                    log.warning(f"A worker was lost. Going on from the last checkpoint ({attempt + 1} of {restarts}).")
+    failure = RunError(f"A worker was lost, after {attempt} restarts (run.ray.restarts). {cause}")
+    if status := folder.status():
+        folder.write_status("failed", status["step"], status["steps"], str(failure))
+    raise failure
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise UserError(f"run.ray.address: no cluster answers at {address}: {error}") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: StopRequest) -> Ending:
+    assert config.run.dir is not None
+    folder = Path(config.run.dir)
+    with _workers(ray, config, stop_request) as workers:
+        nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
+        with tempfile.NamedTemporaryFile(dir=nearest, prefix=".etude-") as mark:
+            hosts = ray.get([worker.prepare.remote(version("etude"), mark.name, code) for worker in workers])
+        port = ray.get(workers[0].listen.remote(hosts[0], len(workers)))
+        pending = [worker.train.remote(config, rank, hosts, port) for rank, worker in enumerate(workers)]
+        ranks = list(pending)
+        errors: list[Exception] = []
+        while ranks[0] in pending and not errors:
+            if stop_request.signal and folder.exists():
+                RunFolder(folder).stop_file.touch()
+            ended, pending = ray.wait(pending, timeout=0.5)
+            errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+        if not errors:
+            return ray.get(ranks[0])  # type: ignore[no-any-return]
+        # The first rank may be writing the run's status, and any may hold the cause of what the others saw.
+        ended, _ = ray.wait(ranks, num_returns=len(ranks), timeout=_SECONDS_TO_END)
+        errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+        raise min(errors, key=lambda error: isinstance(error, RankLost))
+
+
+@contextmanager
+def _workers(ray: Any, config: Config, stop_request: StopRequest) -> Iterator[list[Any]]:
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    assert config.run.ray is not None
+    size, cpus, device = config.run.processes, config.run.ray.cpus, config.model.device
+    gpus = int(device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()))
+    group = ray.util.placement_group([{"CPU": cpus, "GPU": gpus}] * size, strategy="PACK")
+    try:
+        if not group.wait(10):
+            log.warning(f"Waiting for the cluster to have room for {size} workers of {cpus} CPUs and {gpus} GPUs.")
+        while not group.wait(1):
+            if stop_request.signal:
+                raise RunError("Stopped while waiting for room on the cluster.")
+        actor = ray.remote(num_cpus=cpus, num_gpus=gpus)(_Worker)
+        places = (PlacementGroupSchedulingStrategy(group, index) for index in range(size))
+        yield [actor.options(scheduling_strategy=place).remote() for place in places]
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause if isinstance(error.cause, UserError) else error from None
+    finally:
+        ray.util.remove_placement_group(group)  # which ends its actors
+
+
+def _store(host: str, port: int, size: int, **options: Any) -> Any:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    return TCPStore(host, port, size, **options)
+
+
+class _Worker:
+    _store: Any = None
+
+    def prepare(self, wanted: str, mark: str, code: dict[str, bytes]) -> str:
+        import ray
+
+        host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        if version("etude") != wanted:
+            raise UserError(f"The node {host} has Etude {version('etude')}, and this machine {wanted}.")
+        with suppress(OSError):
+            os.listdir(Path(mark).parent)  # noqa: PTH208 - a network folder may answer from an old listing
+        if not Path(mark).exists():
+            raise UserError(
+                f"run.dir: the node {host} does not see {Path(mark).parent}. Choose a folder that all share."
+            )
+        self._copies = tempfile.TemporaryDirectory()
+        use_copies(code, Path(self._copies.name))
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        return host
+
+    def listen(self, host: str, size: int) -> int:
+        """On the address that Ray gave this node, where torch would take all of them."""
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port: int = listener.getsockname()[1]
+        self._store = _store(
+            host, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def train(self, config: Config, rank: int, hosts: list[str], port: int) -> Ending | Exception:
+        from etude.distributed.group import joined_group
+
+        store = self._store or _store(hosts[0], port, len(hosts))
+        try:
+            with joined_group(rank, len(hosts), 0, hosts.count(hosts[rank]), config.model.device, store) as ranks:
+                return train_as(config, ranks)
+        except (UserError, RunError) as error:
+            return error

@@ -1,0 +1,205 @@
+"""Starts or resumes a run as one of its ranks, and leaves its folder in order however it ends."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.distributed.ranks import Ranks
+from etude.errors import Diverged, RunError, UserError
+from etude.loading.libraries import loading_libraries
+from etude.runs import resuming
+from etude.runs.advice import Advice
+from etude.runs.checkpoints import Checkpoints
+from etude.runs.curves import draw_curves
+from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
+from etude.runs.files import by_step
+from etude.runs.folder import RunFolder
+from etude.runs.opening import inherited_settings
+from etude.runs.starting_copy import keep_starting_run
+from etude.runs.stopping import StopRequest
+from etude.runs.trackers import Trackers
+
+if TYPE_CHECKING:
+    from etude.loading.plan import Plan
+    from etude.training.trainer import Run
+
+log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class Ending:
+    folder: Path
+    step: int
+    signal: int | None
+
+    def pass_signal_on(self) -> None:
+        """It was meant for the whole program, and has only been put off."""
+        if self.signal is not None:
+            signal.raise_signal(self.signal)
+
+
+def train_as(config: Config, ranks: Ranks) -> Ending:
+    """Every rank runs the same loop. The first alone speaks, and writes to the folder."""
+    with ExitStack() as open_parts:
+        open_parts.enter_context(notes_on_stderr(silent=not ranks.leads))
+        folder = RunFolder(ranks.lead(lambda: folder_of(config)))
+        ranks.lead(lambda: open_parts.enter_context(folder.claimed()))
+        run = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
+        stop_request = StopRequest(folder.stop_file, silent=not ranks.leads)
+        with stop_request.listening():
+            if ranks.leads:
+                _carry_out(run, stop_request)
+                _say_how_it_ended(run)
+            else:
+                _loop(run, stop_request)
+    return Ending(folder.path, run.step, stop_request.signal if ranks.leads else None)
+
+
+def folder_of(config: Config) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir)
+    name = f"{Path(config.model.path).name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path.cwd() / "runs" / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Run":
+    """Leaves nothing behind unless every check passes."""
+    checkpoint = ranks.lead(Checkpoints(folder.checkpoints, config.run).newest_sound)
+    if checkpoint:
+        config = resuming.continued(config, checkpoint.origin["config"])
+        if not config.run.epochs and config.run.steps < checkpoint.step:
+            config = replace(config, {"run.steps": checkpoint.step})
+    else:
+        ranks.lead(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
+        config = replace(config, ranks.lead(lambda: inherited_settings(config)))
+
+    # torch takes seconds to import, and the mistakes above should not wait for it.
+    log.info(f"Preparing to train {config.model.path}.")
+    with loading_libraries(silent=True):
+        from etude.api.check import warn_before_training
+        from etude.loading.reward_models import open_grader
+        from etude.training.build import build_run
+
+    plan = _shared_plan(config, folder, ranks)
+    config = plan.config
+    if checkpoint:
+        plan.check_same_tasks(checkpoint)
+    grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
+    ranks.lead(lambda: warn_before_training(plan, grader, ranks))
+    run = build_run(plan, grader, folder, ranks, open_parts)
+    if any(other != run.origin["weights"] for other in ranks.gather(lambda: run.origin["weights"])):
+        raise UserError("model.path does not hold the same weights on every machine.")
+    if checkpoint:
+        resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
+        ranks.each(lambda: run.restore(checkpoint))
+        changes = resuming.all_changes(config, run.origin, checkpoint.origin)
+        if run.done:
+            run.origin["reward_changed_after"] = checkpoint.origin.get("reward_changed_after")
+            log.warning(
+                f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "
+                "To go on, raise run.steps. To start afresh, choose another run.dir."
+            )
+        else:
+            log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
+            if run.owes_evaluation:
+                log.info("Its evaluation had failed, and is tried again.")
+            run.origin["reward_changed_after"] = resuming.reward_changed_after(run.origin, checkpoint)
+    elif folder.status():
+        log.info("The run in this folder ended before its first checkpoint, so it starts again.")
+    return run
+
+
+def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
+    """The first rank goes first, so that rows are prepared once, and its choices for the machine hold for all."""
+    from etude.loading.plan import make_plan
+
+    first = ranks.each(lambda: make_plan(config) if ranks.leads else None)
+    saved, tasks = ranks.lead(lambda: first and (first.config.model_dump(mode="json"), first.data_fingerprint))  # type: ignore[misc]
+
+    def own_plan() -> "Plan":
+        if not folder.path.exists():
+            raise UserError(
+                f"run.dir: process {ranks.rank} does not see {folder.path}. Choose a folder that all share."
+            )
+        plan = first or make_plan(resuming.continued(config, saved))
+        if not first and plan.data_fingerprint != tasks:
+            raise UserError(f"Process {ranks.rank} has other tasks than the first. Give every machine the same data.")
+        return plan
+
+    return ranks.each(own_plan)
+
+
+def _loop(run: "Run", stop_request: StopRequest) -> None:
+    from etude.training.loop import train_until_done
+
+    with run.ranks.noticing_loss():
+        train_until_done(run, stop_request)
+
+
+def _carry_out(run: "Run", stop_request: StopRequest) -> None:
+    folder, steps = run.folder, max(run.step, run.config.run.steps)
+    first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
+    try:
+        with ExitStack() as listeners:
+            folder.write_status("running", run.step, steps)
+            if not run.done:
+                folder.write_config(run.config)
+            run.checkpoints.set_aside_after(run.step)
+            folder.cut_logs_after(run.step or -1)
+            if run.owes_evaluation:  # the step's line is written again, with its scores
+                folder.cut_metrics_after(run.step - 1)
+            display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
+            advice = Advice(run.config, folder.metrics())
+            for listener in (Trackers(folder.path, run.config, first_step), display, advice):
+                run.listeners.append(listeners.enter_context(closing(listener)))
+            _loop(run, stop_request)
+    except KeyboardInterrupt:
+        folder.write_status("stopped", run.step, steps)
+        raise
+    except Exception as error:
+        explained = isinstance(error, UserError | RunError)
+        with suppress(OSError):  # a full disk may be the cause
+            folder.write_status("failed", run.step, steps, str(error) if explained else repr(error))
+        _draw(folder)
+        if isinstance(error, Diverged):
+            steps_saved = ", ".join(map(str, by_step(folder.checkpoints))) or "none"
+            raise Diverged(f"{error} The weights were not saved. Checkpoints: {steps_saved}.") from error
+        if isinstance(error, OSError):
+            raise RunError(f"The run stopped on a file error: {error}. Its checkpoints are intact.") from error
+        raise
+    _draw(folder)
+    folder.write_status("finished" if run.done else "stopped", run.step, steps)
+
+
+def _draw(folder: RunFolder) -> None:
+    try:
+        draw_curves(folder.metrics(), folder.path / "curves.png")
+    except Exception as error:  # a picture is not worth a run
+        log.warning(f"curves.png was not drawn: {error}")
+
+
+def _say_how_it_ended(run: "Run") -> None:
+    settings = run.config.run
+    print_summary(run.folder, run.origin.get("reward_changed_after"))
+    if run.early_stopping.due:
+        log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
+    elif not run.done:
+        command = f"etude train {_quoted(str(run.folder.path))}"
+        if not all(isinstance(path, str) for path in run.config.user_code):  # which a config file cannot hold
+            command = "the same call, with this run.dir"
+        log.info(f"Stopped after step {run.step}. To continue: {command}")
+
+
+def _quoted(word: str) -> str:
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)

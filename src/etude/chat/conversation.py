@@ -1,0 +1,81 @@
+"""An episode's tokens as its turns add up. What was sampled stays as it was, and only what follows is tokenized.
+
+    prompt | reply <end> | results, and the cue for the next | reply <end> ...
+             ^^^^^^^^^^^                                       ^^^^^^^^^^^ actions
+
+Where the template writes the past differently once more follows, the model is shown the template's version, and that
+begins a new trajectory.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
+from etude.system.text import HALF_CHARACTER
+from etude.types import Message, Task, Trajectory
+
+# A noncharacter. Text is tokenized in pieces between these, so a token's spelling with one inside is only text.
+_BREAK = "\ufdd0"
+
+
+class Conversation:
+    def __init__(self, renderer: PromptRenderer, task: Task, prompt: Prompt) -> None:
+        self._renderer, self._task = renderer, task
+        self.prompt = prompt
+        """Of the turn in hand."""
+        self.trajectories: list[Trajectory] = []
+        self.messages = list(prompt.messages)
+        self.goes_on = False
+        """Whether that prompt begins with all of the last trajectory."""
+        self._guarded = list(prompt.messages)
+        self._written = self._end = ""
+
+    def add_reply(self, turn: Trajectory, reply: str, end: str) -> None:
+        """`end` spells the end token that it was stopped by, if it was."""
+        if self.goes_on:
+            past = self.trajectories.pop()
+            turn = replace(
+                turn,
+                actions=past.actions + turn.actions,
+                sampler_logprobs=past.sampler_logprobs + turn.sampler_logprobs,
+            )
+        self.trajectories.append(turn)
+        if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply holds
+            del self.messages[-1], self._guarded[-1]
+        guarded = _guard(reply, self._renderer.special_tokens)
+        self.messages.append({"role": "assistant", "content": reply})
+        self._guarded.append({"role": "assistant", "content": guarded})
+        self._written, self._end = guarded.removeprefix(self.prompt.prefill), end
+
+    def add_messages(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            content = HALF_CHARACTER.sub("\ufffd", message["content"])
+            role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
+            self.messages.append({**message, "role": role, "content": content})
+            guarded = {
+                key: _guard(value, self._renderer.added_tokens)
+                for key, value in self.messages[-1].items()
+                if key != "role" and isinstance(value, str)
+            }
+            self._guarded.append(self.messages[-1] | guarded)
+
+    def prepare_turn(self) -> None:
+        renderer, task = self._renderer, self._task
+        text, before = renderer.text(task, self._guarded), self.prompt.text + self._written
+        gap, usual_end = renderer.closing(task)
+        self.goes_on = text.startswith(before)
+        if self.goes_on:
+            endings = (gap + self._end, self._end, gap + usual_end) if self._end else ()
+            before += next((ending for ending in endings if text.startswith(ending, len(before))), "")
+            tokens, pieces = self.trajectories[-1].tokens, text[len(before) :].split(_BREAK)
+        else:
+            before, *pieces = text.split(_BREAK)
+            tokens = renderer.tokens(task, before, self.prompt.images)
+        for index, piece in enumerate(pieces):
+            tokens += renderer.tokens_after("\n" if index or not self.goes_on else before, piece)
+        self.prompt = Prompt(tuple(self.messages), text, tokens, prefill_of(self.messages, text), self.prompt.images)
+
+
+def _guard(text: str, tokens: re.Pattern[str]) -> str:
+    return tokens.sub(lambda found: found[0] + _BREAK, text.replace(_BREAK, ""))

@@ -1,0 +1,361 @@
+"""Turns a task into exactly the text and tokens that the model sees."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from jinja2 import meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
+from etude.chat.template import ChatTemplate
+from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
+from etude.errors import UserError
+from etude.images.decoding import BadImage
+from etude.images.finding import pictures_of
+from etude.images.image_ref import Picture
+from etude.system.text import read_text
+from etude.types import Message, Task, as_messages
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
+# Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
+_CHARACTERS_PER_TOKEN_BOUND = 256
+
+TEXT_ONLY = "The model at model.path reads text only. Choose a vision-language model, or remove the images."
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: tuple[Message, ...]
+    """After the system prompt, `format_prompt` and any truncation."""
+    text: str
+    tokens: tuple[int, ...]
+    """Of `text`, after one BOS where the model uses one. Never empty."""
+    prefill: str
+    """The start of the reply, where the prompt holds it: an open thinking tag, or an assistant message to continue."""
+    images: tuple[Picture, ...] = ()
+    """Within the pixel bounds. `text` has one token for each, and `tokens` all that the model makes of that."""
+
+
+class PromptRenderer:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        config: DataConfig,
+        images: ImageSpelling | str = TEXT_ONLY,
+        tools: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """As text, `images` is why the model cannot be shown any. `tools` are schemas."""
+        self._spelling = None if isinstance(images, str) else images
+        self._why_no_images = images if isinstance(images, str) else ""
+        self._tokenizer = tokenizer
+        self._config, self.max_length = config, config.max_prompt_length
+        self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
+        self._format = None if self._format_source is None else self._compile_format(self._format_source)
+        self._own_template = None
+        if config.chat_template not in CHAT_TEMPLATE_MODES:
+            self._own_template = _read_setting("chat_template", config.chat_template)
+        self.has_template = bool(self._own_template or tokenizer.chat_template)
+        if config.chat_template not in ("auto", "off") and not self.has_template:
+            raise UserError(
+                f"data.chat_template is {config.chat_template}, but that gives no chat template. "
+                "Name a Jinja file that holds one, or set it to auto."
+            )
+        self._template = ChatTemplate(tokenizer, self._own_template, config, tools)
+        self._bos = _bos_in_use(tokenizer)
+
+    def render(self, task: Task) -> Prompt:
+        """Under `overlong: drop` a long prompt comes back whole: dropping it is up to the caller."""
+        prompt = self._prompt(task, _messages_of(task))
+        limit = self._config.max_prompt_length
+        if len(prompt.tokens) <= limit or self._config.overlong == "drop":
+            return prompt
+        if self._config.overlong == "truncate":
+            return self.truncate(task)
+        raise self.overlong_error(task, len(prompt.tokens))
+
+    def up_to(self, task: Task, messages: list[Message], whole: Prompt) -> Prompt:
+        """The prompt for an earlier or later turn of a conversation that was rendered as `whole`."""
+        pictures = whole.images[: sum(message["content"].count(MARK) for message in messages)]
+        return self._tokenized(task, messages, pictures)
+
+    def tokens(self, task: Task, text: str, pictures: Sequence[Picture]) -> tuple[int, ...]:
+        """Of a whole rendered text."""
+        return tuple(self._encode([self._spelled_out(task, text, pictures)])[0])
+
+    def tokens_after(self, before: str, text: str) -> tuple[int, ...]:
+        """Of text that follows other text, since many tokenizers put a space before a first word."""
+        start, joined, alone = self._plain_tokens([before[-32:], before[-32:] + text, text])
+        return tuple(joined[len(start) :] if joined[: len(start)] == start else alone)
+
+    def shows_later(self, role: str) -> bool:
+        return self._template.shows_later(role)
+
+    def closing(self, task: Task) -> tuple[str, str]:
+        """What stands between a reply's last word and the token that ends it, and that token."""
+        return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self._template.closing
+
+    @property
+    def own_sources(self) -> tuple[str | None, str | None]:
+        """The texts of `data.chat_template` and `data.format_prompt`."""
+        return self._own_template, self._format_source
+
+    @property
+    def image_tokens(self) -> tuple[str, ...]:
+        return self._spelling.reserved if self._spelling else ()
+
+    @cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Finds the first character of any spelling of one."""
+        return self._finder(token for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+
+    @cached_property
+    def added_tokens(self) -> re.Pattern[str]:
+        """The same with those that a model writes as text, such as the tags round a tool's result."""
+        return self._finder(self._tokenizer.added_tokens_decoder.values())
+
+    def _finder(self, tokens: Iterable[Any]) -> re.Pattern[str]:
+        spellings = [token.content for token in tokens] + [*self.image_tokens, MARK] * bool(self._spelling)
+        known = "|".join(re.escape(text) for text in spellings if len(text.strip()) > 1)
+        return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
+
+    def undressed(self) -> "PromptRenderer":
+        """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
+        config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
+        return PromptRenderer(self._tokenizer, config, self._spelling or self._why_no_images)
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        return self._template.stop_tokens
+
+    @property
+    def takes_images(self) -> bool:
+        return self._spelling is not None
+
+    def overlong_error(self, task: Task, length: int) -> UserError:
+        return _task_error(
+            task,
+            f"the prompt has {length:,} tokens, and data.max_prompt_length is {self._config.max_prompt_length:,}. "
+            f"Raise it, {'lower data.max_pixels, ' * bool(task.images)}or set data.overlong to drop or truncate.",
+        )
+
+    def whole_text(self, task: Task) -> str:
+        """What is tokenized, before any truncation."""
+        return self._spelled_out(task, self.text(task, self._dress(task, _messages_of(task))), self._pictures(task))
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        """The length of each rendered text. For one that is far beyond the limit, a lower bound."""
+        limit = self._config.max_prompt_length
+        bound = max(limit, 1024) * _CHARACTERS_PER_TOKEN_BOUND
+        encoded = self._encode([text[:bound] for text in texts])
+        return [
+            len(tokens) if len(text) <= bound else max(len(tokens), limit + 1)
+            for text, tokens in zip(texts, encoded, strict=True)
+        ]
+
+    def truncate(self, task: Task) -> Prompt:
+        """Cut the ends off the longest messages until the prompt fits. The templates' own text stays whole."""
+        messages = _messages_of(task)
+        limit = self._config.max_prompt_length
+        longest = max(len(message["content"]) for message in messages)
+        shorten = cut_around_marks if task.images else lambda text, size: text[:size]
+        for spared_role in ("system", None):
+            best = None
+            fits, too_long = 0, min(longest, limit * _CHARACTERS_PER_TOKEN_BOUND) + 1
+            while too_long - fits > 1:
+                size = (fits + too_long) // 2
+                cut = [
+                    m if m["role"] == spared_role else {**m, "content": shorten(m["content"], size)} for m in messages
+                ]
+                prompt = self._prompt(task, cut)
+                if len(prompt.tokens) <= limit:
+                    best, fits = prompt, size
+                else:
+                    too_long = size
+            if best:
+                return best
+        fixed, remedy = (" and images", ", or lower data.max_pixels") if task.images else ("", "")
+        problem = f"the templates{fixed} leave no room for the content within {limit:,} tokens."
+        raise _task_error(task, f"{problem} Raise data.max_prompt_length{remedy}.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the tokens of a prompt."""
+        tokenizer, config = self._tokenizer, self._config
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        parts = [
+            type(tokenizer).__name__,
+            backend.to_str() if backend is not None else tokenizer.get_vocab(),
+            tokenizer.special_tokens_map,
+            self._bos,
+            self._own_template or tokenizer.chat_template,
+            config.chat_template == "off",
+            self._format_source,
+            self._template.tools,
+            config.model_dump(include={"system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong"}),
+            self._spelling and (self._spelling.fingerprint, config.min_pixels, config.max_pixels),
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
+        return self._tokenized(task, self._dress(task, own_messages), self._pictures(task))
+
+    def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[Picture, ...]) -> Prompt:
+        text = self.text(task, messages)
+        return Prompt(tuple(messages), text, self.tokens(task, text, pictures), prefill_of(messages, text), pictures)
+
+    def _pictures(self, task: Task) -> tuple[Picture, ...]:
+        try:
+            pictures = pictures_of(task.images) if task.images else ()
+        except BadImage as error:
+            raise _task_error(task, str(error)) from None
+        return tuple(picture.bounded(self._config.min_pixels, self._config.max_pixels) for picture in pictures)
+
+    def _spelled_out(self, task: Task, text: str, pictures: Sequence[Picture]) -> str:
+        if self._spelling is None:
+            return text
+        first, *rest = text.split(self._spelling.token)
+        if len(rest) != len(pictures):
+            problem = f"the chat template gave {len(rest)} places for images, and the task has {len(pictures)}."
+            raise _task_error(task, f"{problem} Put {MARK} in a user's message, and check data.chat_template.")
+        try:
+            spellings = self._spelling.spell([picture.size for picture in pictures]) if pictures else []
+        except ValueError as error:
+            raise _task_error(task, f"the model's processor refuses an image: {error}") from None
+        return first + "".join(spelling + after for spelling, after in zip(spellings, rest, strict=True))
+
+    def _dress(self, task: Task, own_messages: list[Message]) -> list[Message]:
+        """Apply `format_prompt` and the system prompt, and mark where the images go."""
+        messages = list(own_messages)
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if self._format and users:
+            try:
+                content = self._format.render(content=messages[users[-1]]["content"])
+            except Exception as error:  # A template is the user's code, and can raise anything.
+                raise _task_error(task, f"data.format_prompt failed: {error}. Mend the template.") from None
+            messages[users[-1]] = {**messages[users[-1]], "content": content}
+        if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        if self._spelling is None:
+            if task.images:
+                raise _task_error(task, f"the task has images. {self._why_no_images}")
+            return messages
+        try:
+            return placed(messages, len(task.images), self._spelling.reserved)
+        except ValueError as error:
+            raise _task_error(task, str(error)) from None
+
+    def is_bare(self, task: Task) -> bool:
+        return not self.has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
+
+    def text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
+        bare = self.is_bare(task)
+        if not bare and (self._template.takes_parts if self._spelling else self._template.needs_parts):
+            messages = [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
+        elif self._spelling and task.images:
+            messages = [{**m, "content": m["content"].replace(MARK, self._spelling.fenced_token)} for m in messages]
+        if bare:
+            if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+                raise _task_error(
+                    task,
+                    "the prompt has several turns, but the model has no chat template. "
+                    "Set data.chat_template to a Jinja file, or use a chat model.",
+                )
+            return "\n\n".join(message["content"] for message in messages if message["content"])
+        try:
+            return self._template.render(messages, finished=finished)
+        except Exception as error:  # Templates raise whatever they like at roles that they do not take.
+            reason = str(error).partition("\n")[0][:300].rstrip(".")
+            raise _task_error(
+                task,
+                f"the chat template failed: {reason}. Check the messages, data.system_prompt and data.chat_template.",
+            ) from None
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return [self._with_start(tokens) for tokens in self._plain_tokens(texts)] if texts else []
+
+    def _plain_tokens(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        return list(encoded["input_ids"])
+
+    def _with_start(self, tokens: list[int]) -> list[int]:
+        if self._bos is not None:
+            start = next((index for index, token in enumerate(tokens) if token != self._bos), len(tokens))
+            return [self._bos, *tokens[start:]]
+        if tokens:
+            return tokens
+        # The first sampled token needs one before it, and a document boundary is what the model saw in pretraining.
+        for boundary in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if boundary is not None:
+                return [boundary]
+        raise UserError("A prompt has no tokens, and the tokenizer has no BOS or EOS to start from. Give it some text.")
+
+    def _compile_format(self, source: str) -> jinja2.Template:
+        where = f"data.format_prompt: {self._config.format_prompt}"
+        environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+        try:
+            variables = meta.find_undeclared_variables(environment.parse(source))
+            template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"{where}, line {error.lineno}: {error.message} "
+                "(literal double braces go between {% raw %} and {% endraw %})."
+            ) from None
+        if unknown := sorted(variables - {"content"}):
+            raise UserError(f"{where} uses {unknown[0]}, but the only variable is content.")
+        if not variables:
+            raise UserError(f"{where} would make every prompt the same. Put {{{{ content }}}} where the prompt goes.")
+        return template
+
+
+def _task_error(task: Task, problem: str) -> UserError:
+    return UserError(f"{task.id or task.origin or 'A task'}: {problem}")
+
+
+def _read_setting(key: str, path: str) -> str:
+    try:
+        return read_text(Path(path).expanduser())
+    except UserError as error:
+        raise UserError(f"data.{key} names a Jinja file: {error}") from None
+
+
+def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
+    """Many tokenizers name a BOS that their model never sees. One is in use if the tokenizer or template adds it."""
+    bos: int | None = tokenizer.bos_token_id
+    adds_it = tokenizer("a", add_special_tokens=True)["input_ids"][:1] == [bos]
+    return bos if adds_it or "bos_token" in str(tokenizer.chat_template) else None
+
+
+def _messages_of(task: Task) -> list[Message]:
+    messages = as_messages(task.prompt)
+    if not messages or not all(
+        isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+        for message in messages
+    ):
+        raise _task_error(task, 'a prompt must be text, or a list like [{"role": "user", "content": "text"}].')
+    return composed(messages)
+
+
+def composed(messages: Sequence[Message]) -> list[Message]:
+    """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
+    return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
+
+
+def prefill_of(messages: list[Message], text: str) -> str:
+    begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+    if not text.endswith(begun):  # The template trimmed it.
+        begun = begun.strip()
+    opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
+    return (opened.group() if opened else "") + begun

@@ -1,0 +1,143 @@
+"""A row's replies become episodes, with the tokens that the model would have had to sample to write them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etude.chat.image_marks import MARK
+from etude.chat.prompts import Prompt, PromptRenderer, composed
+from etude.config.data import DataConfig
+from etude.errors import UnusableRow, UserError
+from etude.types import Episode, Group, Message, ReplyForm, Task, Trajectory
+
+REPLIES = "etude/replies"
+"""In a task's `extra`: for each reply its `turns`, and its `reward` and `margin` where it has them."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What an algorithm wants of a row."""
+
+    form: ReplyForm
+    earlier_turns: bool = False
+    """The assistant's turns within the prompt are learned too."""
+    scored: bool = False
+    """A reply is read to its end and scored, not predicted."""
+
+
+class Transcriber:
+    def __init__(self, renderer: PromptRenderer, config: DataConfig, reading: Reading) -> None:
+        self._renderer, self._config, self.reading = renderer, config, reading
+
+    def group(self, task: Task) -> Group:
+        """Under `overlong: drop` a long reply comes back whole: dropping it is up to the caller."""
+        prompt = self._renderer.render(task)
+        return Group(task, tuple(self._episode(task, prompt, reply) for reply in task.extra[REPLIES]))
+
+    def reply_length(self, task: Task) -> int:
+        """Of the longest, before any truncation. Raises `UnusableRow`."""
+        prompt = self._renderer.render(task)
+        sides = [self._trajectories(task, prompt, composed(reply["turns"])) for reply in task.extra[REPLIES]]
+        if len(sides) == 2 and self._fitted(sides[0], prompt) == self._fitted(sides[1], prompt):
+            raise UnusableRow("the two sides of the pair are equal, as the model would be shown them")
+        return max(len(path.tokens) for paths in sides for path in paths) - len(prompt.tokens)
+
+    def _episode(self, task: Task, prompt: Prompt, reply: dict[str, Any]) -> Episode:
+        turns = composed(reply["turns"])
+        paths = self._fitted(whole := self._trajectories(task, prompt, turns), prompt)
+        text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+        scores = {"margin": reply["margin"]} if "margin" in reply else {}
+        stop: Any = "eos" if paths == whole else "length"
+        return Episode(tuple(paths), (*prompt.messages, *turns), text, stop, 0, 0.0, reply.get("reward"), scores)
+
+    def _fitted(self, paths: list[Trajectory], prompt: Prompt) -> list[Trajectory]:
+        length = len(prompt.tokens) + self._config.max_reply_length
+
+        def cut(path: Trajectory) -> Trajectory:
+            tokens = path.tokens[:length]
+            actions = (len(tokens) - 1,) if self.reading.scored else tuple(at for at in path.actions if at < length)
+            return replace(path, tokens=tokens, actions=actions)
+
+        return [path for path in map(cut, paths) if path.actions] if self._config.overlong == "truncate" else paths
+
+    def _trajectories(self, task: Task, prompt: Prompt, turns: list[Message]) -> list[Trajectory]:
+        """One for the whole conversation, and more only where the template rewrites a turn once it is past."""
+        self._check_reply(task, turns)
+        if self.reading.scored:
+            tokens = self._finished(task, prompt, turns)
+            return [Trajectory((*tokens, tokens[-1]), (len(tokens),), (), prompt.images)]
+        messages, paths = [*prompt.messages, *turns], list[Trajectory]()
+        for index in self._taught(task, prompt, messages):
+            asked = prompt if index == len(prompt.messages) else self._renderer.up_to(task, messages[:index], prompt)
+            tokens = asked.tokens + self._reply_tokens(task, asked, messages[index])
+            actions = tuple(range(len(asked.tokens), len(tokens)))
+            if paths and asked.tokens[: len(paths[-1].tokens)] == paths[-1].tokens:
+                actions = paths.pop().actions + actions
+            paths.append(Trajectory(tokens, actions, (), asked.images))
+        if not paths:
+            raise UnusableRow("every assistant turn has a weight of 0")
+        return paths
+
+    def _reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
+        """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
+
+        def as_templated(turn: Message) -> str:
+            if self._renderer.is_bare(task) or prompt.messages[-1]["role"] == "assistant":
+                return ""
+            whole = self._renderer.text(task, [*prompt.messages, turn], finished=True)
+            return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
+
+        gap, end = self._renderer.closing(task)
+        text, calls = as_templated(reply), reply.get("tool_calls")
+        if calls and text == as_templated({key: value for key, value in reply.items() if key != "tool_calls"}):
+            raise UnusableRow("the chat template does not show a turn's tool_calls, so they cannot be learned")
+        if text and (calls or reply["content"].strip() in text):
+            text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
+        else:  # the template opens a thought for a new reply, or drops that of a finished one
+            text = _going_on(prompt, reply) + gap + end
+        return self._renderer.tokens_after(prompt.text, text)
+
+    def _finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
+        """The tokens of a whole exchange, as a classifier is shown it."""
+        if self._renderer.is_bare(task):
+            text = prompt.text + "".join(turn["content"] for turn in turns)
+        else:
+            messages = [*prompt.messages, *turns]
+            if (begun := prompt.messages[-1])["role"] == turns[0]["role"] == "assistant":
+                messages = [*prompt.messages[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
+                messages += turns[1:]
+            text = self._renderer.text(task, messages, finished=True)
+        return self._renderer.tokens(task, text, prompt.images)
+
+    def _check_reply(self, task: Task, turns: Sequence[Message]) -> None:
+        reserved = (*self._renderer.image_tokens, *[MARK] * bool(task.images))
+        if held := next((token for token in reserved for turn in turns if token in turn["content"]), None):
+            raise UserError(
+                f"{task.id}: a reply holds {held}, which the model keeps for the prompt's images. Remove it."
+            )
+
+    def _taught(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
+        first = len(prompt.messages)
+        earlier: list[int] = []
+        if self.reading.earlier_turns and not isinstance(task.prompt, str):
+            uncut = {message["content"] for message in composed(task.prompt)}
+            asked = next((index for index, message in enumerate(messages) if message["role"] == "user"), first)
+            # A last one is a prefill, which the reply goes on from.
+            earlier = [index for index in range(asked, first - 1) if messages[index]["content"] in uncut]
+        return [
+            index
+            for index in (*earlier, *range(first, len(messages)))
+            if messages[index]["role"] == "assistant"
+            and 0 not in (messages[index].get("weight"), messages[index].get("loss"))  # OpenAI's and ms-swift's
+        ]
+
+
+def _going_on(prompt: Prompt, reply: Message) -> str:
+    """A reply's text after its prompt, which may have opened a thought that must then be closed."""
+    content: str = reply["content"]
+    opened = prompt.prefill.strip()
+    if not opened or prompt.messages[-1]["role"] == "assistant":
+        return content
+    if (closed := f"{opened[0]}/{opened[1:]}") in content:
+        return content.lstrip().removeprefix(opened).lstrip("\n")
+    return f"{reply.get('reasoning_content', '')}\n{closed}\n\n{content}"

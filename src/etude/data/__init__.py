@@ -1,0 +1,1 @@
+"""Reads and makes the tasks that a run trains on."""

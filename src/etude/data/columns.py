@@ -1,0 +1,65 @@
+"""The column names that other trainers use, and how a name finds its value in a row."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Final
+
+from etude.system.literals import unpack
+
+# Each in order of preference.
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = ("prompt", *CONVERSATION_COLUMNS, "problem", "question", "instruction", "query")
+FALLBACK_PROMPT_COLUMNS = ("input", "text")
+"""These often hold something else, so they count only where no other does."""
+ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
+REPLY_COLUMNS = ("completion", "response", "output", "chosen")
+"""A whole reference reply, which is the answer where there is no other."""
+REJECTED_COLUMNS = ("rejected", "rejected_response", "rejected_messages")
+IMAGE_COLUMNS = ("images", "image")
+UNREAD_MEDIA_COLUMNS = ("videos", "video", "audios", "audio")
+
+MISSING: Final = object()
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """`Ground Truth ` and `ground_truth` are one name."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@lru_cache(maxsize=1024)
+def _by_folded_name(names: tuple[str, ...]) -> dict[str, str]:
+    return {fold(name): name for name in reversed(names)}
+
+
+def spelling(columns: Mapping[str, Any], name: str) -> str | None:
+    """How `columns` spells `name`, if it has it."""
+    return name if name in columns else _by_folded_name(tuple(columns)).get(fold(name))
+
+
+def look_up(columns: Mapping[str, Any], key: str) -> Any:
+    """The value of a column, or of a nested field such as `extra_info.answer` or `answers.0`. Else `MISSING`."""
+    if (name := spelling(columns, key)) is not None:
+        return columns[name]
+    if "." not in key:
+        return MISSING
+    value: Any = columns
+    for step in key.split("."):
+        value = unpack(value)
+        if value is None:
+            return None
+        if isinstance(value, Mapping) and (name := spelling(value, step)) is not None:
+            value = value[name]
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return MISSING
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell is empty in any of the ways that tables write that. 0 and false are values."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value is MISSING or value != value or value == []

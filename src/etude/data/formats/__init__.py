@@ -1,0 +1,1 @@
+"""Turns a row into a task, whichever trainer's layout it has."""

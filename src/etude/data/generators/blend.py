@@ -1,0 +1,62 @@
+"""A batch of made tasks and rows from files."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import Any
+
+from etude.data.generators.task_filter import Gate
+from etude.errors import RunError
+from etude.types import Feedback, Group, Task, TaskSource
+
+
+class Blend:
+    """`made` may give fewer tasks than it is asked for, and hears of every group."""
+
+    def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, gate: Gate) -> None:
+        self._rows, self._made, self._gate = rows, made, gate
+        self._share = share if rows else 1.0
+        self._taken = self._last_row_count = 0
+
+    def take(self, count: int) -> list[Task]:
+        before, after = (math.ceil(round(total * self._share, 9)) for total in (self._taken, self._taken + count))
+        self._taken += count
+        made = self._made.take(after - before)
+        if self._rows:
+            self._last_row_count = count - len(made)
+            return self._rows.take(self._last_row_count) + made
+        if not made:
+            dropped = ", ".join(f"{n} {reason.replace('_', ' ')}" for reason, n in self._gate.dropped.items())
+            raise RunError(
+                f"There is nothing to train on: data.generator made no usable task (dropped: {dropped or 'none'}). "
+                "Have it return some when it is given no groups, or add data.train_files."
+            )
+        return list(islice(cycle(made), count))
+
+    def observe(self, groups: Sequence[Group]) -> Feedback:
+        of_rows = self._rows.observe(groups[: self._last_row_count]).metrics if self._rows else {}
+        feedback = self._made.observe(groups)
+        metrics = {"tasks/new": len(feedback.new_tasks)} | self._gate.take_metrics()
+        return replace(feedback, metrics={**of_rows, **feedback.metrics, **metrics})
+
+    def suspend_batch(self) -> Any:
+        dropped = dict(self._gate.dropped)
+        self._gate.dropped.clear()
+        return self._last_row_count, self._rows and self._rows.suspend_batch(), self._made.suspend_batch(), dropped
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        self._last_row_count, rows, made, dropped = suspended
+        self._gate.dropped.update(dropped)
+        self._made.resume_batch(made)
+        if self._rows:
+            self._rows.resume_batch(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taken": self._taken, "rows": self._rows and self._rows.state_dict(), "made": self._made.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken = state["taken"]
+        self._made.load_state_dict(state["made"])
+        if self._rows:
+            self._rows.load_state_dict(state["rows"])

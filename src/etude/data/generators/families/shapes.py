@@ -1,0 +1,37 @@
+"""Pictures of red and blue circles, with a question on how many there are of each colour."""
+
+import random
+from functools import lru_cache
+
+from PIL import Image, ImageDraw
+
+from etude.images.decoding import encode
+from etude.images.image_ref import Picture, Pictures
+from etude.types import Task
+
+COLOURS = {"red": (220, 30, 30), "blue": (30, 60, 220)}
+_MOST_OF_A_COLOUR = (4, 6, 8)
+LEVELS = len(_MOST_OF_A_COLOUR)
+_CELLS, _CELL = 4, 128  # a side has this many cells of this many pixels
+
+
+def shapes_task(seed: int, question: int, level: int = 0) -> Task:
+    """A seed's picture serves a question for each colour, since looking at it is the costly part."""
+    picture, counts = _drawn(seed, level)
+    colour = list(COLOURS)[question]
+    return Task(f"How many {colour} circles are there?", str(counts[question]), Pictures([picture]))
+
+
+@lru_cache(maxsize=1024)
+def _drawn(seed: int, level: int) -> tuple[Picture, tuple[int, ...]]:
+    """Each count is as likely as any other and tells nothing of the rest, so only looking beats a constant answer."""
+    rng = random.Random(seed)
+    counts = [0]
+    while not any(counts):
+        counts = [rng.randint(0, _MOST_OF_A_COLOUR[level]) for _ in COLOURS]
+    fills = [fill for fill, count in zip(COLOURS.values(), counts, strict=True) for _ in range(count)]
+    image = Image.new("RGB", (_CELLS * _CELL, _CELLS * _CELL), "white")
+    for fill, cell in zip(fills, rng.sample(range(_CELLS**2), len(fills)), strict=True):
+        centre = [(index + 0.5) * _CELL + rng.randint(-12, 12) for index in divmod(cell, _CELLS)]
+        ImageDraw.Draw(image).circle(centre, rng.randint(34, 44), fill)
+    return Picture.of(encode(image)), tuple(counts)

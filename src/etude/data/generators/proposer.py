@@ -1,0 +1,209 @@
+"""A model writes the next tasks, from recent ones that the policy solved only sometimes."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, Protocol
+
+from etude.config.generator import EndpointConfig, ProposerConfig
+from etude.data.generators.pool import Pool
+from etude.data.generators.proposals import Expressions, Form, Variants
+from etude.data.saved_values import as_json, from_json
+from etude.errors import RunError, UserError
+from etude.system.endpoint import Endpoint
+from etude.system.seeds import derive_seed
+from etude.types import Episode, Feedback, Group, Task
+
+MALFORMED, NOT_NEW = -1.0, -0.5
+_RECENT = 64
+_FRESH_EXAMPLES = 0.25  # the share that is not near the limit, so that the proposals do not circle round a few tasks
+
+
+class Ask(Protocol):
+    def __call__(self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **sampling: Any) -> list[Group]:
+        """A reply for each of a task's seeds. The keywords are `max_new_tokens` and `stop`."""
+
+
+@dataclass(frozen=True)
+class Voices:
+    """What the proposer is lent, so that it needs no engine."""
+
+    write: Ask
+    """Without the run's `format_prompt`."""
+    solve: Ask
+    answer_in: Callable[[str], str | None]
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    task: Task | None
+    """If it has entered the pool."""
+    otherwise: float
+    """Its reward if not."""
+
+    @property
+    def valid(self) -> bool:
+        return self.otherwise != MALFORMED
+
+
+class Proposer:
+    def __init__(
+        self, config: ProposerConfig, seed: int, group_size: int, solved_at: float, rows: Sequence[Task], pool: Pool
+    ) -> None:
+        self._config, self._seed, self._group_size, self._solved_at = config, seed, group_size, solved_at
+        self._form: Form = Expressions() if config.form == "expressions" else Variants(config, rows)
+        self._pool, self._has_rows = pool, bool(rows)
+        self._remote = _remote(config.endpoint) if config.endpoint else None
+        self.voices: Voices | None = None
+        self._rounds = 0
+        self._near_limit: list[str] = []
+        self._asked: list[tuple[Group, list[_Proposal]]] = []
+        self._stand_ins: list[Task] = []
+
+    def take(self, count: int) -> list[Task]:
+        assert self.voices is not None
+        config, rng = self._config, random.Random(derive_seed(self._seed, "proposer", self._rounds))
+        examples = [self._examples(rng) for _ in range(config.prompts)]
+        requests = list(map(self._request, examples))
+        limits = {"max_new_tokens": config.max_new_tokens or self._form.max_new_tokens, "stop": self._form.stop}
+        groups = (self._remote or self.voices.write)(requests, _seeds(rng, len(requests), self._group_size), **limits)
+        # Sample by sample, so that each request has its turn among those that are played.
+        read = [
+            self._form.read(group.episodes[sample], own)
+            for sample in range(self._group_size)
+            for group, own in zip(groups, examples, strict=True)
+        ]
+        if config.form == "variants" and config.label == "vote":
+            read = self._voted(read, rng)
+        proposals = self._pooled(read)
+        self._asked = [(group, proposals[index :: len(groups)]) for index, group in enumerate(groups)]
+        self._rounds += 1
+
+        tasks = self._pool.take(count if self._has_rows else min(count, self._pool.unplayed))
+        self._stand_ins = []
+        if not self._has_rows:  # a model that proposes too little still has something new to solve
+            firsts = [self._form.first_example(rng) for _ in range(count - len(tasks))]
+            self._stand_ins = list(filter(None, self._pool.add(firsts, "first-examples")))
+            tasks += self._pool.take(count - len(tasks))
+        return tasks
+
+    def observe(self, groups: Sequence[Group]) -> Feedback:
+        rates = {group.task.id: rate for group in groups if (rate := group.solve_rate(self._solved_at)) is not None}
+        for task in (group.task for group in groups if group.task.id in rates and self._form.can_show(group.task)):
+            line = as_json(task)
+            others = [known for known in self._near_limit if known != line]
+            self._near_limit = [*others, line][-_RECENT:] if 0 < rates[task.id] < 1 else others
+        own_groups = [_graded(group, own, rates) for group, own in self._asked]
+        proposals = [proposal for _, own in self._asked for proposal in own]
+        new = [proposal.task for proposal in proposals if proposal.task]
+        metrics = {
+            "proposer/valid": fmean(proposal.valid for proposal in proposals),
+            "proposer/new": len(new) / len(proposals),
+            "proposer/reward": fmean(episode.reward or 0 for group in own_groups for episode in group.episodes),
+            "tasks/pool": len(self._pool),
+        }
+        trained = self._config.train and not self._remote
+        return Feedback(own_groups if trained else (), () if trained else own_groups, new + self._stand_ins, metrics)
+
+    def suspend_batch(self) -> Any:
+        return [(group, [(one.task, one.otherwise) for one in own]) for group, own in self._asked], self._stand_ins
+
+    def resume_batch(self, suspended: Any, /) -> None:
+        asked, self._stand_ins = suspended
+        self._asked = [(group, [_Proposal(*one) for one in own]) for group, own in asked]
+
+    def sample_request(self) -> Task:
+        """For trying the chat template before any weights load."""
+        return self._request(self._examples(random.Random(0)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rounds": self._rounds, "near_limit": list(self._near_limit), "pool": self._pool.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rounds, self._near_limit = state["rounds"], list(state["near_limit"])
+        self._pool.load_state_dict(state["pool"])
+
+    def _request(self, examples: Sequence[Task]) -> Task:
+        return Task(self._form.request(examples), id="the proposer's request", origin="proposer")
+
+    def _examples(self, rng: random.Random) -> list[Task]:
+        count = self._config.examples if self._config.form == "expressions" else 1
+        near = min(len(self._near_limit), sum(rng.random() >= _FRESH_EXAMPLES for _ in range(count)))
+        known = [from_json(line) for line in rng.sample(self._near_limit, near)]
+        return [self._form.first_example(rng) for _ in range(count - near)] + known
+
+    def _voted(self, read: list[Task | None], rng: random.Random) -> list[Task | None]:
+        assert self.voices is not None
+        votes, asked = self._config.votes, {}
+        for task in filter(None, read):
+            if self._pool.would_admit(task):
+                asked[str(task.prompt)] = task
+        answers = {}
+        for prompt, group in zip(
+            asked, self.voices.solve(list(asked.values()), _seeds(rng, len(asked), votes)), strict=True
+        ):
+            finished = (episode.reply for episode in group.episodes if episode.stop != "length")
+            counts = Counter(filter(None, map(self.voices.answer_in, finished)))
+            answers[prompt] = next((answer for answer, count in counts.items() if 2 * count > votes), None)
+
+        # One that was not asked keeps its row's answer, and will not be admitted.
+        return [task and replace(task, answer=answers.get(str(task.prompt), task.answer)) for task in read]
+
+    def _pooled(self, read: list[Task | None]) -> list[_Proposal]:
+        usable = [task if task and self._pool.is_sound(task) else None for task in read]
+        admitted = iter(self._pool.add([task for task in usable if task and task.answer is not None], "proposed"))
+
+        def proposal(task: Task | None) -> _Proposal:
+            if task is None or task.answer is None:  # as for one that is never solved, when no answer won the vote
+                return _Proposal(None, 0.0 if task else MALFORMED)
+            return _Proposal(next(admitted), NOT_NEW)
+
+        return [proposal(task) for task in usable]
+
+
+def _graded(group: Group, proposals: Sequence[_Proposal], rates: dict[str, float]) -> Group:
+    earned = {one.task.id: worth(rates[one.task.id]) for one in proposals if one.task and one.task.id in rates}
+    usual = fmean(earned.values()) if earned else 0.0  # for those that the batch had no room for
+    episodes = []
+    for episode, one in zip(group.episodes, proposals, strict=True):
+        reward = earned.get(one.task.id, usual) if one.task else one.otherwise
+        episodes.append(
+            replace(episode, reward=reward, scores={"valid": float(one.valid), "new": float(bool(one.task))})
+        )
+    return replace(group, episodes=tuple(episodes))
+
+
+def worth(solve_rate: float) -> float:
+    """Most for a task that is solved rarely, and nothing for one that is solved always or never."""
+    return 1 - solve_rate if solve_rate else 0.0
+
+
+def _seeds(rng: random.Random, tasks: int, samples: int) -> list[tuple[int, ...]]:
+    return [tuple(rng.getrandbits(31) for _ in range(samples)) for _ in range(tasks)]
+
+
+def _remote(config: EndpointConfig) -> Ask:
+    try:
+        endpoint = Endpoint("proposer", **dict(config))
+    except UserError as error:
+        raise UserError(f"data.generator.endpoint: {error}") from None
+
+    def ask(tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **sampling: Any) -> list[Group]:
+        def one(task: Task, seed: int) -> Episode:
+            limits = {"max_tokens": sampling["max_new_tokens"], "stop": list(sampling["stop"]) or None}
+            text, cut_off = endpoint.ask(task.prompt, temperature=1, seed=seed, **limits)
+            return Episode((), (), text, "length" if cut_off else "eos", policy_version=0)
+
+        try:
+            with ThreadPoolExecutor(16) as threads:
+                started = [
+                    [threads.submit(one, task, seed) for seed in own] for task, own in zip(tasks, seeds, strict=True)
+                ]
+                return [Group(task, tuple(f.result() for f in own)) for task, own in zip(tasks, started, strict=True)]
+        except UserError as error:
+            raise RunError(str(error)) from None
+
+    return ask

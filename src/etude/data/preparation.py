@@ -1,0 +1,198 @@
+"""Prepares one file: each row becomes a task, is measured, and is stored or counted as dropped."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, replace
+from functools import cache
+from pathlib import Path
+
+from etude.chat.prompts import PromptRenderer
+from etude.chat.transcripts import Transcriber
+from etude.config.data import DataConfig
+from etude.data.cache import cached_store
+from etude.data.columns import is_blank
+from etude.data.formats.conversion import convert
+from etude.data.formats.layouts import Layout, detect_layout, sample_rows
+from etude.data.formats.replies import with_replies
+from etude.data.formats.row_images import RowImages
+from etude.data.identity import prompt_hash
+from etude.data.readers.files import RowSource
+from etude.data.rows import Findings, Row, RowError
+from etude.data.store import Store, StoreWriter
+from etude.errors import UnusableRow, UserError
+from etude.system.text import count_of
+from etude.types import Task
+
+_TRUNCATE = "set data.overlong to truncate"
+_BATCH_ROWS = 512
+_BATCH_IMAGES = 32  # a task may hold its images' bytes
+_READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
+_READING_SETTINGS |= {"image_key", "image_dir", "image_urls"}
+
+
+def prepare(
+    source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool, transcriber: Transcriber | None
+) -> Store:
+    """With a `transcriber`, a row must hold replies too, and its length includes the longest."""
+    parts = [
+        _code_hash(),
+        source.digest,
+        renderer.fingerprint,
+        config.model_dump(include=_READING_SETTINGS),
+        validation,
+        transcriber and (astuple(transcriber.reading), config.max_reply_length),
+    ]
+    key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    images = RowImages(config, source.folder, wanted=renderer.takes_images)
+    return cached_store(
+        key,
+        lambda writer: _Preparation(source, config, renderer, images, validation, transcriber).write(writer),
+        lambda store: store.sees_the_same_files(images.anchors),
+    )
+
+
+def reading_code() -> list[Path]:
+    """Returns the source files that decide what a row becomes."""
+    package = Path(__file__).parents[1]
+    return sorted(file for folder in ("data", "chat", "images", "system") for file in (package / folder).rglob("*.py"))
+
+
+@cache
+def _code_hash() -> str:
+    """Stands in for a version number, which someone would forget to raise when a rule of reading changes."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in reading_code())).hexdigest()
+
+
+def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
+    batch, images = [], 0
+    for row, task in tasks:
+        batch.append((row, task))
+        images += len(task.images)
+        if len(batch) == _BATCH_ROWS or images >= _BATCH_IMAGES:
+            break
+    return batch
+
+
+class _Preparation:
+    def __init__(
+        self,
+        source: RowSource,
+        config: DataConfig,
+        renderer: PromptRenderer,
+        images: RowImages,
+        validation: bool,
+        transcriber: Transcriber | None,
+    ) -> None:
+        self._transcriber = transcriber
+        self._images = images
+        self._source = source
+        self._config = config
+        self._renderer = renderer
+        self._validation = validation
+        self._findings = Findings()
+        self._read = 0
+
+    def write(self, writer: StoreWriter) -> None:
+        source, findings = self._source, self._findings
+        sample = sample_rows(self._rows(Findings()), self._config)
+        if not sample:
+            raise UserError(f"{source.address} has no rows. Check that it was written or downloaded in full.")
+        offline = self._transcriber is not None
+        layout = detect_layout(sample, self._config, source.address, findings, offline=offline)
+
+        kept = 0
+        for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
+            length = self._fit(row, task, whole_length)
+            if length is not None and (reply := self._fit_reply(row, task)) is not None:
+                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length + reply, prompt_hash(task))
+                kept += 1
+
+        if mismatch := self._images.mismatch():
+            raise UserError(mismatch)
+        warnings = [*dict.fromkeys(findings.warnings), *findings.row_warnings.lines()]
+        if not kept:
+            raise UserError("\n  ".join([f"{source.address}: no row is left.", *warnings]))
+        counts = f"kept {kept:,} of {count_of(self._read, 'row')}, dropped {self._read - kept:,}"
+        counts += f"; {writer.rows_with_images:,} with images" if writer.rows_with_images else ""
+        notes = [
+            layout.describe(with_answer=not offline),
+            *dict.fromkeys(findings.notes),
+            counts,
+            *findings.row_notes.lines(),
+        ]
+        writer.finish(notes, warnings, self._images.anchors)
+
+    def _rows(self, findings: Findings) -> Iterator[Row]:
+        return (row for row in self._source.rows(findings) if not all(map(is_blank, row.columns.values())))
+
+    def _tasks(self, rows: Iterable[Row], layout: Layout) -> Iterator[tuple[Row, Task]]:
+        for row in rows:
+            self._read += 1
+            where = self._source.describe(row)
+            try:
+                task = convert(row, layout, where, self._findings)
+                if self._transcriber:
+                    form = self._transcriber.reading.form
+                    task = with_replies(task, row, layout, form, self._config, self._findings)
+                images = self._images.read(row, task, layout, self._findings)
+                yield row, replace(task, images=images) if images else task
+            except UnusableRow as reason:
+                self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
+            except RowError as error:
+                raise UserError(f"{where}: {error}") from None
+
+    def _measured(self, tasks: Iterator[tuple[Row, Task]]) -> Iterator[tuple[tuple[Row, Task], int]]:
+        """A fast tokenizer releases the GIL, so one batch is counted while the next is read and rendered."""
+        batch: list[tuple[Row, Task]] = []
+        texts: list[str] = []
+        with ThreadPoolExecutor(1) as thread:
+            while True:
+                lengths = thread.submit(self._renderer.count_tokens, texts)
+                next_batch = _batch_of(tasks)
+                if any(task.images for _, task in next_batch):
+                    lengths.result()  # the model's processor changes the tokenizer's settings
+                texts = [self._renderer.whole_text(task) for _, task in next_batch]
+                yield from zip(batch, lengths.result(), strict=True)
+                if not (batch := next_batch):
+                    return
+
+    def _fit(self, row: Row, task: Task, length: int) -> int | None:
+        """The length at which the task is kept, or None where it is dropped."""
+        limit, overlong = self._config.max_prompt_length, self._config.overlong
+        if length <= limit:
+            return length
+        if overlong == "error":
+            raise self._renderer.overlong_error(task, length)
+        too_long = f"the prompt is longer than data.max_prompt_length ({limit:,} tokens)"
+        if not self._keeps(row, too_long, "lower data.max_pixels" if task.images else _TRUNCATE):
+            return None
+        return len(self._renderer.truncate(task).tokens) if overlong == "truncate" else length
+
+    def _fit_reply(self, row: Row, task: Task) -> int | None:
+        limit, overlong = self._config.max_reply_length, self._config.overlong
+        try:
+            length = self._transcriber.reply_length(task) if self._transcriber else 0
+        except UnusableRow as reason:
+            self._findings.row_warnings.add(f"dropped {{rows}}: {reason}.", row)
+            return None
+        if length <= limit:
+            return length
+        too_long = f"a reply is longer than data.max_reply_length ({limit:,} tokens)"
+        if overlong == "error":
+            raise UserError(f"{task.id}: {too_long}. Raise it, or set data.overlong to drop or truncate.")
+        if not self._keeps(row, too_long, _TRUNCATE):
+            return None
+        return limit if overlong == "truncate" else length
+
+    def _keeps(self, row: Row, too_long: str, remedy: str) -> bool:
+        """Notes what becomes of an overlong row."""
+        if self._config.overlong == "truncate":
+            kept, note = True, f"truncated {{rows}}: {too_long}."
+        elif self._validation:
+            kept, note = True, f"{{rows}}: {too_long}, but is kept whole so that the score covers the whole file."
+        else:
+            kept, note = False, f"dropped {{rows}}: {too_long}. Raise it, or {remedy}."
+        self._findings.row_warnings.add(note, row)
+        return kept

@@ -1,0 +1,81 @@
+"""Gives files, folders and hub data sets one face: a name, a hash of the content, and rows."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.config.data import DataConfig
+from etude.data.readers.csv_rows import read_csv_rows
+from etude.data.readers.json_rows import read_json_rows
+from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, HubId, LocalData, choose_split
+from etude.data.rows import Findings, Row
+from etude.system.text import detect_encoding, unreadable
+
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
+
+
+@dataclass(frozen=True)
+class RowSource:
+    name: str
+    """Short, for reports and task ids."""
+    address: str
+    """In full, for errors."""
+    digest: str
+    rows: Callable[[Findings], Iterator[Row]]
+    folder: Path | None = None
+    """Where its files lie."""
+
+    def describe(self, row: Row) -> str:
+        return f"{self.address}{'/' if row.part else ', '}{row.where}"
+
+
+def open_source(location: LocalData | HubId, name: str, config: DataConfig, validation: bool) -> RowSource:
+    if isinstance(location, HubId):
+        return _open_hub(location, name, validation)
+    parts = [file.relative_to(location.path).as_posix() if location.in_folder else "" for file in location.files]
+
+    def rows(findings: Findings) -> Iterator[Row]:
+        for file, part in zip(location.files, parts, strict=True):
+            for row in _read_file(file, config, findings):
+                row.part = part
+                yield row
+
+    folder = location.path if location.in_folder else location.path.parent
+    return RowSource(name, str(location.path), _digest(location.files, parts), rows, folder)
+
+
+def _open_hub(location: HubId, name: str, validation: bool) -> RowSource:
+    from etude.data.readers.arrow_rows import HubData
+
+    hub = HubData(location.repository, location.subset, location.split)
+    split = location.split or choose_split(name, hub.splits, validation)
+    name = name if location.split else f"{name}@{split}"
+    return RowSource(name, name, _digest(hub.files(split), [split]), lambda _: hub.rows(split))
+
+
+def _read_file(path: Path, config: DataConfig, findings: Findings) -> Iterator[Row]:
+    if path.suffix.lower() in ARROW_SUFFIXES:
+        from etude.data.readers.arrow_rows import read_arrow_rows
+
+        return read_arrow_rows(path)
+    encoding = detect_encoding(path, config.encoding, "Save it as UTF-8, or set data.encoding.")
+    if encoding.guessed:
+        findings.warnings.append("not UTF-8, so read as Windows-1252. If accents look wrong, set data.encoding.")
+    with path.open(encoding=encoding.name) as file:
+        holds_json = _JSON_START.match(file.read(256))
+    if path.suffix.lower() in CSV_SUFFIXES and not holds_json:
+        return read_csv_rows(path, encoding.name, config, findings)
+    return read_json_rows(path, encoding.name)
+
+
+def _digest(files: Iterable[Path], labels: list[str]) -> str:
+    digest = hashlib.sha256(ascii(labels).encode())
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest() + path.suffix.lower().encode())
+        except OSError as error:
+            raise unreadable(path, error) from None
+    return digest.hexdigest()

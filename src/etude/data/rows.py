@@ -1,0 +1,68 @@
+"""What every reader yields, and the limits that they share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_ROW_CHARACTERS = 1 << 26
+MAX_NESTING = 100
+
+TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Shorten or remove it."
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the limit. Flatten or remove it."
+
+
+@dataclass(slots=True)
+class Row:
+    columns: dict[str, Any]
+    key: str
+    """Unique in its file: the line, or the row's number where there are no lines."""
+    place: str
+    """For people: `line 12`."""
+    part: str = ""
+    """Which file of a folder."""
+    untyped: bool = False
+    """From a table of text, where a number and its spelling cannot be told apart."""
+
+    @property
+    def where(self) -> str:
+        return f"{self.part}, {self.place}" if self.part else self.place
+
+
+class RowError(Exception):
+    """A row is broken. Whoever catches this adds the file and the line."""
+
+
+@dataclass
+class Tally:
+    """Counts the rows that something is true of, and remembers the first. Descriptions hold `{rows}`."""
+
+    entries: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def add(self, description: str, row: Row) -> None:
+        count, first = self.entries.get(description) or (0, row.where)
+        self.entries[description] = (count + 1, first)
+
+    def lines(self) -> list[str]:
+        return [
+            description.replace("{rows}", f"1 row ({first})" if count == 1 else f"{count:,} rows (first: {first})")
+            for description, (count, first) in self.entries.items()
+        ]
+
+
+@dataclass
+class Findings:
+    """What the user should hear about one file. No line names the file, since a cached copy may serve another."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    row_notes: Tally = field(default_factory=Tally)
+    row_warnings: Tally = field(default_factory=Tally)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return False
+        level = [child for container in containers for child in container]
+    return True

@@ -1,0 +1,1 @@
+"""Chooses the tasks of each step."""

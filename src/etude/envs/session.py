@@ -1,0 +1,136 @@
+"""What one episode talks to: the run's tools, and an environment of its own. Each answer comes from a thread."""
+
+import inspect
+import logging
+import math
+import random
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from etude.chat.tool_calls import ToolCall, find_calls
+from etude.config.built_in import ENVS
+from etude.config.rollout import EnvConfig, RolloutConfig
+from etude.data.identity import prompt_hash
+from etude.envs.base import Env
+from etude.envs.own_thread import EnvFailed, OwnThread
+from etude.envs.server import Outcome
+from etude.envs.toolbox import Toolbox
+from etude.errors import UserError
+from etude.system.seeds import derive_seed
+from etude.system.user_code import load_setting
+from etude.types import Message, Task
+
+log = logging.getLogger("etude")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Answer:
+    messages: tuple[Message, ...] = ()
+    reward: float = 0.0
+    done: bool = False
+    events: tuple[str, ...] = ()
+    """What is counted."""
+
+
+class Worlds:
+    def __init__(self, config: RolloutConfig) -> None:
+        self.config = config
+        self.env_class = _env_class(config.env) if config.env else None
+        self._told: set[tuple[str, str]] = set()
+
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        return Toolbox(self.config.tools, self.config.turn_timeout) if self.config.tools else None
+
+    def tell_once(self, who: str, fault: str, text: str) -> None:
+        if (who, fault) not in self._told:
+            self._told.add((who, fault))
+            log.warning(f"{who} {fault.replace('_', ' ')}. Later cases are only counted.\n{text}".rstrip())
+
+
+class World:
+    def __init__(self, worlds: Worlds, task: Task) -> None:
+        self._worlds, self._config, self._task, self._toolbox = worlds, worlds.config, task, worlds.toolbox
+        self._env: Env | None = None
+        self._thread = OwnThread()
+
+    def start(self) -> Future[str | list[Message]]:
+        return self._thread.submit(self._start, self._config.turn_timeout)
+
+    def answer(self, reply: str, seed: int, *, cut_off: bool, last: bool) -> Future[Answer] | None:
+        """None where nothing answers it. After the `last` turn only an environment does, for its reward."""
+        calls = find_calls(reply, self._toolbox.names) if self._toolbox and not cut_off else []
+        if calls:
+            return _known(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
+        return self._thread.submit(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
+
+    def close(self) -> Future[Any]:
+        def close_env() -> None:
+            self._thread.finished(self._env.close() if self._env else None)
+
+        closing = _known(None) if self._thread.stuck else self._thread.submit(close_env, self._config.turn_timeout)
+        self._thread.end()
+        return closing
+
+    def _start(self) -> str | list[Message]:
+        if self._worlds.env_class is None or self._config.env is None:
+            return self._task.prompt
+        env = self._worlds.env_class(**self._config.env.kwargs)
+        place = self._task.id.rpartition(":")[2]  # not its file's name, which may change
+        env.task, env.rng = self._task, random.Random(derive_seed("env", prompt_hash(self._task), place))
+        self._env = env
+        opening = self._thread.finished(env.start())
+        if not _as_messages(opening, "start"):
+            raise EnvFailed("start returned no prompt.")
+        return opening if isinstance(opening, str) else list(opening)
+
+    def _step(self, reply: str) -> Answer:
+        assert self._env is not None
+        returned = self._thread.finished(self._env.step(reply))
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise EnvFailed(f"step must return (text or messages, reward, done), not {returned!r:.80}.")
+        said, reward, done = returned
+        if not math.isfinite(reward := float(reward or 0)):
+            raise EnvFailed(f"step returned the reward {reward}.")
+        if not (messages := _as_messages(said, "step")) and not done:
+            raise EnvFailed("step returned nothing to tell the model, in an episode that is not over.")
+        return Answer(messages, reward, bool(done))
+
+    def _call(self, calls: list[ToolCall], seed: int) -> Answer:
+        assert self._toolbox is not None
+        pairs = list(zip(calls, self._toolbox.run(calls, seed), strict=False))
+        for call, outcome in pairs:
+            if outcome.fault in ("raised", "timed_out", "crashed"):
+                self._worlds.tell_once(f"The tool {call.name}", outcome.fault, outcome.traceback)
+        messages = tuple({"role": "tool", "name": call.name, "content": self._shown(one)} for call, one in pairs)
+        events = [f"tools/{name}" for _, outcome in pairs for name in ("calls", outcome.fault) if name]
+        return Answer(messages, events=tuple(events))
+
+    def _shown(self, outcome: Outcome) -> str:
+        text, limit = f"Error: {outcome.text}" if outcome.fault else outcome.text, self._config.max_result_chars
+        return text if len(text) <= limit else f"{text[:limit]}\n[cut at {limit} characters]"
+
+
+def _known(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def _as_messages(said: Any, method: str) -> tuple[Message, ...]:
+    messages = [{"role": "user", "content": said}] if said and isinstance(said, str) else said or []
+    if not isinstance(messages, list | tuple) or not all(
+        isinstance(one, dict) and "role" in one and isinstance(one.get("content"), str) for one in messages
+    ):
+        raise EnvFailed(f'{method} must give text, or messages like [{{"role": "user", "content": "text"}}].')
+    return tuple(map(dict, messages))
+
+
+def _env_class(config: EnvConfig) -> type[Env]:
+    found = load_setting("rollout.env", config.path, "file.py:Class", ENVS)
+    if not (inspect.isclass(found) and issubclass(found, Env)):
+        raise UserError(f"rollout.env: {config.path} is not a subclass of etude.Env. Each episode gets one of its own.")
+    return found

@@ -1,0 +1,1 @@
+"""Turns a config into a plan, a tokenizer, a policy or a reward model."""

@@ -1,0 +1,323 @@
+"""Everything that can be known of a run without loading its weights."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from etude.chat.prompts import PromptRenderer
+from etude.chat.transcripts import Reading, Transcriber
+from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
+from etude.config.generator import CustomConfig
+from etude.config.loading import replace
+from etude.config.optim import PlateauConfig
+from etude.config.tree import Config
+from etude.data.loading import Data, load_data
+from etude.data.sources.task_sources import Supply
+from etude.envs.tools import load_tools
+from etude.errors import UserError
+from etude.loading.policies import count_tuned
+from etude.loading.prompting import load_prompting
+from etude.model.backend import Backend, choose_backend
+from etude.model.decoder import why_unfit
+from etude.model.loading import adapter_kind, load_architecture
+from etude.model.memory import GB, Budgets, Footprint, estimate, footprint, gpu_budgets, main_memory_budgets
+from etude.model.vision.processing import Processing
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import lineage
+from etude.runs.resuming import check_fingerprint
+from etude.types import Task
+
+log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    """With every choice for the machine made."""
+    backend: Backend
+    architecture: Any
+    per_token: Footprint
+    tokenizer: Any
+    renderer: PromptRenderer
+    data: Data
+    supply: Supply
+    longest_prompt: int
+    """With its reply, where that is read from the row."""
+    transcriber: Transcriber | None
+    """Only where replies are read from the rows."""
+    processing: Processing | None
+    """Only where images will be shown."""
+
+    @property
+    def validation(self) -> Sequence[Task]:
+        return self.supply.validation
+
+    @property
+    def why_plain(self) -> str | None:
+        """Why the fast path is out of the question, as far as can be told without weights."""
+        return _why_plain(self.config, self.architecture, self.processing)
+
+    @property
+    def cache_tokens(self) -> int:
+        if (engine := self.config.rollout.engine).kind != "native":
+            return sys.maxsize
+        assert engine.cache_gb is not None
+        return int(engine.cache_gb * GB) // self.per_token.cache
+
+    @property
+    def positions(self) -> int | None:
+        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most that a context of several turns may hold."""
+        return min(filter(None, (self.config.rollout.max_episode_tokens, self.positions, self.cache_tokens)))
+
+    @cached_property
+    def data_fingerprint(self) -> str:
+        """Covers the templates too, through one prompt as the model sees it."""
+        settings = self.config.data
+        shown = self.renderer.render(self.first_task() or Task("?")).tokens
+        weights = [file.weight for file in settings.train_files]
+        held_out = [(task.prompt, task.answer) for task in self.supply.held_out]
+        return hashlib.sha256(repr((self.data.fingerprint, shown, weights, held_out)).encode()).hexdigest()
+
+    @property
+    def rendering_fingerprint(self) -> str:
+        """Of the user's templates and limits, which may change every task but the first."""
+        data = self.config.data
+        limits = data.overlong == "truncate" and (data.max_prompt_length, self.transcriber and data.max_reply_length)
+        parts = [*self.renderer.own_sources, data.system_prompt, data.chat_template_kwargs, limits]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def check_same_tasks(self, checkpoint: Checkpoint) -> None:
+        check_fingerprint("data", self.data_fingerprint, self.config, checkpoint.origin)
+        check_fingerprint("rendering", self.rendering_fingerprint, self.config, checkpoint.origin)
+
+    def first_task(self) -> Task | None:
+        """None where only a user's generator can tell."""
+        return next(chain(self.data.rows, self.supply.examples, self.validation), None)
+
+
+def plan_for_any_prompt(config: Config) -> Plan:
+    """For a model that is put to use, and has no tasks of its own."""
+    unused = dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
+    return make_plan(replace(config, unused | {"data.overlong": "drop"}), tasks_known=False)
+
+
+def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:
+    backend = choose_backend(config.model.device, config.model.dtype)
+    if backend.device.type == "mps" and config.run.processes > 1:
+        backend = choose_backend("cpu", config.model.dtype)
+    architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
+    tools = [tool.schema for tool in load_tools(config.rollout.tools).values()]
+    renderer = PromptRenderer(tokenizer, config.data, images, tools)
+    if config.rollout.has_turns and not renderer.has_template:
+        raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
+    # Which rows a run held out depends on how it read their replies.
+    transcriber = _transcriber(config, renderer) if training or config.data.splits_rows else None
+    try:
+        data = load_data(config.data, renderer, config.run.seed, transcriber)
+    except UserError:
+        if training or not transcriber:
+            raise
+        data = load_data(config.data, renderer, config.run.seed)  # not the run's rows, but they may still be tasks
+    longest_row = data.longest_prompt
+    if transcriber and not training:
+        transcriber, longest_row = None, max(len(renderer.render(task).tokens) for task in data.validation)
+    for line in data.report:
+        log.info(line)
+    for line in data.warnings:
+        log.warning(line)
+
+    supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer, config.rollout.env)
+    lengths = (len(renderer.render(task).tokens) for task in supply.examples)
+    longest_prompt = max([longest_row, *lengths])
+    generator = config.data.generator
+    has_images = data.has_images or any(task.images for task in supply.examples) or isinstance(generator, CustomConfig)
+    if generator and data.train_count:
+        log.info(f"{generator.share:.0%} of the tasks come from data.generator. For none, set data.generator=null.")
+
+    processing = images if not isinstance(images, str) and (has_images or not tasks_known) else None
+    fast = _why_plain(config, architecture, processing) is None
+    longest = longest_prompt + (0 if transcriber else config.rollout.most_actions)
+    budgets = _budgets(config, architecture, backend, longest, fast=fast, training=training and tasks_known)
+    per_token = footprint(architecture, backend, fast=fast, recompute=budgets.recompute)
+    config = _resolved(config, backend, budgets, data.train_count)
+    plan = Plan(
+        config,
+        backend,
+        architecture,
+        per_token,
+        tokenizer,
+        renderer,
+        data,
+        supply,
+        longest_prompt,
+        transcriber,
+        processing,
+    )
+    if tasks_known:
+        _check_lengths(plan)
+        _check_images(plan)
+    if config.run.shard and plan.why_plain:
+        raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. run.processes alone does not.")
+    _check_watched_metrics(plan)
+    _warn_of_an_idle_schedule(config)
+    return plan
+
+
+def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None:
+    algorithm = config.algorithm
+    if not isinstance(algorithm, OfflineConfig):
+        return None
+    earlier_turns = isinstance(algorithm, SftConfig) and algorithm.turns == "all"
+    reading = Reading(algorithm.reads, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
+    return Transcriber(renderer, config.data, reading)
+
+
+def _why_plain(config: Config, architecture: Any, processing: Processing | None) -> str | None:
+    return why_unfit(architecture, images=bool(processing)) if config.model.fast_path else "model.fast_path is false"
+
+
+def _default_rate(config: Config) -> float:
+    if config.tuner.kind != "peft" or not config.model.adapter:
+        return config.tuner.default_lr
+    kind = adapter_kind(config.model.adapter)
+    if kind in ("vera", "boft", "fourierft"):
+        return replace(config, {"tuner": kind}).tuner.default_lr
+    if kind != "lora":
+        log.warning(f"There is no measured rate for {kind} adapters. To train this one, set optim.lr.")
+    return config.tuner.default_lr
+
+
+def _budgets(
+    config: Config, architecture: Any, backend: Backend, longest: int, *, fast: bool, training: bool
+) -> Budgets:
+    recompute = config.optim.activation_checkpointing
+    if backend.device.type != "cuda":
+        return main_memory_budgets(architecture, backend, fast=fast, recompute=recompute)
+    count = count_tuned(config, backend.dtype)
+    samples = isinstance(config.algorithm, OnlineConfig) and config.rollout.engine.kind == "native"
+    fixed = estimate(
+        count if training else dataclasses.replace(count, active=0),
+        backend,
+        Footprint(0, 0),
+        cache_tokens=int(samples),
+        update_tokens=0,
+        has_reference=training and config.algorithm.has_reference,
+        fast=fast,
+        shards=config.run.processes if config.run.shard else 1,
+    )
+    return gpu_budgets(
+        architecture,
+        backend,
+        fixed,
+        fast=fast,
+        recompute=recompute,
+        longest=longest,
+        passes=networks_in_a_pass(config),
+        sharded=config.run.shard,
+        trains_head=config.tuner.kind in ("full", "lisa") or bool(getattr(config.tuner, "modules_to_save", None)),
+    )
+
+
+def networks_in_a_pass(config: Config) -> int:
+    """Returns 2 if a critic with an adapter of its own holds activations beside the policy's."""
+    return 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
+
+
+def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> Config:
+    run, optim, engine = config.run, config.optim, config.rollout.engine
+    of_engine = {"cache_gb": budgets.cache_gb, "max_batch": budgets.max_batch}
+    return replace(
+        config,
+        {
+            "model.dtype": backend.dtype_name,
+            "optim.lr": optim.lr or _default_rate(config),
+            "optim.micro_batch_tokens": optim.micro_batch_tokens or budgets.micro_batch_tokens,
+            "optim.activation_checkpointing": budgets.recompute,
+            **{f"rollout.engine.{key}": value for key, value in of_engine.items() if getattr(engine, key, 0) is None},
+            "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
+            "run.epochs": None,
+            **_watched(config),
+        },
+    )
+
+
+def _watched(config: Config) -> dict[str, str]:
+    """A run measures val/reward or val/loss, and its config may name the other. A loss is always best when lowest."""
+    absent, present = ("val/reward", "val/loss") if config.algorithm.reads else ("val/loss", "val/reward")
+    watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
+    changes: dict[str, str] = {}
+    for key, metric in watched.items():
+        if metric == absent:
+            changes |= {f"{key}metric": (metric := present), f"{key}mode": "max"}
+        if metric.endswith("loss"):
+            changes[f"{key}mode"] = "min"
+    return changes
+
+
+def _check_lengths(plan: Plan) -> None:
+    reply = plan.config.rollout.max_new_tokens
+    longest = plan.longest_prompt + reply
+    need = f"The longest prompt ({plan.longest_prompt} tokens) and rollout.max_new_tokens ({reply}) come to {longest}"
+    if plan.transcriber:
+        longest = plan.longest_prompt
+        need = f"The longest prompt and reply, within data.max_reply_length, come to {longest} tokens"
+    elif longest > plan.cache_tokens:
+        raise UserError(f"{need}, and rollout.engine.cache_gb holds {plan.cache_tokens}. Raise it.")
+    if (most := plan.config.rollout.max_episode_tokens) and plan.longest_prompt >= most:
+        raise UserError(
+            f"The longest prompt has {plan.longest_prompt} tokens. Raise rollout.max_episode_tokens above that."
+        )
+    text = plan.architecture.get_text_config()
+    limit = plan.positions
+    if limit and longest > limit:
+        message = f"{need}, past the model's {limit} positions. Lower that, or data.max_prompt_length."
+        if not getattr(text, "rope_parameters", None):  # a table of positions simply ends
+            raise UserError(message)
+        log.warning(message)
+
+
+def _check_images(plan: Plan) -> None:
+    if plan.processing is None and getattr(plan.config.tuner, "freeze_llm", False):
+        raise UserError("tuner.freeze_llm leaves only the parts that see images to train, and no task has an image.")
+    if plan.processing and plan.processing.bounded.warning:
+        log.warning(plan.processing.bounded.warning)
+
+
+def _check_watched_metrics(plan: Plan) -> None:
+    run, schedule = plan.config.run, plan.config.optim.schedule
+    watched = {"optim.schedule.metric": schedule.metric} if isinstance(schedule, PlateauConfig) else {}
+    if run.early_stop_patience:
+        watched["run.best_metric"] = run.best_metric
+    for key, metric in watched.items():
+        if metric.startswith("val/") and not plan.validation:
+            raise UserError(
+                f"{key} is {metric}, but there is no validation data. "
+                f"Set data.val_files or data.val_fraction, or {key}={'loss' if plan.transcriber else 'reward/mean'}."
+            )
+
+
+def _warn_of_an_idle_schedule(config: Config) -> None:
+    run, schedule = config.run, config.optim.schedule
+    if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.warmup_steps >= run.steps:
+        log.warning(f"algorithm.critic.warmup_steps covers all {run.steps} steps, so the policy will not train.")
+    if schedule.warmup_steps >= run.steps:
+        log.warning(f"optim.schedule.warmup_steps is {schedule.warmup_steps}, so all {run.steps} steps are warm-up.")
+    elif isinstance(schedule, PlateauConfig):
+        first = max(1, math.ceil(schedule.warmup_steps / run.eval_every))
+        if (first_cut := (first + schedule.patience + 1) * run.eval_every) >= run.steps:
+            log.warning(
+                f"The plateau schedule cannot cut the rate before step {first_cut}, and the run has {run.steps}. "
+                "Lower optim.schedule.patience or run.eval_every."
+            )

@@ -1,0 +1,218 @@
+"""A config becomes a policy with its tuner, at the start of a run or as a checkpoint left it."""
+
+import logging
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import torch
+
+from etude.config.algorithm import PpoConfig, ValueAdapterConfig
+from etude.config.loading import replace
+from etude.config.tree import Config
+from etude.config.tuner import LoraConfig
+from etude.errors import UserError
+from etude.model.backend import Backend
+from etude.model.base import sharing_weights
+from etude.model.heads import ScalarHead
+from etude.model.linear import narrow_frozen_weights
+from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
+from etude.model.memory import GB, Parameters, count_parameters
+from etude.model.policy import Policy, TrainableWeights
+from etude.model.state_files import read_state
+from etude.model.verify import differs, own_logprobs, why_not_fast
+from etude.model.vision.processing import Processing
+from etude.runs.checkpoints import Checkpoint
+from etude.runs.opening import open_starting_run, refuse_a_reward_model
+from etude.system.seeds import derive_seed
+from etude.tuners.base import Tuner, Unmergeable
+from etude.tuners.lora import Lora
+
+log = logging.getLogger("etude")
+
+SavedModel: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
+
+# Imported when chosen, since PEFT takes a second or two to import.
+_TUNERS = {
+    "full": "full.Full",
+    "lora": "lora.Lora",
+    "lora_ga": "lora_ga.LoraGa",
+    "adalora": "adalora.AdaLora",
+    "vera": "peft_layers.Vera",
+    "boft": "boft.Boft",
+    "fourierft": "peft_layers.FourierFt",
+    "reft": "reft.Reft",
+    "lisa": "lisa.Lisa",
+    "llama_pro": "llama_pro.LlamaPro",
+}
+_READ_NARROW = ("lora", "adalora", "boft", "reft", "llama_pro")  # the others' numbers depend on the base's precision
+
+
+@dataclass(frozen=True)
+class Tuned:
+    policy: Policy
+    tuner: Tuner
+    fingerprint: str
+    """Of the weights that training starts from."""
+    critic_body: Policy | None = None
+
+    def check_started(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.origin["weights"] != self.fingerprint:
+            raise UserError(
+                "The weights at model.path are not those that this run started from. "
+                "Put those back, or give their new place with model.path=..."
+            )
+
+    def restore(self, checkpoint: Checkpoint, saved: SavedModel | None = None) -> None:
+        self.check_started(checkpoint)
+        weights, tuner = saved or read_model(checkpoint)
+        TrainableWeights(self.policy).load_state_dict(weights)
+        self.tuner.load_state_dict(tuner)
+
+
+def read_model(checkpoint: Checkpoint) -> SavedModel:
+    """The weights and the tuner's state, and none of what only training needs."""
+    try:
+        return read_state(checkpoint.path, "weights"), read_state(checkpoint.path, "tuner")
+    except OSError as error:
+        raise UserError(f"Cannot read {checkpoint.path}: {error}. If the run is still going, try again.") from error
+
+
+def reward_head(network: Any, checkpoint: Checkpoint | None) -> ScalarHead:
+    """It has no bias, which a comparison of two scores could not learn."""
+    head = ScalarHead(network, bias=False)
+    if checkpoint:
+        head.load_state_dict(read_state(checkpoint.path, "algorithm")["head"])
+    return head
+
+
+def load_tuned(
+    config: Config, backend: Backend, processing: Processing | None = None, *, training: bool = False
+) -> Tuned:
+    """Without `processing`, the policy takes no images."""
+    network, fingerprint = _base_network(config, backend)
+    if config.tuner.kind != "peft":
+        network = _with_adapter_merged(network, config, backend)
+    twin = _with_value_adapter(network, config) if training else None
+    if config.tuner.kind == "peft":
+        tuner = attach_tuner(network, config)
+    else:
+        before = own_logprobs(network, backend)
+        tuner = attach_tuner(network, config)
+        if gap := differs(before, own_logprobs(network, backend), backend):
+            raise UserError(
+                f"tuner.kind {config.tuner.kind} does not fit {network.config.model_type} models: it changes this "
+                f"one's log-probs by {gap:.2g} before any training. Use tuner.kind=lora."
+            )
+    if config.model.adapter:
+        from etude.tuners.peft_layers import saved_tensors
+
+        fingerprint += f"+{weights_fingerprint(saved_tensors(config.model.adapter))}"
+    policy, body = _policy(network, config, backend, processing), None
+    if twin is not None:
+        body = _policy(twin, replace(config, {"model.fast_path": policy.fast}), backend, processing)
+        if getattr(config.tuner, "trained_parts", None) == {"llm"}:  # so a picture still passes the tower once
+            body.encoder = policy.encoder
+    elif training and policy.fast and not (processing or config.run.shard) and config.tuner.kind in _READ_NARROW:
+        narrow_frozen_weights(network)
+    return Tuned(policy, tuner, fingerprint, body)
+
+
+def load_trained(
+    config: Config, backend: Backend, checkpoint: Checkpoint, processing: Processing | None = None
+) -> Tuned:
+    tuned = load_tuned(config, backend, processing)
+    tuned.restore(checkpoint)
+    return tuned
+
+
+def load_untuned(config: Config, backend: Backend, processing: Processing | None = None) -> Policy:
+    network = _with_adapter_merged(_base_network(config, backend)[0], config, backend)
+    return _policy(network, config, backend, processing)
+
+
+def attach_tuner(network: Any, config: Config) -> Tuner:
+    if config.tuner.kind == "peft":
+        return _saved_adapter(network, config)
+    module, _, name = _TUNERS[config.tuner.kind].partition(".")
+    kind: type[Tuner] = getattr(import_module(f"etude.tuners.{module}"), name)
+    return kind(network, config.tuner, config.run.seed, config.run.steps)
+
+
+def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
+    """On a network without weights, which is enough to find its mistakes and its size."""
+    if opened := open_starting_run(config):
+        started_from = opened[0]
+        if config.algorithm.kind != "reward_model":
+            refuse_a_reward_model(replace(started_from, {"run.dir": config.model.path}))
+        earlier = sketch_tuner(started_from, dtype)
+        try:
+            earlier.check_mergeable()
+        except Unmergeable as error:
+            raise UserError(f"model.path: a new run cannot start from {config.model.path}. {error}") from None
+        architecture = earlier.network.config
+    else:
+        architecture = load_architecture(config.model.path)
+    with torch.device("meta"):
+        network = network_class(architecture).from_config(architecture, dtype=dtype)
+        return attach_tuner(network.requires_grad_(False), config)
+
+
+def count_tuned(config: Config, dtype: torch.dtype) -> Parameters:
+    """Counts the tuned model's parameters, and so finds the tuner's mistakes, such as a target that matches nothing."""
+    tuner = sketch_tuner(config, dtype)
+    return count_parameters(tuner.network, lambda: tuner.begin_step(1), in_adapters=tuner.adds_adapters)
+
+
+def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
+    """The tuner's network, plain and frozen. Merging is in float32, so that each weight is rounded once."""
+    tuner.check_mergeable()
+    set_precision(tuner.network, torch.float32)
+    tuner.merge()
+    return set_precision(tuner.network, dtype).requires_grad_(False)
+
+
+def _policy(network: Any, config: Config, backend: Backend, processing: Processing | None) -> Policy:
+    policy = Policy(
+        network,
+        backend,
+        fast=config.model.fast_path,
+        recompute=bool(config.optim.activation_checkpointing),
+        processing=processing,
+        image_cache_bytes=int(config.model.image_cache_gb * GB),
+    )
+    if policy.fast and (reason := why_not_fast(policy)):
+        log.info(f"This model takes the plain padded path, which is slower: {reason}.")
+        policy.fast = False
+    return policy
+
+
+def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
+    """With a fingerprint of what was read. One of merged weights would differ between devices."""
+    if (opened := open_starting_run(config, ["model.fast_path=false"])) is None:
+        network = load_network(config.model.path, backend)
+        return network, weights_fingerprint(dict(network.named_parameters()))
+    earlier, checkpoint = opened
+    tuned = load_trained(earlier, backend, checkpoint)
+    return merged(tuned.tuner, backend.dtype), f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
+
+
+def _with_value_adapter(network: Any, config: Config) -> Any:
+    """A second network over the same frozen weights, where the critic wants one."""
+    if not (
+        isinstance(config.algorithm, PpoConfig) and isinstance(critic := config.algorithm.critic, ValueAdapterConfig)
+    ):
+        return None
+    adapter = LoraConfig(rank=critic.rank, alpha=4 * critic.rank)
+    return Lora(sharing_weights(network), adapter, derive_seed(config.run.seed, "critic"), config.run.steps).network
+
+
+def _with_adapter_merged(network: Any, config: Config, backend: Backend) -> Any:
+    return merged(_saved_adapter(network, config), backend.dtype) if config.model.adapter else network
+
+
+def _saved_adapter(network: Any, config: Config) -> Tuner:
+    from etude.tuners.peft_layers import SavedAdapter
+
+    assert config.model.adapter is not None
+    return SavedAdapter(network, config.model.adapter)

@@ -1,0 +1,33 @@
+"""A config's tokenizer, and for a vision-language model its processor."""
+
+from typing import Any
+
+from etude.chat.prompts import TEXT_ONLY
+from etude.config.tree import Config
+from etude.errors import UserError
+from etude.model.loading import has_tokenizer, load_architecture, load_tokenizer
+from etude.model.vision.parts import reads_images
+from etude.model.vision.processing import Processing, processor_chat_template
+from etude.runs.opening import lineage
+
+
+def load_prompting(config: Config) -> tuple[Any, Processing | str]:
+    """Where there is no processor, the reason stands in its place: it matters only once an image turns up.
+
+    An adapter's own tokenizer comes first, as it may bring a chat template and an end token that its base lacks.
+    """
+    models = [earlier.model for earlier in lineage(config)]
+    base = models[-1].path
+    architecture = load_architecture(base)
+    source = next((model.adapter for model in models if model.adapter and has_tokenizer(model.adapter)), base)
+    tokenizer = load_tokenizer(source)
+    if not reads_images(architecture):
+        return tokenizer, TEXT_ONLY
+    if source == base or not tokenizer.chat_template:  # the tokenizer's own may know nothing of images
+        tokenizer.chat_template = processor_chat_template(base) or tokenizer.chat_template
+    try:
+        processing = Processing(base, architecture, tokenizer, config.data.min_pixels, config.data.max_pixels)
+    except UserError as error:
+        return tokenizer, str(error)
+    tokenizer.chat_template = tokenizer.chat_template or processing.processor.chat_template
+    return tokenizer, processing

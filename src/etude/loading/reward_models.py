@@ -1,0 +1,162 @@
+"""Models as rewards: a `reward_model` run, or any sequence classifier. They run in the trainer's process."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor
+
+from etude.chat.transcripts import REPLIES, Reading, Transcriber
+from etude.config.reward import RewardConfig
+from etude.config.tree import Config
+from etude.distributed.ranks import ALONE, Ranks
+from etude.errors import UserError, did_you_mean
+from etude.loading.plan import plan_for_any_prompt
+from etude.loading.policies import load_trained, reward_head
+from etude.model.backend import choose_backend
+from etude.model.loading import explained, without_progress_bars
+from etude.optim.micro_batches import micro_batches
+from etude.rewards.grader import Grader
+from etude.runs.opening import is_run, open_run
+from etude.types import Episode, Message, Task, Trajectory, as_messages
+
+Text = str | list[Message]
+
+
+def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE) -> Grader:
+    """An offline run's reward is for `etude eval` alone."""
+    used = () if training and config.algorithm.reads else config.reward
+    rewards = [_with_its_model(reward, config) if reward.is_model else reward for reward in used]
+    return Grader(rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks)
+
+
+def _with_its_model(reward: RewardConfig, config: Config) -> RewardConfig:
+    kind = TrainedReward if is_run(str(reward.path)) else Classifier
+    kwargs = {"device": config.model.device} | reward.kwargs | {"model": reward.path}
+    changes = {"path": kind, "name": reward.name or reward.label, "kwargs": kwargs, "convention": "trl"}
+    return reward.model_copy(update=changes | {"in_process": True})
+
+
+def _exchange(prompt: Text, completion: Text) -> tuple[Text, str]:
+    """A reply holds its own prefill, so that leaves the prompt."""
+    reply = completion if isinstance(completion, str) else completion[-1]["content"]
+    return (prompt[:-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt), reply
+
+
+class TrainedReward:
+    """Prompts as it did in training, and reads each prompt and its pictures once for all the replies to it."""
+
+    def __init__(self, model: str, device: str = "auto", checkpoint: str | int = "last") -> None:
+        config, chosen = open_run(Path(model), str(checkpoint), [f"model.device={device}"])
+        if config.algorithm.kind != "reward_model":
+            raise UserError(f"{model} is a {config.algorithm.kind} run. Train one with algorithm.kind=reward_model.")
+        plan = plan_for_any_prompt(config)
+        self._policy = load_trained(plan.config, plan.backend, chosen, plan.processing).policy
+        self._head = reward_head(self._policy.network, chosen)
+        self._transcriber = Transcriber(plan.renderer, plan.config.data, Reading("pair", scored=True))
+        self._positions = plan.positions
+        self._budget = plan.config.optim.micro_batch_tokens or 1
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[Text], completions: list[Text], images: list[Any] | None = None) -> list[float]:
+        asked: list[Task] = []
+        for prompt, completion, pictures in zip(prompts, completions, images or [None] * len(prompts), strict=True):
+            prompt, reply = _exchange(prompt, completion)
+            if not asked or (asked[-1].prompt, asked[-1].images) != (prompt, pictures or ()):
+                asked.append(Task(prompt, images=pictures or (), extra={REPLIES: []}))
+            asked[-1].extra[REPLIES].append({"turns": [{"role": "assistant", "content": reply}]})
+        batch = [list(map(self._within_limit, self._transcriber.group(task).episodes)) for task in asked]
+        parts = micro_batches(batch, self._policy.cost, self._budget)
+        return [score for part in parts for score in self._head(self._policy.states(part.groups)).tolist()]
+
+    def _within_limit(self, episode: Episode) -> Trajectory:
+        """A text that is too long loses its start, unless pictures stand there."""
+        path = episode.trajectories[0]
+        if path.images or not self._positions or path.actions[0] <= self._positions:
+            return path
+        return Trajectory(path.tokens[-self._positions - 1 :], (self._positions,), ())
+
+
+class Classifier:
+    def __init__(
+        self,
+        model: str,
+        device: str = "auto",
+        label: str | None = None,
+        output: Literal["probability", "logit"] = "probability",
+        text: Literal["whole", "reply", "pair"] = "whole",
+        batch_size: int = 16,
+    ) -> None:
+        if output not in ("probability", "logit") or text not in ("whole", "reply", "pair") or batch_size < 1:
+            raise UserError("output is probability or logit, text is whole, reply or pair, and batch_size is above 0.")
+        self._output, self._text, self._backend = output, text, choose_backend(device, "auto")
+        with explained(model, "classifier", key="path"), without_progress_bars():
+            architecture = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            if not any("SequenceClassification" in name for name in architecture.architectures or ()):
+                raise UserError(f"{model} is not a sequence classifier, so its scores would be random.")
+            self._label = _label_index(architecture, label)
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                model, trust_remote_code=False, padding_side="right", truncation_side="left"
+            )
+            network: Any = transformers.AutoModelForSequenceClassification.from_pretrained(
+                model, dtype=self._backend.dtype, trust_remote_code=False, use_kernels=False
+            )
+        self._network = network.to(self._backend.device).eval()
+        settings = architecture.get_text_config()
+        self._limit = min(self._tokenizer.model_max_length, getattr(settings, "max_position_embeddings", 1 << 20))
+        # A decoder finds a text's end by its config's pad token, and without one takes no batch.
+        self._batch_size = 1 if settings.pad_token_id is None else batch_size
+        if settings.pad_token_id is not None:
+            self._tokenizer.pad_token_id = settings.pad_token_id
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[Text], completions: list[Text]) -> list[float] | list[dict[str, float]]:
+        encoded = [self._encoded(*_exchange(*pair)) for pair in zip(prompts, completions, strict=True)]
+        order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]["input_ids"]))
+        batches = (order[start : start + self._batch_size] for start in range(0, len(order), self._batch_size))
+        logits = torch.cat([self._logits([encoded[index] for index in batch]) for batch in batches])
+        logits = logits[torch.tensor(order).argsort()]
+        if self._label is None:
+            return logits[:, 0].tolist()
+        own = logits[:, self._label]
+        if self._network.config.problem_type != "multi_label_classification":
+            own = own - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
+        scores = own if self._output == "logit" else own.sigmoid()
+        name = f"is_{self._network.config.id2label[self._label].lower()}"
+        return [
+            {"reward": score, name: likely} for score, likely in zip(scores.tolist(), (own > 0).tolist(), strict=True)
+        ]
+
+    def _logits(self, encoded: Sequence[Any]) -> Tensor:
+        inputs = self._tokenizer.pad(list(encoded), padding=len(encoded) > 1, return_tensors="pt", verbose=False)
+        logits: Tensor = self._network(**inputs.to(self._backend.device)).logits
+        return logits.float().cpu()
+
+    def _encoded(self, prompt: Text, reply: str) -> Any:
+        """A text that is too long loses its start, so that the reply is always read."""
+        messages = as_messages(prompt)
+        asked = "\n\n".join(message["content"] for message in messages if message["role"] != "system")
+        templated = self._text == "whole" and bool(self._tokenizer.chat_template)
+        if templated:
+            whole = [*messages, {"role": "assistant", "content": reply}]
+            texts = [self._tokenizer.apply_chat_template(whole, tokenize=False)]
+        else:
+            gap = " " if reply[:1].isalnum() and not asked[-1:].isspace() else ""
+            texts = {"whole": [asked + gap + reply], "reply": [reply or " "], "pair": [asked, reply or " "]}[self._text]
+        return self._tokenizer(*texts, add_special_tokens=not templated, truncation=True, max_length=self._limit)
+
+
+def _label_index(architecture: Any, label: str | None) -> int | None:
+    """None for a model with one output. Which of several is the good one is never guessed from its place."""
+    labels = {name.lower(): int(index) for index, name in architecture.id2label.items()}
+    wanted = "positive" if label is None else str(label).lower()
+    if len(labels) == 1 and label is None:
+        return None
+    if len(labels) == 1:
+        raise UserError("it has one output, which is the reward. Remove kwargs.label.")
+    if wanted not in labels:
+        problem = "it has several labels" if label is None else f"it has no label {label}"
+        raise UserError(f"{problem}. Name the good one in kwargs.label. {did_you_mean(str(label or ''), labels)}")
+    return labels[wanted]

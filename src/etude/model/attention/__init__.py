@@ -1,0 +1,1 @@
+"""Attention over a pack of groups, with a file for each back end."""

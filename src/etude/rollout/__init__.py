@@ -1,0 +1,1 @@
+"""Rolls tasks out as episodes of one turn or of several."""

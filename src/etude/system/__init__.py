@@ -1,0 +1,1 @@
+"""Processes, the user's code, text files, HTTP, the hub, folders and seeds."""

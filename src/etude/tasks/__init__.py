@@ -1,1 +1,0 @@
-"""Where tasks come from, and how they become prompts."""

@@ -1,0 +1,107 @@
+"""An agent samples, predicts and learns, and keeps its sampler's weights equal to its policy's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from etude.chat.prompts import PromptRenderer
+from etude.config.rollout import RolloutConfig
+from etude.config.tree import Config
+from etude.distributed.ranks import ALONE, Ranks
+from etude.engines.interface import Sampling
+from etude.errors import RunError, Unsaveable
+from etude.model.backend import is_out_of_memory
+from etude.model.policy import Policy
+from etude.rollout.single_turn import Rollout
+from etude.system.seeds import derive_seed
+from etude.tuners.base import Tuner
+from etude.types import Algorithm, Group, Lesson, Task
+
+_CHARACTERS_A_TOKEN = 4
+
+
+def sampling_of(asked: RolloutConfig, *, greedy: bool) -> Sampling:
+    temperature = 0 if greedy else asked.temperature
+    return Sampling(asked.max_new_tokens, temperature, asked.top_k, asked.top_p, asked.stop, asked.min_p)
+
+
+def sampling_cost(task: Task, reply_tokens: int) -> int:
+    """Estimates a group's tokens without rendering its prompt, so that the ranks can share groups evenly."""
+    return len(str(task.prompt)) // _CHARACTERS_A_TOKEN + reply_tokens
+
+
+class Agent:
+    def __init__(
+        self, policy: Policy, tuner: Tuner, algorithm: Algorithm, rollout: Rollout, config: Config, ranks: Ranks = ALONE
+    ) -> None:
+        self._policy, self._tuner, self._algorithm = policy, tuner, algorithm
+        self.rollout, self._config, self._ranks = rollout, config, ranks
+        self.sampling = sampling_of(config.rollout, greedy=False)
+        self._sampler_is_stale = True
+        self.steps_learned = 0
+
+    def refresh(self) -> None:
+        if self._sampler_is_stale:
+            try:
+                self.rollout.engine.refresh(self._policy)
+            except RunError as error:
+                if self._ranks.size > 1 and is_out_of_memory(error.__cause__ or error):  # which the others have not met
+                    raise Unsaveable(str(error)) from error
+                raise
+            self._sampler_is_stale = False
+
+    def release_sampler(self) -> None:
+        """Frees the engine's copy of the weights, if it holds one. The next sampling refreshes it."""
+        if not self._sampler_is_stale:
+            self._sampler_is_stale = True
+            self.rollout.engine.release_weights()
+
+    def seeds(self, step: int, count: int, first_slot: int = 0) -> list[tuple[int, ...]]:
+        """Returns a seed for each reply to `count` tasks. Seeds go by a task's slot in the step that learns from it."""
+        seed, samples, turn = self._config.run.seed, range(self._config.rollout.group_size), 0
+        slots = range(first_slot, first_slot + count)
+        return [tuple(derive_seed(seed, step, slot, sample, turn) for sample in samples) for slot in slots]
+
+    def sample(self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **own: Any) -> list[Group]:
+        """Returns a group for each task, sampled as in training but for any settings in `own`."""
+        return self._divided(tasks, seeds, replace(self.sampling, **own), len(tasks))
+
+    def predict(self, tasks: Sequence[Task]) -> list[Group]:
+        """One greedy attempt at each task."""
+        greedy, size = sampling_of(self._config.rollout, greedy=True), self._config.data.val_batch_size
+        return self._divided(tasks, [(0,)] * len(tasks), greedy, len(tasks) if size == -1 else size)
+
+    def ask(
+        self,
+        tasks: Sequence[Task],
+        seeds: Sequence[tuple[int, ...]],
+        renderer: PromptRenderer | None = None,
+        **own: Any,
+    ) -> list[Group]:
+        """For a source of tasks, on its rank alone. Sampled as in training, but with its `own` limits."""
+        assert not self._sampler_is_stale
+        return self.rollout.play(tasks, seeds, replace(self.sampling, **own), self.steps_learned, renderer=renderer)
+
+    def learn(self, groups: Sequence[Group], step: int) -> Lesson:
+        self.release_sampler()
+        self._tuner.begin_step(step)
+        self.steps_learned = step
+        lesson = self._algorithm.learn(groups, step)
+        return replace(lesson, metrics=lesson.metrics | self._tuner.metrics())
+
+    def _divided(
+        self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: Sampling, size: int
+    ) -> list[Group]:
+        """Among the ranks, by the tokens that each task may take, and played `size` tasks at a time."""
+        self.refresh()
+        version, replies = self.steps_learned, len(seeds[0]) * sampling.max_new_tokens
+        costs = [sampling_cost(task, replies) for task in tasks]
+        share = self._ranks.own_share(costs)
+
+        def play() -> list[Group]:
+            groups: list[Group] = []
+            for some in (share[start : start + size] for start in range(0, len(share), size)):
+                groups += self.rollout.play([tasks[i] for i in some], [seeds[i] for i in some], sampling, version)
+            return groups
+
+        return self._ranks.joined(costs, play)

@@ -1,0 +1,188 @@
+"""A config becomes objects. Here the algorithm, the engine and the schedule are chosen; tuners are in `policies`."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from etude.algorithms import offline_losses
+from etude.algorithms.critic import Critic
+from etude.algorithms.offline import Offline
+from etude.algorithms.policy_gradient import PolicyGradient
+from etude.config.algorithm import OnlineConfig, PpoConfig, RewardModelConfig
+from etude.config.generator import ProposerConfig
+from etude.config.optim import DecayConfig, PlateauConfig
+from etude.config.rollout import NativeConfig
+from etude.config.tree import Config
+from etude.config.tuner import AdaLoraConfig, LowRankConfig
+from etude.data.generators.proposer import Voices
+from etude.distributed.ranks import Ranks
+from etude.engines.interface import Engine, Vocabulary
+from etude.engines.local import local_engine
+from etude.engines.vllm.engine import VllmEngine
+from etude.envs.session import Worlds
+from etude.errors import UserError
+from etude.loading.plan import Plan
+from etude.loading.policies import Tuned, load_tuned, reward_head
+from etude.model.loading import stop_tokens
+from etude.model.policy import Policy
+from etude.optim.learner import Learner
+from etude.optim.plateau import PlateauSchedule
+from etude.optim.schedules import DecaySchedule, Schedule
+from etude.rewards.grader import Grader
+from etude.rewards.mathematics import stated_answer
+from etude.rollout.multi_turn import MultiTurnRollout
+from etude.rollout.single_turn import Rollout
+from etude.runs.checkpoints import Checkpoints
+from etude.runs.digests import code_digests, reward_digest
+from etude.runs.folder import RunFolder
+from etude.runs.opening import open_starting_run, starting_run
+from etude.runs.stopping import EarlyStopping
+from etude.training.actor import Agent
+from etude.training.collectors import Experience, Written
+from etude.training.lag import LaggingCollector
+from etude.training.trainer import Run
+from etude.types import Algorithm
+
+log = logging.getLogger("etude")
+
+_OFFLINE: dict[str, type[Offline[Any]]] = {
+    "sft": offline_losses.Sft,
+    "dpo": offline_losses.Dpo,
+    "simpo": offline_losses.Simpo,
+    "orpo": offline_losses.Orpo,
+    "kto": offline_losses.Kto,
+}
+
+
+def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Run:
+    """At step 0."""
+    config = plan.config
+    tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
+    policy, backend = tuned.policy, plan.backend
+    total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
+    rewards = "" if config.algorithm.reads else f", with the reward {' + '.join(one.label for one in config.reward)}"
+    log.info(f"The algorithm is {config.algorithm.kind}{rewards}.")
+    log.info(
+        f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "
+        f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
+    )
+    if config.run.shard and ranks.size > 1:
+        if not policy.fast:
+            raise UserError(
+                "run.shard needs the fast path, which this model does not fit. run.processes alone does not."
+            )
+        policy.shard(adapted=tuned.tuner.adds_adapters)
+    origin = {
+        "config": config.model_dump(mode="json"),
+        "data": plan.data_fingerprint,
+        "rendering": plan.rendering_fingerprint,
+        "weights": tuned.fingerprint,
+        "code": ranks.lead(lambda: code_digests(config)),
+        "reward": ranks.lead(lambda: reward_digest(config)),
+    }
+    learner = Learner(
+        policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
+    )
+    algorithm = build_algorithm(learner, config, tuned.critic_body)
+    rollout = build_rollout(policy, plan, partial(_training_engine, tuned, plan, folder, ranks))
+    open_parts.callback(rollout.engine.close)
+    agent = Agent(policy, tuned.tuner, algorithm, rollout, config, ranks)
+    if isinstance(config.data.generator, ProposerConfig):
+        plan.supply.lend(Voices(partial(agent.ask, renderer=plan.renderer.undressed()), agent.ask, stated_answer))
+    return Run(
+        config=config,
+        folder=folder,
+        checkpoints=Checkpoints(folder.checkpoints, config.run),
+        origin=origin,
+        tasks=plan.supply.source,
+        validation=plan.validation,
+        grader=grader,
+        agent=agent,
+        experience=build_experience(plan, agent, grader, algorithm, learner, ranks),
+        algorithm=algorithm,
+        learner=learner,
+        schedule=build_schedule(learner.optimizer, config),
+        early_stopping=EarlyStopping(config.run),
+        ranks=ranks,
+    )
+
+
+def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None = None) -> Algorithm:
+    settings = config.algorithm
+    if isinstance(settings, OnlineConfig):
+        critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
+        # With a lag the update's gap includes the policy's own drift, so the collector applies the limit instead.
+        limit = {"max_logprob_gap": math.inf} if config.rollout.max_lag else {}
+        return PolicyGradient(learner, settings, config.rollout.model_copy(update=limit), critic)
+    if isinstance(settings, RewardModelConfig):
+        earlier, checkpoint = open_starting_run(config) or (None, None)
+        goes_on = earlier is not None and earlier.algorithm.kind == settings.kind
+        head = reward_head(learner.policy.network, checkpoint if goes_on else None)
+        return offline_losses.RewardModel(learner, settings, head)
+    return _OFFLINE[settings.kind](learner, settings)
+
+
+def build_experience(
+    plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm, learner: Learner, ranks: Ranks
+) -> Experience:
+    config = plan.config
+    if isinstance(config.algorithm, OnlineConfig):
+        source, parts = plan.supply.source, config.algorithm.parts
+        return LaggingCollector(
+            source, agent, grader, config.data, parts, ranks, config=config.rollout, learner=learner
+        )
+    assert plan.transcriber is not None and isinstance(algorithm, Offline)
+    return Written(plan.supply.source, plan.transcriber, algorithm, config.data)
+
+
+def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary], Engine] | None = None) -> Rollout:
+    decode = partial(plan.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
+    engine = make_engine(vocabulary) if make_engine else _own_engine(policy, plan, vocabulary)
+    if plan.config.rollout.has_turns:
+        return MultiTurnRollout(engine, plan.renderer, plan.tokenizer, Worlds(plan.config.rollout), plan.episode_tokens)
+    return Rollout(engine, plan.renderer, plan.tokenizer)
+
+
+def _own_engine(policy: Policy, plan: Plan, vocabulary: Vocabulary) -> Engine:
+    settings = plan.config.rollout.engine
+    assert isinstance(settings, NativeConfig) and settings.max_batch is not None
+    return local_engine(policy, vocabulary, plan.cache_tokens, settings.max_batch)
+
+
+def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, vocabulary: Vocabulary) -> Engine:
+    config = plan.config
+    if isinstance(config.rollout.engine, NativeConfig):
+        return _own_engine(tuned.policy, plan, vocabulary)
+
+    def write_lora(place: Path) -> None:
+        from etude.tuners.peft_layers import write_adapter
+
+        write_adapter(tuned.tuner.as_peft(), place, config.model.path, torch.float32)
+
+    writer = write_lora if _is_plain_lora(config) else None
+    return VllmEngine(vocabulary, config.rollout.engine, folder.sampler_weights, ranks, writer)
+
+
+def _is_plain_lora(config: Config) -> bool:
+    """On the served model's own weights, and with nothing that vLLM's adapters lack."""
+    tuner = config.tuner
+    if not isinstance(tuner, LowRankConfig | AdaLoraConfig) or config.model.adapter or starting_run(config):
+        return False
+    return not (tuner.modules_to_save or getattr(tuner, "use_dora", False)) and tuner.trained_parts == {"llm"}
+
+
+def build_schedule(optimizer: Optimizer, config: Config) -> Schedule:
+    schedule = config.optim.schedule
+    if isinstance(schedule, PlateauConfig):
+        return PlateauSchedule(optimizer, **dict(schedule))
+    if isinstance(schedule, DecayConfig):
+        return DecaySchedule(optimizer, schedule, horizon=config.run.steps)
+    return Schedule(optimizer, schedule)

@@ -1,0 +1,162 @@
+"""The parts of a run in progress, and its checkpoint: one named mapping of everything that has state."""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from etude.config.tree import Config
+from etude.distributed.ranks import Ranks
+from etude.errors import RunError, Unsaveable
+from etude.model.policy import TrainableWeights
+from etude.model.state_files import read_state, write_shards, write_state
+from etude.optim.learner import Learner
+from etude.optim.schedules import Schedule
+from etude.rewards.grader import Grader
+from etude.runs.checkpoints import Checkpoint, Checkpoints
+from etude.runs.folder import RunFolder
+from etude.runs.stopping import EarlyStopping
+from etude.training.actor import Agent
+from etude.training.collectors import Experience
+from etude.training.lag import LaggingCollector
+from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
+
+log = logging.getLogger("etude")
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: RunFolder
+    checkpoints: Checkpoints
+    origin: dict[str, Any]
+    tasks: TaskSource
+    validation: Sequence[Task]
+    grader: Grader
+    agent: Agent
+    experience: Experience
+    algorithm: Algorithm
+    learner: Learner
+    schedule: Schedule
+    early_stopping: EarlyStopping
+    ranks: Ranks
+    listeners: list[Listener] = field(default_factory=list)
+    last_line: Metrics = field(default_factory=lambda: {"step": 0})
+    owes_evaluation: bool = False
+    """That of the last step failed, and comes before anything else."""
+
+    @property
+    def step(self) -> int:
+        """The last one that was reported."""
+        return int(self.last_line["step"])
+
+    @property
+    def done(self) -> bool:
+        return not self.owes_evaluation and (self.step >= self.config.run.steps or self.early_stopping.due)
+
+    def is_scheduled(self, step: int) -> bool:
+        """Whether its evaluation counts. An extended run must not differ by that of its former last step."""
+        return step % self.config.run.eval_every == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        return bool(self.validation) and (self.is_scheduled(step) or step == self.config.run.steps)
+
+    def observe(self, line: Metrics) -> None:
+        if self.is_scheduled(int(line["step"])):
+            line = self.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched
+            self.schedule.observe(line)
+            self.early_stopping.observe(line)
+
+    def report(self, line: Metrics) -> None:
+        def write() -> Metrics:
+            self.folder.log_metrics(line)
+            self.folder.write_status("running", int(line["step"]), self.config.run.steps)
+            for listener in self.listeners:
+                listener.log(line)
+            return line
+
+        self.last_line = self.ranks.lead(write)
+
+    def save(self) -> None:
+        def write(folder: Path) -> None:
+            for name, part in self._stateful().items():
+                write_state(folder, name, part.state_dict(), shards)
+
+        if not self.step or self.ranks.lead(lambda: self.checkpoints.has(self.step)):  # the config alone gives step 0
+            return
+        shards = self.checkpoints.place_for_shards(self.step) if self.learner.policy.shards.split else None
+        for name in ("weights", "optimizer", "algorithm") if shards else ():
+            assert shards is not None
+            write_shards(shards, name, self._stateful()[name].state_dict())
+        self.ranks.lead(
+            lambda: self.checkpoints.save(self.step, self.last_line, self.origin, write, self.owes_evaluation)
+        )
+
+    def save_scores(self) -> None:
+        """Of the evaluation that was owed. The checkpoint's state is not written again, so it is never missing."""
+        self.owes_evaluation = False
+        self.ranks.lead(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, part in self._stateful().items():
+            if name != "next_batch":
+                part.load_state_dict(read_state(checkpoint.path, name))
+        if self._collector and "next_batch.json" in checkpoint.files:  # even if the lag has since been turned off
+            self._collector.load_state_dict(read_state(checkpoint.path, "next_batch"))
+        self.last_line = checkpoint.metrics
+        self.agent.steps_learned = checkpoint.step
+        if checkpoint.before_evaluation:
+            self.owes_evaluation = self.evaluates_at(self.step) and "time/eval" not in self.last_line
+            if not self.owes_evaluation:
+                self.observe(self.last_line)
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """If a step fails before it moves a weight, undoes the little that it did change and saves the one before."""
+        parts: list[Stateful] = [self.tasks, self.grader, self.learner.tally]
+        states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
+        queue = self._collector.queue if self._collector else ()  # immutable, so it needs no copy
+        updates = self.learner.tally.updates
+        try:
+            yield
+        except RunError as error:
+            if self.learner.tally.updates == updates and not isinstance(error, Unsaveable):
+                for part, state in states:
+                    part.load_state_dict(state)
+                if self._collector:
+                    self._collector.queue = queue
+                self.save()
+            raise
+
+    @contextmanager
+    def saving_if_evaluation_fails(self, line: Metrics) -> Iterator[None]:
+        """The step itself is sound, and is kept."""
+        try:
+            yield
+        except RunError as error:
+            if not isinstance(error, Unsaveable):
+                self.owes_evaluation = True
+                self.report(line)
+                self.save()
+                log.warning(f"Step {self.step} is saved. A resume will begin with its evaluation.")
+            raise
+
+    def _stateful(self) -> dict[str, Stateful]:
+        return {
+            "weights": TrainableWeights(self.learner.policy),
+            "tuner": self.learner.tuner,
+            "optimizer": self.learner,
+            "schedule": self.schedule,
+            "algorithm": self.algorithm,
+            "tasks": self.tasks,
+            "grader": self.grader,
+            "early_stopping": self.early_stopping,
+            **({"next_batch": self._collector} if self._collector and self._collector.lags else {}),
+        }
+
+    @property
+    def _collector(self) -> LaggingCollector | None:
+        return self.experience if isinstance(self.experience, LaggingCollector) else None
