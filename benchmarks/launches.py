@@ -50,8 +50,8 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 
     def take_step(run, step, take=loop.take_step):
         with (
-            patch.object(run.experience, "collect", counting("sampling", run.experience.collect)),
-            patch.object(run.agent, "learn", counting("update", run.agent.learn)),
+            patch.object(run.collector, "collect", counting("sampling", run.collector.collect)),
+            patch.object(run.actor, "learn", counting("update", run.actor.learn)),
         ):
             return take(run, step)
 

@@ -26,7 +26,7 @@ class Endless(TaskGenerator):
 
 
 def main() -> None:
-    source = make_plan(load_config({"model": {"path": MODEL}, "data": {"generator": Endless}})).supply.source
+    source = make_plan(load_config({"model": {"path": MODEL}, "data": {"generator": Endless}})).sources.source
     for report in range(1, REPORTS + 1):
         started = time.perf_counter()
         for _ in range(STEPS // REPORTS):

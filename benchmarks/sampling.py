@@ -20,7 +20,7 @@ from watching import MODEL
 from etude.cli.process import keep_freed_memory
 from etude.config.tree import Config
 from etude.engines.cpu.engine import CpuEngine
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.vllm.messages import question
 from etude.loading.policies import load_tuned
 from etude.model.backend import choose_backend
@@ -38,7 +38,8 @@ def rounds_of(workload):
         chats = [json.loads(line)["prompt"] for line in Path(scratch, "rows").read_text().splitlines()]
     prompts = [tuple(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in chats]
     requests = [
-        Request(prompt, tuple(range(n * 99, n * 99 + REPLIES)), Sampling(reply)) for n, prompt in enumerate(prompts)
+        Request(prompt, tuple(range(n * 99, n * 99 + REPLIES)), SamplingParams(reply))
+        for n, prompt in enumerate(prompts)
     ]
     return [requests[start : start + PROMPTS] for start in range(0, len(requests), PROMPTS)]
 

@@ -106,7 +106,7 @@ def be_trl(seed, folder):
         save_strategy="no",
         report_to="none",
     )
-    tasks = plan.supply.source.take(prompts * MOST_STEPS)
+    tasks = plan.sources.source.take(prompts * MOST_STEPS)
     rows = datasets.Dataset.from_list([{"prompt": chat(task), "answer": task.answer} for task in tasks])
     adapter = peft.LoraConfig(r=config.tuner.rank, lora_alpha=config.tuner.alpha, target_modules="all-linear")
     trl.GRPOTrainer(MODEL, reward, settings, rows, callbacks=[Scoring()], peft_config=adapter).train()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from etude.images.image_ref import Picture
+    from etude.images.image_ref import ImageRef
 
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
@@ -47,7 +47,7 @@ class Trajectory:
     """Rising indices into `tokens` of those that the policy chose. Never 0."""
     sampler_logprobs: tuple[float, ...]
     """One per action."""
-    images: tuple["Picture", ...] = ()
+    images: tuple["ImageRef", ...] = ()
     """Those that the placeholders among `tokens` stand for, in order."""
 
 
@@ -101,7 +101,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Feedback:
+class RolloutBatch:
     """What a source of tasks adds to a step's groups, or all that a step has collected."""
 
     to_learn_from: Sequence[Group] = ()
@@ -113,7 +113,7 @@ class Feedback:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class UpdateResult:
     """What an algorithm made of a step's groups."""
 
     advantages: Sequence[Sequence[float]]
@@ -142,7 +142,7 @@ class TaskSource(Stateful, Protocol):
 
     def take(self, count: int) -> list[Task]: ...
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         """Hears how the current batch went, which is the one that was last taken or resumed."""
 
     def suspend_batch(self) -> Any:
@@ -158,4 +158,4 @@ class TaskSource(Stateful, Protocol):
 class Algorithm(Stateful, Protocol):
     """Defines the loss, and takes a step's updates."""
 
-    def learn(self, groups: Sequence[Group], step: int) -> Lesson: ...
+    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult: ...

@@ -52,8 +52,8 @@ def last_update(setup, groups):
         return outputs
 
     setup.learner.backward = noting
-    lesson = setup.algorithm.learn(groups, 1)
-    return *seen[-1], lesson
+    result = setup.algorithm.learn(groups, 1)
+    return *seen[-1], result
 
 
 def assert_same(setup, loss, their_loss, network):
@@ -99,7 +99,7 @@ def test_a_second_pass_over_a_batch(case, tmp_path):
         return step()
 
     setup.learner.optimizer.param_groups[0]["lr"], setup.learner.step = 0.0, step_at_random
-    loss, network, lesson = last_update(setup, groups)
+    loss, network, result = last_update(setup, groups)
     prompts, replies = ([p.tokens[: p.actions[0]] for p in paths], [p.tokens[p.actions[0] :] for p in paths])
     old = padded([path.sampler_logprobs for path in paths])
     inputs = {
@@ -107,7 +107,7 @@ def test_a_second_pass_over_a_batch(case, tmp_path):
         "prompt_mask": padded([[1] * len(prompt) for prompt in prompts], "left"),
         "completion_ids": padded(replies),
         "completion_mask": padded([[1] * len(reply) for reply in replies]),
-        "advantages": torch.tensor([advantage for own in lesson.advantages for advantage in own]),
+        "advantages": torch.tensor([advantage for own in result.advantages for advantage in own]),
         "num_items_in_batch": torch.tensor(sum(map(len, replies))),
         **{"old_per_token_logps": old, "ref_per_token_logps": old, "old_logps": old.sum(1)},
     }
@@ -174,8 +174,8 @@ def test_kto(tmp_path):
         gradient = setup.gradient_of(tiny.one_at_a_time(setup.policy.network, strangers).sum())
         weights = setup.weights() + 0.05 * gradient / gradient.norm()
         torch.nn.utils.vector_to_parameters(weights, setup.policy.trainable().values())
-    loss, network, lesson = last_update(setup, groups)
-    assert lesson.metrics["kl"] > 0.1
+    loss, network, result = last_update(setup, groups)
+    assert result.metrics["kl"] > 0.1
     inputs = as_batch(paths) | {f"KL_{name}": value for name, value in as_batch(strangers).items()}
     oracle = trainer("KTO", network, tmp_path, setup.start, beta=0.3, undesirable_weight=1.5)
     assert_same(setup, loss, oracle.compute_loss(oracle.model, inputs | {"label": torch.tensor([1, 0, 0])}), network)

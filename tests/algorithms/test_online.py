@@ -66,8 +66,8 @@ def test_a_presets_advantages_and_gradient(kind, budget):
 
 def test_the_length_penalty_rises_over_the_last_share_of_the_limit():
     setup = Setup(advantage="centred", length_penalty=0.5)
-    lesson = setup.algorithm.learn(setup.groups([(0, 0, None, None), (0, 0, None), (0, 0)]), 1)
-    assert [own[0] - own[1] for own in lesson.advantages] == pytest.approx([0.5, 1, 0])  # 9, 12 and 6 of 12 tokens
+    result = setup.algorithm.learn(setup.groups([(0, 0, None, None), (0, 0, None), (0, 0)]), 1)
+    assert [own[0] - own[1] for own in result.advantages] == pytest.approx([0.5, 1, 0])  # 9, 12 and 6 of 12 tokens
 
 
 def test_a_masked_reply_leaves_the_denominator_but_not_the_baseline(notes):
@@ -161,4 +161,4 @@ def test_a_state_is_the_one_before_its_action_on_either_path(family):
     policy, groups = tiny.tuned(family, "full"), tiny.random_groups(0)
     wanted = torch.cat([before_actions(policy.network, path)[1] for path in tiny.flat(groups)])
     assert_close(policy.states(groups), wanted, atol=1e-4, rtol=1e-4)
-    assert_close(policy.read(groups, 1.0, states=True).states, wanted, atol=1e-4, rtol=1e-4)
+    assert_close(policy.forward(groups, 1.0, states=True).states, wanted, atol=1e-4, rtol=1e-4)

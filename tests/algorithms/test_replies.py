@@ -8,7 +8,7 @@ from tiny_runs import write_rows
 
 from etude import UserError
 from etude.chat.prompts import PromptRenderer
-from etude.chat.transcripts import Reading, Transcriber
+from etude.chat.transcripts import ReplySettings, Transcriber
 from etude.config.data import DataConfig
 from etude.data.loading import load_data
 from etude.model.loading import load_tokenizer
@@ -33,7 +33,7 @@ def learned(tmp_path, notes):
         tokenizer.chat_template = template or tokenizer.chat_template
         config = DataConfig(train_files=write_rows(tmp_path / "rows.jsonl", rows), **data)
         renderer = PromptRenderer(tokenizer, config)
-        transcriber = Transcriber(renderer, config, Reading(form, earlier_turns=form == "reply"))
+        transcriber = Transcriber(renderer, config, ReplySettings(form, earlier_turns=form == "reply"))
         read.data = load_data(config, renderer, 0, transcriber)
         read.episodes = [episode for task in read.data.rows for episode in transcriber.group(task).episodes]
         return [marked(tokenizer, path) for episode in read.episodes for path in episode.trajectories]

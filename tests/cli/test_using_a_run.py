@@ -97,9 +97,9 @@ def test_a_bfloat16_gemma_passes_the_exports_check(runs, command, tmp_path):
 
 
 def test_eval_survives_its_checkpoint_being_pruned(run, command, monkeypatch):
-    play = evaluation._play
+    play = evaluation._roll_out
     prune = partial(shutil.rmtree, run.dir / "checkpoints", ignore_errors=True)
-    monkeypatch.setattr(evaluation, "_play", lambda *arguments: prune() or play(*arguments))
+    monkeypatch.setattr(evaluation, "_roll_out", lambda *arguments: prune() or play(*arguments))
     assert json.loads(command("eval", run.dir, "--json")[1])["reward"]["mean"] == run.metrics[-1]["val/reward"]
 
 
@@ -234,13 +234,13 @@ def test_eval_of_an_offline_run_takes_the_rows_that_it_held_out(runs, command, m
     data = {"data.train_files": write_rows(runs.folder / "pairs.jsonl", rows), "data.val_files": None}
     changes = {"algorithm": "dpo", "data.val_fraction": 0.2, "data.max_reply_length": 7, "run.steps": 1}
     folder = runs.train(data | changes).dir
-    play, played = evaluation._play, set()
+    play, played = evaluation._roll_out, set()
 
     def noting(policy, plan, *rest):
         played.update(task.id for task in plan.validation)
         return play(policy, plan, *rest)
 
-    monkeypatch.setattr(evaluation, "_play", noting)
+    monkeypatch.setattr(evaluation, "_roll_out", noting)
     code, _, notes = command("eval", folder)
     assert code == 0 and "trained on" not in notes
     assert played == {episode["task_id"] for episode in RunFolder(folder).episodes("validation", 1)}

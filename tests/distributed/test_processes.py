@@ -113,8 +113,8 @@ def store_on(listener):
 
 def as_torchrun(rank, port):
     place = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": port}
-    agent = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    return os.environ | {name: str(value) for name, value in place.items()} | agent | {"GLOO_SOCKET_IFNAME": "lo"}
+    actor = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    return os.environ | {name: str(value) for name, value in place.items()} | actor | {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 # Ray listens on every interface, whatever it is told. So it runs in a network of its own that has only loopback.

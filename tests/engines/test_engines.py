@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from etude.engines.cpu import engine as native
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.plain import PlainEngine
 from etude.engines.sampler import choose
 from etude.errors import RunError, UserError
@@ -58,7 +58,7 @@ def tokens_of(answers):
 @pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["roomy", "tight"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
 def test_logprobs_equal_a_plain_pass(family, cache_tokens):
-    policy, asked = adapted(family), requests(Sampling(16, temperature=1.4))
+    policy, asked = adapted(family), requests(SamplingParams(16, temperature=1.4))
     answers = complete(started(policy, cache_tokens=cache_tokens), asked)
     assert [len(group) for group in answers] == [5, 3, 1, 6, 2]
     assert len({len(tokens) for tokens in tokens_of(answers)}) > 2
@@ -72,12 +72,12 @@ def test_logprobs_equal_a_plain_pass(family, cache_tokens):
 @pytest.mark.parametrize("hardware", [True, False], ids=["native", "widened"])
 def test_bfloat16_stays_near_the_model(hardware, monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: hardware)
-    policy, asked = adapted("mistral", "bfloat16"), requests(Sampling(16))
+    policy, asked = adapted("mistral", "bfloat16"), requests(SamplingParams(16))
     assert gaps(policy, asked, complete(started(policy), asked)).mean() < 0.05
 
 
 def test_a_sample_depends_on_its_seed_alone():
-    policy, asked = adapted("llama"), requests(Sampling(16, temperature=1.4))
+    policy, asked = adapted("llama"), requests(SamplingParams(16, temperature=1.4))
     together = tokens_of(complete(started(policy), asked))
     assert len(set(together)) > 12
     assert tokens_of(complete(started(policy, max_batch=1), asked)) == together
@@ -100,7 +100,7 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
             return super().places(slots, prompt_lengths, offsets)
 
     monkeypatch.setattr(native, "Cache", WatchedCache)
-    complete(started(adapted("llama"), cache_tokens=110), requests(Sampling(16, temperature=1.4)))
+    complete(started(adapted("llama"), cache_tokens=110), requests(SamplingParams(16, temperature=1.4)))
     assert prefilled == [9, 1, 14, 3, 9]
     assert max(capacity.tokens for capacity in capacities) <= 110
     assert max(rows for rows, _ in batch_sizes) == capacities[0].rows < 6
@@ -110,7 +110,7 @@ def test_each_prompt_is_prefilled_once_and_the_cache_keeps_to_its_budget(monkeyp
 
 def test_a_request_that_arrives_in_mid_flight_and_does_not_fit_waits_its_turn():
     policy = adapted("llama")
-    small, large = requests(Sampling(4), [(2, 2)])[0], requests(Sampling(12), [(20, 3)])[0]
+    small, large = requests(SamplingParams(4), [(2, 2)])[0], requests(SamplingParams(12), [(20, 3)])[0]
     engine = started(policy, stops=frozenset())
     engine.submit(small)
     engine.step()
@@ -122,11 +122,11 @@ def test_a_request_that_arrives_in_mid_flight_and_does_not_fit_waits_its_turn():
 
 def test_a_budget_too_small_for_one_reply_names_the_setting():
     with pytest.raises(UserError, match=r"rollout\.engine\.cache_gb"):
-        complete(started(adapted("llama"), cache_tokens=20), requests(Sampling(16)))
+        complete(started(adapted("llama"), cache_tokens=20), requests(SamplingParams(16)))
 
 
 def test_refresh_takes_up_new_weights_and_never_writes_to_the_trainers():
-    policy, asked = adapted("llama"), requests(Sampling(8))
+    policy, asked = adapted("llama"), requests(SamplingParams(8))
     engine = started(policy)
     tiny.disturb(policy.trainable().values())
     before = {name: tensor.clone() for name, tensor in policy.state_dict().items()}
@@ -138,7 +138,7 @@ def test_refresh_takes_up_new_weights_and_never_writes_to_the_trainers():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_greedy_equals_transformers_and_inherits_no_sampling_setting(family):
-    model, asked = tiny.network(family), requests(Sampling(12, temperature=0), [(6, 1)])
+    model, asked = tiny.network(family), requests(SamplingParams(12, temperature=0), [(6, 1)])
     prompt = torch.tensor([asked[0].prompt])
     expected = model.generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=None)[0, 6:].tolist()
     model.generation_config.update(repetition_penalty=5.0, suppress_tokens=expected[:1], num_beams=2, top_k=1)
@@ -155,16 +155,16 @@ def test_stop_tokens_are_the_union_of_all_sources():
 @pytest.mark.parametrize("kind", [native.CpuEngine, PlainEngine])
 def test_a_stop_string_may_span_tokens(kind):
     engine, shape = started(adapted("llama"), kind, stops=frozenset()), [(5, 1)]
-    free = tokens_of(complete(engine, requests(Sampling(20), shape)))[0]
+    free = tokens_of(complete(engine, requests(SamplingParams(20), shape)))[0]
     stop = tiny.tokenizer().decode(list(free[6:9]))
-    [[sample]] = complete(engine, requests(Sampling(20, stop=("never", stop)), shape))
+    [[sample]] = complete(engine, requests(SamplingParams(20, stop=("never", stop)), shape))
     assert (sample.tokens, sample.stop) == (free[:9], "stop_string")
 
 
 def test_sampled_frequencies_and_entropy_match_the_distribution():
     model, prompt, count = tiny.network(), (5, 6, 7), 6000
     engine = started(tiny.policy(model), max_batch=2000, stops=frozenset())
-    samples = complete(engine, [Request(prompt, tuple(range(count)), Sampling(2, temperature=0.8))])[0]
+    samples = complete(engine, [Request(prompt, tuple(range(count)), SamplingParams(2, temperature=0.8))])[0]
     continuations = torch.tensor([(*prompt, token) for token in range(tiny.VOCABULARY)])
     first, second = (model(input_ids=continuations).logits[:, -2:] / 0.8).softmax(-1).unbind(1)
     expected, seen = (first[0, :, None] * second).flatten() * count, torch.zeros(tiny.VOCABULARY**2)
@@ -197,7 +197,7 @@ def test_cuts_shape_the_draws_but_not_the_logprobs(cut, shares):
     places, probabilities = [3, 255, 256, 900], torch.tensor([0.1, 0.4, 0.2, 0.3])
     logits = torch.full((1001, 1000), -torch.inf)
     logits[:, places] = probabilities.log()
-    tokens, logprobs, _ = choose(logits.clone(), Sampling(1, **cut), torch.linspace(0, 1, 1001))
+    tokens, logprobs, _ = choose(logits.clone(), SamplingParams(1, **cut), torch.linspace(0, 1, 1001))
     assert set(tokens.tolist()) == {place for place, share in zip(places, shares, strict=True) if share}
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(shares, abs=0.003)
     assert_close(logprobs, logits[0, tokens])
@@ -207,11 +207,11 @@ def test_cuts_shape_the_draws_but_not_the_logprobs(cut, shares):
 def test_a_nucleus_of_any_width_is_drawn_from_to_its_edge(top_p):
     logits = -torch.arange(10_000.0)[None] * 1e-5
     edge = (logits.softmax(-1).cumsum(-1) < top_p).sum().item()
-    assert choose(logits, Sampling(1, top_p=top_p), torch.tensor([1.0]))[0].item() == edge
+    assert choose(logits, SamplingParams(1, top_p=top_p), torch.tensor([1.0]))[0].item() == edge
 
 
 def test_logits_that_are_not_finite_stop_the_run():
     policy = adapted("llama")
     next(iter(policy.trainable().values())).data.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
-        complete(started(policy), requests(Sampling(4)))
+        complete(started(policy), requests(SamplingParams(4)))

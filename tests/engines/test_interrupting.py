@@ -10,10 +10,10 @@ import torch
 from torch.testing import assert_close
 
 from etude.engines.cpu import engine as native
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.plain import PlainEngine
 
-SAMPLING = Sampling(16, temperature=1.4)
+SAMPLING = SamplingParams(16, temperature=1.4)
 
 
 def started(policy, kind=native.CpuEngine, cache_tokens=10_000, stops=frozenset({tiny.END, 7, 8})):
@@ -70,14 +70,16 @@ def test_under_the_same_weights_interruptions_change_no_token(family, cache_toke
 
 
 def test_equal_replies_are_resumed_as_one():
-    assert_interruptions_change_nothing(tiny.tuned("llama"), requests(Sampling(9, temperature=0)), stops=frozenset())
+    assert_interruptions_change_nothing(
+        tiny.tuned("llama"), requests(SamplingParams(9, temperature=0)), stops=frozenset()
+    )
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAST)
 def test_replies_about_pictures_keep_their_positions(family, model_of):
     seeing = tiny_vision.Seeing(model_of(family))
     prompts = map(seeing.renderer.render, tiny_vision.TASKS)
-    asked = [Request(prompt.tokens, (1, 2), Sampling(8), images=prompt.images) for prompt in prompts]
+    asked = [Request(prompt.tokens, (1, 2), SamplingParams(8), images=prompt.images) for prompt in prompts]
     assert_interruptions_change_nothing(seeing.policy, asked)
 
 

@@ -9,7 +9,7 @@ from tiny_runs import record, saved_steps
 
 import etude
 from etude.config.loading import load_config
-from etude.training.actor import Agent
+from etude.training.actor import Actor
 
 
 @pytest.fixture
@@ -128,20 +128,20 @@ def test_a_run_is_used_without_its_server(runs, serve, command):
 
 
 def test_with_lag_the_server_writes_the_next_batches_during_the_update(runs, serve, monkeypatch):
-    server, learn, updated = serve(), Agent.learn, threading.Event()
+    server, learn, updated = serve(), Actor.learn, threading.Event()
     changes = {"tuner": "full", "optim.lr": 1e-3, "data.val_files": None, "run.steps": 5}
     frozen = runs.train(changes | {"optim.lr": 1e-30}, "frozen")
 
     def learn_and_tell(*arguments):
-        lesson = learn(*arguments)
+        result = learn(*arguments)
         updated.set()
-        return lesson
+        return result
 
     def answer_only_after_the_update():
         if not updated.wait(30):
             raise Refused(400, "The run waited for the server before its update.")
 
-    monkeypatch.setattr(Agent, "learn", learn_and_tell)
+    monkeypatch.setattr(Actor, "learn", learn_and_tell)
     server.faults = [lambda: None] * 2 + [answer_only_after_the_update] * 4
     lagging = runs.train(changes | {"rollout.max_lag": 2})
     for name in ("episodes/step-000002.jsonl", "episodes/step-000003.jsonl"):
@@ -173,16 +173,16 @@ def test_a_server_takes_over_a_queue_of_half_written_replies(runs, serve):
 
 @pytest.mark.skipif("ETUDE_TEST_VLLM_URL" not in os.environ, reason="it needs a server: see docs/scaling.md")
 def test_a_real_server_teaches_the_quickstart_and_is_restarted_halfway(tmp_path, monkeypatch, notes):
-    from etude.training.trainer import Run
+    from etude.training.trainer import Trainer
 
-    report, restart = Run.report, os.environ.get("ETUDE_TEST_VLLM_RESTART")
+    report, restart = Trainer.report, os.environ.get("ETUDE_TEST_VLLM_RESTART")
 
     def report_and_restart(run, line):
         report(run, line)
         if restart and line["step"] == 10:
             threading.Timer(3, subprocess.run, [shlex.split(restart)]).start()
 
-    monkeypatch.setattr(Run, "report", report_and_restart)
+    monkeypatch.setattr(Trainer, "report", report_and_restart)
     engine = ["rollout.engine.kind=vllm", f"rollout.engine.url={os.environ['ETUDE_TEST_VLLM_URL']}"]
     result = etude.train(load_config("quickstart", [*engine, f"run.dir={tmp_path}"]))
     assert result.metrics[-1]["val/reward"] > result.metrics[0]["val/reward"] + 0.5

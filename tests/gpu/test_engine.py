@@ -9,7 +9,7 @@ import torch
 
 from etude.engines.cuda.engine import CudaEngine
 from etude.engines.cuda.runner import ModelRunner
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.plain import PlainEngine
 from etude.errors import RunError, UserError
 from etude.kernels.inputs import PagedCache
@@ -60,13 +60,13 @@ def prefilled(monkeypatch):
 @pytest.mark.sampled(every=5)
 def test_each_family_equals_the_plain_engine(family, card):
     policy = tiny.tuned(family, device="cuda")
-    found = assert_equals_plain(started(policy), policy, requests(Sampling(10, temperature=1.4)))
+    found = assert_equals_plain(started(policy), policy, requests(SamplingParams(10, temperature=1.4)))
     assert max(len(one.tokens) for one in found) == 10
 
 
 @pytest.mark.thorough
 def test_bfloat16_stays_near_the_model(card):
-    policy, [asked] = tiny.tuned("qwen3", dtype="bfloat16", device="cuda"), requests(Sampling(8), [(9, 4)])
+    policy, [asked] = tiny.tuned("qwen3", dtype="bfloat16", device="cuda"), requests(SamplingParams(8), [(9, 4)])
     [found] = complete(started(policy), [asked])
     plain = tiny.one_at_a_time(policy.network, [tiny.trajectory(asked.prompt, one.tokens) for one in found])
     assert (torch.tensor([value for one in found for value in one.logprobs]) - plain.cpu()).abs().mean() < 0.05
@@ -74,12 +74,12 @@ def test_bfloat16_stays_near_the_model(card):
 
 @pytest.mark.thorough
 def test_prefixes_and_replies_of_several_pages_equal_the_plain_engine(card):
-    policy, asked = tiny.tuned("qwen2", device="cuda"), requests(Sampling(3), [(150, 1)])
+    policy, asked = tiny.tuned("qwen2", device="cuda"), requests(SamplingParams(3), [(150, 1)])
     engine = started(policy, stops=frozenset())
     [[first]] = complete(engine, [replace(asked[0], keep=True)])
     prompt = asked[0].prompt + first.tokens + asked[0].prompt[:59]
-    later = Request(prompt, (1,), Sampling(4), continues=(first.handle, 0))
-    assert_equals_plain(engine, policy, [later, *requests(Sampling(4), [(70, 18)])], frozenset())
+    later = Request(prompt, (1,), SamplingParams(4), continues=(first.handle, 0))
+    assert_equals_plain(engine, policy, [later, *requests(SamplingParams(4), [(70, 18)])], frozenset())
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_prefixes_and_replies_of_several_pages_equal_the_plain_engine(card):
 @pytest.mark.sampled(every=4)
 def test_one_graph_serves_new_weights_and_a_new_cache(tuner, card):
     """A graph that kept a tensor from before the refresh would draw from the old weights, or fail."""
-    policy, asked = tiny.tuned("gemma3", tuner, device="cuda"), requests(Sampling(2), [(4, 2)])
+    policy, asked = tiny.tuned("gemma3", tuner, device="cuda"), requests(SamplingParams(2), [(4, 2)])
     engine = started(policy)
     before = assert_equals_plain(engine, policy, asked)
     engine.release_weights()
@@ -110,7 +110,9 @@ def test_one_graph_serves_new_weights_and_a_new_cache(tuner, card):
 def test_each_request_has_its_own_cuts_and_limits(card):
     policy = tiny.tuned(device="cuda")
     cuts = [{"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.4}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}, {}]
-    samplings = [Sampling(2 + index % 3, 1.3, **cut) for index, cut in enumerate(cuts)] + [Sampling(4, 0, top_k=2)]
+    samplings = [SamplingParams(2 + index % 3, 1.3, **cut) for index, cut in enumerate(cuts)] + [
+        SamplingParams(4, 0, top_k=2)
+    ]
     asked = [replace(request, sampling=one) for one in samplings for request in requests(one, [(3, 1)])]
     found = assert_equals_plain(started(policy, stops=frozenset()), policy, asked, frozenset())
     assert len({one.tokens[:2] for one in found}) > 2
@@ -118,9 +120,9 @@ def test_each_request_has_its_own_cuts_and_limits(card):
 
 def test_a_stop_string_ends_a_reply_in_the_middle_of_a_burst_and_a_watcher_sees_each_token(plain_kernels):
     engine, shape, seen = started(tiny.tuned(device="cuda"), stops=frozenset()), [(5, 1)], []
-    [[free]] = complete(engine, requests(Sampling(20), shape))
+    [[free]] = complete(engine, requests(SamplingParams(20), shape))
     stop = tiny.tokenizer().decode(list(free.tokens[6:11]))
-    [asked] = requests(Sampling(20, stop=("never", stop)), shape)
+    [asked] = requests(SamplingParams(20, stop=("never", stop)), shape)
     [[sample]] = complete(engine, [replace(asked, watch=seen.append)])
     assert (sample.tokens, sample.stop) == (free.tokens[:11], "stop_string")
     assert complete(engine, [asked])[0][0].tokens == sample.tokens
@@ -128,7 +130,7 @@ def test_a_stop_string_ends_a_reply_in_the_middle_of_a_burst_and_a_watcher_sees_
 
 
 def test_a_prompt_is_prefilled_and_stored_once_for_its_group(plain_kernels, prefilled):
-    policy, asked = tiny.tuned(device="cuda"), requests(Sampling(9), [(200, 6), (70, 5)])
+    policy, asked = tiny.tuned(device="cuda"), requests(SamplingParams(9), [(200, 6), (70, 5)])
     engine = started(policy, max_batch=4)
     assert_equals_plain(engine, policy, asked)
     assert prefilled == [200, 70]
@@ -136,7 +138,7 @@ def test_a_prompt_is_prefilled_and_stored_once_for_its_group(plain_kernels, pref
 
 
 def test_when_pages_run_short_replies_wait_or_are_preempted_and_come_out_the_same(plain_kernels, prefilled):
-    policy, asked = tiny.tuned("qwen2", device="cuda"), requests(Sampling(70), [(9, 5)])
+    policy, asked = tiny.tuned("qwen2", device="cuda"), requests(SamplingParams(70), [(9, 5)])
     engine = started(policy, cache_tokens=5 * 64, stops=frozenset())
     assert_equals_plain(engine, policy, asked, frozenset())
     assert prefilled == [9, 64]  # the prompt, and a reply that had given up its page
@@ -156,7 +158,7 @@ def test_a_card_with_less_free_than_the_budget_gets_a_smaller_cache(plain_kernel
             raise torch.OutOfMemoryError("out of memory")
         decode(runner, shape)
 
-    policy, asked = tiny.tuned(device="cuda"), requests(Sampling(12), [(9, 12), (70, 3)])
+    policy, asked = tiny.tuned(device="cuda"), requests(SamplingParams(12), [(9, 12), (70, 3)])
     engine = started(policy)
     monkeypatch.setattr(PagedCache, "grow", grow_within_12)
     monkeypatch.setattr(ModelRunner, "_decode_step", decode_after_one_failure)
@@ -169,21 +171,21 @@ def test_a_card_with_less_free_than_the_budget_gets_a_smaller_cache(plain_kernel
 
 def test_a_budget_too_small_for_one_reply_names_the_setting(plain_kernels):
     with pytest.raises(UserError, match=r"rollout\.engine\.cache_gb"):
-        complete(started(tiny.tuned(device="cuda"), cache_tokens=20), requests(Sampling(16)))
+        complete(started(tiny.tuned(device="cuda"), cache_tokens=20), requests(SamplingParams(16)))
 
 
 def test_a_later_turn_prefills_only_what_is_new(plain_kernels, prefilled):
-    policy, [asked] = tiny.tuned("qwen2", device="cuda"), requests(Sampling(11), [(70, 3)])
+    policy, [asked] = tiny.tuned("qwen2", device="cuda"), requests(SamplingParams(11), [(70, 3)])
     engine = started(policy)
     [turns] = complete(engine, [replace(asked, keep=True)])
     prompts = [asked.prompt + turns[0].tokens + (5, 6), (*asked.prompt, 30, 31, 32), (30, *asked.prompt)]
-    later = [Request(prompt, (1,), Sampling(5), continues=(0, n)) for n, prompt in enumerate(prompts)]
+    later = [Request(prompt, (1,), SamplingParams(5), continues=(0, n)) for n, prompt in enumerate(prompts)]
     assert_equals_plain(engine, policy, later)
     assert prefilled == [70, 71, 2, 3]
 
 
 def test_interrupted_replies_go_on_as_they_would_have(plain_kernels, prefilled):
-    policy, asked = tiny.tuned("mistral", device="cuda"), requests(Sampling(20), [(9, 3)])
+    policy, asked = tiny.tuned("mistral", device="cuda"), requests(SamplingParams(20), [(9, 3)])
     engine = started(policy, max_batch=2, stops=frozenset())
     engine.submit(asked[0])
     assert engine.step() == []
@@ -199,4 +201,4 @@ def test_logits_that_are_not_finite_stop_the_run(card):
     policy = tiny.tuned(device="cuda")
     next(iter(policy.trainable().values())).data.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
-        complete(started(policy), requests(Sampling(1, top_p=0.9, top_k=5), [(2, 1)]))
+        complete(started(policy), requests(SamplingParams(1, top_p=0.9, top_k=5), [(2, 1)]))

@@ -6,7 +6,7 @@ import torch
 
 from etude.engines.cuda.engine import CudaEngine
 from etude.engines.cuda.graphs import CudaGraphRunner
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 
 pytestmark = pytest.mark.pretend
 
@@ -60,16 +60,16 @@ def test_a_decoding_step_launches_at_most_12_kernels_a_layer_and_20_besides(fami
         policy.banned = (3,)
         engine.refresh(policy)
         card.clear()
-        complete(engine, [Request((5,), (1,), Sampling(1, top_p=0.9))])
+        complete(engine, [Request((5,), (1,), SamplingParams(1, top_p=0.9))])
         launches.append(card["launches in graphs"] / card["replays"])
     each = (launches[1] - launches[0]) / 2
     assert each == most and launches[0] - 2 * each <= 20
 
 
 def test_the_host_waits_once_in_eight_tokens(card):
-    engine, asked = CudaEngine(Vocabulary(frozenset(), str), 999, 8), [Request((5, 6), (1,), Sampling(9))]
+    engine, asked = CudaEngine(Vocabulary(frozenset(), str), 999, 8), [Request((5, 6), (1,), SamplingParams(9))]
     engine.refresh(policy_of("llama", 1))
-    complete(engine, [Request((5,), (1,), Sampling(1))])
+    complete(engine, [Request((5,), (1,), SamplingParams(1))])
     card.clear()
     complete(engine, asked)
     assert (card["waits"], card["replays"], card["graphs recorded"]) == (2, 9, 0)

@@ -6,14 +6,14 @@ import torch
 from tiny_vision import FAST, TASKS, Seeing
 from torch.testing import assert_close
 
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.local import local_engine
 
 
 def sampled(policy, prompts):
     engine = local_engine(policy, Vocabulary(frozenset([tiny.END]), str), 9999, 5)
     engine.refresh(policy)
-    requests = [Request(prompt.tokens, (1, 2), Sampling(4), images=prompt.images) for prompt in prompts]
+    requests = [Request(prompt.tokens, (1, 2), SamplingParams(4), images=prompt.images) for prompt in prompts]
     return tiny.flat(complete(engine, requests))
 
 

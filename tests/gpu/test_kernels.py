@@ -7,7 +7,7 @@ import pytest
 import torch
 from gpu.compile_kernels import SIZES
 
-from etude.engines.interface import Sampling
+from etude.engines.interface import SamplingParams
 from etude.engines.sampler import choose
 from etude.kernels.checked import checked_ops, fault_of
 from etude.kernels.inputs import AttentionSpec, SamplingBatch
@@ -45,7 +45,7 @@ def test_every_kernel_equals_its_twin_and_repeats_at_a_real_models_sizes(size, d
 def test_draws_over_several_chunks_are_those_of_the_cpu(cut, sample, card):
     logits = (3 * torch.randn(4, 9000, generator=torch.Generator().manual_seed(0))).bfloat16().float()  # with ties
     logits[:, :3] = logits[:, -3:] = -torch.inf
-    sampling, uniforms = Sampling(1, 0.8, **cut), torch.tensor([0.0, 0.31, 0.62, 0.93])
+    sampling, uniforms = SamplingParams(1, 0.8, **cut), torch.tensor([0.0, 0.31, 0.62, 0.93])
     settings = torch.tensor([(0.8, sampling.top_k or 0, sampling.top_p, sampling.min_p)] * 4)
     found = sample(logits.to(CUDA), SamplingBatch(settings.to(CUDA), uniforms.to(CUDA), sampling.cuts), None).cpu()
     torch.testing.assert_close(found, torch.stack(choose(logits, sampling, uniforms)), atol=1e-4, rtol=0)

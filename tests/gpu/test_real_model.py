@@ -7,7 +7,7 @@ import torch
 import etude
 from etude.config.loading import load_config
 from etude.engines.cuda.engine import CudaEngine
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.loading.policies import load_tuned
 from etude.model.backend import choose_backend
 from etude.model.loading import load_tokenizer
@@ -32,7 +32,7 @@ def test_the_kernels_sample_and_learn_as_transformers_does(card):
     tiny.disturb(policy.trainable().values(), 0.01)
     engine, prompt = CudaEngine(Vocabulary(frozenset(), str), 999, 8), tokenizer.encode("Three and four make")
     engine.refresh(policy)
-    [samples] = complete(engine, [Request(tuple(prompt), (1, 2), Sampling(2, top_p=0.9))])
+    [samples] = complete(engine, [Request(tuple(prompt), (1, 2), SamplingParams(2, top_p=0.9))])
     paths = [tiny.trajectory(prompt, sample.tokens) for sample in samples]
     drawn = torch.tensor([value for sample in samples for value in sample.logprobs])
     plain, ours = tiny.one_at_a_time(network, paths), policy.logprobs([paths], 1.0)

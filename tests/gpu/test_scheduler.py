@@ -6,8 +6,8 @@ import pytest
 
 from etude.engines.cuda.pages import PADDING_PAGE
 from etude.engines.cuda.scheduler import Scheduler
-from etude.engines.interface import Request, Sampling, Vocabulary
-from etude.engines.sequence import Draft
+from etude.engines.interface import Request, SamplingParams, Vocabulary
+from etude.engines.sequence import SequenceState
 from etude.kernels.inputs import PAGE_SIZE
 
 VOCABULARY = Vocabulary(frozenset({0}), str)
@@ -19,9 +19,9 @@ def test_every_reply_finishes_and_always_finds_its_own_tokens_in_its_pages(seed)
     scheduler, cache, requests, unfinished = Scheduler(budget, max_batch=1 + seed % 7), {}, [], set()
 
     def submit(prompt, samples, continues=None):
-        sampling = Sampling(rng.randint(1, min(200, budget - len(prompt))))
+        sampling = SamplingParams(rng.randint(1, min(200, budget - len(prompt))))
         requests.append(Request(prompt, tuple(range(samples)), sampling, keep=len(prompt) < 150, continues=continues))
-        scheduler.add([Draft(len(requests) - 1, sample, requests[-1], VOCABULARY) for sample in range(samples)])
+        scheduler.add([SequenceState(len(requests) - 1, sample, requests[-1], VOCABULARY) for sample in range(samples)])
         unfinished.update((len(requests) - 1, sample) for sample in range(samples))
 
     def text(most):
@@ -47,16 +47,16 @@ def test_every_reply_finishes_and_always_finds_its_own_tokens_in_its_pages(seed)
         assert len({row.slot for row in schedule.rows} - {0}) == len(schedule.rows)
         for row in schedule.rows:
             tokens = [rng.randrange(150) for _ in range(schedule.steps)]
-            row.draft.add_several(tokens, tokens, tokens)
+            row.reply.add_several(tokens, tokens, tokens)
             write_own(row)
         for row in schedule.rows:
             seen = places(row.prefix.pages, 0, len(row.prefix.tokens)) + places(row.pages, 0, row.own_length)
             assert tuple(map(cache.get, seen)) == row.tokens
             assert all(PADDING_PAGE < page < scheduler.pool.limit for page, _ in seen)
-        for draft in scheduler.retire():
-            unfinished.remove(place := (draft.handle, draft.sample))
-            if draft.request.keep and rng.random() < 0.7:
-                past = (*draft.request.prompt, *draft.tokens)
+        for reply in scheduler.retire():
+            unfinished.remove(place := (reply.handle, reply.sample))
+            if reply.request.keep and rng.random() < 0.7:
+                past = (*reply.request.prompt, *reply.tokens)
                 submit(past[: rng.choice([len(past), rng.randrange(len(past))])] + text(20), 1, place)
             else:
                 scheduler.release(*place)

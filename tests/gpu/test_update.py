@@ -53,7 +53,7 @@ def test_entropies_bans_and_a_biased_head_equal_the_plain_pass_over_several_chun
     vars(policy.backend)["logits_per_chunk"] = 5 * tiny.VOCABULARY
     tiny.disturb(policy.trainable().values(), 0.02)
     for policy.fast in (True, False):
-        values = torch.cat(policy.read(groups, 0.7, entropy=True)[:2])
+        values = torch.cat(policy.forward(groups, 0.7, entropy=True)[:2])
         found.append((values, tiny.gradient(policy, values)))
     assert_close(found[0], found[1], atol=1e-4, rtol=1e-3)
 

@@ -89,8 +89,8 @@ def test_products_of_any_shape(dtype, threads):
         left, total = torch.randn(height, depth + 4).to(operand)[:, 1:-3], torch.randn(height, width).to(operand)
         for right in (torch.randn(depth, width).to(dtype), torch.randn(width, depth).to(dtype).T):
             wanted = left.double() @ right.double()
-            assert_rounded(products.product(left, right), wanted)
-            assert_rounded(products.product(left.T.contiguous().T, right, total.clone()), wanted + total)
+            assert_rounded(products.matmul(left, right), wanted)
+            assert_rounded(products.matmul(left.T.contiguous().T, right, total.clone()), wanted + total)
         packed = products.PackedLinear(right.T.to(operand), total[0])
         for few in (*range(1, 14), 32, height):
             assert_rounded(packed(left[:few]), wanted[:few] + total[0])
@@ -125,16 +125,16 @@ def test_softmax_is_exact_to_its_precision_bans_wholly_and_keeps_nan(wanted, dty
     assert not probabilities[:3, 7].any() and entropy[3:].isnan().all()
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48), (3, 1, 6)])
-def test_attention_over_a_pack_and_its_gradient(heads, key_heads, width, dtype, threads):
+@pytest.mark.parametrize(("heads", "num_kv_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48), (3, 1, 6)])
+def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtype, threads):
     trees = [
         Tree(range(37), (range(37, 38), range(38, 54), range(54, 103))),
         Tree(range(103, 104)),
         Tree(range(104, 136), (range(136, 141),)),
     ]
-    states = [(2 * torch.randn(141, count, width)).to(dtype) for count in (heads, key_heads, key_heads)]
+    states = [(2 * torch.randn(141, count, width)).to(dtype) for count in (heads, num_kv_heads, num_kv_heads)]
     kernels = library.kernels_for(states[0])
-    runs = Runs([(tree.stem, tree.branches) for tree in trees], kernels.panel)
+    runs = Runs([(tree.prefix, tree.branches) for tree in trees], kernels.panel)
     found = with_gradients(lambda *own: PackAttention.apply(kernels, runs, 0.2, *own), *states)
     plain = with_gradients(lambda *own: plain_attention(*own, trees, 0.2, None), *(one.double() for one in states))
     for ours, theirs in zip(found, plain, strict=True):

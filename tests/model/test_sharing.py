@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 from etude.engines.cpu.engine import CpuEngine
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.model.decoder import Decoder
 
 SYSTEM = list(range(5, 25))
@@ -31,7 +31,7 @@ def test_a_shared_opening_is_computed_once_in_training(family, tuner, rows_compu
 def test_so_it_is_in_sampling_and_equal_drafts_part_when_their_draws_do(rows_computed):
     policy, engine = tiny.tuned(), CpuEngine(Vocabulary(frozenset(), str), 10_000, 64)
     engine.refresh(policy)
-    asked = [Request((*SYSTEM, question), tuple(range(8)), Sampling(9, temperature=0.3)) for question in (30, 31)]
+    asked = [Request((*SYSTEM, question), tuple(range(8)), SamplingParams(9, temperature=0.3)) for question in (30, 31)]
     answers = complete(engine, asked)
     paths = [
         tiny.trajectory(one.prompt, sample.tokens) for one, own in zip(asked, answers, strict=True) for sample in own

@@ -37,8 +37,8 @@ def test_a_moving_reference_follows_on_its_steps_alone():
     setup.algorithm.learn(setup.groups(), 1)
     assert setup.algorithm.state_dict()["reference"]["shadow"] is None
     setup.algorithm.learn(setup.groups(), 2)
-    shadow = torch.cat([part.flatten() for part in setup.algorithm.state_dict()["reference"]["shadow"].values()])
-    assert_close(shadow, 0.75 * start + 0.25 * setup.weights())
+    ref_weight = torch.cat([part.flatten() for part in setup.algorithm.state_dict()["reference"]["shadow"].values()])
+    assert_close(ref_weight, 0.75 * start + 0.25 * setup.weights())
 
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-9, 1.02), (1e3, 0.98)])
@@ -121,7 +121,7 @@ def test_gradients_that_are_not_finite_are_skipped_counted_and_at_last_fatal():
     start, parameter = setup.weights(), next(iter(setup.policy.trainable().values()))
     fault = parameter.register_hook(lambda grad: grad * torch.nan)
     assert not any(setup.algorithm.learn(setup.groups(), n).metrics for n in (1, 2))
-    assert setup.learner.tally.skipped == 2
+    assert setup.learner.counts.skipped == 2
     assert torch.equal(setup.weights(), start)
     fault.remove()
     setup.algorithm.learn(setup.groups(), 3)

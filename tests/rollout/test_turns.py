@@ -61,7 +61,7 @@ class Stage:
 
     def play(self, tasks=TASKS, samples=12):
         seeds = [tuple(range(slot * samples, (slot + 1) * samples)) for slot in range(len(tasks))]
-        self.groups = self.rollout.play(tasks, seeds, sampling_of(self.plan.config.rollout, greedy=False), 0)
+        self.groups = self.rollout.roll_out(tasks, seeds, sampling_of(self.plan.config.rollout, greedy=False), 0)
         return [episode for group in self.groups for episode in group.episodes]
 
     def assert_trainer_agrees(self):

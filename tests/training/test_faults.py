@@ -20,7 +20,7 @@ from etude.model import state_files
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.files import write_whole
 from etude.runs.folder import RunFolder
-from etude.training.collectors import Played
+from etude.training.collectors import OnlineCollector
 
 OFTEN = EVERYTHING | {"run.save_every": 2}
 
@@ -122,14 +122,14 @@ def test_out_of_memory_in_sampling_saves_and_names_the_remedy(runs, monkeypatch)
 
 
 def fail_the_evaluation(runs, changes, step):
-    evaluate = Played.evaluate
+    evaluate = OnlineCollector.evaluate
 
     def failing(self, tasks, at):
         if at == step:
             raise etude.RunError("The server is down.")
         return evaluate(self, tasks, at)
 
-    with mock.patch.object(Played, "evaluate", failing), pytest.raises(etude.RunError, match="server is down"):
+    with mock.patch.object(OnlineCollector, "evaluate", failing), pytest.raises(etude.RunError, match="server is down"):
         runs.train(changes)
     assert saved_steps(runs.folder / "run")[-1] == step
 

@@ -10,7 +10,7 @@ from tiny_vision import FAST, PLAIN, TASKS, Seeing, noise, placeholders
 from torch.testing import assert_close
 
 from etude.engines.cpu.engine import CpuEngine
-from etude.engines.interface import Request, Sampling, Vocabulary, complete
+from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 from etude.engines.plain import PlainEngine
 from etude.errors import UserError
 from etude.model.vision.parts import parts_of
@@ -39,7 +39,9 @@ def sample(seeing, tasks=TASKS, samples=3, temperature=1.0, **sizes):
     engine = kind(Vocabulary(frozenset([tiny.END]), str), **{"cache_tokens": 9999, "max_batch": 99} | sizes)
     engine.refresh(seeing.policy)
     prompts = list(map(seeing.renderer.render, tasks))
-    requests = [Request(p.tokens, tuple(range(samples)), Sampling(8, temperature), images=p.images) for p in prompts]
+    requests = [
+        Request(p.tokens, tuple(range(samples)), SamplingParams(8, temperature), images=p.images) for p in prompts
+    ]
     return [
         [
             Trajectory(p.tokens + c.tokens, tiny.trajectory(p.tokens, c.tokens).actions, c.logprobs, p.images)

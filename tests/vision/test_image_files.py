@@ -16,7 +16,7 @@ from tiny_vision import noise
 from etude.errors import RunError
 from etude.images.decoding import BadImage
 from etude.images.finding import Finder
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 
 
 def saved(image, kind="PNG", **options):
@@ -25,7 +25,7 @@ def saved(image, kind="PNG", **options):
 
 
 def seen(data):
-    picture = Picture.of(data)
+    picture = ImageRef.of(data)
     image = picture.load()
     assert (image.mode, image.size) == ("RGB", picture.size)
     return np.asarray(image).astype(int)
@@ -126,7 +126,7 @@ def test_a_bad_file_is_named_with_its_cause(data, cause, tmp_path):
 
 def test_a_file_that_changes_during_a_run_stops_it(tmp_path):
     (file := tmp_path / "a.png").write_bytes(PNG)
-    picture = Picture.of(file)
+    picture = ImageRef.of(file)
     noise(1).save(file)
     with pytest.raises(RunError, match=r"a\.png has changed"):
         picture.load()
@@ -137,13 +137,13 @@ def test_bounds_hold_and_keep_the_shape():
     for _ in range(2000):
         size = (rng.randint(1, 3000), rng.randint(1, 3000))
         least, most = sorted(rng.randint(1, 1000) ** 2 for _ in range(2))
-        width, height = Picture("", size, b"").bounded(least, most).size
+        width, height = ImageRef("", size, b"").bounded(least, most).size
         assert 1 <= width * height <= most
         assert (width + 1) * (height + 1) > least
         assert abs(width * size[1] - height * size[0]) <= max(size) or 1 in (width, height)
         assert (width, height) == size or not least <= size[0] * size[1] <= most
-    assert Picture("", (2000, 1000), b"").bounded(None, 20_000).size == (200, 100)
-    assert Picture("", (20, 10), b"").bounded(20_000, None).size == (200, 100)
+    assert ImageRef("", (2000, 1000), b"").bounded(None, 20_000).size == (200, 100)
+    assert ImageRef("", (20, 10), b"").bounded(20_000, None).size == (200, 100)
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_a_url_is_fetched_only_when_allowed_and_within_limits(server):
         Finder().picture(f"{address}/a.png?signature=secret")
     assert not asked
     allowed = Finder(url_limits=(0.1, 30))
-    assert allowed.picture(f"{address}/moved") == Picture.of(PNG)
+    assert allowed.picture(f"{address}/moved") == ImageRef.of(PNG)
     for path, cause in {"large": "max_mb", "gone": "404", "to-a-file": "cannot be fetched"}.items():
         with pytest.raises(BadImage, match=cause):
             allowed.picture(f"{address}/{path}")

@@ -204,7 +204,7 @@ def count_blobs(image, colour):
 
 def test_shapes_have_true_answers_and_held_out_pictures_of_their_own(model_of):
     small = [f"model.path={model_of('llava')}", "data.generator.pictures=6", "data.generator.val_size=60"]
-    supply = make_plan(load_config("shapes", small)).supply
+    supply = make_plan(load_config("shapes", small)).sources
     held_out, trained = supply.validation, supply.source.take(30)
     for task in held_out + trained:
         assert count_blobs(task.images[0], COLOURS[task.prompt.split()[2]]) == int(task.answer)

@@ -57,7 +57,7 @@ def _gae_of_each(rewards: list[Tensor], values: list[Tensor], gamma: float, lam:
     return torch.cat([padded[: len(own), index] for index, own in enumerate(rewards)])
 
 
-class Credit:
+class AdvantageEstimator:
     def __init__(self, config: OnlineConfig) -> None:
         self._config, self._kind = config, config.parts.advantage
         by_token = self._kind in ("whitened", "gae")

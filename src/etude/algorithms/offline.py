@@ -13,7 +13,7 @@ from etude.config.algorithm import OfflineConfig, WithReference
 from etude.objectives.losses import reply_sums
 from etude.optim.learner import Learner, Loss
 from etude.optim.micro_batches import Batch, lying_in
-from etude.types import Group, Lesson, Metrics
+from etude.types import Group, Metrics, UpdateResult
 
 Settings = TypeVar("Settings", bound=OfflineConfig)
 
@@ -54,18 +54,18 @@ class Offline(Generic[Settings]):
     def read(self, groups: Batch) -> Tensor:
         return self.learner.policy.logprobs(groups, temperature=1.0)
 
-    def learn(self, groups: Sequence[Group], step: int) -> Lesson:
+    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
         replies, loss = self._objective(groups)
         with self.learner.tuner.dropping(step):
             outputs = self.learner.backward(_batch(groups), loss, self.read)
-        lesson, norm = self._lesson(groups, replies, loss, outputs), self.learner.step()
+        result, norm = self._result(groups, replies, loss, outputs), self.learner.step()
         if self.reference:
             self.reference.end_step(step)
-        return Lesson(lesson.advantages, {} if norm is None else lesson.metrics | {"grad_norm": norm})
+        return UpdateResult(result.advantages, {} if norm is None else result.metrics | {"grad_norm": norm})
 
-    def assess(self, groups: Sequence[Group]) -> Lesson:
+    def assess(self, groups: Sequence[Group]) -> UpdateResult:
         """The same numbers, with no update."""
-        return self._lesson(groups, *self._objective(groups), self.learner.outputs(_batch(groups), self.read))
+        return self._result(groups, *self._objective(groups), self.learner.outputs(_batch(groups), self.read))
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self.reference and self.reference.state_dict()}
@@ -93,11 +93,11 @@ class Offline(Generic[Settings]):
 
         return replies, loss
 
-    def _lesson(self, groups: Sequence[Group], replies: Replies, loss: Loss, outputs: Tensor) -> Lesson:
+    def _result(self, groups: Sequence[Group], replies: Replies, loss: Loss, outputs: Tensor) -> UpdateResult:
         scores = self.scores(reply_sums(outputs, replies.lengths.tolist()), replies)
         each = iter(scores.tolist())
         metrics = {"loss": loss(outputs, slice(0, len(outputs))).item()} | self.measures(scores, replies)
-        return Lesson([list(islice(each, len(group.episodes))) for group in groups], metrics)
+        return UpdateResult([list(islice(each, len(group.episodes))) for group in groups], metrics)
 
 
 def gaps_of(scores: Tensor) -> Tensor:

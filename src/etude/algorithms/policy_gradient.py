@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.algorithms.advantages import Credit, Reply, by_group, length_penalty
+from etude.algorithms.advantages import AdvantageEstimator, Reply, by_group, length_penalty
 from etude.algorithms.critic import Critic
 from etude.algorithms.own_functions import own_loss
 from etude.algorithms.reference import KlPenalty
@@ -21,7 +21,7 @@ from etude.kernels.inputs import upload
 from etude.objectives import losses as objectives
 from etude.optim.learner import Learner, Loss
 from etude.optim.micro_batches import Batch, lying_in
-from etude.types import Episode, Group, Lesson, Metrics
+from etude.types import Episode, Group, Metrics, UpdateResult
 
 log = logging.getLogger("etude")
 
@@ -32,19 +32,19 @@ class PolicyGradient:
     ) -> None:
         self._learner, self._config, self._rollout, self._critic = learner, config, rollout, critic
         self._parts = config.parts
-        self._credit = Credit(config)
+        self._estimator = AdvantageEstimator(config)
         self._own_loss = None if self._parts.loss in LOSSES else own_loss(self._parts.loss)
         self._kl = KlPenalty(learner.policy, config) if config.kl_coef else None
         kl_in_loss = self._kl and not self._kl.in_reward
         self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or self._own_loss)
 
-    def learn(self, groups: Sequence[Group], step: int) -> Lesson:
+    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
         config, count = self._config, self._config.minibatches
         replies = self._scored(groups)
         parts = [part for first in range(count) if (part := [r for r in replies if r.group % count == first])]
         for part in parts:
             self._look_before_credit(part)
-        metrics = self._credit.assign(replies) if replies else {}
+        metrics = self._estimator.assign(replies) if replies else {}
         minibatches = [kept for part in parts if (kept := self._weighted(part))]
         if not minibatches:
             cause = "every reply was cut off, and so masked" if replies else "no episode has a reward"
@@ -63,7 +63,7 @@ class PolicyGradient:
         advantages = [[0.0] * len(group.episodes) for group in groups]
         for reply in replies:
             advantages[reply.group][reply.sample] = reply.advantage
-        return Lesson(advantages, metrics)
+        return UpdateResult(advantages, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self._kl and self._kl.state_dict(), "critic": self._critic and self._critic.state_dict()}
@@ -124,7 +124,7 @@ class PolicyGradient:
         """For each action its log-prob, entropy and value. What no part needs is left at 0."""
         critic, policy = self._critic, self._learner.policy
         states = critic is not None and critic.reads_policy_states
-        found = policy.read(groups, self._rollout.temperature, entropy=self._config.entropy_coef > 0, states=states)
+        found = policy.forward(groups, self._rollout.temperature, entropy=self._config.entropy_coef > 0, states=states)
         columns = (found.logprobs, found.entropies, critic.values(groups, found.states) if critic else None)
         return torch.stack([torch.zeros_like(found.logprobs) if column is None else column for column in columns], 1)
 

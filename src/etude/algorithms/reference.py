@@ -18,7 +18,7 @@ class Reference:
 
     def __init__(self, policy: Policy, config: ReferenceConfig) -> None:
         self._live = policy.trainable()
-        self._shadow = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+        self._ref_weights = {name: parameter.detach().clone() for name, parameter in self._live.items()}
         self._moves = config
         self._moved = False
 
@@ -32,25 +32,25 @@ class Reference:
 
     def end_step(self, step: int) -> None:
         if self._moves.decay < 1 and step % self._moves.every == 0:
-            move_towards(self._shadow, self._live, self._moves.decay)
+            move_towards(self._ref_weights, self._live, self._moves.decay)
             self._moved = True
 
     def state_dict(self) -> dict[str, Any]:
         """A shadow that never moved is the starting policy, which the config rebuilds: it need not fill the disk."""
-        return {"shadow": self._shadow if self._moved else None}
+        return {"shadow": self._ref_weights if self._moved else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._moved = state["shadow"] is not None
         if self._moved:
-            move_towards(self._shadow, state["shadow"], decay=0)
+            move_towards(self._ref_weights, state["shadow"], decay=0)
 
     def _swap(self) -> None:
         for name, parameter in self._live.items():
             if is_sharded(parameter):  # FSDP holds on to its memory
-                self._shadow[name], shadow = parameter.detach().clone(), self._shadow[name]
-                local(parameter).copy_(local(shadow))
+                self._ref_weights[name], ref_weight = parameter.detach().clone(), self._ref_weights[name]
+                local(parameter).copy_(local(ref_weight))
             else:
-                parameter.data, self._shadow[name] = self._shadow[name], parameter.data
+                parameter.data, self._ref_weights[name] = self._ref_weights[name], parameter.data
 
 
 class KlPenalty(Reference):

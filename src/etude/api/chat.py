@@ -9,7 +9,7 @@ from etude.config.tree import Config
 from etude.errors import UserError
 from etude.images.decoding import BadImage
 from etude.images.finding import Finder
-from etude.images.image_ref import Picture, Pictures
+from etude.images.image_ref import ImageRef, ImageRefs
 from etude.loading.plan import plan_for_any_prompt
 from etude.loading.policies import load_trained, load_untuned
 from etude.runs.checkpoints import Checkpoint
@@ -33,7 +33,7 @@ class Chat:
         self._sampling = sampling_of(config.rollout, greedy=greedy)
         self._replies = 0
 
-    def picture(self, given: Any) -> Picture:
+    def picture(self, given: Any) -> ImageRef:
         """From any form that a row of data may give it in."""
         data = self._plan.config.data
         folders = [Path(), *([Path(data.image_dir)] if data.image_dir else [])]
@@ -43,11 +43,11 @@ class Chat:
             raise UserError(f"chat: {error}") from None
 
     def reply(
-        self, messages: Sequence[Message], images: Sequence[Picture] = (), watch: Callable[[str], None] | None = None
+        self, messages: Sequence[Message], images: Sequence[ImageRef] = (), watch: Callable[[str], None] | None = None
     ) -> Episode:
         """`watch` is shown the reply so far, after each token."""
         plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
-        task = Task(messages[0]["content"] if lone else list(messages), images=Pictures(images), id="chat")
+        task = Task(messages[0]["content"] if lone else list(messages), images=ImageRefs(images), id="chat")
         limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
         room = limit - len(plan.renderer.render(task).tokens)
         if room < 1:
@@ -55,4 +55,4 @@ class Chat:
         sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
         self._replies += 1
         seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]
-        return self._rollout.play([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]
+        return self._rollout.roll_out([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]

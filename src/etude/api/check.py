@@ -16,7 +16,7 @@ from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
 from etude.distributed.ranks import Ranks
 from etude.envs.own_thread import EnvFailed
-from etude.envs.session import World, Worlds
+from etude.envs.session import EnvSession, EnvSetup
 from etude.errors import UserError
 from etude.loading.plan import Plan, networks_in_a_pass
 from etude.loading.policies import count_tuned
@@ -36,11 +36,11 @@ def rows(plan: Plan) -> Iterator[dict[str, Any]]:
 
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
-    config, source = plan.config, plan.supply.source
+    config, source = plan.config, plan.sources.source
     # Only trying a user's generator can show its mistakes.
     task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
     task = _as_started(plan, task or source.take(1)[0])
-    plan.supply.check_requests()
+    plan.sources.check_requests()
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
     yield _decoded(plan, prompt.tokens)
@@ -84,8 +84,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
 def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
-    _ = plan.supply.source  # a generator that cannot be made should not wait for the weights
-    plan.supply.check_requests()
+    _ = plan.sources.source  # a generator that cannot be made should not wait for the weights
+    plan.sources.check_requests()
     if isinstance(plan.config.algorithm, OnlineConfig):
         check_own_functions(plan.config.algorithm)
     if plan.config.rollout.env and (first := plan.first_task()):
@@ -108,13 +108,13 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
 
 def _as_started(plan: Plan, task: Task) -> Task:
     """With the prompt that its environment gives."""
-    world = World(Worlds(plan.config.rollout), task)
+    session = EnvSession(EnvSetup(plan.config.rollout), task)
     try:
-        return replace(task, prompt=world.start().result())
+        return replace(task, prompt=session.start().result())
     except EnvFailed as error:
         raise UserError(f"rollout.env failed to start:\n{error}") from None
     finally:
-        world.close().exception()
+        session.close().exception()
 
 
 def _decoded(plan: Plan, tokens: Sequence[int]) -> str:

@@ -8,7 +8,7 @@ from etude.config.data import DataConfig
 from etude.config.generator import WithHeldOut
 from etude.config.loading import replace
 from etude.config.tree import Config
-from etude.engines.interface import Sampling
+from etude.engines.interface import SamplingParams
 from etude.errors import UserError
 from etude.loading.plan import Plan, make_plan
 from etude.loading.policies import load_tuned, load_untuned, read_model
@@ -49,11 +49,11 @@ def evaluate(
             tuned = load_tuned(plan.config, plan.backend, plan.processing)
             tuned.check_started(checkpoint)
             log.info("Evaluating the starting model.")
-            start = _play(tuned.policy, plan, grader, sampling, samples, step)
+            start = _roll_out(tuned.policy, plan, grader, sampling, samples, step)
             tuned.restore(checkpoint, saved)
             log.info(f"Evaluating step {step}.")
         policy = tuned.policy if checkpoint else load_untuned(plan.config, plan.backend, plan.processing)
-        groups = _play(policy, plan, grader, sampling, samples, step)
+        groups = _roll_out(policy, plan, grader, sampling, samples, step)
     about = {"step": checkpoint and step, "samples": samples, "temperature": sampling.temperature, "passing": passing}
     return about | summarise(groups, start, passing)
 
@@ -70,7 +70,9 @@ def _holds_tasks_out(data: DataConfig) -> bool:
     return isinstance(data.generator, WithHeldOut) and getattr(data.generator, "form", None) != "variants"
 
 
-def _play(policy: Policy, plan: Plan, grader: Grader, sampling: Sampling, samples: int, step: int) -> Sequence[Group]:
+def _roll_out(
+    policy: Policy, plan: Plan, grader: Grader, sampling: SamplingParams, samples: int, step: int
+) -> Sequence[Group]:
     """Each model gets the same random draws and the same reward, so that their scores pair up."""
     config, tasks = plan.config, plan.validation
     rollout = build_rollout(policy, plan)
@@ -80,7 +82,7 @@ def _play(policy: Policy, plan: Plan, grader: Grader, sampling: Sampling, sample
     for start in range(0, len(tasks), size):
         slots = range(len(tasks))[start : start + size]
         seeds = [tuple(derive_seed(config.run.seed, "eval", slot, n) for n in range(samples)) for slot in slots]
-        played = rollout.play(tasks[start : start + size], seeds, sampling, step)
+        played = rollout.roll_out(tasks[start : start + size], seeds, sampling, step)
         groups += grader.grade(played, step, validation=True)[0]
         if len(tasks) > size:
             log.info(f"{len(groups):,} of {len(tasks):,} tasks")

@@ -20,7 +20,7 @@ from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
 from etude.images.decoding import BadImage
 from etude.images.finding import pictures_of
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.system.text import read_text
 from etude.types import Message, Task, as_messages
 
@@ -43,7 +43,7 @@ class Prompt:
     """Of `text`, after one BOS where the model uses one. Never empty."""
     prefill: str
     """The start of the reply, where the prompt holds it: an open thinking tag, or an assistant message to continue."""
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
     """Within the pixel bounds. `text` has one token for each, and `tokens` all that the model makes of that."""
 
 
@@ -89,7 +89,7 @@ class PromptRenderer:
         pictures = whole.images[: sum(message["content"].count(MARK) for message in messages)]
         return self._tokenized(task, messages, pictures)
 
-    def tokens(self, task: Task, text: str, pictures: Sequence[Picture]) -> tuple[int, ...]:
+    def tokens(self, task: Task, text: str, pictures: Sequence[ImageRef]) -> tuple[int, ...]:
         """Of a whole rendered text."""
         return tuple(self._encode([self._spelled_out(task, text, pictures)])[0])
 
@@ -129,7 +129,7 @@ class PromptRenderer:
         known = "|".join(re.escape(text) for text in spellings if len(text.strip()) > 1)
         return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
 
-    def undressed(self) -> "PromptRenderer":
+    def without_format_prompt(self) -> "PromptRenderer":
         """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
         config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
         return PromptRenderer(self._tokenizer, config, self._spelling or self._why_no_images)
@@ -210,18 +210,18 @@ class PromptRenderer:
     def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
         return self._tokenized(task, self._dress(task, own_messages), self._pictures(task))
 
-    def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[Picture, ...]) -> Prompt:
+    def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[ImageRef, ...]) -> Prompt:
         text = self.text(task, messages)
         return Prompt(tuple(messages), text, self.tokens(task, text, pictures), prefill_of(messages, text), pictures)
 
-    def _pictures(self, task: Task) -> tuple[Picture, ...]:
+    def _pictures(self, task: Task) -> tuple[ImageRef, ...]:
         try:
             pictures = pictures_of(task.images) if task.images else ()
         except BadImage as error:
             raise _task_error(task, str(error)) from None
         return tuple(picture.bounded(self._config.min_pixels, self._config.max_pixels) for picture in pictures)
 
-    def _spelled_out(self, task: Task, text: str, pictures: Sequence[Picture]) -> str:
+    def _spelled_out(self, task: Task, text: str, pictures: Sequence[ImageRef]) -> str:
         if self._spelling is None:
             return text
         first, *rest = text.split(self._spelling.token)

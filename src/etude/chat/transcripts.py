@@ -15,7 +15,7 @@ REPLIES = "etude/replies"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplySettings:
     """What an algorithm wants of a row."""
 
     form: ReplyForm
@@ -26,7 +26,7 @@ class Reading:
 
 
 class Transcriber:
-    def __init__(self, renderer: PromptRenderer, config: DataConfig, reading: Reading) -> None:
+    def __init__(self, renderer: PromptRenderer, config: DataConfig, reading: ReplySettings) -> None:
         self._renderer, self._config, self.reading = renderer, config, reading
 
     def group(self, task: Task) -> Group:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from etude.chat.image_marks import MARK, placed
 from etude.errors import UserError
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.runs.display import plain
 from etude.types import Message
 
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class _Conversation:
     messages: tuple[Message, ...] = ()
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
 
-    def asking(self, text: str, images: list[Picture]) -> Self:
+    def asking(self, text: str, images: list[ImageRef]) -> Self:
         content = text if MARK in text else MARK * len(images) + text
         return type(self)((*self.messages, {"role": "user", "content": content}), (*self.images, *images))
 
@@ -37,7 +37,7 @@ def converse(chat: "Chat") -> None:
             import readline  # noqa: F401 - gives `input` editing and history
         print("Type a message. /image PATH adds a picture to it, /reset starts again, Ctrl-D ends.", file=sys.stderr)
     history = _Conversation()
-    waiting: list[Picture] = []
+    waiting: list[ImageRef] = []
     with suppress(EOFError):
         while True:
             text = input("\n> " if sys.stdin.isatty() else "").strip()

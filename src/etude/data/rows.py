@@ -32,7 +32,7 @@ class RowError(Exception):
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """Counts the rows that something is true of, and remembers the first. Descriptions hold `{rows}`."""
 
     entries: dict[str, tuple[int, str]] = field(default_factory=dict)
@@ -54,8 +54,8 @@ class Findings:
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    row_notes: Tally = field(default_factory=Tally)
-    row_warnings: Tally = field(default_factory=Tally)
+    row_notes: RowCounts = field(default_factory=RowCounts)
+    row_warnings: RowCounts = field(default_factory=RowCounts)
 
 
 def is_too_deep(value: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.images.image_ref import Picture, Pictures
+from etude.images.image_ref import ImageRef, ImageRefs
 from etude.types import Episode, Group, Task, Trajectory
 
 _TAG = "\0type"
@@ -63,8 +63,8 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "random": (random.Random, random.Random.getstate, _random),
     "numpy random": (np.random.Generator, lambda value: value.bit_generator.state, _numpy_random),
     "array": (np.ndarray, lambda value: [value.tolist(), value.dtype.str], lambda saved: np.array(*saved)),
-    "pictures": (Pictures, lambda value: list(value.pictures), Pictures),
-    "picture": (Picture, lambda value: list(astuple(value)), lambda saved: Picture(*saved)),
+    "pictures": (ImageRefs, lambda value: list(value.pictures), ImageRefs),
+    "picture": (ImageRef, lambda value: list(astuple(value)), lambda saved: ImageRef(*saved)),
     **{kind.__name__.lower(): _by_fields(kind) for kind in (Task, Trajectory, Episode, Group)},
 }
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from etude.data.columns import is_blank, look_up
 from etude.data.saved_values import from_json, tagged
 from etude.images.finding import pictures_of
-from etude.images.image_ref import Picture, Pictures
+from etude.images.image_ref import ImageRef, ImageRefs
 from etude.types import Task
 
 _SIZES = struct.Struct("<QQ")
@@ -38,7 +38,7 @@ def _tag(value: Any) -> Any:
 _encode = json.JSONEncoder(default=_tag, separators=(",", ":"), check_circular=False).encode
 
 
-def _stamps(pictures: Iterable[Picture]) -> bytes:
+def _stamps(pictures: Iterable[ImageRef]) -> bytes:
     def stamp(path: str) -> object:
         try:
             status = os.stat(path)  # noqa: PTH116
@@ -124,7 +124,7 @@ class Store:
         line = self._read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
         key, (prompt, answer, extra), images = from_json(line.decode())
         source = look_up(extra, "data_source")
-        pictures = Pictures(Picture(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
+        pictures = ImageRefs(ImageRef(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
         return Task(prompt, answer, pictures, extra, name + key, origin=name if is_blank(source) else str(source))
 
     def sees_the_same_files(self, anchors: list[str]) -> bool:

@@ -75,8 +75,8 @@ class _Group(Ranks):
     def gather(self, work: Callable[[], T]) -> list[T]:
         return self._exchange(work, does=True)
 
-    def lead(self, work: Callable[[], T]) -> T:
-        return self._exchange(work, does=self.leads)[0]
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        return self._exchange(work, does=self.is_rank_zero)[0]
 
     def sum(self, tensors: Sequence[Tensor]) -> None:
         for bucket in _buckets(tensors):
@@ -102,7 +102,7 @@ class _Group(Ranks):
         with noticing_loss():
             dist.all_gather_object(outcomes, own)
         self._relayed.update(own.warnings)
-        for text in (text for outcome in outcomes for text in outcome.warnings if self.leads):
+        for text in (text for outcome in outcomes for text in outcome.warnings if self.is_rank_zero):
             if text not in self._relayed:
                 self._relayed.add(text)
                 log.warning(text)

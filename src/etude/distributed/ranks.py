@@ -16,7 +16,7 @@ class Ranks:
     on_this_machine = 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def gather(self, work: Callable[[], T]) -> list[T]:
@@ -29,7 +29,7 @@ class Ranks:
         self.gather(lambda: kept.append(work()))
         return kept[0]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Only the first rank does it, and all get the result."""
         return work()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
 from etude.types import StopReason
@@ -13,7 +13,7 @@ SAMPLING_OUT_OF_MEMORY = ("sampling", "Lower rollout.engine.cache_gb or rollout.
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_new_tokens: int
     temperature: float = 1.0
     """0 is greedy."""
@@ -33,10 +33,10 @@ class Request:
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
     """One for each sample wanted. A sample's draws depend on its seed alone, not on what it is batched with."""
-    sampling: Sampling
+    sampling: SamplingParams
     watch: Callable[[tuple[int, ...]], None] | None = None
     """Is shown a sample's tokens each time that it grows without finishing."""
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
     """Those that the prompt's placeholders stand for."""
     keep: bool = False
     """Another turn may follow, so each sample's cache is held until it is continued or released."""

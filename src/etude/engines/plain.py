@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
-from etude.engines.sequence import Draft
+from etude.engines.sequence import SequenceState
 from etude.model.policy import Policy
 
 
@@ -18,7 +18,7 @@ class PlainEngine:
 
     def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
-        self._waiting: list[Draft] = []
+        self._waiting: list[SequenceState] = []
         self._handles = count()
 
     def refresh(self, policy: Policy) -> None:
@@ -30,7 +30,9 @@ class PlainEngine:
     def submit(self, request: Request) -> int:
         """Queues the request. Replies that another engine left half written are written afresh."""
         handle, request = next(self._handles), replace(request, resumes=())
-        self._waiting += [Draft(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
+        self._waiting += [
+            SequenceState(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))
+        ]
         return handle
 
     def release(self, handle: int, sample: int) -> None:
@@ -45,37 +47,39 @@ class PlainEngine:
         first = self._waiting[0].request
         rows = min(self._max_batch, max(1, self._cache_tokens // (len(first.prompt) + first.sampling.max_new_tokens)))
         alike = [
-            draft
-            for draft in self._waiting
-            if len(draft.request.prompt) == len(first.prompt)
-            and draft.request.sampling == first.sampling
-            and (draft.request is first or not (first.images or draft.request.images))
+            sequence
+            for sequence in self._waiting
+            if len(sequence.request.prompt) == len(first.prompt)
+            and sequence.request.sampling == first.sampling
+            and (sequence.request is first or not (first.images or sequence.request.images))
         ]
         self._generate(alike[:rows])
-        self._waiting = [draft for draft in self._waiting if not draft.stop]
-        return [draft.completion() for draft in alike[:rows]]
+        self._waiting = [sequence for sequence in self._waiting if not sequence.stop]
+        return [sequence.completion() for sequence in alike[:rows]]
 
     def interrupt(self) -> list[Completion]:
         """Returns the waiting replies, which are empty, since a step writes its replies to their ends."""
         waiting, self._waiting = self._waiting, []
-        return [draft.completion() for draft in waiting]
+        return [sequence.completion() for sequence in waiting]
 
     @torch.no_grad()
-    def _generate(self, drafts: list[Draft]) -> None:
+    def _generate(self, sequences: list[SequenceState]) -> None:
         network, device = self._policy.network, self._policy.backend.device
 
         def force_our_choice(tokens: Tensor, logits: Tensor) -> Tensor:
-            live = [row for row, draft in enumerate(drafts) if not draft.stop]
-            extend([drafts[row] for row in live], logits[live], self._policy.banned)
-            chosen = torch.tensor([[draft.tokens[-1]] for draft in drafts], device=device)
+            live = [row for row, sequence in enumerate(sequences) if not sequence.stop]
+            extend([sequences[row] for row in live], logits[live], self._policy.banned)
+            chosen = torch.tensor([[sequence.tokens[-1]] for sequence in sequences], device=device)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
         def all_done(tokens: Tensor, logits: Tensor, **_: object) -> Tensor:
-            return torch.full((len(drafts),), all(draft.stop for draft in drafts), device=device)
+            return torch.full((len(sequences),), all(sequence.stop for sequence in sequences), device=device)
 
         # The model repeats a prompt with pictures itself, which it does only when asked to sample.
-        images = drafts[0].request.images
-        prompts = torch.tensor([draft.request.prompt for draft in (drafts[:1] if images else drafts)], device=device)
+        images = sequences[0].request.images
+        prompts = torch.tensor(
+            [sequence.request.prompt for sequence in (sequences[:1] if images else sequences)], device=device
+        )
         # `generate` fills every unset option from the model's own config: penalties, banned tokens and all.
         inherited, network.generation_config = network.generation_config, GenerationConfig()
         try:
@@ -83,9 +87,9 @@ class PlainEngine:
                 network.generate(
                     prompts,
                     attention_mask=torch.ones_like(prompts),
-                    max_new_tokens=drafts[0].request.sampling.max_new_tokens,
+                    max_new_tokens=sequences[0].request.sampling.max_new_tokens,
                     do_sample=bool(images),
-                    num_return_sequences=len(drafts) // len(prompts),
+                    num_return_sequences=len(sequences) // len(prompts),
                     use_cache=True,
                     logits_processor=LogitsProcessorList([force_our_choice]),
                     stopping_criteria=StoppingCriteriaList([all_done]),

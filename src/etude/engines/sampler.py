@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from etude.engines.interface import Sampling
-from etude.engines.sequence import Draft
+from etude.engines.interface import SamplingParams
+from etude.engines.sequence import SequenceState
 from etude.errors import Diverged
 from etude.kernels.cpu.rows import softmax_
 from etude.model.logprobs import ban
@@ -18,28 +18,30 @@ _BLOCK = 256
 _USUAL_NUCLEUS = 2048  # tokens to try first for top-p, since sorting them all is slow
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, banned: Sequence[int], rows: Sequence[int] | None = None) -> None:
-    """Adds a token to each draft, from its row of `logits`, which it may overwrite. Drafts may share a row."""
+def extend(
+    sequences: Sequence[SequenceState], logits: Tensor, banned: Sequence[int], rows: Sequence[int] | None = None
+) -> None:
+    """Adds a token to each sequence, from its row of `logits`, which it may overwrite. Drafts may share a row."""
     ban(logits, banned)
-    by_sampling: dict[Sampling, list[tuple[Draft, int]]] = {}
-    for draft, row in zip(drafts, range(len(drafts)) if rows is None else rows, strict=True):
-        by_sampling.setdefault(draft.request.sampling, []).append((draft, row))
+    by_sampling: dict[SamplingParams, list[tuple[SequenceState, int]]] = {}
+    for sequence, row in zip(sequences, range(len(sequences)) if rows is None else rows, strict=True):
+        by_sampling.setdefault(sequence.request.sampling, []).append((sequence, row))
     for sampling, alike in by_sampling.items():
-        uniforms = torch.tensor([draft.rng.random() for draft, _ in alike], device=logits.device)
+        uniforms = torch.tensor([sequence.rng.random() for sequence, _ in alike], device=logits.device)
         own = torch.tensor([row for _, row in alike], device=logits.device)
         drawn = (
             choose(logits, sampling, uniforms, own)
             if len(by_sampling) == 1
             else choose(logits[own], sampling, uniforms)
         )
-        for (draft, _), token, logprob, entropy in zip(alike, *(column.tolist() for column in drawn), strict=True):
+        for (sequence, _), token, logprob, entropy in zip(alike, *(column.tolist() for column in drawn), strict=True):
             if math.isnan(entropy):
                 raise Diverged(NOT_FINITE)
-            draft.add(token, logprob, entropy)
+            sequence.add(token, logprob, entropy)
 
 
 def choose(
-    logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor | None = None
+    logits: Tensor, sampling: SamplingParams, uniforms: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A token for each uniform, from its row, with its log-prob and the row's entropy. `logits` may be overwritten."""
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
@@ -55,7 +57,7 @@ def choose(
     return tokens, probabilities[rows, tokens].log(), entropies[rows]
 
 
-def _least_kept(probabilities: Tensor, sampling: Sampling) -> Tensor:
+def _least_kept(probabilities: Tensor, sampling: SamplingParams) -> Tensor:
     """Returns the smallest probability that passes every cut, as [rows, 1]. Tokens that tie with it pass too.
 
     As in transformers, top-p is a share of what top-k has kept, and min-p is a share of the largest probability.

@@ -7,7 +7,7 @@ from etude.engines.interface import Completion, Request, Vocabulary
 from etude.types import StopReason
 
 
-class Draft:
+class SequenceState:
     def __init__(self, handle: int, sample: int, request: Request, vocabulary: Vocabulary) -> None:
         self.handle, self.sample, self.request = handle, sample, request
         begun = request.resumes[sample] if request.resumes else None

@@ -35,7 +35,7 @@ class Answer:
     """What is counted."""
 
 
-class Worlds:
+class EnvSetup:
     def __init__(self, config: RolloutConfig) -> None:
         self.config = config
         self.env_class = _env_class(config.env) if config.env else None
@@ -51,9 +51,9 @@ class Worlds:
             log.warning(f"{who} {fault.replace('_', ' ')}. Later cases are only counted.\n{text}".rstrip())
 
 
-class World:
-    def __init__(self, worlds: Worlds, task: Task) -> None:
-        self._worlds, self._config, self._task, self._toolbox = worlds, worlds.config, task, worlds.toolbox
+class EnvSession:
+    def __init__(self, setup: EnvSetup, task: Task) -> None:
+        self._setup, self._config, self._task, self._toolbox = setup, setup.config, task, setup.toolbox
         self._env: Env | None = None
         self._thread = OwnThread()
 
@@ -76,9 +76,9 @@ class World:
         return closing
 
     def _start(self) -> str | list[Message]:
-        if self._worlds.env_class is None or self._config.env is None:
+        if self._setup.env_class is None or self._config.env is None:
             return self._task.prompt
-        env = self._worlds.env_class(**self._config.env.kwargs)
+        env = self._setup.env_class(**self._config.env.kwargs)
         place = self._task.id.rpartition(":")[2]  # not its file's name, which may change
         env.task, env.rng = self._task, random.Random(derive_seed("env", prompt_hash(self._task), place))
         self._env = env
@@ -104,7 +104,7 @@ class World:
         pairs = list(zip(calls, self._toolbox.run(calls, seed), strict=False))
         for call, outcome in pairs:
             if outcome.fault in ("raised", "timed_out", "crashed"):
-                self._worlds.tell_once(f"The tool {call.name}", outcome.fault, outcome.traceback)
+                self._setup.tell_once(f"The tool {call.name}", outcome.fault, outcome.traceback)
         messages = tuple({"role": "tool", "name": call.name, "content": self._shown(one)} for call, one in pairs)
         events = [f"tools/{name}" for _, outcome in pairs for name in ("calls", outcome.fault) if name]
         return Answer(messages, events=tuple(events))

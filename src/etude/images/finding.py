@@ -1,4 +1,4 @@
-"""Each way of writing an image into a row becomes a `Picture`."""
+"""Each way of writing an image into a row becomes a `ImageRef`."""
 
 import base64
 import binascii
@@ -15,7 +15,7 @@ from PIL import Image
 
 from etude.images.decoding import BadImage, as_seen, encode
 from etude.images.fetching import fetch
-from etude.images.image_ref import Picture, Pictures
+from etude.images.image_ref import ImageRef, ImageRefs
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{32,}=?=?\s*")
 # How PNG, JPEG, WebP, GIF, BMP and the two kinds of TIFF begin, once encoded.
@@ -31,11 +31,11 @@ class Finder:
     url_limits: tuple[float, float] | None = None
     """Megabytes and seconds. None: no URL is fetched."""
 
-    def picture(self, value: Any) -> Picture:
+    def picture(self, value: Any) -> ImageRef:
         """Raises `BadImage`, whose message here is a whole sentence."""
         value = _unwrapped(value)
         try:
-            return Picture.of(self._source(value))
+            return ImageRef.of(self._source(value))
         except BadImage as error:
             raise BadImage(f"{_name(value)} {error}.") from None
 
@@ -74,9 +74,9 @@ def source_in(holder: Mapping[str, Any]) -> Any:
     return next((holder[key] for key in _SOURCE_KEYS if holder.get(key) not in (None, "", b"")), None)
 
 
-def pictures_of(images: Sequence[Any]) -> tuple[Picture, ...]:
+def pictures_of(images: Sequence[Any]) -> tuple[ImageRef, ...]:
     """A task's images, which a task made in Python may give in any form."""
-    return images.pictures if isinstance(images, Pictures) else tuple(map(Finder().picture, images))
+    return images.pictures if isinstance(images, ImageRefs) else tuple(map(Finder().picture, images))
 
 
 def _unwrapped(value: Any) -> Any:

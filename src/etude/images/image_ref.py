@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageRef:
     """Two are equal when the model would see the same, wherever they came from."""
 
     digest: str
@@ -61,10 +61,10 @@ class Picture:
         return image if image.size == self.size else image.resize(self.size, Image.Resampling.BICUBIC)
 
 
-class Pictures(Sequence[Image.Image]):
+class ImageRefs(Sequence[Image.Image]):
     """A task's `images`. A reward finds PIL images in it, and pays for decoding only if it looks."""
 
-    def __init__(self, pictures: Iterable[Picture]) -> None:
+    def __init__(self, pictures: Iterable[ImageRef]) -> None:
         self.pictures = tuple(pictures)
 
     def __len__(self) -> int:
@@ -73,18 +73,18 @@ class Pictures(Sequence[Image.Image]):
     @overload
     def __getitem__(self, index: int) -> Image.Image: ...
     @overload
-    def __getitem__(self, index: slice) -> "Pictures": ...
-    def __getitem__(self, index: int | slice) -> "Image.Image | Pictures":
-        return Pictures(self.pictures[index]) if isinstance(index, slice) else self.pictures[index].load()
+    def __getitem__(self, index: slice) -> "ImageRefs": ...
+    def __getitem__(self, index: int | slice) -> "Image.Image | ImageRefs":
+        return ImageRefs(self.pictures[index]) if isinstance(index, slice) else self.pictures[index].load()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pictures) and other.pictures == self.pictures
+        return isinstance(other, ImageRefs) and other.pictures == self.pictures
 
     def __hash__(self) -> int:
         return hash(self.pictures)
 
     def __repr__(self) -> str:
-        return f"Pictures({list(self.pictures)})"
+        return f"ImageRefs({list(self.pictures)})"
 
 
 def _digest(data: bytes) -> str:

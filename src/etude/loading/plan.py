@@ -13,14 +13,14 @@ from itertools import chain
 from typing import Any
 
 from etude.chat.prompts import PromptRenderer
-from etude.chat.transcripts import Reading, Transcriber
+from etude.chat.transcripts import ReplySettings, Transcriber
 from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
 from etude.data.loading import Data, load_data
-from etude.data.sources.task_sources import Supply
+from etude.data.sources.task_sources import TaskSources
 from etude.envs.tools import load_tools
 from etude.errors import UserError
 from etude.loading.policies import count_tuned
@@ -48,7 +48,7 @@ class Plan:
     tokenizer: Any
     renderer: PromptRenderer
     data: Data
-    supply: Supply
+    sources: TaskSources
     longest_prompt: int
     """With its reply, where that is read from the row."""
     transcriber: Transcriber | None
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def validation(self) -> Sequence[Task]:
-        return self.supply.validation
+        return self.sources.validation
 
     @property
     def why_plain(self) -> str | None:
@@ -87,7 +87,7 @@ class Plan:
         settings = self.config.data
         shown = self.renderer.render(self.first_task() or Task("?")).tokens
         weights = [file.weight for file in settings.train_files]
-        held_out = [(task.prompt, task.answer) for task in self.supply.held_out]
+        held_out = [(task.prompt, task.answer) for task in self.sources.held_out]
         return hashlib.sha256(repr((self.data.fingerprint, shown, weights, held_out)).encode()).hexdigest()
 
     @property
@@ -104,7 +104,7 @@ class Plan:
 
     def first_task(self) -> Task | None:
         """None where only a user's generator can tell."""
-        return next(chain(self.data.rows, self.supply.examples, self.validation), None)
+        return next(chain(self.data.rows, self.sources.examples, self.validation), None)
 
 
 def plan_for_any_prompt(config: Config) -> Plan:
@@ -138,11 +138,11 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     for line in data.warnings:
         log.warning(line)
 
-    supply = Supply(config.data, config.run.seed, config.rollout.group_size, data, renderer, config.rollout.env)
-    lengths = (len(renderer.render(task).tokens) for task in supply.examples)
+    sources = TaskSources(config.data, config.run.seed, config.rollout.group_size, data, renderer, config.rollout.env)
+    lengths = (len(renderer.render(task).tokens) for task in sources.examples)
     longest_prompt = max([longest_row, *lengths])
     generator = config.data.generator
-    has_images = data.has_images or any(task.images for task in supply.examples) or isinstance(generator, CustomConfig)
+    has_images = data.has_images or any(task.images for task in sources.examples) or isinstance(generator, CustomConfig)
     if generator and data.train_count:
         log.info(f"{generator.share:.0%} of the tasks come from data.generator. For none, set data.generator=null.")
 
@@ -160,7 +160,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         tokenizer,
         renderer,
         data,
-        supply,
+        sources,
         longest_prompt,
         transcriber,
         processing,
@@ -180,7 +180,7 @@ def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None
     if not isinstance(algorithm, OfflineConfig):
         return None
     earlier_turns = isinstance(algorithm, SftConfig) and algorithm.turns == "all"
-    reading = Reading(algorithm.reads, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
+    reading = ReplySettings(algorithm.reads, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
     return Transcriber(renderer, config.data, reading)
 
 

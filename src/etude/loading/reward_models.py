@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from etude.chat.transcripts import REPLIES, Reading, Transcriber
+from etude.chat.transcripts import REPLIES, ReplySettings, Transcriber
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
 from etude.distributed.ranks import ALONE, Ranks
@@ -55,7 +55,7 @@ class TrainedReward:
         plan = plan_for_any_prompt(config)
         self._policy = load_trained(plan.config, plan.backend, chosen, plan.processing).policy
         self._head = reward_head(self._policy.network, chosen)
-        self._transcriber = Transcriber(plan.renderer, plan.config.data, Reading("pair", scored=True))
+        self._transcriber = Transcriber(plan.renderer, plan.config.data, ReplySettings("pair", scored=True))
         self._positions = plan.positions
         self._budget = plan.config.optim.micro_batch_tokens or 1
 

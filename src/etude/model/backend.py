@@ -65,7 +65,7 @@ def has_fast_bfloat16(device_type: str) -> bool:
     return False
 
 
-def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """What matrices of `dtype` are multiplied in.
 
     A CPU without bfloat16 instructions emulates them four or more times slower than it multiplies float32. The

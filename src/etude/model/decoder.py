@@ -53,7 +53,7 @@ class Block:
         spec = parts.attention
         self.index, self.scale, self.rotates = index, spec.scale, parts.rotates
         self.window = None if spec.window == NO_WINDOW else spec.window
-        self.head_width, self.key_heads = spec.head_dim, spec.num_kv_heads
+        self.head_dim, self.num_kv_heads = spec.head_dim, spec.num_kv_heads
         self._qkv, self._out, self._gate_up, self._down = map(project, parts.linears)
         self._gated = swiglu if parts.activation_name == "silu" else lambda gate, up: parts.activation(gate) * up
         self._before_attention, self._after_attention = _norm(parts.before_attention), _norm(parts.after_attention)
@@ -62,7 +62,7 @@ class Block:
         self._edit: Callable[[Tensor], Tensor] = unchanged if parts.edit is None else parts.edit.prepared(unchanged)
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        query, key, value = (x.unflatten(-1, (-1, self.head_width)) for x in self._qkv(self._before_attention, hidden))
+        query, key, value = (x.unflatten(-1, (-1, self.head_dim)) for x in self._qkv(self._before_attention, hidden))
         query, key = self._query_norm(query), self._key_norm(key)
         if self.rotates:
             query, key = rotate(query, *rotation), rotate(key, *rotation)

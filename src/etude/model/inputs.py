@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.errors import UserError
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
 from etude.model.vision.encoder import Features, ImageEncoder
 from etude.model.vision.parts import MULTI_AXIS_FAMILIES
@@ -20,7 +20,7 @@ class Span:
     """The end of a sequence, from `start` on. What is before it decides only positions and which features are whose."""
 
     tokens: tuple[int, ...]
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
     start: int = 0
 
 
@@ -53,7 +53,7 @@ def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -
         marks.append(is_image[span.start :])
         if count := int(marks[-1].sum()):
             whole, total = torch.cat([one.states for one in own], dim=1), int(is_image.sum())
-            if total not in accumulate(one.states.shape[1] for one in own):  # a stem may end before a later picture
+            if total not in accumulate(one.states.shape[1] for one in own):  # a prefix may end before a later picture
                 raise UserError(
                     f"model.path: the processor gave {total} image tokens, and the model {whole.shape[1]} features. "
                     "Their settings do not belong together."

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.kernels.cpu.products import product, widens
+from etude.kernels.cpu.products import matmul, widens
 from etude.model.adapted import AdaptedLinear
-from etude.model.backend import product_dtype, return_freed_memory
+from etude.model.backend import matmul_dtype, return_freed_memory
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,7 +54,7 @@ def narrow_frozen_weights(network: nn.Module) -> None:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(product_dtype(tensor.device, tensor.dtype))
+    return tensor.to(matmul_dtype(tensor.device, tensor.dtype))
 
 
 class _Product(torch.autograd.Function):
@@ -63,14 +63,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return product(_widened(inputs), weight.T).to(inputs.dtype)
+        return matmul(_widened(inputs), weight.T).to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (inputs, weight), wide = ctx.saved_tensors, _widened(grad)
         return (
-            product(wide, weight).to(grad.dtype) if ctx.needs_input_grad[0] else None,
-            product(wide.T, inputs).to(weight.dtype) if ctx.needs_input_grad[1] else None,
+            matmul(wide, weight).to(grad.dtype) if ctx.needs_input_grad[0] else None,
+            matmul(wide.T, inputs).to(weight.dtype) if ctx.needs_input_grad[1] else None,
         )
 
 
@@ -82,26 +82,26 @@ class _LowRankProducts(torch.autograd.Function):
         ctx: Any, make: Callable[..., Tensor], count: int, inputs: Tensor, down: Tensor, *rest: Tensor
     ) -> tuple[Tensor, ...]:
         ups, weights, wide = rest[:count], rest[count : 2 * count], _widened(inputs)
-        reduced = product(wide, down.T)
+        reduced = matmul(wide, down.T)
         ctx.make, ctx.count = make, count
         ctx.save_for_backward(reduced, down, *rest)
         parts = zip(weights, ups, reduced.split([up.shape[1] for up in ups], dim=1), strict=True)
-        return tuple(product(own, up.T, product(wide, weight.T)).to(inputs.dtype) for weight, up, own in parts)
+        return tuple(matmul(own, up.T, matmul(wide, weight.T)).to(inputs.dtype) for weight, up, own in parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (reduced, down, *rest), count = ctx.saved_tensors, ctx.count
         ups, weights, inputs = rest[:count], rest[count : 2 * count], ctx.make(*rest[2 * count :])
         wide = [_widened(grad).contiguous() for grad in grads]
-        grad_reduced = torch.cat([product(grad, up) for grad, up in zip(wide, ups, strict=True)], dim=1)
+        grad_reduced = torch.cat([matmul(grad, up) for grad, up in zip(wide, ups, strict=True)], dim=1)
         parts = zip(wide, reduced.split([up.shape[1] for up in ups], dim=1), ups, strict=True)
-        grad_ups = [product(own.T, grad).T.to(up.dtype) for grad, own, up in parts]
+        grad_ups = [matmul(own.T, grad).T.to(up.dtype) for grad, own, up in parts]
         grad_inputs = None
         if ctx.needs_input_grad[2]:
-            grad_inputs = product(grad_reduced, down)
+            grad_inputs = matmul(grad_reduced, down)
             for grad, weight in zip(wide, weights, strict=True):
-                product(grad, weight, grad_inputs)
-        grad_down = product(grad_reduced.T, inputs).to(down.dtype)
+                matmul(grad, weight, grad_inputs)
+        grad_down = matmul(grad_reduced.T, inputs).to(down.dtype)
         unneeded = [None] * (len(rest) - count)
         return (
             None,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from etude.kernels.cpu.products import product
+from etude.kernels.cpu.products import matmul
 from etude.kernels.cpu.rows import softmax_
-from etude.model.backend import product_dtype
+from etude.model.backend import matmul_dtype
 from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear
 
@@ -67,23 +67,21 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float, rows: int, banned: Sequence[int]
     ) -> Tensor:
-        dtype = product_dtype(hidden.device, hidden.dtype)
-        weight = (
-            weight if hidden.is_cpu and dtype == torch.float32 else weight.to(dtype)
-        )  # `product` widens as it reads
+        dtype = matmul_dtype(hidden.device, hidden.dtype)
+        weight = weight if hidden.is_cpu and dtype == torch.float32 else weight.to(dtype)  # `matmul` widens as it reads
         # Reused, because fresh memory of this size costs more in page faults than the arithmetic on it.
         chunk = hidden.new_empty(min(rows, len(hidden)), len(weight), dtype=dtype)
-        logprobs, slopes = [], []
+        logprobs, grads = [], []
         for states, chosen in zip(hidden.to(dtype).split(rows), tokens[:, None].split(rows), strict=True):
-            logits = ban(product(states, weight.T, out=chunk[: len(states)]), banned)
+            logits = ban(matmul(states, weight.T, out=chunk[: len(states)]), banned)
             picked = logits.gather(1, chosen)[:, 0].float()
             largest, normaliser, _ = softmax_(logits, temperature)
             logprobs.append((picked - largest) / temperature - normaliser)
             if ctx.needs_input_grad[0]:
                 # p - 1 is formed before any rounding: a confident token's gradient is all in that difference.
-                slopes.append(product(logits.scatter_(1, chosen, logprobs[-1].expm1()[:, None].to(dtype)), weight))
-        if slopes:
-            ctx.save_for_backward(torch.cat(slopes).float() / -temperature)
+                grads.append(matmul(logits.scatter_(1, chosen, logprobs[-1].expm1()[:, None].to(dtype)), weight))
+        if grads:
+            ctx.save_for_backward(torch.cat(grads).float() / -temperature)
         return torch.cat(logprobs)
 
     @staticmethod

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from etude.model.backend import Backend, product_dtype
+from etude.model.backend import Backend, matmul_dtype
 
 GB = 2**30
 PREFILL_TOKENS = 8192
@@ -73,7 +73,7 @@ def estimate(
     """For one process."""
     parts = 1 if count.in_adapters else shards
     trainable, active = (number * _FLOAT32 // parts for number in (count.trainable, count.active))
-    sampler_weights = count.total * product_dtype(backend.device, backend.dtype).itemsize if fast else 0
+    sampler_weights = count.total * matmul_dtype(backend.device, backend.dtype).itemsize if fast else 0
     sampler_weights += count.total * backend.dtype.itemsize if shards > 1 else 0  # gathered
     update = active + update_tokens * per_token.activations + 3 * backend.logits_per_chunk * _FLOAT32
     if fast and backend.device.type == "cuda":
@@ -106,7 +106,7 @@ def footprint(architecture: Any, backend: Backend, *, fast: bool, recompute: boo
         layer = (4 * width + 3 * query_width + 4 * key_width + 3 * inner) * backend.dtype.itemsize
         activations = 2 * layer + layers * 2 * width * backend.dtype.itemsize if recompute else (layers + 1) * layer
     logits = 0 if fast else 3 * text.vocab_size * _FLOAT32
-    cache = 2 * layers * key_width * product_dtype(backend.device, backend.dtype).itemsize
+    cache = 2 * layers * key_width * matmul_dtype(backend.device, backend.dtype).itemsize
     return Footprint(cache, activations + logits)
 
 
@@ -157,7 +157,7 @@ def gpu_budgets(
 
     def fitting(recomputing: bool) -> int:
         per_token = footprint(architecture, backend, fast=fast, recompute=recomputing)
-        return (room - fixed.update - head) // (passes * per_token.activations)
+        return int(room - fixed.update - head) // (passes * per_token.activations)
 
     if recompute is None:
         recompute = fitting(False) < max(longest, 1024)

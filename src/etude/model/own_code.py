@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from etude.model.backend import Backend, product_dtype
+from etude.model.backend import Backend, matmul_dtype
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iter
     """
     device, dtype = backend.device, backend.dtype
     mixed = len({parameter.dtype for parameter in network.parameters()}) > 1
-    narrow = dtype != torch.float32 and (mixed or product_dtype(device, dtype) == dtype)
+    narrow = dtype != torch.float32 and (mixed or matmul_dtype(device, dtype) == dtype)
     wanted = recompute and torch.is_grad_enabled()
     layers: list[Any] = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer)] if wanted else []
     for layer in layers:

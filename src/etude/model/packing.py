@@ -5,7 +5,7 @@ Two trajectories, `a b c | x y z` and `a b c | u v`, with actions after the bar,
     row        0 1 2   3 4   5
     token      a b c   x y   u        a last token predicts nothing, so it is no input
     position   0 1 2   3 4   3
-               stem    branches
+               prefix    branches
 
 Rows 2 3 4 predict x y z, and rows 2 5 predict u v.
 """
@@ -25,9 +25,9 @@ from etude.types import Trajectory
 
 @dataclass(frozen=True)
 class Tree:
-    """Rows of a pack. A branch sees the stem and itself. The branches follow the stem, with no gaps."""
+    """Rows of a pack. A branch sees the prefix and itself. The branches follow the prefix, with no gaps."""
 
-    stem: range
+    prefix: range
     branches: tuple[range, ...] = ()
 
 
@@ -42,11 +42,11 @@ class Pack:
     """The actions' token ids."""
 
 
-def split_stem(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+def split_prefix(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """The inputs that all the trajectories start with, and the rest of each."""
     inputs = [trajectory.tokens[: trajectory.actions[-1]] for trajectory in group]
-    stem = tuple(commonprefix(inputs))  # noqa: RUF071 - it compares any sequences item by item
-    return stem, [tokens[len(stem) :] for tokens in inputs]
+    prefix = tuple(commonprefix(inputs))  # noqa: RUF071 - it compares any sequences item by item
+    return prefix, [tokens[len(prefix) :] for tokens in inputs]
 
 
 def _seeing_alike(group: Sequence[Trajectory]) -> list[list[Trajectory]]:
@@ -55,7 +55,7 @@ def _seeing_alike(group: Sequence[Trajectory]) -> list[list[Trajectory]]:
 
 
 def packed_length(group: Sequence[Trajectory]) -> int:
-    return sum(len(stem) + sum(map(len, set(rests))) for stem, rests in map(split_stem, _seeing_alike(group)))
+    return sum(len(prefix) + sum(map(len, set(rests))) for prefix, rests in map(split_prefix, _seeing_alike(group)))
 
 
 def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
@@ -71,15 +71,15 @@ def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
         return range(*ends[-2:])
 
     for group in (alike for whole in groups for alike in _seeing_alike(whole)):
-        (stem, rests), images = split_stem(group), group[0].images
-        stem_rows = append(Span(stem, images))
+        (prefix, rests), images = split_prefix(group), group[0].images
+        prefix_rows = append(Span(prefix, images))
         # Equal replies share rows.
-        branches = {rest: append(Span(stem + rest, images, len(stem))) for rest in dict.fromkeys(rests)}
+        branches = {rest: append(Span(prefix + rest, images, len(prefix))) for rest in dict.fromkeys(rests)}
         for trajectory, rest in zip(group, rests, strict=True):
-            rows = [*stem_rows, *branches[rest]]
+            rows = [*prefix_rows, *branches[rest]]
             predictors += [rows[action - 1] for action in trajectory.actions]
-        if stem:
-            trees.append(Tree(stem_rows, tuple(rows for rows in branches.values() if rows)))
+        if prefix:
+            trees.append(Tree(prefix_rows, tuple(rows for rows in branches.values() if rows)))
         else:
             trees += [Tree(rows) for rows in branches.values()]
 

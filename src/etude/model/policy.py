@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.distributed.shards import Shards
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
 from etude.kernels.ops import Ops
 from etude.model.attention.cpu import TreeAttention
@@ -32,7 +32,7 @@ from etude.model.vision.processing import Processing
 from etude.types import Trajectory
 
 
-class Reading(NamedTuple):
+class PolicyOutput(NamedTuple):
     """Each has a row for every action, in order."""
 
     logprobs: Tensor
@@ -103,7 +103,7 @@ class Policy(Model):
     def lay_out(self, spans: Sequence[Span]) -> Inputs:
         return lay_out(spans, self.network, self.encoder)
 
-    def showing(self, images: tuple[Picture, ...], tokens: Tensor) -> AbstractContextManager[dict[str, Any]]:
+    def showing(self, images: tuple[ImageRef, ...], tokens: Tensor) -> AbstractContextManager[dict[str, Any]]:
         """The keywords that hand one sequence's pictures to the model's own code."""
         if not images:
             return nullcontext({})
@@ -112,11 +112,11 @@ class Policy(Model):
 
     def logprobs(self, groups: Sequence[Sequence[Trajectory]], temperature: float) -> Tensor:
         """Of every action, in order, in float32."""
-        return self.read(groups, temperature).logprobs
+        return self.forward(groups, temperature).logprobs
 
-    def read(
+    def forward(
         self, groups: Sequence[Sequence[Trajectory]], temperature: float, *, entropy: bool = False, states: bool = False
-    ) -> Reading:
+    ) -> PolicyOutput:
         def read_packed() -> tuple[Tensor, list[Tensor]]:
             hidden, actions, in_order = self._packed(groups)
             return in_order(self._head(hidden, actions, temperature, entropy)), [in_order(hidden)] if states else []
@@ -132,7 +132,7 @@ class Policy(Model):
                 parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
                 kept += [_before_actions(one, batch) for one in seen]
             columns = torch.cat(parts)
-        return Reading(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
+        return PolicyOutput(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
 
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
         """What the head would read before each action. No logit is computed."""

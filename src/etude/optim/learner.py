@@ -32,7 +32,7 @@ Loss: TypeAlias = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass
-class Tally:
+class UpdateCounts:
     updates: int = 0
     skipped: int = 0
     """For a gradient that was not finite."""
@@ -73,7 +73,7 @@ class Learner:
         self._logprobs = partial(policy.logprobs, temperature=temperature)
         self._whole_groups = whole_groups
         self._asked_budget = self.budget = config.micro_batch_tokens
-        self.tally = Tally()
+        self.counts = UpdateCounts()
         self._determinism = Determinism(policy.backend.device)
 
     def add_parameters(self, parameters: dict[str, nn.Parameter], rate: float) -> None:
@@ -89,7 +89,7 @@ class Learner:
     def backward(self, batch: Batch, loss: Loss, read: Read | None = None, *, policy: bool = True) -> Tensor:
         """Takes the gradient of the whole batch's loss, and returns the outputs. `policy` is whether that trains."""
 
-        def slopes() -> Tensor:
+        def output_grads() -> Tensor:
             outputs = self.outputs(batch, read).requires_grad_()
             return torch.autograd.grad(loss(outputs, slice(0, len(outputs))), outputs)[0]
 
@@ -97,7 +97,7 @@ class Learner:
             self._run(other, read, lambda outputs, part: torch.sum(outputs * given[part]))
 
         if policy:
-            self.tuner.before_gradient(PendingUpdate(batch, slopes, backward_from))
+            self.tuner.before_gradient(PendingUpdate(batch, output_grads, backward_from))
             self.optimizer.zero_grad()
             # Made in the backward pass, they would lie scattered where the next pass needs room for its activations.
             _gradients([one for one in self._parameters.values() if one.requires_grad and not is_sharded(one)])
@@ -120,13 +120,13 @@ class Learner:
             if policy:
                 self.tuner.after_update()
             self.optimizer.zero_grad()
-            self.tally.updates += 1
-            self.tally.skipped_in_a_row = 0
+            self.counts.updates += 1
+            self.counts.skipped_in_a_row = 0
             return norms[0].item()
         self.optimizer.zero_grad()
-        self.tally.skipped += 1
-        self.tally.skipped_in_a_row += 1
-        if self.tally.skipped_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
+        self.counts.skipped += 1
+        self.counts.skipped_in_a_row += 1
+        if self.counts.skipped_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
             raise Diverged(
                 f"{MAX_NON_FINITE_IN_A_ROW} gradients in a row were not finite. None of them was applied. "
                 "Lower optim.lr, or look for extreme rewards."
@@ -139,7 +139,7 @@ class Learner:
         return {
             "optimizer": {name: moments[p] for name, p in self._parameters.items() if p in moments},
             "budget": {"asked": self._asked_budget, "used": self.budget},
-            "tally": self.tally.state_dict(),
+            "tally": self.counts.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -153,7 +153,7 @@ class Learner:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": by_index})
         if state["budget"]["asked"] == self._asked_budget:
             self.budget = state["budget"]["used"]
-        self.tally.load_state_dict(state["tally"])
+        self.counts.load_state_dict(state["tally"])
 
     def _run(self, batch: Batch, read: Read | None, loss: Loss | None) -> Tensor:
         """Each rank takes whole groups. All get every output, and the sum of the gradients."""

@@ -12,7 +12,7 @@ from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.monitor import Monitor
 from etude.rewards.probe import probe
-from etude.rewards.reward_set import RESERVED_NAMES, Panel
+from etude.rewards.reward_set import RESERVED_NAMES, RewardSet
 from etude.system.seeds import derive_seed
 from etude.types import Episode, Group, Metrics, Task
 
@@ -27,7 +27,7 @@ class Grader:
         self, rewards: Sequence[RewardConfig], seed: int, *, total_steps: int | None = None, ranks: Ranks = ALONE
     ) -> None:
         self._seed, self._total_steps, self._ranks = seed, total_steps, ranks
-        self._panel = Panel(rewards, seed)
+        self._reward_set = RewardSet(rewards, seed)
         self._monitor = Monitor()
 
     def grade(
@@ -56,10 +56,10 @@ class Grader:
         if rows:
             self._monitor.record_errors(errors, "validation" if validation else "training")
             if not validation:
-                self._monitor.record_scores(scores, list(self._panel.configs))
+                self._monitor.record_scores(scores, list(self._reward_set.configs))
 
         graded = (
-            replace(episode, reward=None if episode.stop == "error" else self._panel.total(row), scores=by_part)
+            replace(episode, reward=None if episode.stop == "error" else self._reward_set.total(row), scores=by_part)
             for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
         )
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
@@ -73,14 +73,14 @@ class Grader:
         def judge_share() -> list[list[dict[str, Verdict]]]:
             share = self._ranks.own_share(sizes)
             own = [sample for index in share for sample in groups[index]]
-            rows = iter(self._panel.judge(own, progress) if own else ())
+            rows = iter(self._reward_set.judge(own, progress) if own else ())
             return [list(islice(rows, sizes[index])) for index in share]
 
         return [row for rows in self._ranks.joined(sizes, judge_share) for row in rows]
 
     def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
         """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""
-        return probe(self._panel, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
+        return probe(self._reward_set, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
 
     def state_dict(self) -> dict[str, Any]:
         return self._monitor.state_dict()
@@ -89,7 +89,7 @@ class Grader:
         self._monitor = Monitor(**deepcopy(state))
 
     def close(self) -> None:
-        self._panel.close()
+        self._reward_set.close()
 
     def __enter__(self) -> Self:
         return self

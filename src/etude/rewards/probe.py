@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from etude.errors import UserError
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.extraction import gold_answer
-from etude.rewards.reward_set import Panel
+from etude.rewards.reward_set import RewardSet
 from etude.system.seeds import derive_seed
 from etude.types import Task, reaches
 
@@ -25,7 +25,7 @@ _WRAPPINGS = (
 _SHOWN_LENGTH = 80
 
 
-def probe(panel: Panel, task: Task, seed: int, progress: Progress, solved_at: float | None) -> list[str]:
+def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solved_at: float | None) -> list[str]:
     if task.answer is None:
         replies = ["This is a reply."]
     else:
@@ -36,23 +36,23 @@ def probe(panel: Panel, task: Task, seed: int, progress: Progress, solved_at: fl
         Sample(task, reply, range(len(reply.split())), "eos", group=0, seed=derive_seed(seed, "probe", position))
         for position, reply in enumerate(replies)
     ]
-    rows = panel.judge(samples, progress)
+    rows = reward_set.judge(samples, progress)
     for reply, row in zip(replies, rows, strict=True):
         for name, verdict in row.items():
             if verdict.error is not None:
                 raise UserError(f"Reward {name} failed on the trial reply {_shown(reply)}:\n{verdict.error}")
 
     lines = [
-        f"{name}: {panel.styles[name].convention} convention, weight {config.weight:g}"
-        for name, config in panel.configs.items()
+        f"{name}: {reward_set.styles[name].convention} convention, weight {config.weight:g}"
+        for name, config in reward_set.configs.items()
     ]
     if task.answer is None:
-        return [*lines, f"the task has no gold answer; {_describe(panel, replies[0], rows[0])}"]
-    totals = [panel.total(row) or 0.0 for row in rows]
+        return [*lines, f"the task has no gold answer; {_describe(reward_set, replies[0], rows[0])}"]
+    totals = [reward_set.total(row) or 0.0 for row in rows]
     best = max(range(0, len(rows), 2), key=lambda at: (round(totals[at] - totals[at + 1], 6), totals[at]))
-    lines.append(f"gold answer {_describe(panel, replies[best], rows[best])}")
-    lines.append(f"wrong answer {_describe(panel, replies[best + 1], rows[best + 1])}")
-    if panel.total(rows[best]) is not None and panel.total(rows[best + 1]) is None:
+    lines.append(f"gold answer {_describe(reward_set, replies[best], rows[best])}")
+    lines.append(f"wrong answer {_describe(reward_set, replies[best + 1], rows[best + 1])}")
+    if reward_set.total(rows[best]) is not None and reward_set.total(rows[best + 1]) is None:
         lines.append(
             "warning: the reward returns None for a wrong answer. Such a reply is left out, not punished, so the right "
             "ones have nothing to beat and the mean looks perfect. Return 0 for it."
@@ -81,9 +81,11 @@ def _wrong_answer(gold: str) -> str:
     return "something else" if gold != "something else" else "nothing"
 
 
-def _describe(panel: Panel, reply: str, verdicts: Mapping[str, Verdict]) -> str:
+def _describe(reward_set: RewardSet, reply: str, verdicts: Mapping[str, Verdict]) -> str:
     parts = ", ".join(f"{name} {_number(verdict.score)}" for name, verdict in verdicts.items())
-    return f"{_shown(reply)} scores {_number(panel.total(verdicts))}" + (f" ({parts})" if len(verdicts) > 1 else "")
+    return f"{_shown(reply)} scores {_number(reward_set.total(verdicts))}" + (
+        f" ({parts})" if len(verdicts) > 1 else ""
+    )
 
 
 def _number(score: float | None) -> str:

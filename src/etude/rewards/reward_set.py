@@ -21,7 +21,7 @@ RESERVED_NAMES = ("mean", "errors")
 _TIMEOUT, _TIMEOUT_PER_FURTHER_REPLY, _ASYNC_TIMEOUT = 30.0, 1.0, 300.0
 
 
-class Panel:
+class RewardSet:
     def __init__(self, rewards: Sequence[RewardConfig], seed: int) -> None:
         self.configs = _by_unique_name(rewards)
         here = [_spec(name, config) for name, config in self.configs.items() if config.in_process]

@@ -9,9 +9,9 @@ from typing import Any
 
 from etude.chat.conversation import Conversation
 from etude.chat.prompts import PromptRenderer
-from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Engine, Request, Sampling
+from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Engine, Request, SamplingParams
 from etude.envs.own_thread import EnvFailed
-from etude.envs.session import Answer, World, Worlds
+from etude.envs.session import Answer, EnvSession, EnvSetup
 from etude.errors import RunError
 from etude.model.backend import explaining_out_of_memory
 from etude.rollout.single_turn import Rollout
@@ -20,9 +20,9 @@ from etude.types import Episode, Group, StopReason, Task
 
 
 @dataclass(eq=False)
-class _Player:
+class EpisodeState:
     task: Task
-    world: World
+    session: EnvSession
     conversation: Conversation
     seed: int
     last: Episode | None = None
@@ -41,131 +41,131 @@ class _Player:
 
 
 class MultiTurnRollout(Rollout):
-    def __init__(self, engine: Engine, renderer: PromptRenderer, tokenizer: Any, worlds: Worlds, limit: int) -> None:
+    def __init__(self, engine: Engine, renderer: PromptRenderer, tokenizer: Any, setup: EnvSetup, limit: int) -> None:
         """`limit` is the most tokens that an episode's context may have."""
         super().__init__(engine, renderer, tokenizer)
-        self._worlds, self._config, self._limit = worlds, worlds.config, limit
+        self._setup, self._config, self._limit = setup, setup.config, limit
 
-    def play(
+    def roll_out(
         self,
         tasks: Sequence[Task],
         seeds: Sequence[tuple[int, ...]],
-        sampling: Sampling,
+        sampling: SamplingParams,
         policy_version: int,
         watch: Callable[[str], None] | None = None,
         renderer: PromptRenderer | None = None,
     ) -> list[Group]:
         """Prompts with a `renderer` of their own are not the run's tasks, and get one turn. Nothing is watched."""
         if renderer:
-            return super().play(tasks, seeds, sampling, policy_version, watch, renderer)
-        worlds = [[World(self._worlds, task) for _ in own] for task, own in zip(tasks, seeds, strict=True)]
+            return super().roll_out(tasks, seeds, sampling, policy_version, watch, renderer)
+        sessions = [[EnvSession(self._setup, task) for _ in own] for task, own in zip(tasks, seeds, strict=True)]
         try:
-            openings = [[world.start() for world in own] for own in worlds]
-            teams = [self._team(*group) for group in zip(tasks, worlds, openings, seeds, strict=True)]
-            self._play_out(teams, sampling)
+            openings = [[session.start() for session in own] for own in sessions]
+            groups = [self._group(*group) for group in zip(tasks, sessions, openings, seeds, strict=True)]
+            self._run_turns(groups, sampling)
         finally:
-            for closing in [world.close() for own in worlds for world in own]:
+            for closing in [session.close() for own in sessions for session in own]:
                 if error := closing.exception():
-                    self._worlds.tell_once("rollout.env", "failed to close", str(error))
-        players = [player for team in teams for player in team]
-        if len(players) > 1 and all(player.stop == "error" for player in players):
-            raise RunError(f"rollout.env failed in every episode of a batch. The first:\n{players[0].error}")
-        return [Group(team[0].task, tuple(self._whole(player, policy_version) for player in team)) for team in teams]
+                    self._setup.tell_once("rollout.env", "failed to close", str(error))
+        states = [state for group in groups for state in group]
+        if len(states) > 1 and all(state.stop == "error" for state in states):
+            raise RunError(f"rollout.env failed in every episode of a batch. The first:\n{states[0].error}")
+        return [Group(group[0].task, tuple(self._whole(state, policy_version) for state in group)) for group in groups]
 
-    def _team(
-        self, task: Task, worlds: list[World], openings: list[Future[Any]], seeds: Sequence[int]
-    ) -> list[_Player]:
-        team: list[_Player] = []
-        for world, opening, seed in zip(worlds, openings, seeds, strict=True):
+    def _group(
+        self, task: Task, sessions: list[EnvSession], openings: list[Future[Any]], seeds: Sequence[int]
+    ) -> list[EpisodeState]:
+        group: list[EpisodeState] = []
+        for session, opening, seed in zip(sessions, openings, seeds, strict=True):
             try:
                 asked = replace(task, prompt=opening.result())
             except EnvFailed as error:
                 raise RunError(f"rollout.env failed to start on {task.id}:\n{error}") from None
-            same = team and team[-1].task.prompt == asked.prompt
-            prompt = team[-1].conversation.prompt if same else self.renderer.render(asked)
+            same = group and group[-1].task.prompt == asked.prompt
+            prompt = group[-1].conversation.prompt if same else self.renderer.render(asked)
             if len(prompt.tokens) >= self._limit:
                 raise RunError(
                     f"{task.id}: the prompt alone has {len(prompt.tokens):,} of an episode's {self._limit:,} tokens."
                 )
             if self._config.env and len(prompt.tokens) > self.renderer.max_length:
                 raise RunError(f"rollout.env started with {len(prompt.tokens):,} tokens. Raise data.max_prompt_length.")
-            team.append(_Player(asked, world, Conversation(self.renderer, asked, prompt), seed))
-        return team
+            group.append(EpisodeState(asked, session, Conversation(self.renderer, asked, prompt), seed))
+        return group
 
     @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
-    def _play_out(self, teams: list[list[_Player]], sampling: Sampling) -> None:
+    def _run_turns(self, groups: list[list[EpisodeState]], sampling: SamplingParams) -> None:
         together = self._config.advance == "together"
-        players = [player for team in teams for player in team]
-        writing: dict[tuple[int, int], _Player] = {}
-        waiting: dict[_Player, Future[Answer]] = {}
-        for team in teams:
-            for _, alike in groupby(team, key=lambda player: player.conversation.prompt.tokens):
+        states = [state for group in groups for state in group]
+        writing: dict[tuple[int, int], EpisodeState] = {}
+        waiting: dict[EpisodeState, Future[Answer]] = {}
+        for group in groups:
+            for _, alike in groupby(group, key=lambda state: state.conversation.prompt.tokens):
                 writing |= self._submit(list(alike), sampling)
         while writing or waiting:
             for done in self.engine.step() if writing else ():
-                player = writing.pop((done.handle, done.sample))
-                if answer := self._after_turn(player, done, sampling):
-                    waiting[player] = answer
+                state = writing.pop((done.handle, done.sample))
+                if answer := self._after_turn(state, done, sampling):
+                    waiting[state] = answer
             if not writing:
                 wait(waiting.values(), return_when=ALL_COMPLETED if together else FIRST_COMPLETED)
             elif together:  # so that what shares a batch never depends on how long a tool took
                 continue
-            for player in [player for player in players if player in waiting and waiting[player].done()]:
-                if self._after_answer(player, waiting.pop(player)):
-                    writing |= self._submit([player], sampling)
+            for state in [state for state in states if state in waiting and waiting[state].done()]:
+                if self._after_answer(state, waiting.pop(state)):
+                    writing |= self._submit([state], sampling)
 
-    def _submit(self, alike: list[_Player], sampling: Sampling) -> dict[tuple[int, int], _Player]:
+    def _submit(self, alike: list[EpisodeState], sampling: SamplingParams) -> dict[tuple[int, int], EpisodeState]:
         first, prompt = alike[0], alike[0].conversation.prompt
         within = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self._limit - len(prompt.tokens)))
-        seeds, keep = tuple(player.turn_seed for player in alike), first.events["turns"] + 1 < self._config.max_turns
+        seeds, keep = tuple(state.turn_seed for state in alike), first.events["turns"] + 1 < self._config.max_turns
         handle = self.engine.submit(Request(prompt.tokens, seeds, within, None, prompt.images, keep, first.place))
-        return {(handle, sample): player for sample, player in enumerate(alike)}
+        return {(handle, sample): state for sample, state in enumerate(alike)}
 
-    def _after_turn(self, player: _Player, done: Completion, sampling: Sampling) -> Future[Answer] | None:
-        player.last = turn = self.episode(player.conversation.prompt, done, sampling, 0)
-        player.place = (done.handle, done.sample)
-        player.entropy += done.entropy
-        player.events["turns"] += 1
+    def _after_turn(self, state: EpisodeState, done: Completion, sampling: SamplingParams) -> Future[Answer] | None:
+        state.last = turn = self.episode(state.conversation.prompt, done, sampling, 0)
+        state.place = (done.handle, done.sample)
+        state.entropy += done.entropy
+        state.events["turns"] += 1
         end = self._tokenizer.decode(done.tokens[-1:]) if done.stop == "eos" else ""
-        player.conversation.add_reply(turn.trajectories[0], turn.reply, end)
-        cut_off, last = done.stop == "length", player.events["turns"] == self._config.max_turns
-        player.events["turns/cut_off"] += cut_off
-        answer = player.world.answer(turn.reply, player.turn_seed, cut_off=cut_off, last=last)
+        state.conversation.add_reply(turn.trajectories[0], turn.reply, end)
+        cut_off, last = done.stop == "length", state.events["turns"] == self._config.max_turns
+        state.events["turns/cut_off"] += cut_off
+        answer = state.session.answer(turn.reply, state.turn_seed, cut_off=cut_off, last=last)
         if answer is None:
-            self._end(player, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else turn.stop)
+            self._end(state, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else turn.stop)
         return answer
 
-    def _after_answer(self, player: _Player, pending: Future[Answer]) -> bool:
+    def _after_answer(self, state: EpisodeState, pending: Future[Answer]) -> bool:
         """Whether there is another turn."""
         try:
             answer = pending.result()
         except EnvFailed as error:
-            player.error = str(error)
-            self._worlds.tell_once("rollout.env", "failed, so an episode has no reward", player.error)
-            return self._end(player, "error")
-        player.env_reward += answer.reward
-        player.events.update(answer.events)
-        player.conversation.add_messages(answer.messages)
-        if answer.done or player.events["turns"] == self._config.max_turns:
-            return self._end(player, "done" if answer.done else "max_turns")
-        player.conversation.prepare_turn()
-        return len(player.conversation.prompt.tokens) < self._limit or self._end(player, "max_tokens")
+            state.error = str(error)
+            self._setup.tell_once("rollout.env", "failed, so an episode has no reward", state.error)
+            return self._end(state, "error")
+        state.env_reward += answer.reward
+        state.events.update(answer.events)
+        state.conversation.add_messages(answer.messages)
+        if answer.done or state.events["turns"] == self._config.max_turns:
+            return self._end(state, "done" if answer.done else "max_turns")
+        state.conversation.prepare_turn()
+        return len(state.conversation.prompt.tokens) < self._limit or self._end(state, "max_tokens")
 
-    def _end(self, player: _Player, stop: StopReason) -> bool:
-        assert player.place is not None
-        self.engine.release(*player.place)
-        player.stop = stop
+    def _end(self, state: EpisodeState, stop: StopReason) -> bool:
+        assert state.place is not None
+        self.engine.release(*state.place)
+        state.stop = stop
         return False
 
-    def _whole(self, player: _Player, policy_version: int) -> Episode:
-        assert player.last is not None and player.stop is not None
+    def _whole(self, state: EpisodeState, policy_version: int) -> Episode:
+        assert state.last is not None and state.stop is not None
         return replace(
-            player.last,
-            trajectories=tuple(player.conversation.trajectories),
-            messages=tuple(player.conversation.messages),
-            stop=player.stop,
+            state.last,
+            trajectories=tuple(state.conversation.trajectories),
+            messages=tuple(state.conversation.messages),
+            stop=state.stop,
             policy_version=policy_version,
-            entropy=player.entropy,
-            env_reward=player.env_reward if self._config.env else None,
-            events=dict(player.events),
+            entropy=state.entropy,
+            env_reward=state.env_reward if self._config.env else None,
+            events=dict(state.events),
         )

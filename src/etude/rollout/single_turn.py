@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from etude.chat.prompts import Prompt, PromptRenderer
-from etude.engines.interface import Completion, Engine, Request, Sampling, complete
+from etude.engines.interface import Completion, Engine, Request, SamplingParams, complete
 from etude.types import Episode, Group, Task, Trajectory
 
 
@@ -14,11 +14,11 @@ class Rollout:
         self.engine = engine
         self.renderer, self._tokenizer = renderer, tokenizer
 
-    def play(
+    def roll_out(
         self,
         tasks: Sequence[Task],
         seeds: Sequence[tuple[int, ...]],
-        sampling: Sampling,
+        sampling: SamplingParams,
         policy_version: int,
         watch: Callable[[str], None] | None = None,
         renderer: PromptRenderer | None = None,
@@ -39,7 +39,7 @@ class Rollout:
             for task, prompt, samples in zip(tasks, prompts, complete(self.engine, requests), strict=True)
         ]
 
-    def episode(self, prompt: Prompt, sample: Completion, sampling: Sampling, policy_version: int) -> Episode:
+    def episode(self, prompt: Prompt, sample: Completion, sampling: SamplingParams, policy_version: int) -> Episode:
         """Turns a finished reply into an episode of one turn."""
         assert sample.stop is not None
         tokens = prompt.tokens + sample.tokens

@@ -17,7 +17,7 @@ from etude.config.yaml_text import dump_yaml
 from etude.errors import UserError
 from etude.images.decoding import encode
 from etude.images.finding import pictures_of
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
 from etude.types import Group, Metrics, Task
 
@@ -160,7 +160,7 @@ class RunFolder:
                 if logged_step > step:
                     file.unlink()
 
-    def _kept(self, picture: Picture) -> str:
+    def _kept(self, picture: ImageRef) -> str:
         """The path, within the folder, of a copy to look at. So a run can be shown without its data."""
         name = f"images/{picture.digest}.{'jpg' if picture.lossy else 'png'}"
         if not (self.path / name).exists():

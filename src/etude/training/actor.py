@@ -8,21 +8,21 @@ from etude.chat.prompts import PromptRenderer
 from etude.config.rollout import RolloutConfig
 from etude.config.tree import Config
 from etude.distributed.ranks import ALONE, Ranks
-from etude.engines.interface import Sampling
+from etude.engines.interface import SamplingParams
 from etude.errors import RunError, Unsaveable
 from etude.model.backend import is_out_of_memory
 from etude.model.policy import Policy
 from etude.rollout.single_turn import Rollout
 from etude.system.seeds import derive_seed
 from etude.tuners.base import Tuner
-from etude.types import Algorithm, Group, Lesson, Task
+from etude.types import Algorithm, Group, Task, UpdateResult
 
 _CHARACTERS_A_TOKEN = 4
 
 
-def sampling_of(asked: RolloutConfig, *, greedy: bool) -> Sampling:
+def sampling_of(asked: RolloutConfig, *, greedy: bool) -> SamplingParams:
     temperature = 0 if greedy else asked.temperature
-    return Sampling(asked.max_new_tokens, temperature, asked.top_k, asked.top_p, asked.stop, asked.min_p)
+    return SamplingParams(asked.max_new_tokens, temperature, asked.top_k, asked.top_p, asked.stop, asked.min_p)
 
 
 def sampling_cost(task: Task, reply_tokens: int) -> int:
@@ -30,7 +30,7 @@ def sampling_cost(task: Task, reply_tokens: int) -> int:
     return len(str(task.prompt)) // _CHARACTERS_A_TOKEN + reply_tokens
 
 
-class Agent:
+class Actor:
     def __init__(
         self, policy: Policy, tuner: Tuner, algorithm: Algorithm, rollout: Rollout, config: Config, ranks: Ranks = ALONE
     ) -> None:
@@ -80,17 +80,17 @@ class Agent:
     ) -> list[Group]:
         """For a source of tasks, on its rank alone. Sampled as in training, but with its `own` limits."""
         assert not self._sampler_is_stale
-        return self.rollout.play(tasks, seeds, replace(self.sampling, **own), self.steps_learned, renderer=renderer)
+        return self.rollout.roll_out(tasks, seeds, replace(self.sampling, **own), self.steps_learned, renderer=renderer)
 
-    def learn(self, groups: Sequence[Group], step: int) -> Lesson:
+    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
         self.release_sampler()
         self._tuner.begin_step(step)
         self.steps_learned = step
-        lesson = self._algorithm.learn(groups, step)
-        return replace(lesson, metrics=lesson.metrics | self._tuner.metrics())
+        result = self._algorithm.learn(groups, step)
+        return replace(result, metrics=result.metrics | self._tuner.metrics())
 
     def _divided(
-        self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: Sampling, size: int
+        self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: SamplingParams, size: int
     ) -> list[Group]:
         """Among the ranks, by the tokens that each task may take, and played `size` tasks at a time."""
         self.refresh()
@@ -98,10 +98,10 @@ class Agent:
         costs = [sampling_cost(task, replies) for task in tasks]
         share = self._ranks.own_share(costs)
 
-        def play() -> list[Group]:
+        def roll_out() -> list[Group]:
             groups: list[Group] = []
             for some in (share[start : start + size] for start in range(0, len(share), size)):
-                groups += self.rollout.play([tasks[i] for i in some], [seeds[i] for i in some], sampling, version)
+                groups += self.rollout.roll_out([tasks[i] for i in some], [seeds[i] for i in some], sampling, version)
             return groups
 
-        return self._ranks.joined(costs, play)
+        return self._ranks.joined(costs, roll_out)

@@ -21,12 +21,12 @@ from etude.config.optim import DecayConfig, PlateauConfig
 from etude.config.rollout import NativeConfig
 from etude.config.tree import Config
 from etude.config.tuner import AdaLoraConfig, LowRankConfig
-from etude.data.generators.proposer import Voices
+from etude.data.generators.proposer import SampleFns
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import Engine, Vocabulary
 from etude.engines.local import local_engine
 from etude.engines.vllm.engine import VllmEngine
-from etude.envs.session import Worlds
+from etude.envs.session import EnvSetup
 from etude.errors import UserError
 from etude.loading.plan import Plan
 from etude.loading.policies import Tuned, load_tuned, reward_head
@@ -44,10 +44,10 @@ from etude.runs.digests import code_digests, reward_digest
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_starting_run, starting_run
 from etude.runs.stopping import EarlyStopping
-from etude.training.actor import Agent
-from etude.training.collectors import Experience, Written
-from etude.training.lag import LaggingCollector
-from etude.training.trainer import Run
+from etude.training.actor import Actor
+from etude.training.collectors import Collector, OfflineCollector
+from etude.training.lag import AsyncCollector
+from etude.training.trainer import Trainer
 from etude.types import Algorithm
 
 log = logging.getLogger("etude")
@@ -61,7 +61,7 @@ _OFFLINE: dict[str, type[Offline[Any]]] = {
 }
 
 
-def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Run:
+def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Trainer:
     """At step 0."""
     config = plan.config
     tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
@@ -84,8 +84,8 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         "data": plan.data_fingerprint,
         "rendering": plan.rendering_fingerprint,
         "weights": tuned.fingerprint,
-        "code": ranks.lead(lambda: code_digests(config)),
-        "reward": ranks.lead(lambda: reward_digest(config)),
+        "code": ranks.on_rank_zero(lambda: code_digests(config)),
+        "reward": ranks.on_rank_zero(lambda: reward_digest(config)),
     }
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
@@ -93,19 +93,21 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     algorithm = build_algorithm(learner, config, tuned.critic_body)
     rollout = build_rollout(policy, plan, partial(_training_engine, tuned, plan, folder, ranks))
     open_parts.callback(rollout.engine.close)
-    agent = Agent(policy, tuned.tuner, algorithm, rollout, config, ranks)
+    actor = Actor(policy, tuned.tuner, algorithm, rollout, config, ranks)
     if isinstance(config.data.generator, ProposerConfig):
-        plan.supply.lend(Voices(partial(agent.ask, renderer=plan.renderer.undressed()), agent.ask, stated_answer))
-    return Run(
+        plan.sources.lend(
+            SampleFns(partial(actor.ask, renderer=plan.renderer.without_format_prompt()), actor.ask, stated_answer)
+        )
+    return Trainer(
         config=config,
         folder=folder,
         checkpoints=Checkpoints(folder.checkpoints, config.run),
         origin=origin,
-        tasks=plan.supply.source,
+        tasks=plan.sources.source,
         validation=plan.validation,
         grader=grader,
-        agent=agent,
-        experience=build_experience(plan, agent, grader, algorithm, learner, ranks),
+        actor=actor,
+        collector=build_collector(plan, actor, grader, algorithm, learner, ranks),
         algorithm=algorithm,
         learner=learner,
         schedule=build_schedule(learner.optimizer, config),
@@ -129,17 +131,15 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
     return _OFFLINE[settings.kind](learner, settings)
 
 
-def build_experience(
-    plan: Plan, agent: Agent, grader: Grader, algorithm: Algorithm, learner: Learner, ranks: Ranks
-) -> Experience:
+def build_collector(
+    plan: Plan, actor: Actor, grader: Grader, algorithm: Algorithm, learner: Learner, ranks: Ranks
+) -> Collector:
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
-        source, parts = plan.supply.source, config.algorithm.parts
-        return LaggingCollector(
-            source, agent, grader, config.data, parts, ranks, config=config.rollout, learner=learner
-        )
+        source, parts = plan.sources.source, config.algorithm.parts
+        return AsyncCollector(source, actor, grader, config.data, parts, ranks, config=config.rollout, learner=learner)
     assert plan.transcriber is not None and isinstance(algorithm, Offline)
-    return Written(plan.supply.source, plan.transcriber, algorithm, config.data)
+    return OfflineCollector(plan.sources.source, plan.transcriber, algorithm, config.data)
 
 
 def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary], Engine] | None = None) -> Rollout:
@@ -147,7 +147,9 @@ def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary]
     vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
     engine = make_engine(vocabulary) if make_engine else _own_engine(policy, plan, vocabulary)
     if plan.config.rollout.has_turns:
-        return MultiTurnRollout(engine, plan.renderer, plan.tokenizer, Worlds(plan.config.rollout), plan.episode_tokens)
+        return MultiTurnRollout(
+            engine, plan.renderer, plan.tokenizer, EnvSetup(plan.config.rollout), plan.episode_tokens
+        )
     return Rollout(engine, plan.renderer, plan.tokenizer)
 
 

@@ -14,19 +14,19 @@ from etude.config.data import DataConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.grader import Grader, part_metrics
 from etude.runs.measures import size_metrics, solve_rates, training_metrics, validation_metrics
-from etude.training.actor import Agent
-from etude.types import Feedback, Group, Lesson, Task, TaskSource
+from etude.training.actor import Actor
+from etude.types import Group, RolloutBatch, Task, TaskSource, UpdateResult
 
 _COUNTS = ("tasks/new", "tasks/dropped/", "reward/errors")
 
 
-class Experience(Protocol):
-    def collect(self, step: int) -> Feedback: ...
+class Collector(Protocol):
+    def collect(self, step: int) -> RolloutBatch: ...
 
     def catch_up(self) -> None:
         """After the update, so that nothing is in flight at an evaluation or a checkpoint."""
 
-    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], Lesson]: ...
+    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]: ...
 
 
 @dataclass(frozen=True)
@@ -39,41 +39,41 @@ class Round:
 
 
 @dataclass
-class Played:
+class OnlineCollector:
     """The source of tasks runs on the first rank alone, so a generator is called once, and need not be repeatable."""
 
     tasks: TaskSource
-    agent: Agent
+    actor: Actor
     grader: Grader
     data: DataConfig
     parts: Parts
     ranks: Ranks = ALONE
 
-    def collect(self, step: int) -> Feedback:
-        return self._finish(step, self._play(self.data.rollout_batch_size, step))
+    def collect(self, step: int) -> RolloutBatch:
+        return self._finish(step, self._roll_out(self.data.rollout_batch_size, step))
 
     def catch_up(self) -> None:
         """Does nothing, since no request is in flight during the update."""
 
-    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], Lesson]:
-        groups, by_part = self.grader.grade(self.agent.predict(tasks), step, validation=True)
-        return groups, Lesson((), validation_metrics(groups, by_part))
+    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]:
+        groups, by_part = self.grader.grade(self.actor.predict(tasks), step, validation=True)
+        return groups, UpdateResult((), validation_metrics(groups, by_part))
 
-    def _play(self, count: int, step: int, first_slot: int = 0) -> Round:
+    def _roll_out(self, count: int, step: int, first_slot: int = 0) -> Round:
         started = perf_counter()
-        self.agent.refresh()  # on every rank, for a source that samples
-        tasks = self.ranks.lead(lambda: self.tasks.take(count))
-        groups = self.agent.sample(tasks, self.agent.seeds(step, len(tasks), first_slot))
+        self.actor.refresh()  # on every rank, for a source that samples
+        tasks = self.ranks.on_rank_zero(lambda: self.tasks.take(count))
+        groups = self.actor.sample(tasks, self.actor.seeds(step, len(tasks), first_slot))
         return Round(tasks, groups, perf_counter() - started)
 
-    def _finish(self, step: int, first: Round) -> Feedback:
+    def _finish(self, step: int, first: Round) -> RolloutBatch:
         """A refill is a round of its own: the source gives as many tasks as are missing, and hears how they went."""
         played: list[Group] = []
-        rounds: list[Feedback] = []
+        rounds: list[RolloutBatch] = []
         counts: Counter[str] = Counter()
         missing = len(first.tasks)
         while missing and len(rounds) <= self.parts.refills:
-            latest = self._play(missing, step, len(played)) if rounds else first
+            latest = self._roll_out(missing, step, len(played)) if rounds else first
             groups, feedback = self._graded(latest, step, first_slot=len(played))
             played += groups
             rounds.append(feedback)
@@ -88,21 +88,21 @@ class Played:
             metrics |= {"groups/played": len(played), "groups/missing": missing}
             if any(group.informative for group in played):  # if none is, penalties may still teach
                 kept, dropped = ([g for g in played if g.informative is wanted] for wanted in (True, False))
-        return Feedback(
+        return RolloutBatch(
             [*kept, *(group for feedback in rounds for group in feedback.to_learn_from)],
             [*dropped, *(group for feedback in rounds for group in feedback.to_log)],
             [task for feedback in rounds for task in feedback.new_tasks],
             metrics,
         )
 
-    def _graded(self, played: Round, step: int, first_slot: int) -> tuple[list[Group], Feedback]:
+    def _graded(self, played: Round, step: int, first_slot: int) -> tuple[list[Group], RolloutBatch]:
         started = perf_counter() - played.seconds
         groups = list(played.groups)
-        greedy = self.agent.predict(played.tasks) if self.parts.advantage == "greedy" else []
+        greedy = self.actor.predict(played.tasks) if self.parts.advantage == "greedy" else []
         sampled = perf_counter()
         graded, by_part = self.grader.grade([*groups, *greedy], step, first=first_slot * (len(groups[0].episodes) + 1))
         groups = graded[: len(groups)]
-        feedback = self.ranks.lead(lambda: self.tasks.observe(groups))
+        feedback = self.ranks.on_rank_zero(lambda: self.tasks.observe(groups))
         if greedy:
             groups = [replace(own, greedy=g.episodes[0]) for own, g in zip(groups, graded[len(groups) :], strict=True)]
         times = {"time/rollout": sampled - started, "time/reward": perf_counter() - sampled}
@@ -112,20 +112,20 @@ class Played:
 
 
 @dataclass(frozen=True)
-class Written:
+class OfflineCollector:
     tasks: TaskSource
     transcriber: Transcriber
     algorithm: Offline[Any]
     data: DataConfig
 
-    def collect(self, step: int) -> Feedback:
+    def collect(self, step: int) -> RolloutBatch:
         groups = list(map(self.transcriber.group, self.tasks.take(self.data.rollout_batch_size)))
-        return Feedback(groups, metrics={} if self.transcriber.reading.scored else size_metrics(groups))
+        return RolloutBatch(groups, metrics={} if self.transcriber.reading.scored else size_metrics(groups))
 
     def catch_up(self) -> None:
         """Does nothing, since nothing is sampled."""
 
-    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], Lesson]:
+    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]:
         groups = list(map(self.transcriber.group, tasks))
-        lesson = self.algorithm.assess(groups)
-        return groups, replace(lesson, metrics={f"val/{name}": value for name, value in lesson.metrics.items()})
+        result = self.algorithm.assess(groups)
+        return groups, replace(result, metrics={f"val/{name}": value for name, value in result.metrics.items()})

@@ -11,17 +11,17 @@ from etude.data.saved_values import from_json
 from etude.errors import RunError
 from etude.optim.learner import Learner
 from etude.runs.advice import FRESH_GAP
-from etude.training.collectors import Played, Round
+from etude.training.collectors import OnlineCollector, Round
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.training.sampling_pass import SamplingPass
-from etude.types import Feedback, Group, Metrics, Trajectory
+from etude.types import Group, Metrics, RolloutBatch, Trajectory
 
 _PROBE_TOKENS = 16
 
 
 @dataclass(kw_only=True)
-class LaggingCollector(Played):
-    """Keeps a queue of the next steps' batches. With no lag and an empty queue, it collects just as `Played` does.
+class AsyncCollector(OnlineCollector):
+    """Keeps a queue of the next steps' batches. With no lag and an empty queue, it is an `OnlineCollector`.
 
     A step samples only if its own batch is not yet whole. It then fills the queue to `max_lag + 1` batches, samples
     them together until its own is whole, and interrupts the rest, which go on later under newer weights. The queue
@@ -36,7 +36,7 @@ class LaggingCollector(Played):
     queue: tuple[QueuedBatch, ...] = ()
     """The first batch is that of the next step to be collected."""
     _during_update: SamplingPass | None = field(default=None, init=False)
-    _already_graded: Feedback | None = field(default=None, init=False)
+    _already_graded: RolloutBatch | None = field(default=None, init=False)
     _seconds_waited: float = field(default=0.0, init=False)
     """How long the last `catch_up` took, which counts as the next step's sampling."""
 
@@ -45,7 +45,7 @@ class LaggingCollector(Played):
         """Whether batches are sampled ahead, or some remain from before a resume turned the lag off."""
         return bool(self.config.max_lag or self.queue or self._already_graded)
 
-    def collect(self, step: int) -> Feedback:
+    def collect(self, step: int) -> RolloutBatch:
         if not self.lags:
             return super().collect(step)
         started, fresh = perf_counter() - self._seconds_waited, []
@@ -57,12 +57,12 @@ class LaggingCollector(Played):
                 fresh = self._sample_first_batch(step)
             first, self.queue = self.queue[0], self.queue[1:]
             groups = [group for group in first.groups if isinstance(group, FinishedGroup)]
-            self.ranks.lead(lambda: self.tasks.resume_batch(first.suspended))
+            self.ranks.on_rank_zero(lambda: self.tasks.resume_batch(first.suspended))
             batch = self._finish(step, Round(first.tasks, [one.group for one in groups], perf_counter() - started))
         if self._overlaps_update and not self.queue:
             self._fill(step + 1, self.config.max_lag)
             fresh = fresh or self._probe(step)
-            self._during_update = SamplingPass(self.queue, self.agent, self.ranks)
+            self._during_update = SamplingPass(self.queue, self.actor, self.ranks)
         lag = sum(group.total_lag(step - 1) for group in groups) / batch.metrics["tokens/completion"]
         return replace(batch, metrics={**batch.metrics, "sampler/lag": lag, **self._check_sampler(fresh)})
 
@@ -79,7 +79,7 @@ class LaggingCollector(Played):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.queue = tuple(map(QueuedBatch.from_json, state.get("queue", ())))
         # Earlier releases saved one batch that was already graded and observed. The next step uses it up.
-        self._already_graded = (saved := from_json(state.get("batch", "null"))) and Feedback(**saved)
+        self._already_graded = (saved := from_json(state.get("batch", "null"))) and RolloutBatch(**saved)
 
     @property
     def _overlaps_update(self) -> bool:
@@ -88,40 +88,40 @@ class LaggingCollector(Played):
     def _sample_first_batch(self, step: int) -> list[list[Trajectory]]:
         """Makes the first batch whole, and returns some of the tokens that were drawn, by group."""
         if self.config.has_turns and not self.queue:
-            return self._play_together(step)
+            return self._roll_out_together(step)
         if not self.config.has_turns:
             self._fill(step, 1 if self._overlaps_update else self.config.max_lag + 1)
-        sampling = SamplingPass(self.queue, self.agent, self.ranks)
+        sampling = SamplingPass(self.queue, self.actor, self.ranks)
         sampling.finish_first_batch()
         self.queue = sampling.end()
         return sampling.fresh_tokens()
 
-    def _play_together(self, step: int) -> list[list[Trajectory]]:
+    def _roll_out_together(self, step: int) -> list[list[Trajectory]]:
         """Fills the empty queue with whole episodes of several turns, and returns the first group's tokens."""
         self._fill(step, self.config.max_lag + 1)
         waiting = [group for batch in self.queue for group in batch.groups if isinstance(group, OpenGroup)]
         seeds = [tuple(reply.seed for reply in group.replies) for group in waiting]
-        groups = self.agent.sample([group.task for group in waiting], seeds)
+        groups = self.actor.sample([group.task for group in waiting], seeds)
         finished = map(FinishedGroup.of, groups)
         self.queue = tuple(replace(batch, groups=tuple(islice(finished, len(batch.tasks)))) for batch in self.queue)
         return [_trajectories(groups[0])]
 
     def _fill(self, first_step: int, length: int) -> None:
         """Takes batches from the source until the queue, which begins at `first_step`, has this length."""
-        self.agent.refresh()  # on every rank, for a source that samples
+        self.actor.refresh()  # on every rank, for a source that samples
         for step in range(first_step + len(self.queue), first_step + length):
-            tasks, suspended = self.ranks.lead(
+            tasks, suspended = self.ranks.on_rank_zero(
                 lambda: (self.tasks.take(self.data.rollout_batch_size), self.tasks.suspend_batch())
             )
-            seeds = self.agent.seeds(step, len(tasks))
+            seeds = self.actor.seeds(step, len(tasks))
             groups = tuple(OpenGroup(task, tuple(map(Reply, own))) for task, own in zip(tasks, seeds, strict=True))
             self.queue += (QueuedBatch(tuple(tasks), suspended, groups),)
 
     def _probe(self, step: int) -> list[list[Trajectory]]:
         """Draws a few tokens only to check the server, whose replies arrive after the weights have changed."""
-        (group,) = self.agent.sample(
+        (group,) = self.actor.sample(
             self.queue[0].tasks[:1],
-            self.agent.seeds(step + 1, 1),
+            self.actor.seeds(step + 1, 1),
             max_new_tokens=min(_PROBE_TOKENS, self.config.max_new_tokens),
         )
         return [_trajectories(group)]
@@ -133,7 +133,7 @@ class LaggingCollector(Played):
         """
         if not fresh:
             return {}
-        self.agent.release_sampler()
+        self.actor.release_sampler()
         logprobs = self.learner.outputs([list(group) for group in fresh])
         drawn = logprobs.new_tensor([value for group in fresh for path in group for value in path.sampler_logprobs])
         gap, limit = (logprobs - drawn).abs().mean().item(), self.config.max_logprob_gap

@@ -8,7 +8,7 @@ from etude.distributed.ranks import Ranks
 from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Request
 from etude.model.backend import explaining_out_of_memory
 from etude.optim.micro_batches import count_actions
-from etude.training.actor import Agent, sampling_cost
+from etude.training.actor import Actor, sampling_cost
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.types import Group, Trajectory
 
@@ -24,10 +24,10 @@ class SamplingPass:
     Every rank must make the same calls, and `end` gives each of them the whole queue.
     """
 
-    def __init__(self, queue: Sequence[QueuedBatch], agent: Agent, ranks: Ranks) -> None:
-        agent.refresh()
-        self._queue, self._ranks, self._rollout = queue, ranks, agent.rollout
-        self._sampling, self._version = agent.sampling, agent.steps_learned
+    def __init__(self, queue: Sequence[QueuedBatch], actor: Actor, ranks: Ranks) -> None:
+        actor.refresh()
+        self._queue, self._ranks, self._rollout = queue, ranks, actor.rollout
+        self._sampling, self._version = actor.sampling, actor.steps_learned
         unfinished = [
             (index, self._within_limit(group))
             for index, batch in enumerate(queue)

@@ -19,16 +19,16 @@ from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stopping import EarlyStopping
-from etude.training.actor import Agent
-from etude.training.collectors import Experience
-from etude.training.lag import LaggingCollector
+from etude.training.actor import Actor
+from etude.training.collectors import Collector
+from etude.training.lag import AsyncCollector
 from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
 
 log = logging.getLogger("etude")
 
 
 @dataclass
-class Run:
+class Trainer:
     config: Config
     folder: RunFolder
     checkpoints: Checkpoints
@@ -36,8 +36,8 @@ class Run:
     tasks: TaskSource
     validation: Sequence[Task]
     grader: Grader
-    agent: Agent
-    experience: Experience
+    actor: Actor
+    collector: Collector
     algorithm: Algorithm
     learner: Learner
     schedule: Schedule
@@ -66,7 +66,7 @@ class Run:
 
     def observe(self, line: Metrics) -> None:
         if self.is_scheduled(int(line["step"])):
-            line = self.ranks.lead(line.copy)  # times differ between ranks, and may be what is watched
+            line = self.ranks.on_rank_zero(line.copy)  # times differ between ranks, and may be what is watched
             self.schedule.observe(line)
             self.early_stopping.observe(line)
 
@@ -78,36 +78,38 @@ class Run:
                 listener.log(line)
             return line
 
-        self.last_line = self.ranks.lead(write)
+        self.last_line = self.ranks.on_rank_zero(write)
 
     def save(self) -> None:
         def write(folder: Path) -> None:
             for name, part in self._stateful().items():
                 write_state(folder, name, part.state_dict(), shards)
 
-        if not self.step or self.ranks.lead(lambda: self.checkpoints.has(self.step)):  # the config alone gives step 0
+        if not self.step or self.ranks.on_rank_zero(
+            lambda: self.checkpoints.has(self.step)
+        ):  # the config alone gives step 0
             return
         shards = self.checkpoints.place_for_shards(self.step) if self.learner.policy.shards.split else None
         for name in ("weights", "optimizer", "algorithm") if shards else ():
             assert shards is not None
             write_shards(shards, name, self._stateful()[name].state_dict())
-        self.ranks.lead(
+        self.ranks.on_rank_zero(
             lambda: self.checkpoints.save(self.step, self.last_line, self.origin, write, self.owes_evaluation)
         )
 
     def save_scores(self) -> None:
         """Of the evaluation that was owed. The checkpoint's state is not written again, so it is never missing."""
         self.owes_evaluation = False
-        self.ranks.lead(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
+        self.ranks.on_rank_zero(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._stateful().items():
             if name != "next_batch":
                 part.load_state_dict(read_state(checkpoint.path, name))
-        if self._collector and "next_batch.json" in checkpoint.files:  # even if the lag has since been turned off
-            self._collector.load_state_dict(read_state(checkpoint.path, "next_batch"))
+        if self._async_collector and "next_batch.json" in checkpoint.files:  # even if the lag has since been turned off
+            self._async_collector.load_state_dict(read_state(checkpoint.path, "next_batch"))
         self.last_line = checkpoint.metrics
-        self.agent.steps_learned = checkpoint.step
+        self.actor.steps_learned = checkpoint.step
         if checkpoint.before_evaluation:
             self.owes_evaluation = self.evaluates_at(self.step) and "time/eval" not in self.last_line
             if not self.owes_evaluation:
@@ -116,18 +118,18 @@ class Run:
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
         """If a step fails before it moves a weight, undoes the little that it did change and saves the one before."""
-        parts: list[Stateful] = [self.tasks, self.grader, self.learner.tally]
+        parts: list[Stateful] = [self.tasks, self.grader, self.learner.counts]
         states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
-        queue = self._collector.queue if self._collector else ()  # immutable, so it needs no copy
-        updates = self.learner.tally.updates
+        queue = self._async_collector.queue if self._async_collector else ()  # immutable, so it needs no copy
+        updates = self.learner.counts.updates
         try:
             yield
         except RunError as error:
-            if self.learner.tally.updates == updates and not isinstance(error, Unsaveable):
+            if self.learner.counts.updates == updates and not isinstance(error, Unsaveable):
                 for part, state in states:
                     part.load_state_dict(state)
-                if self._collector:
-                    self._collector.queue = queue
+                if self._async_collector:
+                    self._async_collector.queue = queue
                 self.save()
             raise
 
@@ -154,9 +156,9 @@ class Run:
             "tasks": self.tasks,
             "grader": self.grader,
             "early_stopping": self.early_stopping,
-            **({"next_batch": self._collector} if self._collector and self._collector.lags else {}),
+            **({"next_batch": self._async_collector} if self._async_collector and self._async_collector.lags else {}),
         }
 
     @property
-    def _collector(self) -> LaggingCollector | None:
-        return self.experience if isinstance(self.experience, LaggingCollector) else None
+    def _async_collector(self) -> AsyncCollector | None:
+        return self.collector if isinstance(self.collector, AsyncCollector) else None

@@ -23,7 +23,7 @@ class PendingUpdate:
     """An update whose gradient is about to be taken."""
 
     batch: Sequence[Sequence[Trajectory]]
-    slopes: Callable[[], Tensor]
+    output_grads: Callable[[], Tensor]
     """Computes the loss's derivative in each action's outputs."""
     backward: Callable[[Sequence[Sequence[Trajectory]], Tensor], object]
     """Accumulates the gradient of any batch, given such derivatives for it."""

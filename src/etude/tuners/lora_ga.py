@@ -34,8 +34,8 @@ class LoraGa(LowRankTuner):
         try:
             for start in range(0, min(len(groups), size * self.config.iters), size):
                 part = groups[start : start + size]
-                slopes = torch.cat([own for group in part for _, own in group])
-                update.backward([[path for path, _ in group] for group in part], slopes)
+                output_grads = torch.cat([own for group in part for _, own in group])
+                update.backward([[path for path, _ in group] for group in part], output_grads)
                 for name, layer in layers.items():
                     if (grad := layer.base.weight.grad) is not None:  # an expert may have had no token
                         grad, layer.base.weight.grad = (grad.T if layer.transposed else grad).cpu(), None
@@ -52,13 +52,13 @@ class LoraGa(LowRankTuner):
 
     def _instructive_groups(self, update: PendingUpdate) -> list[list[tuple[Trajectory, Tensor]]]:
         """Those with a gradient, cut to `max_length`, and each trajectory's slopes."""
-        slopes = update.slopes()
-        each = iter(slopes.split([len(path.actions) for group in update.batch for path in group]))
+        output_grads = update.output_grads()
+        each = iter(output_grads.split([len(path.actions) for group in update.batch for path in group]))
         groups = []
         for group in update.batch:
             cut = [(path, next(each)[: bisect_left(path.actions, self.config.max_length)]) for path in group]
             groups.append([(replace(path, actions=path.actions[: len(own)]), own) for path, own in cut if own.any()])
-        if slopes.any() and not any(groups):
+        if output_grads.any() and not any(groups):
             raise RunError(f"No reply starts within tuner.max_length, which is {self.config.max_length}. Raise it.")
         return [group for group in groups if group]
 

@@ -39,7 +39,7 @@ class Field:
 
 
 @dataclass
-class Draft:
+class FormResult:
     """What some texts come to."""
 
     overrides: list[str] = field(default_factory=list)
@@ -77,9 +77,9 @@ def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", opti
             yield from fields(texts, variants[0], f"{key}.", info.default is None)
 
 
-def read(texts: Texts) -> Draft:
+def read(texts: Texts) -> FormResult:
     """Texts of another kind's fields are passed over, so that they are still there if it is chosen again."""
-    draft, shown = Draft(), {one.key: one for one in fields(texts)}
+    draft, shown = FormResult(), {one.key: one for one in fields(texts)}
     for key, one in shown.items():
         if text := texts.get(key, "").strip():
             if one.is_text and text[0] in "[{":  # which would be read as a list or a mapping

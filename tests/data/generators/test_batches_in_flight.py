@@ -6,7 +6,7 @@ import generators
 import pytest
 from tiny_runs import ROWS, write_rows
 
-from etude.data.generators.proposer import Voices, worth
+from etude.data.generators.proposer import SampleFns, worth
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError
 from etude.rewards.mathematics import stated_answer
@@ -67,7 +67,7 @@ def test_proposals_earn_by_their_own_batch_and_its_drops_are_counted_with_it(sup
 
     def proposer():
         made = supply({"data.generator": {"kind": "proposer", "prompts": 1, "val_size": 0}, "rollout.group_size": 2})
-        made.lend(Voices(write, None, stated_answer))
+        made.lend(SampleFns(write, None, stated_answer))
         return made.source
 
     source, heard = proposer(), []

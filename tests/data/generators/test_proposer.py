@@ -8,7 +8,7 @@ import pytest
 from tiny_runs import write_rows
 
 import etude
-from etude.data.generators.proposer import Voices
+from etude.data.generators.proposer import SampleFns
 from etude.rewards.mathematics import stated_answer
 from etude.types import Episode, Group
 
@@ -35,7 +35,7 @@ def proposer(supply):
     def make(write, solve=None, changes=None, **settings):
         generator = {"kind": "proposer", "prompts": 1, "val_size": 0} | settings
         made = supply({"data.generator": generator, "rollout.group_size": 8} | (changes or {}))
-        made.lend(Voices(write, solve, stated_answer))
+        made.lend(SampleFns(write, solve, stated_answer))
         return made.source
 
     return make

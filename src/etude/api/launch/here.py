@@ -47,7 +47,7 @@ def everywhere(ranks: Ranks, job: Callable[[Ranks], T]) -> T:
 
 
 def _next_job(ranks: Ranks, sent: bytes | None = None) -> bytes | None:
-    return ranks.lead(lambda: sent)
+    return ranks.on_rank_zero(lambda: sent)
 
 
 @contextmanager

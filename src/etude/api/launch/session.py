@@ -31,7 +31,7 @@ from etude.runs.trackers import Trackers
 
 if TYPE_CHECKING:
     from etude.loading.plan import Plan
-    from etude.training.trainer import Run
+    from etude.training.trainer import Trainer
 
 log = logging.getLogger("etude")
 
@@ -51,18 +51,18 @@ class Ending:
 def train_as(config: Config, ranks: Ranks) -> Ending:
     """Every rank runs the same loop. The first alone speaks, and writes to the folder."""
     with ExitStack() as open_parts:
-        open_parts.enter_context(notes_on_stderr(silent=not ranks.leads))
-        folder = RunFolder(ranks.lead(lambda: folder_of(config)))
-        ranks.lead(lambda: open_parts.enter_context(folder.claimed()))
+        open_parts.enter_context(notes_on_stderr(silent=not ranks.is_rank_zero))
+        folder = RunFolder(ranks.on_rank_zero(lambda: folder_of(config)))
+        ranks.on_rank_zero(lambda: open_parts.enter_context(folder.claimed()))
         run = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
-        stop_request = StopRequest(folder.stop_file, silent=not ranks.leads)
+        stop_request = StopRequest(folder.stop_file, silent=not ranks.is_rank_zero)
         with stop_request.listening():
-            if ranks.leads:
+            if ranks.is_rank_zero:
                 _carry_out(run, stop_request)
                 _say_how_it_ended(run)
             else:
                 _loop(run, stop_request)
-    return Ending(folder.path, run.step, stop_request.signal if ranks.leads else None)
+    return Ending(folder.path, run.step, stop_request.signal if ranks.is_rank_zero else None)
 
 
 def folder_of(config: Config) -> Path:
@@ -73,16 +73,16 @@ def folder_of(config: Config) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Run":
+def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Trainer":
     """Leaves nothing behind unless every check passes."""
-    checkpoint = ranks.lead(Checkpoints(folder.checkpoints, config.run).newest_sound)
+    checkpoint = ranks.on_rank_zero(Checkpoints(folder.checkpoints, config.run).newest_sound)
     if checkpoint:
         config = resuming.continued(config, checkpoint.origin["config"])
         if not config.run.epochs and config.run.steps < checkpoint.step:
             config = replace(config, {"run.steps": checkpoint.step})
     else:
-        ranks.lead(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
-        config = replace(config, ranks.lead(lambda: inherited_settings(config)))
+        ranks.on_rank_zero(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
+        config = replace(config, ranks.on_rank_zero(lambda: inherited_settings(config)))
 
     # torch takes seconds to import, and the mistakes above should not wait for it.
     log.info(f"Preparing to train {config.model.path}.")
@@ -96,7 +96,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     if checkpoint:
         plan.check_same_tasks(checkpoint)
     grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
-    ranks.lead(lambda: warn_before_training(plan, grader, ranks))
+    ranks.on_rank_zero(lambda: warn_before_training(plan, grader, ranks))
     run = build_run(plan, grader, folder, ranks, open_parts)
     if any(other != run.origin["weights"] for other in ranks.gather(lambda: run.origin["weights"])):
         raise UserError("model.path does not hold the same weights on every machine.")
@@ -124,8 +124,8 @@ def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
     """The first rank goes first, so that rows are prepared once, and its choices for the machine hold for all."""
     from etude.loading.plan import make_plan
 
-    first = ranks.each(lambda: make_plan(config) if ranks.leads else None)
-    saved, tasks = ranks.lead(lambda: first and (first.config.model_dump(mode="json"), first.data_fingerprint))  # type: ignore[misc]
+    first = ranks.each(lambda: make_plan(config) if ranks.is_rank_zero else None)
+    saved, tasks = ranks.on_rank_zero(lambda: first and (first.config.model_dump(mode="json"), first.data_fingerprint))  # type: ignore[misc]
 
     def own_plan() -> "Plan":
         if not folder.path.exists():
@@ -140,14 +140,14 @@ def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
     return ranks.each(own_plan)
 
 
-def _loop(run: "Run", stop_request: StopRequest) -> None:
+def _loop(run: "Trainer", stop_request: StopRequest) -> None:
     from etude.training.loop import train_until_done
 
     with run.ranks.noticing_loss():
         train_until_done(run, stop_request)
 
 
-def _carry_out(run: "Run", stop_request: StopRequest) -> None:
+def _carry_out(run: "Trainer", stop_request: StopRequest) -> None:
     folder, steps = run.folder, max(run.step, run.config.run.steps)
     first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
     try:
@@ -189,7 +189,7 @@ def _draw(folder: RunFolder) -> None:
         log.warning(f"curves.png was not drawn: {error}")
 
 
-def _say_how_it_ended(run: "Run") -> None:
+def _say_how_it_ended(run: "Trainer") -> None:
     settings = run.config.run
     print_summary(run.folder, run.origin.get("reward_changed_after"))
     if run.early_stopping.due:

@@ -13,7 +13,7 @@ from etude.data.formats.messages import is_conversation, is_image_part
 from etude.data.rows import Findings, Row, RowError
 from etude.images.decoding import BadImage
 from etude.images.finding import Finder, source_in
-from etude.images.image_ref import Pictures
+from etude.images.image_ref import ImageRefs
 from etude.system.literals import unpack
 from etude.system.text import count_of
 from etude.types import Task, as_messages
@@ -35,7 +35,7 @@ class RowImages:
         """Beside the settings, what decides where a relative path leads."""
         return [str(self._folder and self._folder.absolute()), str(Path.cwd())]
 
-    def read(self, row: Row, task: Task, layout: Layout, findings: Findings) -> Pictures | None:
+    def read(self, row: Row, task: Task, layout: Layout, findings: Findings) -> ImageRefs | None:
         keys = (layout.image,) if layout.image else IMAGE_COLUMNS
         given = (_listed(look_up(row.columns, key)) for key in keys if key != layout.prompt)
         parts = list(_image_parts(look_up(row.columns, layout.prompt or "chosen")))
@@ -55,14 +55,14 @@ class RowImages:
         rare = not self._rows_with_images and 2 * self._rows_with_marks_alone < self._rows
         return None if rare else self._first_marks_alone or None
 
-    def _pictures(self, values: list[Any], row: Row, findings: Findings) -> Pictures:
+    def _pictures(self, values: list[Any], row: Row, findings: Findings) -> ImageRefs:
         folders = [Path(self._config.image_dir)] if self._config.image_dir else []
         if self._folder:
             folders += [(self._folder / row.part).parent if row.part else self._folder, self._folder]
         own, limits = list(dict.fromkeys(folder.absolute() for folder in folders)), self._config.image_urls.limits
         anywhere = Finder(list(dict.fromkeys([*own, Path.cwd()])), limits)
         try:
-            pictures = Pictures(map(anywhere.picture, values))
+            pictures = ImageRefs(map(anywhere.picture, values))
         except BadImage as error:
             raise RowError(str(error)) from None
         for value, picture in zip(values, pictures.pictures, strict=True):

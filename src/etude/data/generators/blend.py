@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
-from etude.data.generators.task_filter import Gate
+from etude.data.generators.task_filter import TaskFilter
 from etude.errors import RunError
-from etude.types import Feedback, Group, Task, TaskSource
+from etude.types import Group, RolloutBatch, Task, TaskSource
 
 
 class Blend:
     """`made` may give fewer tasks than it is asked for, and hears of every group."""
 
-    def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, gate: Gate) -> None:
-        self._rows, self._made, self._gate = rows, made, gate
+    def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, task_filter: TaskFilter) -> None:
+        self._rows, self._made, self._task_filter = rows, made, task_filter
         self._share = share if rows else 1.0
         self._taken = self._last_row_count = 0
 
@@ -27,27 +27,27 @@ class Blend:
             self._last_row_count = count - len(made)
             return self._rows.take(self._last_row_count) + made
         if not made:
-            dropped = ", ".join(f"{n} {reason.replace('_', ' ')}" for reason, n in self._gate.dropped.items())
+            dropped = ", ".join(f"{n} {reason.replace('_', ' ')}" for reason, n in self._task_filter.dropped.items())
             raise RunError(
                 f"There is nothing to train on: data.generator made no usable task (dropped: {dropped or 'none'}). "
                 "Have it return some when it is given no groups, or add data.train_files."
             )
         return list(islice(cycle(made), count))
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         of_rows = self._rows.observe(groups[: self._last_row_count]).metrics if self._rows else {}
         feedback = self._made.observe(groups)
-        metrics = {"tasks/new": len(feedback.new_tasks)} | self._gate.take_metrics()
+        metrics = {"tasks/new": len(feedback.new_tasks)} | self._task_filter.take_metrics()
         return replace(feedback, metrics={**of_rows, **feedback.metrics, **metrics})
 
     def suspend_batch(self) -> Any:
-        dropped = dict(self._gate.dropped)
-        self._gate.dropped.clear()
+        dropped = dict(self._task_filter.dropped)
+        self._task_filter.dropped.clear()
         return self._last_row_count, self._rows and self._rows.suspend_batch(), self._made.suspend_batch(), dropped
 
     def resume_batch(self, suspended: Any, /) -> None:
         self._last_row_count, rows, made, dropped = suspended
-        self._gate.dropped.update(dropped)
+        self._task_filter.dropped.update(dropped)
         self._made.resume_batch(made)
         if self._rows:
             self._rows.resume_batch(rows)

@@ -8,11 +8,11 @@ from typing import Any
 
 from etude.config.generator import Levelled
 from etude.data.generators.families.catalogue import HELD_OUT, Family
-from etude.data.generators.task_filter import Gate
+from etude.data.generators.task_filter import TaskFilter
 from etude.data.identity import prompt_hash
 from etude.errors import RunError, UserError
 from etude.system.seeds import derive_seed
-from etude.types import Feedback, Group, Task
+from etude.types import Group, RolloutBatch, Task
 
 _PRESENT_SHARE = 0.25
 _LEAST_WEIGHT = 0.1  # of a level that teaches nothing: one that is never revisited is forgotten
@@ -20,7 +20,7 @@ _WEIGHT_OF_LATEST = 0.25
 _TRIES = 200
 
 
-def held_out_tasks(family: Family, count: int, gate: Gate) -> list[Task]:
+def held_out_tasks(family: Family, count: int, task_filter: TaskFilter) -> list[Task]:
     """Distinct, from each level in turn, and the same for every run. A level with few tasks gives half at most."""
     by_level: list[list[Task]] = []
     seen: set[int] = set()
@@ -31,9 +31,9 @@ def held_out_tasks(family: Family, count: int, gate: Gate) -> list[Task]:
         # So many repeats mean that much of the level is taken.
         while len(found) < 2 * wanted and repeats <= 8 + 0.4 * len(found):
             name = f"{family.origin(level)}:{HELD_OUT}:{len(found)}"
-            task = gate.checked(family.draw(level, HELD_OUT, index), name, family.origin(level))
+            task = task_filter.checked(family.draw(level, HELD_OUT, index), name, family.origin(level))
             index += 1
-            if task is None or prompt_hash(task) in seen or gate.is_a_row(task):
+            if task is None or prompt_hash(task) in seen or task_filter.is_a_row(task):
                 repeats += 1
             else:
                 seen.add(prompt_hash(task))
@@ -43,8 +43,14 @@ def held_out_tasks(family: Family, count: int, gate: Gate) -> list[Task]:
 
 
 class Curriculum:
-    def __init__(self, family: Family, config: Levelled, seed: int, gate: Gate, solved_at: float) -> None:
-        self._family, self._config, self._seed, self._gate, self._solved_at = family, config, seed, gate, solved_at
+    def __init__(self, family: Family, config: Levelled, seed: int, task_filter: TaskFilter, solved_at: float) -> None:
+        self._family, self._config, self._seed, self._task_filter, self._solved_at = (
+            family,
+            config,
+            seed,
+            task_filter,
+            solved_at,
+        )
         self._level = config.start_level
         self._rates: list[float] = []
         """Of the latest groups at the present level."""
@@ -58,7 +64,7 @@ class Curriculum:
         self._out = {task.id: (level, task) for level, task in drawn}
         return [task for _, task in drawn]
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         config, metrics = self._config, {}
         if config.curriculum == "adaptive" and self._family.levels > 1:
             for group in groups:
@@ -72,7 +78,7 @@ class Curriculum:
                 if move and 0 <= self._level + move < self._family.levels:
                     self._level, self._rates = self._level + move, []
             metrics["tasks/level"] = float(self._level)
-        return Feedback(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
+        return RolloutBatch(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
 
     def suspend_batch(self) -> Any:
         return self._out
@@ -103,12 +109,12 @@ class Curriculum:
             index = self._drawn[level]
             self._drawn[level] += 1
             try:
-                task = self._gate.admit(self._family.draw(level, self._seed, index), f"{origin}:{index}", origin)
+                task = self._task_filter.admit(self._family.draw(level, self._seed, index), f"{origin}:{index}", origin)
             except UserError as error:
                 raise RunError(str(error)) from error
             if task:
                 return level, task
-        reasons = ", ".join(self._gate.dropped).replace("_", " ")
+        reasons = ", ".join(self._task_filter.dropped).replace("_", " ")
         raise RunError(
             f"{origin} made {_TRIES} tasks in a row that were dropped ({reasons}). "
             "Raise data.max_prompt_length, or start a new run with a lower data.generator.val_size."

@@ -14,7 +14,7 @@ from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
 from etude.system.seeds import derive_seed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback
-from etude.types import Feedback, Group, Task
+from etude.types import Group, RolloutBatch, Task
 
 log = logging.getLogger("etude")
 
@@ -68,14 +68,14 @@ class CustomSource:
         self._make_owed_call()
         return self._pool.take(count)
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         try:
             self._generate(groups)
         except RunError as error:
             self._failure = error
             log.warning(f"The generator {self._name} failed ({str(error).splitlines()[-1]}). This step is kept.")
         new, self._new = self._new, []
-        return Feedback(new_tasks=new, metrics={"tasks/pool": len(self._pool)})
+        return RolloutBatch(new_tasks=new, metrics={"tasks/pool": len(self._pool)})
 
     def suspend_batch(self) -> Any:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
-from etude.data.generators.task_filter import Gate
+from etude.data.generators.task_filter import TaskFilter
 from etude.data.identity import prompt_hash
 from etude.data.saved_values import as_json, from_json
 from etude.errors import UserError
@@ -15,8 +15,8 @@ from etude.types import Task
 class Pool:
     """The newest unplayed tasks come first, and then those that were played longest ago."""
 
-    def __init__(self, size: int, gate: Gate) -> None:
-        self._size, self._gate = size, gate
+    def __init__(self, size: int, task_filter: TaskFilter) -> None:
+        self._size, self._task_filter = size, task_filter
         # By the prompt's hash. As text, which no generator can change and which a checkpoint holds as it is.
         self._unplayed: OrderedDict[int, str] = OrderedDict()
         self._played: OrderedDict[int, str] = OrderedDict()
@@ -37,29 +37,29 @@ class Pool:
 
     def knows(self, task: Task) -> bool:
         key = prompt_hash(task)
-        return key in self._unplayed or key in self._played or self._gate.is_a_row(task)
+        return key in self._unplayed or key in self._played or self._task_filter.is_a_row(task)
 
     def is_sound(self, task: Task) -> bool:
         """Whether `add` would take it without an error."""
         try:
-            self._gate.why_dropped(self._gate.checked(task, "", ""))
+            self._task_filter.why_dropped(self._task_filter.checked(task, "", ""))
         except UserError:
             return False
         return True
 
     def would_admit(self, task: Task) -> bool:
-        return self.is_sound(task) and not self.knows(task) and self._gate.why_dropped(task) is None
+        return self.is_sound(task) and not self.knows(task) and self._task_filter.why_dropped(task) is None
 
     def add(self, made: Sequence[object], origin: str) -> list[Task | None]:
         """Each as it was admitted, or None. If one is broken, this raises and none is added."""
         new: dict[int, Task] = {}
         admitted: list[Task | None] = []
         for offered in made:
-            task = self._gate.admit(offered, f"{origin}:{self._added + len(new)}", origin)
+            task = self._task_filter.admit(offered, f"{origin}:{self._added + len(new)}", origin)
             if task and (self.knows(task) or prompt_hash(task) in new):
-                task = self._gate.drop("repeated")
+                task = self._task_filter.drop("repeated")
             if task and len(new) == self._size:
-                task = self._gate.drop("no_room")
+                task = self._task_filter.drop("no_room")
             if task:
                 new[prompt_hash(task)] = task
             admitted.append(task)

@@ -15,7 +15,7 @@ from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
 from etude.system.endpoint import Endpoint
 from etude.system.seeds import derive_seed
-from etude.types import Episode, Feedback, Group, Task
+from etude.types import Episode, Group, RolloutBatch, Task
 
 MALFORMED, NOT_NEW = -1.0, -0.5
 _RECENT = 64
@@ -28,7 +28,7 @@ class Ask(Protocol):
 
 
 @dataclass(frozen=True)
-class Voices:
+class SampleFns:
     """What the proposer is lent, so that it needs no engine."""
 
     write: Ask
@@ -57,19 +57,21 @@ class Proposer:
         self._form: Form = Expressions() if config.form == "expressions" else Variants(config, rows)
         self._pool, self._has_rows = pool, bool(rows)
         self._remote = _remote(config.endpoint) if config.endpoint else None
-        self.voices: Voices | None = None
+        self.sample_fns: SampleFns | None = None
         self._rounds = 0
         self._near_limit: list[str] = []
         self._asked: list[tuple[Group, list[_Proposal]]] = []
         self._stand_ins: list[Task] = []
 
     def take(self, count: int) -> list[Task]:
-        assert self.voices is not None
+        assert self.sample_fns is not None
         config, rng = self._config, random.Random(derive_seed(self._seed, "proposer", self._rounds))
         examples = [self._examples(rng) for _ in range(config.prompts)]
         requests = list(map(self._request, examples))
         limits = {"max_new_tokens": config.max_new_tokens or self._form.max_new_tokens, "stop": self._form.stop}
-        groups = (self._remote or self.voices.write)(requests, _seeds(rng, len(requests), self._group_size), **limits)
+        groups = (self._remote or self.sample_fns.write)(
+            requests, _seeds(rng, len(requests), self._group_size), **limits
+        )
         # Sample by sample, so that each request has its turn among those that are played.
         read = [
             self._form.read(group.episodes[sample], own)
@@ -90,7 +92,7 @@ class Proposer:
             tasks += self._pool.take(count - len(tasks))
         return tasks
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         rates = {group.task.id: rate for group in groups if (rate := group.solve_rate(self._solved_at)) is not None}
         for task in (group.task for group in groups if group.task.id in rates and self._form.can_show(group.task)):
             line = as_json(task)
@@ -106,7 +108,9 @@ class Proposer:
             "tasks/pool": len(self._pool),
         }
         trained = self._config.train and not self._remote
-        return Feedback(own_groups if trained else (), () if trained else own_groups, new + self._stand_ins, metrics)
+        return RolloutBatch(
+            own_groups if trained else (), () if trained else own_groups, new + self._stand_ins, metrics
+        )
 
     def suspend_batch(self) -> Any:
         return [(group, [(one.task, one.otherwise) for one in own]) for group, own in self._asked], self._stand_ins
@@ -136,17 +140,17 @@ class Proposer:
         return [self._form.first_example(rng) for _ in range(count - near)] + known
 
     def _voted(self, read: list[Task | None], rng: random.Random) -> list[Task | None]:
-        assert self.voices is not None
+        assert self.sample_fns is not None
         votes, asked = self._config.votes, {}
         for task in filter(None, read):
             if self._pool.would_admit(task):
                 asked[str(task.prompt)] = task
         answers = {}
         for prompt, group in zip(
-            asked, self.voices.solve(list(asked.values()), _seeds(rng, len(asked), votes)), strict=True
+            asked, self.sample_fns.solve(list(asked.values()), _seeds(rng, len(asked), votes)), strict=True
         ):
             finished = (episode.reply for episode in group.episodes if episode.stop != "length")
-            counts = Counter(filter(None, map(self.voices.answer_in, finished)))
+            counts = Counter(filter(None, map(self.sample_fns.answer_in, finished)))
             answers[prompt] = next((answer for answer, count in counts.items() if 2 * count > votes), None)
 
         # One that was not asked keeps its row's answer, and will not be admitted.

@@ -19,14 +19,14 @@ from etude.data.saved_values import as_json, from_json
 from etude.errors import UnusableRow, UserError
 from etude.images.decoding import BadImage
 from etude.images.finding import pictures_of
-from etude.images.image_ref import Pictures
+from etude.images.image_ref import ImageRefs
 from etude.types import Metrics, Task
 
 _LAYOUT = Layout("plain", "prompt", "answer")
 _ANSWER_KEYS = [key for key in ANSWER_COLUMNS if key != "target"]  # in puzzles that is a number to reach
 
 
-class Gate:
+class TaskFilter:
     def __init__(self, renderer: PromptRenderer, config: DataConfig, rows: NDArray[np.uint64]) -> None:
         """`rows` are the hashes of the training rows' prompts."""
         self._renderer, self._config, self._rows = renderer, config, np.sort(rows)
@@ -54,7 +54,7 @@ class Gate:
             raise UserError(f"{origin} made {type(task).__name__} {str(task)[:60]!r}, which is not an etude.Task.")
         try:
             read = convert(Row({"prompt": task.prompt, "answer": task.answer}, "", ""), _LAYOUT, name, Findings())
-            images = Pictures(pictures_of(task.images)) if task.images else ()
+            images = ImageRefs(pictures_of(task.images)) if task.images else ()
             extra = {key: value for key, value in task.extra.items() if not self._disagrees(key, value, read.answer)}
             made: Task = from_json(as_json(replace(read, images=images, extra=extra, origin=origin)))
         except UnusableRow:

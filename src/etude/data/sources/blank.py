@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from etude.types import Feedback, Group, Task
+from etude.types import Group, RolloutBatch, Task
 
 
 def blank_task(stream: int | str, number: int) -> Task:
@@ -19,8 +19,8 @@ class BlankTasks:
         self._taken += count
         return [blank_task(self._seed, number) for number in range(self._taken - count, self._taken)]
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
-        return Feedback()
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
+        return RolloutBatch()
 
     def suspend_batch(self) -> Any:
         return None

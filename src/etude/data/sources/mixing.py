@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from etude.errors import UserError
 from etude.system.seeds import derive_seed
-from etude.types import Feedback, Group, Task
+from etude.types import Group, RolloutBatch, Task
 
 
 class MixedSource:
@@ -28,8 +28,8 @@ class MixedSource:
     def take(self, count: int) -> list[Task]:
         return [self._next() for _ in range(count)]
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
-        return Feedback()
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
+        return RolloutBatch()
 
     def suspend_batch(self) -> Any:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from etude.config.data import DataConfig
 from etude.data.sources.mixing import MixedSource
 from etude.system.seeds import derive_seed
-from etude.types import Feedback, Group, Task
+from etude.types import Group, RolloutBatch, Task
 
 _UNSEEN, _ALWAYS = 255, 254  # a row's solve rate is kept in one byte
 _WEIGHT_OF_LATEST = 0.8  # the model changes between one visit and the next
@@ -35,9 +35,9 @@ class SelectingSource(MixedSource):
         self._walked_for_batch = sum(self._walked) - before
         return tasks
 
-    def observe(self, groups: Sequence[Group]) -> Feedback:
+    def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         if not self._out:
-            return Feedback()
+            return RolloutBatch()
         for (pool, row), group in zip(self._out, groups, strict=True):
             if (rate := group.solve_rate(self._config.solved_at)) is None:
                 continue
@@ -46,7 +46,7 @@ class SelectingSource(MixedSource):
             if (known := int(self._rates[pool][row])) != _UNSEEN:
                 rate += (1 - _WEIGHT_OF_LATEST) * (known / _ALWAYS - rate)
             self._rates[pool][row] = round(rate * _ALWAYS)
-        return Feedback(metrics={"tasks/rows_skipped": 1 - len(groups) / self._walked_for_batch})
+        return RolloutBatch(metrics={"tasks/rows_skipped": 1 - len(groups) / self._walked_for_batch})
 
     def suspend_batch(self) -> Any:
         return self._out, self._walked_for_batch

@@ -12,8 +12,8 @@ from etude.data.generators.curriculum import Curriculum, held_out_tasks
 from etude.data.generators.custom import CustomSource
 from etude.data.generators.families.catalogue import HELD_OUT, Family, family_of
 from etude.data.generators.pool import Pool
-from etude.data.generators.proposer import Proposer, Voices
-from etude.data.generators.task_filter import Gate
+from etude.data.generators.proposer import Proposer, SampleFns
+from etude.data.generators.task_filter import TaskFilter
 from etude.data.identity import prompt_hash
 from etude.data.loading import Data
 from etude.data.sources.blank import BlankTasks, blank_task
@@ -23,7 +23,7 @@ from etude.types import Task, TaskSource
 _EXAMPLES = 64
 
 
-class Supply:
+class TaskSources:
     """Making one runs no user's `TaskGenerator`, and needs no weights."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Supply:
     ) -> None:
         self._blank = env is not None and not config.train_files and not config.generator
         self._config, self._seed, self._group_size, self._data = config, seed, group_size, data
-        self._gate = Gate(renderer, config, data.train_hashes)
+        self._task_filter = TaskFilter(renderer, config, data.train_hashes)
         self._renderer = renderer
         self._family: Family | None = None
         made = config.generator
@@ -51,16 +51,16 @@ class Supply:
         """Of what a family makes, from every level."""
         self.held_out: list[Task] = []
         """The validation tasks, where a family made them."""
-        self._gate.bar(data.validation_hashes.tolist())
+        self._task_filter.bar(data.validation_hashes.tolist())
         if env and self._blank and not data.validation:
             self.validation = self.held_out = [blank_task(HELD_OUT, number) for number in range(env.val_size)]
         if (family := self._family) and isinstance(made, Levelled | ProposerConfig):
             if not data.validation:
-                self.validation = self.held_out = held_out_tasks(family, made.val_size, self._gate)
-                self._gate.bar(map(prompt_hash, self.validation))
+                self.validation = self.held_out = held_out_tasks(family, made.val_size, self._task_filter)
+                self._task_filter.bar(map(prompt_hash, self.validation))
             places = (divmod(index, family.levels) for index in range(max(_EXAMPLES, family.levels)))
             drawn = ((family.draw(level, seed, index), family.origin(level)) for index, level in places)
-            self.examples = list(filter(None, (self._gate.checked(task, name, name) for task, name in drawn)))
+            self.examples = list(filter(None, (self._task_filter.checked(task, name, name) for task, name in drawn)))
 
     @cached_property
     def source(self) -> TaskSource:
@@ -72,26 +72,28 @@ class Supply:
         if config.generator is None:
             assert rows is not None
             return rows
-        return Blend(rows, self._maker, config.generator.share, self._gate)
+        return Blend(rows, self._maker, config.generator.share, self._task_filter)
 
     def check_requests(self) -> None:
         """A model with no chat template cannot be asked for a task."""
         made = self._config.generator
         if isinstance(made, ProposerConfig) and not made.endpoint and isinstance(self._maker, Proposer):
-            self._renderer.undressed().render(self._maker.sample_request())
+            self._renderer.without_format_prompt().render(self._maker.sample_request())
 
-    def lend(self, voices: Voices) -> None:
+    def lend(self, sample_fns: SampleFns) -> None:
         if self._config.generator and isinstance(self._maker, Proposer):
-            self._maker.voices = voices
+            self._maker.sample_fns = sample_fns
 
     @cached_property
     def _maker(self) -> TaskSource:
         made, rows, solved_at = self._config.generator, self._data.rows, self._config.solved_at
         if isinstance(made, CustomConfig):
-            return CustomSource(made, self._seed, rows, Pool(made.pool_size, self._gate))
+            return CustomSource(made, self._seed, rows, Pool(made.pool_size, self._task_filter))
         if isinstance(made, ProposerConfig):
             if made.form == "variants" and not rows:
                 raise UserError("data.generator.form variants rewrites rows, and there are no data.train_files.")
-            return Proposer(made, self._seed, self._group_size, solved_at, rows, Pool(made.pool_size, self._gate))
+            return Proposer(
+                made, self._seed, self._group_size, solved_at, rows, Pool(made.pool_size, self._task_filter)
+            )
         assert isinstance(made, Levelled) and self._family is not None
-        return Curriculum(self._family, made, self._seed, self._gate, solved_at)
+        return Curriculum(self._family, made, self._seed, self._task_filter, solved_at)

@@ -20,12 +20,12 @@ from etude.model.sharing import Sharing
 _UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets weight 0 and not NaN
 
 
-class Places(NamedTuple):
+class DecodeMetadata(NamedTuple):
     """Where a decoding step's rows are. A prompt's rows take seats side by side, and query its keys together."""
 
     rows: Tensor
     """For each: its slot, its seat, its prompt's length, and how far into its reply the new token is."""
-    seated: Tensor
+    rows_by_slot: Tensor
     """[slots, seats]: the row in each."""
     prompt_length: int
     reply_length: int
@@ -98,7 +98,7 @@ class Cache:
     def resuming(self, replies: Sequence[ResumedReply]) -> Attend:
         """Returns attention for interrupted replies laid end to end, which also stores each in its row.
 
-        Their prompts must be in their slots. Each prompt's keys and values become the stem of a tree, with queries
+        Their prompts must be in their slots. Each prompt's keys and values become the prefix of a tree, with queries
         of zeros whose outputs are dropped.
         """
         trees, stems, end = [], [], 0
@@ -116,26 +116,26 @@ class Cache:
             query, key, value = (one.new_zeros(end, *one.shape[1:]).index_copy_(0, in_pack, one) for one in states)
             for part, packed in enumerate((key, value)):
                 self._replies[block.index, part][rows, :, offsets] = states[1 + part].to(self._replies.dtype)
-                for slot, length, stem in stems:
-                    packed[stem] = self._prompts[block.index, part, slot, :, :length].transpose(0, 1)
+                for slot, length, prefix in stems:
+                    packed[prefix] = self._prompts[block.index, part, slot, :, :length].transpose(0, 1)
             return attention(query, key, value, block.scale, block.window).index_select(0, in_pack)
 
         return attend
 
-    def places(self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int]) -> Places:
+    def places(self, slots: Sequence[int], prompt_lengths: Sequence[int], offsets: Sequence[int]) -> DecodeMetadata:
         taken: Counter[int] = Counter()
         facts = []
         for slot, length, offset in zip(slots, prompt_lengths, offsets, strict=True):
             facts.append((slot, taken[slot], length, offset))
             taken[slot] += 1
-        seated = [[0] * max(taken.values()) for _ in range(max(slots) + 1)]
+        rows_by_slot = [[0] * max(taken.values()) for _ in range(max(slots) + 1)]
         for row, (slot, seat, _, _) in enumerate(facts):
-            seated[slot][seat] = row
+            rows_by_slot[slot][seat] = row
         device = self._replies.device
         rows = torch.tensor(facts).T.contiguous().to(device)
-        return Places(rows, torch.tensor(seated, device=device), max(prompt_lengths), max(offsets) + 1)
+        return DecodeMetadata(rows, torch.tensor(rows_by_slot, device=device), max(prompt_lengths), max(offsets) + 1)
 
-    def decoding(self, places: Places, sharing: Sharing) -> Attend:
+    def decoding(self, places: DecodeMetadata, sharing: Sharing) -> Attend:
         """Attention for one new token in each row, which it stores. It is given only the distinct rows."""
         kernels, width = kernels_for(self._replies), self._replies.shape[-1]
         if kernels is None or width % 8:
@@ -157,9 +157,13 @@ class Cache:
 
         return attend
 
-    def _plain_decoding(self, places: Places) -> Attend:
-        (slot_of, seat_of, prompt_length, offset), seated, device = places.rows, places.seated, places.rows.device
-        prompts = self._prompts[:, :, : len(seated), :, : places.prompt_length]
+    def _plain_decoding(self, places: DecodeMetadata) -> Attend:
+        (slot_of, index_in_group, prompt_length, offset), rows_by_slot, device = (
+            places.rows,
+            places.rows_by_slot,
+            places.rows.device,
+        )
+        prompts = self._prompts[:, :, : len(rows_by_slot), :, : places.prompt_length]
         replies = self._replies[:, :, : len(offset), :, : places.reply_length]
         row = torch.arange(len(offset), device=device)
 
@@ -171,7 +175,7 @@ class Cache:
             keys = torch.arange(replies.shape[4], device=device)
             in_reply = (keys <= offset[:, None]) & (keys > (offset - reach)[:, None])
             prompt_bias, reply_bias = (seen.logical_not().to(replies.dtype) * _UNSEEN for seen in (in_prompt, in_reply))
-            return prompt_bias[seated].repeat_interleave(heads_per_key, dim=1)[:, None], reply_bias[:, None, None]
+            return prompt_bias[rows_by_slot].repeat_interleave(heads_per_key, dim=1)[:, None], reply_bias[:, None, None]
 
         def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             own_keys, own_values = replies[block.index]
@@ -180,10 +184,10 @@ class Cache:
             query = query.unflatten(1, (key.shape[1], -1))
             prompt_bias, reply_bias = biases(block.window, query.shape[2])
             own = attention_part(query, own_keys, own_values, reply_bias, block.scale)
-            together = query[seated].transpose(1, 2).flatten(2, 3)
+            together = query[rows_by_slot].transpose(1, 2).flatten(2, 3)
             prompt_keys, prompt_values = prompts[block.index]
             shared = attention_part(together, prompt_keys, prompt_values, prompt_bias, block.scale)
-            by_row = (part.unflatten(2, (-1, query.shape[2]))[slot_of, :, seat_of] for part in shared)
+            by_row = (part.unflatten(2, (-1, query.shape[2]))[slot_of, :, index_in_group] for part in shared)
             return join(*own, *by_row).flatten(1, 2)
 
         return attend

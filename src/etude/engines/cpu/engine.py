@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from etude.engines.cpu.cache import Cache, ResumedReply
-from etude.engines.cpu.prefix_cache import Held, Past
+from etude.engines.cpu.prefix_cache import CachedPrefix, PrefixCache
 from etude.engines.cpu.scheduler import Scheduler, plan_capacity
 from etude.engines.cpu.weights import fuse
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
-from etude.engines.sequence import Draft
-from etude.model.backend import explaining_out_of_memory, product_dtype
+from etude.engines.sequence import SequenceState
+from etude.model.backend import explaining_out_of_memory, matmul_dtype
 from etude.model.decoder import Decoder, soft_cap
 from etude.model.inputs import Inputs, Span
 from etude.model.policy import Policy
@@ -26,7 +26,7 @@ class CpuEngine:
     def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
         self._scheduler = Scheduler()
-        self._held = Held(cache_tokens)
+        self._prefix_cache = PrefixCache(cache_tokens)
         self._handles = count()
         self._cache: Cache | None = None
         self._prompt_states: dict[int, Tensor] = {}
@@ -40,7 +40,7 @@ class CpuEngine:
         self.release_weights()
         self._policy = policy
         policy.shards.gather()
-        dtype = product_dtype(policy.backend.device, policy.backend.dtype)
+        dtype = matmul_dtype(policy.backend.device, policy.backend.dtype)
         self._like = torch.empty(0, dtype=dtype, device=policy.backend.device)
         self._head = fuse([policy.network.get_output_embeddings()], dtype)
         self._decoder = Decoder(policy.network, dtype, partial(fuse, dtype=dtype))
@@ -48,7 +48,7 @@ class CpuEngine:
     def release_weights(self) -> None:
         if self._scheduler.rows or self._scheduler.waiting:
             raise RuntimeError("The weights cannot change while replies are in flight.")
-        self._held = Held(self._cache_tokens)
+        self._prefix_cache = PrefixCache(self._cache_tokens)
         if hasattr(self, "_decoder"):
             del self._decoder, self._head
             self._policy.shards.release()
@@ -58,11 +58,13 @@ class CpuEngine:
 
     def submit(self, request: Request) -> int:
         handle = next(self._handles)
-        self._scheduler.waiting += [Draft(handle, n, request, self._vocabulary) for n in range(len(request.seeds))]
+        self._scheduler.waiting += [
+            SequenceState(handle, n, request, self._vocabulary) for n in range(len(request.seeds))
+        ]
         return handle
 
     def release(self, handle: int, sample: int) -> None:
-        self._held.release(handle, sample)
+        self._prefix_cache.release(handle, sample)
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
@@ -75,9 +77,9 @@ class CpuEngine:
         states, rows = self._decode(cache) if running else ([], [])
         self._prefill(cache, scheduler.admit(cache.capacity))
         admitted = dict(enumerate(scheduler.rows[running:], running))
-        resumed = self._prefill_replies(cache, [row for row, draft in admitted.items() if draft.tokens])
+        resumed = self._prefill_replies(cache, [row for row, sequence in admitted.items() if sequence.tokens])
         # A resumed reply has a state of its own. Those that begin now share their prompt's.
-        sources = [(draft.handle, row if row in resumed else -1) for row, draft in admitted.items()]
+        sources = [(sequence.handle, row if row in resumed else -1) for row, sequence in admitted.items()]
         new = {source: row for row, source in enumerate(dict.fromkeys(sources), sum(map(len, states)))}
         if states := [*states, *(resumed.get(row, self._prompt_states[handle]) for handle, row in new)]:
             logits = soft_cap(self._head(torch.cat, states)[0], self._decoder.softcap)
@@ -85,18 +87,18 @@ class CpuEngine:
 
         self._hold_finished(cache)
         finished, moves = scheduler.retire()
-        cache.move(moves, max((len(draft.tokens) for draft in scheduler.rows), default=0))
+        cache.move(moves, max((len(sequence.tokens) for sequence in scheduler.rows), default=0))
         self._prompt_states = {handle: self._prompt_states[handle] for handle in scheduler.slots}
         self._reply_starts = {handle: self._reply_starts[handle] for handle in scheduler.slots}
         if not scheduler.slots:
             self._cache = None  # the update can use the memory
-        return [draft.completion() for draft in finished]
+        return [sequence.completion() for sequence in finished]
 
     def interrupt(self) -> list[Completion]:
-        drafts = [*self._scheduler.rows, *self._scheduler.waiting]
+        sequences = [*self._scheduler.rows, *self._scheduler.waiting]
         self._scheduler, self._cache = Scheduler(), None
         self._prompt_states, self._reply_starts = {}, {}
-        return [draft.completion() for draft in drafts]
+        return [sequence.completion() for sequence in sequences]
 
     def _allocate(self) -> Cache:
         requests = self._scheduler.waiting_requests()
@@ -104,13 +106,13 @@ class CpuEngine:
         if self._policy.encoder:
             self._policy.encoder.expect(picture for request in requests for picture in request.images)
         blocks = self._decoder.blocks
-        return Cache(capacity, len(blocks), blocks[0].key_heads, blocks[0].head_width, self._like)
+        return Cache(capacity, len(blocks), blocks[0].num_kv_heads, blocks[0].head_dim, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
         """Short prompts go through together, end to end. Of a later turn's, only what is new does."""
         spans = {}
         for slot, request in waiting.items():
-            if past := self._held.take(request):
+            if past := self._prefix_cache.take(request):
                 cache.restore(slot, past.prompt, past.reply)
             spans[slot] = Span(request.prompt, request.images, len(past.tokens) if past else 0)
         batches: list[dict[int, Span]] = []
@@ -132,48 +134,61 @@ class CpuEngine:
 
     def _prefill_replies(self, cache: Cache, rows: list[int]) -> dict[int, Tensor]:
         """Fills the cache for the resumed replies in these rows, and returns the state after each one's last token."""
-        drafts, slots = self._scheduler.rows, self._scheduler.slot_of_each_row() if rows else []
+        sequences, slots = self._scheduler.rows, self._scheduler.slot_of_each_row() if rows else []
         batches: list[list[int]] = []
         room = 0
         for row in rows:
-            if len(drafts[row].tokens) > room:
+            if len(sequences[row].tokens) > room:
                 batches.append([])
                 room = _PREFILL_TOKENS
             batches[-1].append(row)
-            room -= len(drafts[row].tokens)
+            room -= len(sequences[row].tokens)
         states: dict[int, Tensor] = {}
         for batch in batches:
             replies, spans, positions = [], [], list[int]()
             for row in batch:
-                request, tokens, start = drafts[row].request, drafts[row].tokens, self._reply_starts[drafts[row].handle]
+                request, tokens, start = (
+                    sequences[row].request,
+                    sequences[row].tokens,
+                    self._reply_starts[sequences[row].handle],
+                )
                 replies.append(ResumedReply(row, len(tokens), slots[row], len(request.prompt)))
                 spans.append(Span((*request.prompt, *tokens), request.images, len(request.prompt)))
                 positions += range(start, start + len(tokens))
-            inputs = Inputs(self._ids([token for row in batch for token in drafts[row].tokens]), self._ids(positions))
+            inputs = Inputs(
+                self._ids([token for row in batch for token in sequences[row].tokens]), self._ids(positions)
+            )
             ends = self._ids([end - 1 for end in accumulate(reply.length for reply in replies)])
             last = self._decoder(*once_each(spans, inputs, cache.resuming(replies), ends))
             states |= zip(batch, last.split(1), strict=True)
         return states
 
     def _hold_finished(self, cache: Cache) -> None:
-        for row, draft in enumerate(self._scheduler.rows):
-            prompt, inputs = draft.request.prompt, len(draft.tokens) - 1
-            if draft.stop and draft.request.keep and self._held.fits(draft.handle, len(prompt), inputs):
-                shared = self._held.prompt_of(draft.handle)
+        for row, sequence in enumerate(self._scheduler.rows):
+            prompt, inputs = sequence.request.prompt, len(sequence.tokens) - 1
+            if (
+                sequence.stop
+                and sequence.request.keep
+                and self._prefix_cache.fits(sequence.handle, len(prompt), inputs)
+            ):
+                shared = self._prefix_cache.prompt_of(sequence.handle)
                 if shared is None:
-                    shared = cache.copy_of_prompt(self._scheduler.slots.index(draft.handle), len(prompt))
-                past = Past((*prompt, *draft.tokens[:-1]), shared, cache.copy_of_reply(row, inputs))
-                self._held.keep(draft.handle, draft.sample, past)
+                    shared = cache.copy_of_prompt(self._scheduler.slots.index(sequence.handle), len(prompt))
+                past = CachedPrefix((*prompt, *sequence.tokens[:-1]), shared, cache.copy_of_reply(row, inputs))
+                self._prefix_cache.keep(sequence.handle, sequence.sample, past)
 
     def _decode(self, cache: Cache) -> tuple[list[Tensor], list[int]]:
-        """States, and which is each draft's. Drafts that have written the same so far are computed once."""
-        drafts = self._scheduler.rows
-        prompt_lengths = [len(draft.request.prompt) for draft in drafts]
-        offsets = [len(draft.tokens) - 1 for draft in drafts]
+        """States, and which is each sequence's. Drafts that have written the same so far are computed once."""
+        sequences = self._scheduler.rows
+        prompt_lengths = [len(sequence.request.prompt) for sequence in sequences]
+        offsets = [len(sequence.tokens) - 1 for sequence in sequences]
         places = cache.places(self._scheduler.slot_of_each_row(), prompt_lengths, offsets)
-        newest = [(draft.tokens[-1], self._reply_starts[draft.handle] + len(draft.tokens) - 1) for draft in drafts]
+        newest = [
+            (sequence.tokens[-1], self._reply_starts[sequence.handle] + len(sequence.tokens) - 1)
+            for sequence in sequences
+        ]
         inputs = torch.tensor(newest, device=self._like.device)
-        sharing = Sharing.among(((draft.handle, *draft.tokens) for draft in drafts), inputs.device)
+        sharing = Sharing.among(((sequence.handle, *sequence.tokens) for sequence in sequences), inputs.device)
         states = self._decoder(sharing.narrowed(Inputs(*inputs.T)), cache.decoding(places, sharing))
         return [states], sharing.sources.tolist()
 

@@ -8,7 +8,7 @@ from etude.engines.interface import Request
 
 
 @dataclass(frozen=True)
-class Past:
+class CachedPrefix:
     tokens: tuple[int, ...]
     """All that has been an input, which a reply's last token has not."""
     prompt: Tensor
@@ -16,12 +16,12 @@ class Past:
     reply: Tensor
 
 
-class Held:
+class PrefixCache:
     """Within a budget. What does not fit is computed again, so this changes only speed and rounding."""
 
     def __init__(self, budget_tokens: int) -> None:
         self._room = budget_tokens
-        self._pasts: dict[int, dict[int, Past]] = {}
+        self._pasts: dict[int, dict[int, CachedPrefix]] = {}
 
     def prompt_of(self, handle: int) -> Tensor | None:
         return next((past.prompt for past in self._pasts.get(handle, {}).values()), None)
@@ -29,15 +29,15 @@ class Held:
     def fits(self, handle: int, prompt_length: int, reply_length: int) -> bool:
         return reply_length + (0 if handle in self._pasts else prompt_length) <= self._room
 
-    def keep(self, handle: int, sample: int, past: Past) -> None:
+    def keep(self, handle: int, sample: int, past: CachedPrefix) -> None:
         self._room -= past.reply.shape[3] if handle in self._pasts else len(past.tokens)
         self._pasts.setdefault(handle, {})[sample] = past
 
-    def take(self, request: Request) -> Past | None:
+    def take(self, request: Request) -> CachedPrefix | None:
         past = self.release(*request.continues) if request.continues else None
         return past if past and request.prompt[:-1][: len(past.tokens)] == past.tokens else None
 
-    def release(self, handle: int, sample: int) -> Past | None:
+    def release(self, handle: int, sample: int) -> CachedPrefix | None:
         if (past := self._pasts.get(handle, {}).pop(sample, None)) is not None:
             self._room += past.reply.shape[3] if self._pasts[handle] else len(past.tokens)
             if not self._pasts[handle]:

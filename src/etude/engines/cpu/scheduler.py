@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from etude.engines.interface import Request
-from etude.engines.sequence import Draft
+from etude.engines.sequence import SequenceState
 from etude.errors import UserError
 
 T = TypeVar("T")
@@ -58,37 +58,37 @@ def plan_capacity(requests: Sequence[Request], budget_tokens: int, max_rows: int
 
 class Scheduler:
     def __init__(self) -> None:
-        self.waiting: deque[Draft] = deque()
-        self.rows: list[Draft] = []
+        self.waiting: deque[SequenceState] = deque()
+        self.rows: list[SequenceState] = []
         self.slots: list[int] = []
         """The handle of the request in each."""
 
     def waiting_requests(self) -> list[Request]:
-        return list({draft.handle: draft.request for draft in self.waiting}.values())
+        return list({sequence.handle: sequence.request for sequence in self.waiting}.values())
 
     def admit(self, capacity: Capacity) -> dict[int, Request]:
-        """Starts waiting drafts in order, while there is room. Returns the prompts to prefill, by slot."""
+        """Starts waiting sequences in order, while there is room. Returns the prompts to prefill, by slot."""
         prompts = {}
         while self.waiting and len(self.rows) < capacity.rows:
-            draft = self.waiting[0]
-            if draft.handle not in self.slots:
-                if len(self.slots) == capacity.slots or not capacity.holds(draft.request):
+            sequence = self.waiting[0]
+            if sequence.handle not in self.slots:
+                if len(self.slots) == capacity.slots or not capacity.holds(sequence.request):
                     break
-                prompts[len(self.slots)] = draft.request
-                self.slots.append(draft.handle)
+                prompts[len(self.slots)] = sequence.request
+                self.slots.append(sequence.handle)
             self.rows.append(self.waiting.popleft())
         return prompts
 
-    def retire(self) -> tuple[list[Draft], Moves]:
-        """Takes out the finished drafts, and the prompts that no draft needs any more."""
-        finished = [draft for draft in self.rows if draft.stop]
-        rows = _close_gaps(self.rows, [not draft.stop for draft in self.rows])
-        needed = {draft.handle for draft in self.rows} | ({self.waiting[0].handle} if self.waiting else set())
+    def retire(self) -> tuple[list[SequenceState], Moves]:
+        """Takes out the finished sequences, and the prompts that no sequence needs any more."""
+        finished = [sequence for sequence in self.rows if sequence.stop]
+        rows = _close_gaps(self.rows, [not sequence.stop for sequence in self.rows])
+        needed = {sequence.handle for sequence in self.rows} | ({self.waiting[0].handle} if self.waiting else set())
         return finished, Moves(rows, _close_gaps(self.slots, [handle in needed for handle in self.slots]))
 
     def slot_of_each_row(self) -> list[int]:
         slot_of = {handle: slot for slot, handle in enumerate(self.slots)}
-        return [slot_of[draft.handle] for draft in self.rows]
+        return [slot_of[sequence.handle] for sequence in self.rows]
 
 
 def _close_gaps(items: list[T], keep: list[bool]) -> list[tuple[int, int]]:

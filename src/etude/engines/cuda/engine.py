@@ -11,7 +11,7 @@ from etude.engines.cuda.runner import Drawn, ModelRunner
 from etude.engines.cuda.scheduler import Schedule, Scheduler
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import NOT_FINITE
-from etude.engines.sequence import Draft
+from etude.engines.sequence import SequenceState
 from etude.errors import Diverged, UserError
 from etude.kernels.inputs import PAGE_SIZE
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
@@ -56,7 +56,9 @@ class CudaEngine:
                 f"{longest}. Raise it, or lower rollout.max_new_tokens."
             )
         handle = next(self._handles)
-        self._scheduler.add([Draft(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))])
+        self._scheduler.add(
+            [SequenceState(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
+        )
         return handle
 
     def release(self, handle: int, sample: int) -> None:
@@ -64,7 +66,7 @@ class CudaEngine:
 
     def interrupt(self) -> list[Completion]:
         self._scheduler.empty_cache()
-        unfinished = [sequence.draft.completion() for sequence in self._scheduler.waiting]
+        unfinished = [sequence.reply.completion() for sequence in self._scheduler.waiting]
         self._scheduler.waiting.clear()
         return unfinished
 
@@ -97,23 +99,23 @@ class CudaEngine:
 
     def _post_process(self, schedule: Schedule, drawn: Drawn) -> list[Completion]:
         for row, tokens, logprobs, entropies in zip(schedule.rows, *drawn, strict=True):
-            before = len(row.draft.tokens)
-            row.draft.add_several(tokens, logprobs, entropies)
-            if math.isnan(sum(entropies[: len(row.draft.tokens) - before])):
+            before = len(row.reply.tokens)
+            row.reply.add_several(tokens, logprobs, entropies)
+            if math.isnan(sum(entropies[: len(row.reply.tokens) - before])):
                 raise Diverged(NOT_FINITE)
-        return [draft.completion() for draft in self._scheduler.retire()]
+        return [reply.completion() for reply in self._scheduler.retire()]
 
     def _shrink_cache(self, failed_pages: int) -> bool:
         """Starts again with a quarter fewer pages. Returns False if the longest request would then not fit."""
-        drafts = [sequence.draft for sequence in (*self._scheduler.running, *self._scheduler.waiting)]
+        replies = [sequence.reply for sequence in (*self._scheduler.running, *self._scheduler.waiting)]
         budget = (failed_pages * 3 // 4 - 2) * PAGE_SIZE
-        if pages_for(budget) < pages_for(max(_longest(draft.request) for draft in drafts)):
+        if pages_for(budget) < pages_for(max(_longest(reply.request) for reply in replies)):
             return False
         log.warning(f"Out of memory while sampling. Going on with a cache of {budget:,} tokens.")
         self._budget_tokens, self._most_pages = budget, 0
         self._empty_cache()
-        for draft in drafts:
-            draft.rewind_rng()
+        for reply in replies:
+            reply.rewind_rng()
         return True
 
     def _empty_cache(self) -> None:

@@ -18,8 +18,9 @@ class CudaGraphRunner:
     def __init__(self, state: Sequence[Tensor], dtype: torch.dtype, *, enabled: bool) -> None:
         """`state` is the tensors that the work changes. Whatever else it writes must be the same when done again."""
         self._state, self._dtype, self._enabled = state, dtype, enabled
+        self._pool = torch.cuda.graph_pool_handle() if enabled else None
         # Graphs that are recorded on one stream share cuBLAS's workspace, which torch frees with any one of them.
-        self._pool, self._stream = (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if enabled else (None, None)
+        self._stream = torch.cuda.Stream() if enabled else None
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def prepared(self, shape: Hashable, work: Callable[[], None]) -> Callable[[], None]:

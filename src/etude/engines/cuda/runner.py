@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.engines.cuda.graphs import CudaGraphRunner
-from etude.engines.cuda.scheduler import BURST, Prefix, Schedule, Sequence
+from etude.engines.cuda.scheduler import BURST, PagedSequence, Prefix, Schedule
 from etude.engines.cuda.tables import DecodeTables, StepShape, padded_rows
 from etude.engines.cuda.weights import SamplerWeights
 from etude.kernels.inputs import (
@@ -83,7 +83,7 @@ class ModelRunner:
             states = torch.stack([own.get(sequence, sequence.prefix.state) for sequence in admitted])
             self._states.index_copy_(0, upload([sequence.slot for sequence in admitted], states.device), states)
 
-    def decode(self, rows: list[Sequence], steps: int) -> Drawn:
+    def decode(self, rows: list[PagedSequence], steps: int) -> Drawn:
         """Draws `steps` tokens for every row, with one copy to the device and one back. A row may run past its end."""
         shape = self._tables.send(rows, steps)
         step = self._graphs.prepared(shape, partial(self._decode_step, shape))

@@ -11,8 +11,8 @@ from os.path import commonprefix
 from typing import Any
 
 from etude.engines.cuda.pages import PagePool, pages_for
-from etude.engines.sequence import Draft
-from etude.images.image_ref import Picture
+from etude.engines.sequence import SequenceState
+from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import PAGE_SIZE
 
 BURST = 8
@@ -24,7 +24,7 @@ class Prefix:
     """A request's prompt, whose pages all its samples share, also in their later turns."""
 
     tokens: tuple[int, ...]
-    images: tuple[Picture, ...]
+    images: tuple[ImageRef, ...]
     pages: list[int] = field(default_factory=list)
     """Empty while it is not in the cache."""
     users: int = 0
@@ -36,8 +36,8 @@ class Prefix:
 
 
 @dataclass(eq=False)
-class Sequence:
-    draft: Draft
+class PagedSequence:
+    reply: SequenceState
     prefix: Prefix
     pages: list[int] = field(default_factory=list)
     cached: int = 0
@@ -48,11 +48,11 @@ class Sequence:
     @property
     def own_length(self) -> int:
         """How many tokens it has after the prefix: earlier turns, and the reply so far."""
-        return len(self.draft.request.prompt) - len(self.prefix.tokens) + len(self.draft.tokens)
+        return len(self.reply.request.prompt) - len(self.prefix.tokens) + len(self.reply.tokens)
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return (*self.draft.request.prompt, *self.draft.tokens)
+        return (*self.reply.request.prompt, *self.reply.tokens)
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Schedule:
     """The work of one engine step."""
 
     new_prefixes: list[Prefix]
-    admitted: list[Sequence]
+    admitted: list[PagedSequence]
     """These start or return now. Their own tokens from `cached` on are to be prefilled."""
-    rows: list[Sequence]
+    rows: list[PagedSequence]
     """All that are to be decoded, with those that share a prefix side by side."""
     steps: int
 
@@ -70,46 +70,46 @@ class Schedule:
 class Scheduler:
     def __init__(self, budget_tokens: int, max_batch: int) -> None:
         self.pool = PagePool(budget_tokens)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self._kept: dict[tuple[int, int], Sequence] = {}
+        self.waiting: deque[PagedSequence] = deque()
+        self.running: list[PagedSequence] = []
+        self._kept: dict[tuple[int, int], PagedSequence] = {}
         """Finished turns that another may go on from, by handle and sample, oldest first."""
         self._stored: list[Prefix] = []
         self._free_slots = list(range(max_batch, 0, -1))
 
-    def add(self, drafts: list[Draft]) -> None:
+    def add(self, replies: list[SequenceState]) -> None:
         """Queues the samples of one request."""
-        prefix = Prefix(drafts[0].request.prompt, drafts[0].request.images)
-        self.waiting += [Sequence(draft, prefix) for draft in drafts]
+        prefix = Prefix(replies[0].request.prompt, replies[0].request.images)
+        self.waiting += [PagedSequence(reply, prefix) for reply in replies]
 
     def schedule(self) -> Schedule:
         """Gives every row pages for the coming steps. Nothing is admitted in a step that had to preempt."""
         new_prefixes: list[Prefix] = []
-        admitted: list[Sequence] = []
+        admitted: list[PagedSequence] = []
         if self._extend_running() or not self.running:
             while self.waiting and self._free_slots and self._admit(self.waiting[0], new_prefixes):
                 admitted.append(self.waiting.popleft())
         self._drop_unused_prefixes()
-        by_prefix: dict[Prefix, list[Sequence]] = {}
+        by_prefix: dict[Prefix, list[PagedSequence]] = {}
         for sequence in self.running:
             by_prefix.setdefault(sequence.prefix, []).append(sequence)
-        steps = min(BURST, max(sequence.draft.tokens_left for sequence in self.running))
+        steps = min(BURST, max(sequence.reply.tokens_left for sequence in self.running))
         return Schedule(new_prefixes, admitted, [row for rows in by_prefix.values() for row in rows], steps)
 
-    def retire(self) -> list[Draft]:
+    def retire(self) -> list[SequenceState]:
         """Notes that the running sequences' new tokens are cached, and takes out those that have finished."""
         finished = []
         for sequence in self.running:
-            sequence.cached, draft = sequence.own_length, sequence.draft
-            if draft.stop:
-                finished.append(draft)
+            sequence.cached, reply = sequence.own_length, sequence.reply
+            if reply.stop:
+                finished.append(reply)
                 self._free_slots.append(sequence.slot)
-                if draft.request.keep:
+                if reply.request.keep:
                     self.pool.trim(sequence.pages, sequence.cached)
-                    self._kept[draft.handle, draft.sample] = sequence
+                    self._kept[reply.handle, reply.sample] = sequence
                 else:
                     self._evict(sequence)
-        self.running = [sequence for sequence in self.running if not sequence.draft.stop]
+        self.running = [sequence for sequence in self.running if not sequence.reply.stop]
         return finished
 
     def release(self, handle: int, sample: int) -> None:
@@ -138,7 +138,7 @@ class Scheduler:
                 self._preempt_newest()
         return len(self.running) == count
 
-    def _admit(self, sequence: Sequence, new_prefixes: list[Prefix]) -> bool:
+    def _admit(self, sequence: PagedSequence, new_prefixes: list[Prefix]) -> bool:
         """A page is left free for each running sequence to grow into, or the newcomer would soon be preempted."""
         earlier = self._earlier_turn(sequence)
         prefix = earlier.prefix if earlier else sequence.prefix
@@ -150,12 +150,12 @@ class Scheduler:
             return False
         if earlier:
             # At least the last token is prefilled again, since its state predicts the reply's first.
-            shared = len(commonprefix([earlier.tokens, sequence.draft.request.prompt[:-1]]))  # noqa: RUF071
+            shared = len(commonprefix([earlier.tokens, sequence.reply.request.prompt[:-1]]))  # noqa: RUF071
             sequence.prefix, sequence.cached = prefix, shared - len(prefix.tokens)
             sequence.pages, earlier.pages = earlier.pages, []
             self.pool.trim(sequence.pages, sequence.cached)
-        if sequence.draft.request.continues:
-            self.release(*sequence.draft.request.continues)
+        if sequence.reply.request.continues:
+            self.release(*sequence.reply.request.continues)
         if not prefix.pages:
             self.pool.extend(prefix.pages, len(prefix.tokens))
             self._stored.append(prefix)
@@ -165,15 +165,15 @@ class Scheduler:
         self.running.append(sequence)
         return True
 
-    def _earlier_turn(self, sequence: Sequence) -> Sequence | None:
+    def _earlier_turn(self, sequence: PagedSequence) -> PagedSequence | None:
         """Returns the kept turn that this sequence goes on from, if its prefix still begins this prompt."""
-        request = sequence.draft.request
+        request = sequence.reply.request
         earlier = self._kept.get(request.continues) if request.continues else None
         if earlier is None or earlier.prefix.images != request.images:
             return None
         return earlier if request.prompt[:-1][: len(earlier.prefix.tokens)] == earlier.prefix.tokens else None
 
-    def _make_room(self, pages: int, sparing: Sequence | None = None) -> bool:
+    def _make_room(self, pages: int, sparing: PagedSequence | None = None) -> bool:
         """Drops kept turns, oldest first, until that many pages are free. Returns whether they are."""
         if self.pool.free < pages:
             self._drop_unused_prefixes()
@@ -189,7 +189,7 @@ class Scheduler:
         self._evict(sequence)
         self.waiting.appendleft(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _evict(self, sequence: PagedSequence) -> None:
         self.pool.trim(sequence.pages)
         sequence.cached = 0
         sequence.prefix.users -= 1
@@ -202,6 +202,6 @@ class Scheduler:
         self._stored = [prefix for prefix in self._stored if prefix.users]
 
 
-def _tokens_after_burst(sequence: Sequence) -> int:
+def _tokens_after_burst(sequence: PagedSequence) -> int:
     """Returns how many own tokens need pages. Steps past the reply's limit write to the padding page."""
-    return sequence.own_length + min(BURST, sequence.draft.tokens_left)
+    return sequence.own_length + min(BURST, sequence.reply.tokens_left)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.engines.cuda.pages import PADDING_PAGE
-from etude.engines.cuda.scheduler import BURST, Sequence
+from etude.engines.cuda.scheduler import BURST, PagedSequence
 from etude.kernels.inputs import PAGE_SIZE
 
 _BATCH_SIZES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -66,25 +66,25 @@ class DecodeTables:
         self._host = Tables(*(view.numpy() for view in views(self._host_bytes)))
         self.device = Tables(*views(self._device_bytes))
 
-    def send(self, rows: list[Sequence], steps: int) -> StepShape:
+    def send(self, rows: list[PagedSequence], steps: int) -> StepShape:
         """Describes the next `steps` steps of `rows`, and takes a random number from each row's generator for each.
 
         The copy is not waited for, so the burst's results must be read before this is called again.
         """
         host, count, padded = self._host, len(rows), padded_rows(len(rows))
         pages, own, groups = self._lay_out_pages(rows, padded)
-        samplings = [row.draft.request.sampling for row in rows]
+        samplings = [row.reply.request.sampling for row in rows]
         self._host_bytes[: self._starts[-1]] = 0
         host.page_table[: len(pages)], host.own[:count], host.groups[: len(groups)] = pages, own, groups
         host.state_slots[:count] = [row.slot for row in rows]
         host.settings[:count] = [(one.temperature, one.top_k or 0, one.top_p, one.min_p) for one in samplings]
         host.settings[host.settings[:, 0] == 0] = (0, 0, 1, 0)  # a greedy row needs no cut, and padding is greedy
 
-        facts = np.array([(row.own_length, row.draft.tokens_left, row.prefix.next_position) for row in rows]).T
+        facts = np.array([(row.own_length, row.reply.tokens_left, row.prefix.next_position) for row in rows]).T
         ahead = np.arange(steps)[:, None]
         offsets = facts[0] + np.minimum(ahead, facts[1] - 1)
         slots = host.page_table[host.own[:count] + offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
-        uniforms = np.array([[row.draft.rng.random() for _ in range(steps)] for row in rows], np.float32).T
+        uniforms = np.array([[row.reply.rng.random() for _ in range(steps)] for row in rows], np.float32).T
         host.by_step[:, 2] = 1
         host.by_step[:steps, :, :count] = np.stack(
             [facts[2] + offsets, np.where(ahead < facts[1], slots, PADDING_PAGE), offsets + 1, uniforms.view(np.int32)],
@@ -96,7 +96,7 @@ class DecodeTables:
         most_groups = min(padded, max(_FEWEST_GROUPS, 1 << (len(groups) - 1).bit_length()))
         return StepShape(padded, most_groups, bool((host.settings[:, 1:] != (0, 1, 0)).any()))
 
-    def _lay_out_pages(self, rows: list[Sequence], padded: int) -> tuple[list[int], list[int], list[list[int]]]:
+    def _lay_out_pages(self, rows: list[PagedSequence], padded: int) -> tuple[list[int], list[int], list[list[int]]]:
         """Returns the page table, where each row's own pages begin in it, and the groups."""
         pages, own, most = [PADDING_PAGE], [], self._rows_per_group
         groups: list[list[int]] = []

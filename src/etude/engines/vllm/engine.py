@@ -50,7 +50,7 @@ class VllmEngine:
         self._policy = policy
         if not self._write_adapter:
             policy.shards.gather()
-        self._weights = self._ranks.lead(self._publish)
+        self._weights = self._ranks.on_rank_zero(self._publish)
         policy.shards.release()
 
     def release_weights(self) -> None:
@@ -82,7 +82,7 @@ class VllmEngine:
     def close(self) -> None:
         self._closed.set()
         self._threads.terminate()
-        if self._ranks.leads:
+        if self._ranks.is_rank_zero:
             self._drop_all_but(None)
             shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -14,30 +14,30 @@ class Runs:
     """A pack's rows as the kernel counts them: each run begins a new panel."""
 
     def __init__(self, trees: Sequence[tuple[range, Sequence[range]]], panel: int) -> None:
-        """Each is a stem and its branches. Together they cover every row, in order."""
+        """Each is a prefix and its branches. Together they cover every row, in order."""
         runs: list[tuple[int, int, int, int]] = []
         blocks: list[tuple[int, int]] = []
         places: list[int] = []
         self._panel, self.padded, self.longest = panel, 0, 0
-        for stem, branches in trees:
+        for prefix, branches in trees:
             parent = len(runs)
-            for run in (stem, *branches):
+            for run in (prefix, *branches):
                 blocks += [(len(runs), offset) for offset in range(0, len(run), panel)]
-                runs.append((run.start, len(run), -1 if run is stem else parent, self.padded))
+                runs.append((run.start, len(run), -1 if run is prefix else parent, self.padded))
                 places += range(self.padded, self.padded + len(run))
                 self.padded += self._whole_panels(len(run))
-            seen = self._whole_panels(len(stem)) + self._whole_panels(max(map(len, branches), default=0))
+            seen = self._whole_panels(len(prefix)) + self._whole_panels(max(map(len, branches), default=0))
             self.longest = max(self.longest, seen)
         self.runs, self.blocks, self.places = torch.tensor(runs), torch.tensor(blocks), torch.tensor(places)
 
     def arguments(self, query: Tensor, key: Tensor, scale: float, passes: int) -> tuple[Tensor | int | float, ...]:
         """`passes` is 1 forwards and 2 backwards, and sizes the room that the kernel works in."""
-        (rows, heads, width), key_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
-        assert rows == len(self.places) == len(key) and width % 2 == 0 and heads % key_heads == 0
+        (rows, heads, width), num_kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
+        assert rows == len(self.places) == len(key) and width % 2 == 0 and heads % num_kv_heads == 0
         wide = self._whole_panels(width)
-        laid_out = torch.empty(passes + 1, key_heads, self.padded, wide, dtype=torch.float32)
-        scratch = laid_out.new_empty(threads, passes + 1, self._panel * heads // key_heads, self.longest + wide)
-        sizes = (len(self.blocks), self.padded, self.longest, heads, key_heads, width)
+        laid_out = torch.empty(passes + 1, num_kv_heads, self.padded, wide, dtype=torch.float32)
+        scratch = laid_out.new_empty(threads, passes + 1, self._panel * heads // num_kv_heads, self.longest + wide)
+        sizes = (len(self.blocks), self.padded, self.longest, heads, num_kv_heads, width)
         return self.runs, self.blocks, *sizes, float(scale), laid_out, scratch, threads
 
     def _whole_panels(self, length: int) -> int:

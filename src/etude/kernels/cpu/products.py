@@ -13,7 +13,7 @@ _ROWS_WORTH_PACKING = {torch.float32: 48, torch.bfloat16: 8}
 _PACKING_HINT_ROWS = 64
 
 
-def product(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`left @ right` in the precision of `left`, added to `total` or written to `out` if there is one. No gradient."""
     into = out if total is None else total
     right = right if widens(right) and left.dtype == torch.float32 else right.to(left.dtype)

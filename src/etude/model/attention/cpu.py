@@ -1,7 +1,7 @@
-"""Attention over a pack: a stem is causal, and a branch sees its stem and its own past.
+"""Attention over a pack: a prefix is causal, and a branch sees its prefix and its own past.
 
 Queries are [rows, heads, width], and keys and values [rows, key heads, width]. `plain_attention` works on any
-device. On the CPU, `_SplitAttention` gives the same result without a mask or a copy of the stem for each branch.
+device. On the CPU, `_SplitAttention` gives the same result without a mask or a copy of the prefix for each branch.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torch.nn import functional
 from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.kernels.cpu.products import own_products
 from etude.model.attention.cpu_gradient import attention_gradient, with_offset, with_ones
-from etude.model.backend import product_dtype
+from etude.model.backend import matmul_dtype
 from etude.model.packing import Tree
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -28,14 +28,14 @@ class TreeAttention:
     def __init__(self, trees: Sequence[Tree]) -> None:
         self._trees = trees
         self._runs: Runs | None = None
-        self._longest = max(len(tree.stem) + max(map(len, tree.branches), default=0) for tree in trees)
+        self._longest = max(len(tree.prefix) + max(map(len, tree.branches), default=0) for tree in trees)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if query.device.type != "cpu" or (window is not None and window < self._longest):
             return plain_attention(query, key, value, self._trees, scale, window)
         output: Tensor
         if query.shape[2] % 2 == 0 and (kernels := own_products(query)):
-            self._runs = self._runs or Runs([(tree.stem, tree.branches) for tree in self._trees], kernels.panel)
+            self._runs = self._runs or Runs([(tree.prefix, tree.branches) for tree in self._trees], kernels.panel)
             output = PackAttention.apply(kernels, self._runs, scale, query, key, value)  # type: ignore[no-untyped-call]
         else:
             output = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
@@ -44,7 +44,7 @@ class TreeAttention:
     @cached_property
     def _parts(self) -> list["_Part"]:
         """The causal parts come first, and cover every row once."""
-        parts = [_Part(stem, stem, causal=True) for stem in (_Run(tree.stem) for tree in self._trees)]
+        parts = [_Part(prefix, prefix, causal=True) for prefix in (_Run(tree.prefix) for tree in self._trees)]
         branches = sorted((branch for tree in self._trees for branch in tree.branches), key=len, reverse=True)
         while branches:
             alike = [branch for branch in branches if 2 * len(branch) >= len(branches[0])]  # bounds the padding
@@ -53,7 +53,9 @@ class TreeAttention:
             branches = branches[len(alike) :]
         for tree in self._trees:
             if tree.branches:
-                parts.append(_Part(_Run(range(tree.stem.stop, tree.branches[-1].stop)), _Run(tree.stem), causal=False))
+                parts.append(
+                    _Part(_Run(range(tree.prefix.stop, tree.branches[-1].stop)), _Run(tree.prefix), causal=False)
+                )
         return parts
 
 
@@ -125,7 +127,7 @@ class _SplitAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp = ctx.saved_tensors
-        dtype = product_dtype(query.device, query.dtype)
+        dtype = matmul_dtype(query.device, query.dtype)
         q, k, v = with_offset(query, logsumexp / ctx.scale, dtype), with_ones(key, dtype), with_ones(value, dtype)
         g = with_offset(grad, (grad.float() * output).sum(-1), dtype)
         totals = [torch.zeros(tensor.shape) for tensor in (query, key, value)]
@@ -159,12 +161,12 @@ def plain_attention(
     attend = partial(causal_attention, scale=scale, window=window)
     outputs = []
     for tree in trees:
-        stem = _Run(tree.stem)
-        outputs.append(stem.flatten(attend(stem.take(query), stem.take(key), stem.take(value))))
+        prefix = _Run(tree.prefix)
+        outputs.append(prefix.flatten(attend(prefix.take(query), prefix.take(key), prefix.take(value))))
         if tree.branches:
             branches = _Padded(tree.branches, query.device)
             seen = (
-                torch.cat([stem.take(packed).expand(len(tree.branches), -1, -1, -1), branches.take(packed)], dim=2)
+                torch.cat([prefix.take(packed).expand(len(tree.branches), -1, -1, -1), branches.take(packed)], dim=2)
                 for packed in (key, value)
             )
             outputs.append(branches.flatten(attend(branches.take(query), *seen)))

@@ -49,7 +49,7 @@ def packed_states(
 def _runs_of(pack: Pack) -> Runs:
     runs = []
     for tree in pack.trees:
-        prefix, end = tree.stem, (tree.branches or (tree.stem,))[-1].stop
+        prefix, end = tree.prefix, (tree.branches or (tree.prefix,))[-1].stop
         runs.append(Run(prefix.start, len(prefix), prefix.start, seen_until=end))
         runs += [Run(own.start, len(own), own.start, prefix.start, len(prefix), 0, own.stop) for own in tree.branches]
     return Runs(runs, pack.actions.device)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
 from etude.model.vision.cache import BoundedCache, LookAhead
 from etude.model.vision.parts import aligners, parts_of
@@ -44,10 +44,10 @@ class ImageEncoder:
         parts = parts_of(network).items()
         self._trained = {part for module, part in parts if any(p.requires_grad for p in module.parameters(False))}
 
-    def expect(self, pictures: Iterable[Picture]) -> None:
+    def expect(self, pictures: Iterable[ImageRef]) -> None:
         self._pixels.expect(picture for picture in pictures if picture.key not in self._cache)
 
-    def features(self, picture: Picture) -> Features:
+    def features(self, picture: ImageRef) -> Features:
         if "vit" in self._trained:
             pixels = self._pixels.take(picture)
             if torch.is_grad_enabled():  # so that only one picture's activations are ever held
@@ -58,7 +58,7 @@ class ImageEncoder:
         features: Features = self._cached(picture, self._whole)
         return features
 
-    def _cached(self, picture: Picture, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
+    def _cached(self, picture: ImageRef, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
         def for_keeping() -> Any:
             with torch.inference_mode(False), torch.no_grad():  # the trainer may save these for its backward pass
                 return tree_map_only(

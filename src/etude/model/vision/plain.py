@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.model.vision.cache import BoundedCache
 from etude.model.vision.parts import parts_of
 from etude.model.vision.processing import Processing, token_types
@@ -20,12 +20,12 @@ class PlainImages:
     def __init__(self, network: Any, processing: Processing, cache_bytes: int, dtype: torch.dtype) -> None:
         self._network, self._processing, self._dtype = network, processing, dtype
         self._cache = BoundedCache(cache_bytes)
-        self._latest: tuple[tuple[Picture, ...], dict[str, Tensor]] = ((), {})
+        self._latest: tuple[tuple[ImageRef, ...], dict[str, Tensor]] = ((), {})
         seeing = (module for module, part in parts_of(network).items() if part != "llm")
         self._frozen = not any(weight.requires_grad for module in seeing for weight in module.parameters(False))
 
     @contextmanager
-    def showing(self, pictures: tuple[Picture, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
+    def showing(self, pictures: tuple[ImageRef, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
         """The keywords for one pass or one generation, over `tokens` of shape [1, length]."""
         if self._latest[0] != pictures:  # a group's replies come one after another
             self._latest = (pictures, self._processing.inputs(pictures))

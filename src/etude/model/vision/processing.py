@@ -15,7 +15,7 @@ from transformers.image_utils import SizeDict
 
 from etude.errors import RunError, UserError
 from etude.images.decoding import encode
-from etude.images.image_ref import Picture
+from etude.images.image_ref import ImageRef
 from etude.model.loading import explained, find_file
 from etude.model.vision.bounds import bound
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
@@ -74,11 +74,11 @@ class Processing:
             left = left[start + len(own) :]
         return done + left
 
-    def pixels(self, picture: Picture) -> dict[str, Tensor]:
+    def pixels(self, picture: ImageRef) -> dict[str, Tensor]:
         """What a fast family's `get_image_features` takes. It uses no tokenizer, so any thread may call it."""
         return dict(self.processor.image_processor([picture.load()], return_tensors="pt"))
 
-    def inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
+    def inputs(self, pictures: Sequence[ImageRef]) -> dict[str, Tensor]:
         """What the model's own code takes, for a prompt of these images alone."""
         return self._process([picture.load() for picture in pictures])
 
@@ -118,10 +118,10 @@ class Processing:
         return () if self._family == "llava" and getattr(images, "do_center_crop", False) else size
 
 
-def sample_picture() -> Picture:
+def sample_picture() -> ImageRef:
     """For checks. No two of its parts look alike, and it is not square."""
     ramps = (Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90), Image.radial_gradient("L"))
-    return Picture.of(encode(Image.merge("RGB", ramps).resize((128, 96))))
+    return ImageRef.of(encode(Image.merge("RGB", ramps).resize((128, 96))))
 
 
 def token_types(inputs: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:

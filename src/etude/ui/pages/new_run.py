@@ -18,13 +18,13 @@ NAME = form.Field("run.dir", "Its folder, within the runs folder.", "required")
 _COLLECT = "(texts, ...rest) => [JSON.stringify(window.etudeTexts()), ...rest]"
 
 
-def draft_of(library: Library, texts: form.Texts) -> form.Draft:
+def draft_of(library: Library, texts: form.Texts) -> form.FormResult:
     """The form's `run.dir` is only a name, so that a run cannot land where the page would not find it."""
     try:
         place = library.place_for(texts.get(NAME.key, "").strip())
     except UserError as error:
         draft = form.read({**texts, NAME.key: ""})
-        return form.Draft(draft.overrides, None, draft.errors | {NAME.key: str(error)})
+        return form.FormResult(draft.overrides, None, draft.errors | {NAME.key: str(error)})
     return form.read({**texts, NAME.key: value_as_text(str(place))})
 
 
@@ -64,7 +64,7 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
             "command": draft.command,
         }
 
-    def sound(texts: str) -> form.Draft:
+    def sound(texts: str) -> form.FormResult:
         draft = draft_of(library, json.loads(texts))
         if draft.errors:
             raise UserError("\n".join(draft.errors.values()))

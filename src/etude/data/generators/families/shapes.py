@@ -6,7 +6,7 @@ from functools import lru_cache
 from PIL import Image, ImageDraw
 
 from etude.images.decoding import encode
-from etude.images.image_ref import Picture, Pictures
+from etude.images.image_ref import ImageRef, ImageRefs
 from etude.types import Task
 
 COLOURS = {"red": (220, 30, 30), "blue": (30, 60, 220)}
@@ -19,11 +19,11 @@ def shapes_task(seed: int, question: int, level: int = 0) -> Task:
     """A seed's picture serves a question for each colour, since looking at it is the costly part."""
     picture, counts = _drawn(seed, level)
     colour = list(COLOURS)[question]
-    return Task(f"How many {colour} circles are there?", str(counts[question]), Pictures([picture]))
+    return Task(f"How many {colour} circles are there?", str(counts[question]), ImageRefs([picture]))
 
 
 @lru_cache(maxsize=1024)
-def _drawn(seed: int, level: int) -> tuple[Picture, tuple[int, ...]]:
+def _drawn(seed: int, level: int) -> tuple[ImageRef, tuple[int, ...]]:
     """Each count is as likely as any other and tells nothing of the rest, so only looking beats a constant answer."""
     rng = random.Random(seed)
     counts = [0]
@@ -34,4 +34,4 @@ def _drawn(seed: int, level: int) -> tuple[Picture, tuple[int, ...]]:
     for fill, cell in zip(fills, rng.sample(range(_CELLS**2), len(fills)), strict=True):
         centre = [(index + 0.5) * _CELL + rng.randint(-12, 12) for index in divmod(cell, _CELLS)]
         ImageDraw.Draw(image).circle(centre, rng.randint(34, 44), fill)
-    return Picture.of(encode(image)), tuple(counts)
+    return ImageRef.of(encode(image)), tuple(counts)
