@@ -50,8 +50,8 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 
     def take_step(run, step, take=loop.take_step):
         with (
-            patch.object(run.collector, "collect", counting("sampling", run.collector.collect)),
-            patch.object(run.actor, "learn", counting("update", run.actor.learn)),
+            patch.object(run.collector, "sample", counting("sampling", run.collector.sample)),
+            patch.object(run.algorithm, "update", counting("update", run.algorithm.update)),
         ):
             return take(run, step)
 

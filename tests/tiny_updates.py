@@ -38,6 +38,9 @@ class Setup:
         self.learner.optimizer.register_step_pre_hook(self._keep_gradient)
         self.policy.network.get_input_embeddings().register_forward_hook(self._count_rows)
 
+    def learn(self, groups, step):
+        return self.algorithm.update(self.algorithm.advantages(groups), step)
+
     def groups(self, rewards=REWARDS, sampler_error=0.0):
         def episode(path, reward):
             with torch.no_grad():

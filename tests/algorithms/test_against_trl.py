@@ -52,7 +52,7 @@ def last_update(setup, groups):
         return outputs
 
     setup.learner.backward = noting
-    result = setup.algorithm.learn(groups, 1)
+    result = setup.learn(groups, 1)
     return *seen[-1], result
 
 
@@ -120,7 +120,7 @@ def test_a_second_pass_over_a_batch(case, tmp_path):
 def test_rloos_own_loss_has_the_gradient_of_trls_form():
     as_preset, as_trl = Setup(kind="rloo"), Setup(**ONLINE["rloo"][0])
     for setup in (as_preset, as_trl):
-        setup.algorithm.learn(setup.groups(REWARDS), 1)
+        setup.learn(setup.groups(REWARDS), 1)
     assert_same_gradient(*as_preset.gradients, *as_trl.gradients)
 
 
@@ -229,5 +229,5 @@ def test_the_losses_that_trl_keeps_among_its_experiments(kind, tmp_path, monkeyp
 
 def test_a_pair_passes_its_prompt_once_whatever_the_budget():
     setup, (groups, _) = moved(kind="dpo"), pairs()
-    setup.algorithm.learn(groups, 1)
+    setup.learn(groups, 1)
     assert setup.rows == [7 + 2 + 8, 2 + 4 + 0, 12 + 5 + 5] * 2  # the reference, then the policy

@@ -9,6 +9,8 @@ import torch
 from tiny_updates import LIMIT, TEMPERATURE, Setup, assert_same_gradient
 from torch.testing import assert_close
 
+from etude.algorithms.policy_losses import POLICY_LOSSES
+from etude.config.algorithm import LOSSES
 from etude.errors import RunError, UserError
 
 REWARDS = ((1, 0, 0.5, None), (0.2, 0.9, 0.4), (-1, 2))
@@ -59,14 +61,14 @@ def test_a_presets_advantages_and_gradient(kind, budget):
         groups = [replace(group, greedy=replace(group.episodes[0], reward=0.25)) for group in groups]
     pairs = zip(advantages, logprobs(setup.policy.network, groups), strict=True)
     wanted = setup.gradient_of(sum(-advantage * weight(len(own)) * own.sum() for advantage, own in pairs))
-    found = [advantage for group in setup.algorithm.learn(groups, 1).advantages for advantage in group]
+    found = [advantage for group in setup.learn(groups, 1).advantages for advantage in group]
     assert found == pytest.approx([*advantages[:3], 0, *advantages[3:]], abs=1e-5)
     assert_same_gradient(*setup.gradients, wanted)
 
 
 def test_the_length_penalty_rises_over_the_last_share_of_the_limit():
     setup = Setup(advantage="centred", length_penalty=0.5)
-    result = setup.algorithm.learn(setup.groups([(0, 0, None, None), (0, 0, None), (0, 0)]), 1)
+    result = setup.learn(setup.groups([(0, 0, None, None), (0, 0, None), (0, 0)]), 1)
     assert [own[0] - own[1] for own in result.advantages] == pytest.approx([0.5, 1, 0])  # 9, 12 and 6 of 12 tokens
 
 
@@ -75,8 +77,8 @@ def test_a_masked_reply_leaves_the_denominator_but_not_the_baseline(notes):
     groups = setup.groups(REWARDS)
     pairs = zip(GRPO, logprobs(setup.policy.network, groups), strict=True)
     wanted = setup.gradient_of(sum(-a * own.sum() for a, own in pairs if len(own) < LIMIT) / (TOKENS - LIMIT))
-    setup.algorithm.learn(groups, 1)
-    setup.algorithm.learn([replace(groups[1], episodes=groups[1].episodes[1:2] * 2)], 2)
+    setup.learn(groups, 1)
+    setup.learn([replace(groups[1], episodes=groups[1].episodes[1:2] * 2)], 2)
     assert_same_gradient(*setup.gradients, wanted)
     assert "every reply was cut off, and so masked, so there is no update" in notes.text
 
@@ -87,7 +89,7 @@ def test_the_entropy_bonus_teaches_even_where_rewards_are_equal(family, tuner):
     groups = setup.groups([(1,) * 4, (1,) * 3, (1,) * 2])
     logits = torch.cat([before_actions(setup.policy.network, path)[0] for path in scored(groups)])
     wanted = setup.gradient_of(-0.5 * torch.distributions.Categorical(logits=logits / TEMPERATURE).entropy().mean())
-    setup.algorithm.learn(groups, 1)
+    setup.learn(groups, 1)
     assert_same_gradient(*setup.gradients, wanted)
 
 
@@ -99,7 +101,7 @@ def test_a_users_advantage_and_loss_see_one_group_and_one_reply():
     groups = setup.groups(REWARDS)
     pairs = zip((2, 1, 1, 1, 2, 1, 1, 2), logprobs(setup.policy.network, groups), strict=True)
     wanted = setup.gradient_of(sum(-a * own.sum() * len(own) for a, own in pairs) / TOKENS)
-    setup.algorithm.learn(groups, 1)
+    setup.learn(groups, 1)
     assert_same_gradient(*setup.gradients, wanted)
 
 
@@ -121,7 +123,7 @@ def test_a_users_broken_function_is_found_before_any_step(part, said):
 def test_an_advantage_that_breaks_later_stops_the_run_before_the_update():
     setup = Setup(advantage=lambda rewards: [reward if reward >= 0 else float("nan") for reward in rewards])
     with pytest.raises(RunError, match="finite"):
-        setup.algorithm.learn(setup.groups(), 1)
+        setup.learn(setup.groups(), 1)
     assert not setup.gradients
 
 
@@ -148,7 +150,7 @@ def test_ppo_against_a_plain_loop(family, budget):
     of_head, found = torch.autograd.grad(loss, head["critic.weight"], retain_graph=True)[0], []
     wanted = setup.gradient_of(loss)
     setup.learner.optimizer.register_step_pre_hook(lambda *_: found.append(head["critic.weight"].grad.clone()))
-    metrics = setup.algorithm.learn(groups, 1).metrics
+    metrics = setup.learn(groups, 1).metrics
     assert_same_gradient(*setup.gradients, wanted)
     assert_same_gradient(*found, of_head)
     assert metrics["value/loss"] == pytest.approx(value_loss.item(), rel=1e-4)
@@ -162,3 +164,7 @@ def test_a_state_is_the_one_before_its_action_on_either_path(family):
     wanted = torch.cat([before_actions(policy.network, path)[1] for path in tiny.flat(groups)])
     assert_close(policy.states(groups), wanted, atol=1e-4, rtol=1e-4)
     assert_close(policy.forward(groups, 1.0, states=True).states, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_config_names_exactly_the_registered_losses():
+    assert set(LOSSES) == set(POLICY_LOSSES)

@@ -8,8 +8,8 @@ from small_vllm import Refused, SmallVllm
 from tiny_runs import record, saved_steps
 
 import etude
+from etude.algorithms.policy_gradient import PolicyGradient
 from etude.config.loading import load_config
-from etude.training.actor import Actor
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_run_is_used_without_its_server(runs, serve, command):
 
 
 def test_with_lag_the_server_writes_the_next_batches_during_the_update(runs, serve, monkeypatch):
-    server, learn, updated = serve(), Actor.learn, threading.Event()
+    server, learn, updated = serve(), PolicyGradient.update, threading.Event()
     changes = {"tuner": "full", "optim.lr": 1e-3, "data.val_files": None, "run.steps": 5}
     frozen = runs.train(changes | {"optim.lr": 1e-30}, "frozen")
 
@@ -141,7 +141,7 @@ def test_with_lag_the_server_writes_the_next_batches_during_the_update(runs, ser
         if not updated.wait(30):
             raise Refused(400, "The run waited for the server before its update.")
 
-    monkeypatch.setattr(Actor, "learn", learn_and_tell)
+    monkeypatch.setattr(PolicyGradient, "update", learn_and_tell)
     server.faults = [lambda: None] * 2 + [answer_only_after_the_update] * 4
     lagging = runs.train(changes | {"rollout.max_lag": 2})
     for name in ("episodes/step-000002.jsonl", "episodes/step-000003.jsonl"):

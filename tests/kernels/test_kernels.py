@@ -15,7 +15,7 @@ from etude.engines.cpu.scheduler import Capacity
 from etude.kernels.cpu import library, products, rows
 from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.loading import policies
-from etude.model.attention.cpu import plain_attention
+from etude.model.attention.plain import plain_attention
 from etude.model.backend import choose_backend
 from etude.model.linear import narrow_frozen_weights
 from etude.model.packing import Tree

@@ -8,7 +8,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from etude.model import linear, logprobs
-from etude.model.attention import cpu as attention
+from etude.model.attention.base import TreeAttention
+from etude.model.attention.cpu_split import SplitAttention, attention_part, plain_attention_part
+from etude.model.attention.plain import plain_attention
 from etude.model.packing import Tree, pack, packed_length
 from etude.model.verify import why_not_fast
 from etude.types import Trajectory
@@ -108,24 +110,26 @@ def test_a_widened_product_equals_the_bfloat16_one(monkeypatch):
     assert_close(linear.linear(inputs, weight), inputs @ weight.T)
 
 
-def test_the_kernels_for_other_devices_equal_those_for_the_cpu():
+@pytest.mark.parametrize("backend", [TreeAttention, SplitAttention])
+def test_the_kernels_for_other_devices_equal_those_for_the_cpu(backend):
     torch.manual_seed(0)
     trees = [Tree(range(4), (range(4, 9), range(9, 10))), Tree(range(10, 13))]
     states = [torch.randn(13, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     split, plain = (
-        attention.TreeAttention(trees)(*states, 0.3, None),
-        attention.plain_attention(*states, trees, 0.3, None),
+        backend(trees)(*states, 0.3, None),
+        plain_attention(*states, trees, 0.3, None),
     )
     assert_close(split, plain)
     grad = torch.randn_like(split)
     assert_close(torch.autograd.grad(split, states, grad), torch.autograd.grad(plain, states, grad))
 
     part = (torch.randn(3, 2, 4, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 1, 4, 6), 0.3)
-    assert_close(attention.attention_part(*part), attention.plain_attention_part(*part))
+    assert_close(attention_part(*part), plain_attention_part(*part))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
-def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(dtype, tolerance, monkeypatch):
+@pytest.mark.parametrize("backend", [TreeAttention, SplitAttention])
+def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(backend, dtype, tolerance, monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: True)
     torch.manual_seed(0)
     trees = [Tree(range(600), (range(600, 750), range(750, 890)))]
@@ -133,8 +137,8 @@ def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(dtype, t
     states = [(torch.randn(890, heads, 16) + offset).to(dtype) for heads, offset in ((4, 3), (2, 3), (2, 0))]
     narrow, exact = ([state.to(kind).requires_grad_() for state in states] for kind in (dtype, torch.float64))
     grad = torch.randn(890, 4, 16).to(dtype)
-    ours = torch.autograd.grad(attention.TreeAttention(trees)(*narrow, 0.3, None), narrow, grad)
-    plain = torch.autograd.grad(attention.plain_attention(*exact, trees, 0.3, None), exact, grad.double())
+    ours = torch.autograd.grad(backend(trees)(*narrow, 0.3, None), narrow, grad)
+    plain = torch.autograd.grad(plain_attention(*exact, trees, 0.3, None), exact, grad.double())
     for found, wanted in zip(ours, plain, strict=True):
         assert (found - wanted).norm() < tolerance * wanted.norm()
 

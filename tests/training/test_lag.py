@@ -13,6 +13,7 @@ from run_folders import LINE
 from tiny_runs import record, saved_steps
 
 import etude
+from etude.algorithms.policy_gradient import PolicyGradient
 from etude.chat.prompts import PromptRenderer
 from etude.chat.tool_calls import ToolCall
 from etude.data.saved_values import from_json
@@ -21,7 +22,6 @@ from etude.engines.sequence import SequenceState
 from etude.rewards.grader import Grader
 from etude.runs.advice import advice
 from etude.runs.folder import RunFolder
-from etude.training.actor import Actor
 from etude.training.queue import QueuedBatch
 
 # A reply ends at about every tenth token, so a few are far longer than the rest. The engine has room for
@@ -51,10 +51,10 @@ def test_lag_writes_the_same_replies_in_fewer_decoding_steps(runs, monkeypatch):
 
 
 def test_replies_span_updates_and_each_token_keeps_the_logprob_and_age_of_its_drawing(runs, monkeypatch):
-    learn, by_version, ages, spans = Actor.learn, [], [], []
+    advantages, by_version, ages, spans = PolicyGradient.advantages, [], [], []
 
-    def checking(actor, groups, step):
-        network = actor._policy.network
+    def checking(algorithm, groups):
+        network, step = algorithm._learner.policy.network, len(by_version) + 1
         by_version.append({name: value.clone() for name, value in network.state_dict().items()})
         episodes = [episode for group in groups for episode in group.episodes]
         paths, scored = [episode.trajectories[0] for episode in episodes], []
@@ -69,19 +69,19 @@ def test_replies_span_updates_and_each_token_keeps_the_logprob_and_age_of_its_dr
             assert own[0] == episode.policy_version >= step - 3 and own.tolist() == sorted(own.tolist())
             spans.append(len(own.unique()))
         ages.append(step - 1 - versions.double().mean().item())
-        return learn(actor, groups, step)
+        return advantages(algorithm, groups)
 
-    monkeypatch.setattr(Actor, "learn", checking)
+    monkeypatch.setattr(PolicyGradient, "advantages", checking)
     result = runs.train(LAG | {"run.steps": 7, "optim.lr": 0.01})
     assert sum(span > 1 for span in spans) > 3
     assert column(result, "sampler/lag") == pytest.approx(ages)
 
 
 def test_a_prompt_is_rendered_once_and_the_queue_is_written_out_only_for_a_checkpoint(runs, monkeypatch):
-    render, to_json, learn, events = PromptRenderer.render, QueuedBatch.to_json, Actor.learn, []
+    render, to_json, learn, events = PromptRenderer.render, QueuedBatch.to_json, PolicyGradient.update, []
     monkeypatch.setattr(PromptRenderer, "render", lambda *given: events.append("render") or render(*given))
     monkeypatch.setattr(QueuedBatch, "to_json", lambda batch: events.append("write") or to_json(batch))
-    monkeypatch.setattr(Actor, "learn", lambda *given: events.append("learn") or learn(*given))
+    monkeypatch.setattr(PolicyGradient, "update", lambda *given: events.append("learn") or learn(*given))
     runs.train(LAG | {"run.steps": 8, "data.val_files": None})
     after_first = events[events.index("learn") :]
     assert after_first.count("render") <= 7 * 2 and "write" not in events[:-2]

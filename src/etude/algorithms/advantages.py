@@ -1,4 +1,4 @@
-"""From rewards to an advantage for each token."""
+"""Turns rewards into an advantage for each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,14 +27,14 @@ class Reply:
     sample: int
     episode: Episode
     reward: float
-    """After the length penalty."""
+    """The episode's reward, less its length penalty."""
     baseline: float | None
-    """The greedy reply's."""
+    """The reward of the group's greedy reply, for an algorithm that samples one."""
     advantages: Tensor
     advantage: float = 0.0
-    """Their mean."""
+    """The mean of `advantages`."""
     weight: float = 0.0
-    """Of each of its tokens in its update's loss."""
+    """The weight of each of the reply's tokens in its minibatch's loss."""
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     penalties: Tensor | None = None
@@ -47,12 +47,12 @@ def by_group(replies: Sequence[Reply]) -> list[list[Reply]]:
 
 
 def length_penalty(length: int, limit: int, share: float) -> float:
-    """Rises in a line from 0 to 1 over the last `share` of the limit."""
+    """Returns a penalty that rises in a line from 0 to 1 over the last `share` of the limit."""
     return min(1.0, max(0.0, 1 - (limit - length) / (share * limit))) if share else 0.0
 
 
 def _gae_of_each(rewards: list[Tensor], values: list[Tensor], gamma: float, lam: float) -> Tensor:
-    """For replies of any lengths, laid end to end."""
+    """Returns the GAE advantages of replies of any lengths, laid end to end as [tokens]."""
     padded = gae(pad_sequence(rewards), pad_sequence(values), gamma, lam)
     return torch.cat([padded[: len(own), index] for index, own in enumerate(rewards)])
 
@@ -64,7 +64,7 @@ class AdvantageEstimator:
         self._in_group = None if by_token else _BY_NAME.get(str(self._kind)) or own_advantage(self._kind)
 
     def assign(self, replies: Sequence[Reply]) -> Metrics:
-        """To all of a step's replies at once, since whitening is over all of them."""
+        """Sets the advantages of all of a step's replies. It takes them at once, since whitening is over them all."""
         if self._in_group is None:
             return self._by_token(replies)
         for group in by_group(replies):
@@ -76,7 +76,7 @@ class AdvantageEstimator:
         return {}
 
     def _by_token(self, replies: Sequence[Reply]) -> Metrics:
-        """Without a critic every value is 0, and the advantages are the plain returns."""
+        """Sets advantages by GAE. Without a critic every value is 0, and they are the plain returns."""
         ppo = self._config if isinstance(self._config, PpoConfig) else None
         zeros = [torch.zeros_like(reply.advantages) for reply in replies]
         rewards = [z.clone() if r.penalties is None else -r.penalties for r, z in zip(replies, zeros, strict=True)]

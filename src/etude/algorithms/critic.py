@@ -14,7 +14,7 @@ from etude.optim.micro_batches import Batch
 
 
 class Critic:
-    """A head on the policy's own states, or on those of `body`: the same frozen weights under another adapter."""
+    """A value head on the policy's states, or on those of `body`, which is the same weights with another adapter."""
 
     def __init__(self, learner: Learner, config: PpoConfig, body: Policy | None) -> None:
         self.config, self._policy, self._body = config, learner.policy, body
@@ -28,7 +28,7 @@ class Critic:
         return self._body is None
 
     def values(self, groups: Batch, policy_states: Tensor | None = None) -> Tensor:
-        """A head passes a gradient on to the policy only through states that it is given."""
+        """Returns each action's value, as [tokens]. The policy gets a gradient only through `policy_states`."""
         states = self._body.states(groups) if self._body else policy_states
         if states is None:
             with torch.no_grad():

@@ -1,7 +1,8 @@
-"""What the algorithms that learn from a file's replies have in common: one update a step, from each reply's sum."""
+"""The base of the algorithms that learn from a file's replies. They take one update a step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from etude.algorithms.reference import Reference
 from etude.config.algorithm import OfflineConfig, WithReference
 from etude.objectives.losses import reply_sums
-from etude.optim.learner import Learner, Loss
+from etude.optim.learner import Learner
 from etude.optim.micro_batches import Batch, lying_in
 from etude.types import Group, Metrics, UpdateResult
 
@@ -20,7 +21,7 @@ Settings = TypeVar("Settings", bound=OfflineConfig)
 
 @dataclass(frozen=True)
 class Replies:
-    """A number for each reply. In a pair the chosen one comes first."""
+    """Holds what is known of each reply, as [replies] tensors. In a pair, the chosen reply comes first."""
 
     lengths: Tensor
     good: Tensor
@@ -32,40 +33,52 @@ class Replies:
         return Replies(*(getattr(self, field.name)[some] for field in fields(self)))
 
 
+@dataclass(frozen=True)
+class OfflineBatch:
+    groups: Sequence[Group]
+    replies: Replies
+    lengths: list[int]
+    """The replies' lengths again, on the host."""
+
+
 class Offline(Generic[Settings]):
     def __init__(self, learner: Learner, config: Settings) -> None:
         self.learner, self.config = learner, config
         self.reference = Reference(learner.policy, config.reference) if isinstance(config, WithReference) else None
 
     def scores(self, sums: Tensor, replies: Replies) -> Tensor:
-        """How much the model likes each reply."""
+        """Returns how much the model likes each reply. `sums` is [replies]: the sum of each reply's log-probs."""
         raise NotImplementedError
 
     def loss(self, sums: Tensor, replies: Replies, whole: Replies) -> Tensor:
-        """Some whole groups' share of the loss over `whole`."""
+        """Returns the share of the loss over the `whole` batch that comes from `replies`, which are whole groups."""
         raise NotImplementedError
 
     def measures(self, scores: Tensor, replies: Replies) -> Metrics:
-        """For pairs. A tie counts half."""
+        """Returns the accuracy and the mean scores of pairs. A tie counts as half right."""
         gaps = gaps_of(scores)
         means = {"accuracy": (gaps.sign() + 1) / 2, "score/chosen": scores[0::2], "score/rejected": scores[1::2]}
         return {name: values.mean().item() for name, values in means.items()}
 
-    def read(self, groups: Batch) -> Tensor:
+    def forward(self, groups: Batch) -> Tensor:
+        """Returns the log-prob of each reply token, as [tokens]."""
         return self.learner.policy.logprobs(groups, temperature=1.0)
 
-    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
-        replies, loss = self._objective(groups)
+    def advantages(self, groups: Sequence[Group]) -> OfflineBatch:
+        """Runs the reference, if there is one. A reply's label takes the place of an advantage."""
+        return OfflineBatch(groups, self.replies_of(groups), [e.action_count for g in groups for e in g.episodes])
+
+    def update(self, advantages: OfflineBatch, step: int) -> UpdateResult:
         with self.learner.tuner.dropping(step):
-            outputs = self.learner.backward(_batch(groups), loss, self.read)
-        result, norm = self._result(groups, replies, loss, outputs), self.learner.step()
+            outputs = self.learner.backward(_batch(advantages.groups), partial(self._loss, advantages), self.forward)
+        result, norm = self._result(advantages, outputs), self.learner.step()
         if self.reference:
             self.reference.end_step(step)
         return UpdateResult(result.advantages, {} if norm is None else result.metrics | {"grad_norm": norm})
 
     def assess(self, groups: Sequence[Group]) -> UpdateResult:
-        """The same numbers, with no update."""
-        return self._result(groups, *self._objective(groups), self.learner.outputs(_batch(groups), self.read))
+        """Returns the scores and metrics that an update would, without taking one."""
+        return self._result(self.advantages(groups), self.learner.outputs(_batch(groups), self.forward))
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self.reference and self.reference.state_dict()}
@@ -80,24 +93,19 @@ class Offline(Generic[Settings]):
         lengths, good, margins, ref_sums = torch.tensor(known, device=self.learner.policy.backend.device).T
         if self.reference:
             with self.reference.in_place_of_policy():
-                ref_sums = reply_sums(self.learner.outputs(_batch(groups), self.read), lengths.long().tolist())
+                ref_sums = reply_sums(self.learner.outputs(_batch(groups), self.forward), lengths.long().tolist())
         return Replies(lengths.long(), good.bool(), margins, ref_sums)
 
-    def _objective(self, groups: Sequence[Group]) -> tuple[Replies, Loss]:
-        replies = self.replies_of(groups)
-        lengths = replies.lengths.tolist()
+    def _loss(self, batch: OfflineBatch, outputs: Tensor, part: slice) -> Tensor:
+        """Returns the share of the batch's loss that comes from the tokens in `part`, given their outputs."""
+        some = lying_in(part, batch.lengths)
+        return self.loss(reply_sums(outputs, batch.lengths[some]), batch.replies[some], batch.replies)
 
-        def loss(outputs: Tensor, part: slice) -> Tensor:
-            some = lying_in(part, lengths)
-            return self.loss(reply_sums(outputs, lengths[some]), replies[some], replies)
-
-        return replies, loss
-
-    def _result(self, groups: Sequence[Group], replies: Replies, loss: Loss, outputs: Tensor) -> UpdateResult:
-        scores = self.scores(reply_sums(outputs, replies.lengths.tolist()), replies)
-        each = iter(scores.tolist())
-        metrics = {"loss": loss(outputs, slice(0, len(outputs))).item()} | self.measures(scores, replies)
-        return UpdateResult([list(islice(each, len(group.episodes))) for group in groups], metrics)
+    def _result(self, batch: OfflineBatch, outputs: Tensor) -> UpdateResult:
+        scores = self.scores(reply_sums(outputs, batch.lengths), batch.replies)
+        each, loss = iter(scores.tolist()), self._loss(batch, outputs, slice(0, len(outputs))).item()
+        by_group = [list(islice(each, len(group.episodes))) for group in batch.groups]
+        return UpdateResult(by_group, {"loss": loss} | self.measures(scores, batch.replies))
 
 
 def gaps_of(scores: Tensor) -> Tensor:

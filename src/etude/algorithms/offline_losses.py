@@ -60,7 +60,7 @@ class Orpo(Offline[OrpoConfig]):
 
 class Kto(Offline[KtoConfig]):
     _kl = 0.0
-    """Of the batch in hand: the mean log-ratio of replies to prompts that are not theirs."""
+    """The present batch's KL estimate: the mean log-ratio of replies to prompts that are not theirs."""
 
     def scores(self, sums: Tensor, replies: Replies) -> Tensor:
         return self.config.beta * (sums - replies.ref_sums)
@@ -72,7 +72,7 @@ class Kto(Offline[KtoConfig]):
         return torch.sum(weights * losses) / len(whole.lengths)
 
     def measures(self, scores: Tensor, replies: Replies) -> Metrics:
-        """With no pairs, the accuracy is over every way to pair a good reply with a bad one."""
+        """There are no pairs here, so the accuracy is taken over every way to pair a good reply with a bad one."""
         good, bad = scores[replies.good], scores[~replies.good].sort().values
         beaten = (torch.searchsorted(bad, good) + torch.searchsorted(bad, good, right=True)) / 2
         means = {"accuracy": beaten / len(bad) if len(bad) else bad, "score/chosen": good, "score/rejected": bad}
@@ -83,8 +83,8 @@ class Kto(Offline[KtoConfig]):
         paths = [[episode.trajectories[0] for episode in group.episodes] for group in groups]
         strangers = [[self._mismatched(own[0], path) for path in paths[index - 1]] for index, own in enumerate(paths)]
         with self.reference.in_place_of_policy():
-            theirs = self.learner.outputs(strangers, self.read)
-        total = (self.learner.outputs(strangers, self.read) - theirs).sum().item()
+            theirs = self.learner.outputs(strangers, self.forward)
+        total = (self.learner.outputs(strangers, self.forward) - theirs).sum().item()
         self._kl = max(0.0, total / sum(map(len, strangers)))
         return super().replies_of(groups)
 
@@ -96,14 +96,14 @@ class Kto(Offline[KtoConfig]):
 
 
 class RewardModel(Offline[RewardModelConfig]):
-    """A reply has one action here, which follows its whole text. So its sum is the head's reading of the last state."""
+    """Scores a reply by a head on its last state. A reply has one action here, so `sums` is that score."""
 
     def __init__(self, learner: Learner, config: RewardModelConfig, head: ScalarHead) -> None:
         super().__init__(learner, config)
         self._head = head
         learner.add_parameters({"head.weight": head.weight}, config.head_lr)
 
-    def read(self, groups: Batch) -> Tensor:
+    def forward(self, groups: Batch) -> Tensor:
         scores: Tensor = self._head(self.learner.policy.states(groups))
         return scores
 

@@ -3,27 +3,39 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from etude.algorithms.advantages import AdvantageEstimator, Reply, by_group, length_penalty
 from etude.algorithms.critic import Critic
-from etude.algorithms.own_functions import own_loss
+from etude.algorithms.policy_losses import POLICY_LOSSES, LossInputs, policy_loss, ratios
 from etude.algorithms.reference import KlPenalty
-from etude.config.algorithm import LOSSES, OnlineConfig
+from etude.algorithms.tokens import TokenOutputs, TokenTargets
+from etude.config.algorithm import OnlineConfig
 from etude.config.rollout import RolloutConfig
 from etude.errors import RunError
-from etude.kernels.inputs import upload
 from etude.objectives import losses as objectives
-from etude.optim.learner import Learner, Loss
-from etude.optim.micro_batches import Batch, lying_in
+from etude.optim.learner import Learner
+from etude.optim.micro_batches import Batch
 from etude.types import Episode, Group, Metrics, UpdateResult
 
 log = logging.getLogger("etude")
+
+
+@dataclass(frozen=True)
+class StepAdvantages:
+    """Holds a step's replies once their advantages and their weights in the loss are known."""
+
+    minibatches: list[list[Reply]]
+    by_episode: list[list[float]]
+    """The mean advantage of each episode, by group. An episode with no reward has 0."""
+    metrics: Metrics
+    any_reward: bool
 
 
 class PolicyGradient:
@@ -31,39 +43,42 @@ class PolicyGradient:
         self, learner: Learner, config: OnlineConfig, rollout: RolloutConfig, critic: Critic | None = None
     ) -> None:
         self._learner, self._config, self._rollout, self._critic = learner, config, rollout, critic
-        self._parts = config.parts
-        self._estimator = AdvantageEstimator(config)
-        self._own_loss = None if self._parts.loss in LOSSES else own_loss(self._parts.loss)
+        self._parts, self._device = config.parts, learner.policy.backend.device
+        self._estimator, self._policy_loss = AdvantageEstimator(config), policy_loss(self._parts.loss)
         self._kl = KlPenalty(learner.policy, config) if config.kl_coef else None
-        kl_in_loss = self._kl and not self._kl.in_reward
-        self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or self._own_loss)
+        kl_in_loss, own_loss = self._kl and not self._kl.in_reward, self._parts.loss not in POLICY_LOSSES
+        self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or own_loss)
 
-    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
-        config, count = self._config, self._config.minibatches
-        replies = self._scored(groups)
+    def advantages(self, groups: Sequence[Group]) -> StepAdvantages:
+        replies, count = self._scored(groups), self._config.minibatches
         parts = [part for first in range(count) if (part := [r for r in replies if r.group % count == first])]
         for part in parts:
-            self._look_before_credit(part)
+            self._add_kl_and_values(part)
         metrics = self._estimator.assign(replies) if replies else {}
-        minibatches = [kept for part in parts if (kept := self._weighted(part))]
-        if not minibatches:
-            cause = "every reply was cut off, and so masked" if replies else "no episode has a reward"
+        by_episode = [[0.0] * len(group.episodes) for group in groups]
+        for reply in replies:
+            by_episode[reply.group][reply.sample] = reply.advantage
+        return StepAdvantages(
+            [kept for part in parts if (kept := self._weighted(part))], by_episode, metrics, bool(replies)
+        )
+
+    def update(self, advantages: StepAdvantages, step: int) -> UpdateResult:
+        if not advantages.minibatches:
+            cause = "every reply was cut off, and so masked" if advantages.any_reward else "no episode has a reward"
             log.warning(f"Step {step}: {cause}, so there is no update.")
         warming_up = self._critic is not None and step <= self._critic.config.critic.warmup_steps
         measured: dict[str, list[float]] = defaultdict(list)
-        for part in minibatches * config.epochs:
-            for name, value in (self._update_critic(part) if warming_up else self._update(part)).items():
+        for replies in advantages.minibatches * self._config.epochs:
+            own = self._update_critic(replies) if warming_up else self._update_policy(replies, step)
+            for name, value in own.items():
                 measured[name].append(value)
-        metrics |= {name: fmean(values) for name, values in measured.items()}
+        metrics = advantages.metrics | {name: fmean(values) for name, values in measured.items()}
         if self._kl:
             metrics["kl_coef"] = self._kl.coefficient
             if "kl" in metrics:
                 self._kl.adapt(metrics["kl"])
             self._kl.end_step(step)
-        advantages = [[0.0] * len(group.episodes) for group in groups]
-        for reply in replies:
-            advantages[reply.group][reply.sample] = reply.advantage
-        return UpdateResult(advantages, metrics)
+        return UpdateResult(advantages.by_episode, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self._kl and self._kl.state_dict(), "critic": self._critic and self._critic.state_dict()}
@@ -75,6 +90,8 @@ class PolicyGradient:
             self._critic.load_state_dict(state["critic"])
 
     def _scored(self, groups: Sequence[Group]) -> list[Reply]:
+        """Returns the episodes that have a reward, less their length penalty."""
+
         def shaped(episode: Episode | None) -> float | None:
             if episode is None or episode.reward is None:
                 return None
@@ -88,143 +105,142 @@ class PolicyGradient:
             if (reward := shaped(episode)) is not None
         ]
 
-    def _look_before_credit(self, replies: list[Reply]) -> None:
+    def _add_kl_and_values(self, replies: list[Reply]) -> None:
+        """Runs the forward passes that must come before the advantages: the reference's, and the critic's."""
         if self._kl:
             with self._kl.in_place_of_policy():
-                _share_out(replies, "ref_logprobs", self._learner.outputs(_batch(replies)))
+                ref_logprobs = self._learner.outputs(_batch(replies)).cpu()
+            for reply, own in zip(replies, ref_logprobs.split(_lengths(replies)), strict=True):
+                reply.ref_logprobs = own
         if self._critic or (self._kl and self._kl.in_reward):
-            self._look_at_old(replies)
+            old_logprobs = self._add_old_outputs(replies)
         if self._kl and self._kl.in_reward:
-            kl = self._kl.estimate(_joined(replies, "old_logprobs"), _joined(replies, "ref_logprobs"))
-            _share_out(replies, "penalties", self._kl.coefficient * kl)
+            penalties = self._kl.coefficient * self._kl.estimate(old_logprobs, ref_logprobs)
+            for reply, own in zip(replies, penalties.split(_lengths(replies)), strict=True):
+                reply.penalties = own
 
-    def _look_at_old(self, replies: list[Reply]) -> None:
-        logprobs, _, values = self._learner.outputs(_batch(replies), self._read).unbind(1)
-        _share_out(replies, "old_logprobs", logprobs)
-        _share_out(replies, "old_values", values)
+    def _add_old_outputs(self, replies: list[Reply]) -> Tensor:
+        """Gives each reply its log-probs and values under the present weights. Returns the log-probs, as [tokens]."""
+        outputs = TokenOutputs.unstacked(self._learner.outputs(_batch(replies), self._forward).cpu())
+        lengths = _lengths(replies)
+        for reply, *own in zip(replies, outputs.logprobs.split(lengths), outputs.values.split(lengths), strict=True):
+            reply.old_logprobs, reply.old_values = own
+        return outputs.logprobs.contiguous()
 
     def _weighted(self, replies: list[Reply]) -> list[Reply]:
-        """One minibatch. Its weights are fixed here, before it is split, so no split changes its gradient."""
+        """Returns one minibatch. Its weights are fixed here, before it is split, so no split changes its gradient."""
         config = self._config
         replies = [reply for reply in replies if not (config.mask_cut_off and reply.episode.cut_off)]
         if not replies:
             return []
-        lengths = [reply.episode.action_count for reply in replies]
-        weights = objectives.token_weights(self._parts.weighting, lengths, self._rollout.most_actions)
+        weights = objectives.token_weights(self._parts.weighting, _lengths(replies), self._rollout.most_actions)
         for reply, weight in zip(replies, weights, strict=True):
             reply.weight = weight
         if self._only_advantages_teach and not self._kl:
-            # These add nothing to the gradient. If that is all of them, one group stays, to watch the sampler's gap.
+            # Replies with no advantage add nothing to the gradient. If none has any, one group stays, so that the
+            # sampler's gap is still measured.
             replies = [reply for reply in replies if reply.advantages.any()] or by_group(replies)[0]
         if replies[0].old_logprobs is None and config.minibatches * config.epochs > 1:
-            self._look_at_old(replies)
+            self._add_old_outputs(replies)
         return replies
 
-    def _read(self, groups: Batch) -> Tensor:
-        """For each action its log-prob, entropy and value. What no part needs is left at 0."""
+    def _forward(self, groups: Batch) -> Tensor:
+        """Returns the stacked `TokenOutputs` of the groups' actions."""
         critic, policy = self._critic, self._learner.policy
         states = critic is not None and critic.reads_policy_states
         found = policy.forward(groups, self._rollout.temperature, entropy=self._config.entropy_coef > 0, states=states)
-        columns = (found.logprobs, found.entropies, critic.values(groups, found.states) if critic else None)
-        return torch.stack([torch.zeros_like(found.logprobs) if column is None else column for column in columns], 1)
+        zeros = torch.zeros_like(found.logprobs)
+        entropies = zeros if found.entropies is None else found.entropies
+        return TokenOutputs(
+            found.logprobs, entropies, critic.values(groups, found.states) if critic else zeros
+        ).stacked()
 
-    def _update(self, replies: list[Reply]) -> Metrics:
-        config, kl, batch = self._config, self._kl, _batch(replies)
-        paths = [(reply.weight, path) for reply in replies for path in reply.episode.trajectories]
-        lengths, advantages = [len(path.actions) for _, path in paths], self._on_device(replies, "advantages")
-        weights = upload(np.repeat([weight for weight, _ in paths], lengths), advantages.device, torch.float32)
-        sampler = upload(np.concatenate([path.sampler_logprobs for _, path in paths]), weights.device, torch.float32)
-        old = None if replies[0].old_logprobs is None else self._on_device(replies, "old_logprobs")
-        ref = self._on_device(replies, "ref_logprobs") if kl else advantages
-        value_share = self._value_share(replies) if self._critic else None
+    def _loss(self, targets: TokenTargets, stacked: Tensor, part: slice) -> Tensor:
+        """Returns the share of the minibatch's loss that comes from the tokens in `part`, given their outputs."""
+        outputs, own = TokenOutputs.unstacked(stacked), targets[part]
+        loss = self._policy_share(outputs, own)
+        if self._critic:
+            loss = loss + self._critic.config.value_coef * self._value_share(outputs.values, own)
+        return loss
 
-        def policy_share(outputs: Tensor, part: slice) -> Tensor:
-            logprobs, entropies, _ = outputs.unbind(1)
-            before = logprobs.detach() if old is None else old[part]  # with one update, this policy sampled
-            losses = self._surrogate(logprobs, before, advantages[part], lengths[lying_in(part, lengths)])
-            if config.mismatch_cap:
-                losses = losses * objectives.mismatch_weights(before, sampler[part], config.mismatch_cap)
-            if kl and not kl.in_reward:
-                losses = losses + kl.coefficient * kl.estimate(logprobs, ref[part])
-            return torch.sum((losses - config.entropy_coef * entropies) * weights[part])
+    def _policy_share(self, outputs: TokenOutputs, targets: TokenTargets) -> Tensor:
+        config, kl, inputs = self._config, self._kl, _loss_inputs(outputs, targets)
+        losses = self._policy_loss(inputs, config)
+        if cap := config.mismatch_cap:
+            losses = losses * objectives.mismatch_weights(inputs.old_logprobs, targets.sampler_logprobs, cap)
+        if kl and not kl.in_reward:
+            assert targets.ref_logprobs is not None
+            losses = losses + kl.coefficient * kl.estimate(outputs.logprobs, targets.ref_logprobs)
+        return torch.sum((losses - config.entropy_coef * outputs.entropies) * targets.weights)
 
-        def loss(outputs: Tensor, part: slice) -> Tensor:
-            if self._critic is None or value_share is None:
-                return policy_share(outputs, part)
-            return policy_share(outputs, part) + self._critic.config.value_coef * value_share(outputs[:, 2], part)
+    def _value_share(self, values: Tensor, targets: TokenTargets) -> Tensor:
+        """Returns these tokens' share of the minibatch's mean value loss."""
+        assert self._critic is not None and targets.old_values is not None and targets.returns is not None
+        losses = objectives.value_loss(values, targets.old_values, targets.returns, self._critic.config.value_clip)
+        return losses.sum() / targets.minibatch_tokens
 
+    def _update_policy(self, replies: list[Reply], step: int) -> Metrics:
+        """Takes one optimiser update on a minibatch. Returns no metrics if the gradient was not finite."""
+        batch, targets = _batch(replies), TokenTargets.of(replies, self._device)
         if any(reply.advantages.any() for reply in replies) or not self._only_advantages_teach:
-            outputs = self._learner.backward(batch, loss, self._read)
+            stacked = self._learner.backward(batch, partial(self._loss, targets), self._forward)
         else:
-            outputs = self._learner.outputs(batch, self._read)
-        logprobs, whole = outputs[:, 0], slice(0, len(outputs))
-        before = logprobs if old is None else old
-        metrics = {"loss": policy_share(outputs, whole).item(), "sampler/logprob_gap": self._gap(before, sampler)}
-        if value_share:
-            metrics["value/loss"] = value_share(outputs[:, 2], whole).item()
-        if kl:
-            metrics["kl"] = kl.estimate(before, ref).mean().item()
-        if self._parts.loss == "clip" and config.minibatches * config.epochs > 1:
-            moved = self._ratios(logprobs, before, lengths) - 1
-            stopped = (moved > self._parts.clip_high).where(advantages > 0, moved < -self._parts.clip_low)
-            metrics["updates/clipped"] = stopped.logical_and(advantages).float().mean().item()
+            stacked = self._learner.outputs(batch, self._forward)
+        outputs = TokenOutputs.unstacked(stacked)
+        gaps = (_loss_inputs(outputs, targets).old_logprobs - targets.sampler_logprobs).abs()
+        metrics = self._measure(outputs, targets, gaps)
+        self._check_sampler(gaps, replies, step)
         norm = self._learner.step()
         return {} if norm is None else metrics | {"grad_norm": norm}
 
     def _update_critic(self, replies: list[Reply]) -> Metrics:
+        """Takes one optimiser update of the critic alone, during its warm-up."""
         assert self._critic is not None
-        share, weight = self._value_share(replies), self._critic.config.value_coef
-        values = self._learner.backward(
-            _batch(replies), lambda values, part: weight * share(values, part), self._critic.values, policy=False
-        )
+        targets, weight = TokenTargets.of(replies, self._device), self._critic.config.value_coef
+
+        def loss(values: Tensor, part: slice) -> Tensor:
+            return weight * self._value_share(values, targets[part])
+
+        values = self._learner.backward(_batch(replies), loss, self._critic.values, policy=False)
         applied = self._learner.step(policy=False) is not None
-        return {"value/loss": share(values, slice(None)).item()} if applied else {}
+        return {"value/loss": self._value_share(values, targets).item()} if applied else {}
 
-    def _value_share(self, replies: list[Reply]) -> Loss:
-        """From some tokens' values to their share of the mean value loss."""
-        assert self._critic is not None
-        old, returns = self._on_device(replies, "old_values"), self._on_device(replies, "returns")
-        clip = self._critic.config.value_clip
-        return lambda values, part: objectives.value_loss(values, old[part], returns[part], clip).sum() / len(old)
+    def _measure(self, outputs: TokenOutputs, targets: TokenTargets, gaps: Tensor) -> Metrics:
+        config, inputs = self._config, _loss_inputs(outputs, targets)
+        metrics = {"loss": self._policy_share(outputs, targets), "sampler/logprob_gap": gaps.mean()}
+        if self._critic:
+            metrics["value/loss"] = self._value_share(outputs.values, targets)
+        if self._kl and targets.ref_logprobs is not None:
+            metrics["kl"] = self._kl.estimate(inputs.old_logprobs, targets.ref_logprobs).mean()
+        if self._parts.loss == "clip" and config.minibatches * config.epochs > 1:
+            moved = ratios(inputs, config) - 1
+            stopped = (moved > self._parts.clip_high).where(inputs.advantages > 0, moved < -self._parts.clip_low)
+            metrics["updates/clipped"] = stopped.logical_and(inputs.advantages).float().mean()
+        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
-    def _on_device(self, replies: Sequence[Reply], field: str) -> Tensor:
-        return upload(_joined(replies, field), self._learner.policy.backend.device)
+    def _check_sampler(self, gaps: Tensor, replies: list[Reply], step: int) -> None:
+        """Stops the run if the sampler's log-probs are far from the trainer's. `gaps` is [tokens].
 
-    def _surrogate(self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int]) -> Tensor:
-        parts = self._parts
-        if self._own_loss:
-            return torch.cat(list(map(self._own_loss, *(each.split(lengths) for each in (logprobs, old, advantages)))))
-        if parts.loss == "reinforce":
-            return objectives.reinforce(logprobs, advantages)
-        ratios = self._ratios(logprobs, old, lengths)
-        if parts.loss == "cispo":
-            return objectives.cispo(logprobs, ratios, advantages, self._config.cispo_cap)
-        return objectives.clipped_surrogate(ratios, advantages, parts.clip_low, parts.clip_high, self._config.dual_clip)
-
-    def _ratios(self, logprobs: Tensor, old: Tensor, lengths: list[int]) -> Tensor:
-        if self._parts.ratio == "token":
-            return objectives.ratio(logprobs, old)
-        return objectives.reply_ratio(logprobs, old, lengths, mean=self._parts.ratio == "mean")
-
-    def _gap(self, trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> float:
-        gap, limit = (trainer_logprobs - sampler_logprobs).abs().mean().item(), self._rollout.max_logprob_gap
-        if gap > limit:
+        Only replies that the present weights wrote count, since on older ones the gap includes the policy's own drift.
+        """
+        each = zip(replies, gaps.cpu().split(_lengths(replies)), strict=True)
+        fresh = [own for reply, own in each if reply.episode.policy_version >= step - 1]
+        if fresh and (gap := torch.cat(fresh).mean().item()) > (limit := self._rollout.max_logprob_gap):
             raise RunError(
                 f"The sampler's log-probs differ from the trainer's by {gap:.3g} on average, which is past "
                 f"rollout.max_logprob_gap ({limit:g}). They are not running the same policy, so this step "
                 "was not learned from."
             )
-        return gap
+
+
+def _loss_inputs(outputs: TokenOutputs, targets: TokenTargets) -> LossInputs:
+    old_logprobs = outputs.logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
+    return LossInputs(outputs.logprobs, old_logprobs, targets.advantages, targets.lengths)
 
 
 def _batch(replies: Sequence[Reply]) -> Batch:
     return [[path for reply in group for path in reply.episode.trajectories] for group in by_group(replies)]
 
 
-def _joined(replies: Sequence[Reply], field: str) -> Tensor:
-    return torch.cat([getattr(reply, field) for reply in replies])
-
-
-def _share_out(replies: Sequence[Reply], field: str, values: Tensor) -> None:
-    for reply, own in zip(replies, values.cpu().split([reply.episode.action_count for reply in replies]), strict=True):
-        setattr(reply, field, own)
+def _lengths(replies: Sequence[Reply]) -> list[int]:
+    return [reply.episode.action_count for reply in replies]

@@ -1,4 +1,4 @@
-"""What the policy is kept near: the frozen base with a shadow of the trainable tensors, and the penalty's strength."""
+"""The reference policy, which is the frozen weights with a copy of the trainable ones, and the KL penalty."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _MAX_ERROR = 0.2
 
 
 class Reference:
-    """Made from the starting policy, before a checkpoint is loaded into it."""
+    """Holds the reference weights. It must be made from the starting policy, before a checkpoint is loaded."""
 
     def __init__(self, policy: Policy, config: ReferenceConfig) -> None:
         self._live = policy.trainable()
@@ -36,7 +36,7 @@ class Reference:
             self._moved = True
 
     def state_dict(self) -> dict[str, Any]:
-        """A shadow that never moved is the starting policy, which the config rebuilds: it need not fill the disk."""
+        """Saves the reference weights only if they have moved. Until then the config rebuilds them."""
         return {"shadow": self._ref_weights if self._moved else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ _WITHIN_GROUPS = ADVANTAGES[:3]
 
 @dataclass(frozen=True)
 class Parts:
-    """What a preset decides. The defaults are GRPO's."""
+    """Holds the parts of an online algorithm that a preset decides. The defaults are GRPO's."""
 
     advantage: str | Callable[..., Any] = "normalised"
     loss: str | Callable[..., Any] = "clip"
@@ -55,7 +55,7 @@ class ReferenceConfig(Section):
     decay: float = Field(1.0, ge=0, le=1)
     """reference = decay x reference + (1 - decay) x policy. 1 keeps the starting policy, and 0 copies the policy."""
     every: int = Field(1, ge=1)
-    """Steps between moves."""
+    """The number of steps between moves of the reference."""
 
 
 def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
@@ -65,15 +65,16 @@ def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
 
 
 class OnlineConfig(Section):
-    """A part stays null in a saved config, so that changing `kind` there changes the algorithm."""
+    """The settings of online algorithms. An unset part is saved as null, so that changing `kind` changes it too."""
 
     reads: ClassVar[None] = None
 
     kind: str
     loss: NameOrCode | None = None
-    """`clip`, `cispo`, `reinforce`, or `file.py:function`. null, here and below: the [preset's](algorithms.md)."""
+    """The loss: `clip`, `cispo`, `reinforce`, or `file.py:function`.
+    Here and below, null takes the [preset's](algorithms.md)."""
     ratio: Ratio | None = None
-    """Each token's own, or one for the reply: the geometric mean or the product of its tokens'."""
+    """The importance ratio: each token's own, or the geometric mean or the product of its reply's."""
     weighting: Weighting | None = None
     """How [tokens' losses become one](algorithms.md#the-parts)."""
     clip_low: float | None = Field(None, gt=0, lt=1)
@@ -81,7 +82,7 @@ class OnlineConfig(Section):
     clip_high: float | None = Field(None, gt=0)
     """The ratio is clipped above at 1 + clip_high."""
     refills: int | None = Field(None, ge=0)
-    """The most further rounds of tasks that a step plays, to replace groups whose rewards are all equal."""
+    """The most extra rounds of tasks that a step samples, to replace groups whose rewards are all equal."""
     length_penalty: float | None = Field(None, ge=0, le=1)
     """Over this last share of `rollout.max_new_tokens`, a reply loses from 0 up to 1 of its reward."""
     kl_in: Literal["loss", "reward"] | None = None
@@ -91,21 +92,21 @@ class OnlineConfig(Section):
     cispo_cap: float = Field(5.0, ge=1)
     """The most that the `cispo` loss weights a token by."""
     entropy_coef: float = Field(0.0, ge=0)
-    """Of a bonus for each token's entropy."""
+    """The coefficient of a bonus for each token's entropy."""
     mask_cut_off: bool = False
     """Leaves replies that were cut off out of the loss. Their rewards still count in the others' advantages."""
     minibatches: int = Field(1, ge=1)
-    """Optimiser updates that a step's groups are divided among."""
+    """The number of optimiser updates that a step's groups are divided among."""
     epochs: int = Field(1, ge=1)
-    """Passes over a step's groups."""
+    """The number of passes over a step's groups."""
     mismatch_cap: float | None = Field(2.0, ge=1)
     """Each token is weighted by min(trainer's probability / sampler's, this). null turns the correction off."""
     kl_coef: float = Field(0.0, ge=0)
-    """Of the KL penalty. At 0 there is no reference, and no cost for one."""
+    """The coefficient of the KL penalty. At 0 there is no reference, and no cost for one."""
     kl_estimator: KlEstimator | None = None
-    """null: k3 in the loss, k1 in the reward."""
+    """How the KL is estimated. null takes k3 in the loss, and k1 in the reward."""
     kl_target: float | None = Field(None, gt=0)
-    """A KL per token. When set, the coefficient starts at `kl_coef` and adapts towards it."""
+    """The KL per token to aim at. When set, the coefficient starts at `kl_coef` and adapts towards it."""
     kl_horizon: int = Field(10, ge=1)
     """The adaptive coefficient changes by at most 20% over about this many steps."""
     reference: ReferenceConfig = ReferenceConfig()
@@ -154,7 +155,8 @@ class OnlineConfig(Section):
 class PresetConfig(OnlineConfig):
     kind: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax"] = "grpo"
     advantage: NameOrCode | None = None
-    """`normalised`, `centred`, `leave_one_out`, `whitened`, `greedy`, or `file.py:function`. null: the preset's."""
+    """The advantage: `normalised`, `centred`, `leave_one_out`, `whitened`, `greedy`, or `file.py:function`.
+    null takes the preset's."""
 
     @field_validator("advantage")
     @classmethod
@@ -166,7 +168,7 @@ class _CriticConfig(Section):
     lr: float = Field(3e-4, gt=0)
     """The base rate of the critic's own weights. It follows `optim.schedule`."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps at the start in which only those train."""
+    """The number of steps at the start in which only the critic trains."""
 
 
 class ValueHeadConfig(_CriticConfig):
@@ -178,7 +180,7 @@ class ValueAdapterConfig(_CriticConfig):
     kind: Literal["adapter"] = "adapter"
     """A head on a LoRA of its own over the same frozen weights, so that values never pull on the policy."""
     rank: int = Field(8, ge=1)
-    """Of that LoRA."""
+    """The rank of the critic's LoRA."""
 
 
 class PpoConfig(OnlineConfig):
@@ -190,7 +192,7 @@ class PpoConfig(OnlineConfig):
     whiten: bool = True
     """Brings a step's advantages to mean 0 and deviation 1."""
     value_clip: float | None = Field(0.2, gt=0)
-    """How far a step may pull a value from what it was. null: any way."""
+    """How far a step may pull a value from what it was. null sets no limit."""
     value_coef: float = Field(0.1, gt=0)
     """The value loss's weight beside the policy's."""
     critic: Annotated[ValueHeadConfig | ValueAdapterConfig, Field(discriminator="kind"), default_kind("head")] = (
@@ -208,7 +210,7 @@ class OfflineConfig(Section):
 
 class WithReference(OfflineConfig):
     beta: float = Field(0.1, gt=0)
-    """Higher keeps the policy nearer the reference."""
+    """The scale of a reply's score. A higher one keeps the policy nearer the reference."""
     reference: ReferenceConfig = ReferenceConfig()
 
 
@@ -239,7 +241,7 @@ class SimpoConfig(OfflineConfig):
     beta: float = Field(2.0, gt=0)
     """A reply's score is this times its mean log-prob."""
     margin: float = Field(0.5, ge=0)
-    """By which the chosen reply's score should lead. The paper calls it gamma."""
+    """The margin by which the chosen reply's score should lead. The paper calls it gamma."""
 
 
 class OrpoConfig(OfflineConfig):
@@ -253,17 +255,17 @@ class KtoConfig(WithReference):
 
     kind: Literal["kto"] = "kto"
     desirable_weight: float = Field(1.0, gt=0)
-    """Of a good reply's loss."""
+    """The weight of a good reply's loss."""
     undesirable_weight: float = Field(1.0, gt=0)
-    """Of a bad one's. Raise the weight of the rarer kind."""
+    """The weight of a bad reply's loss. Raise the weight of the rarer kind."""
 
 
 class RewardModelConfig(OfflineConfig):
     kind: Literal["reward_model"] = "reward_model"
     margin: float = Field(0.0, ge=0)
-    """By which the chosen reply's score should lead. A row's `margin` column adds to it."""
+    """The margin by which the chosen reply's score should lead. A row's `margin` column adds to it."""
     centre_coef: float = Field(0.01, ge=0)
-    """Of a penalty on the square of a pair's sum, which keeps scores around 0."""
+    """The coefficient of a penalty on the square of a pair's sum, which keeps scores around 0."""
     head_lr: float = Field(3e-4, gt=0)
     """The base rate of the linear map that gives the score."""
 

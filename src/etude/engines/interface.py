@@ -16,7 +16,7 @@ SAMPLING_OUT_OF_MEMORY = ("sampling", "Lower rollout.engine.cache_gb or rollout.
 class SamplingParams:
     max_new_tokens: int
     temperature: float = 1.0
-    """0 is greedy."""
+    """The sampling temperature, at which 0 means greedy."""
     top_k: int | None = None
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
@@ -32,16 +32,16 @@ class SamplingParams:
 class Request:
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
-    """One for each sample wanted. A sample's draws depend on its seed alone, not on what it is batched with."""
+    """A seed for each sample wanted. A sample's draws depend on its seed alone, and not on its batch."""
     sampling: SamplingParams
     watch: Callable[[tuple[int, ...]], None] | None = None
-    """Is shown a sample's tokens each time that it grows without finishing."""
+    """A callback that gets a sample's tokens each time that the sample grows without finishing."""
     images: tuple[ImageRef, ...] = ()
-    """Those that the prompt's placeholders stand for."""
+    """The images that the prompt's placeholder tokens stand for."""
     keep: bool = False
-    """Another turn may follow, so each sample's cache is held until it is continued or released."""
+    """True if another turn may follow. Each sample's cache is then kept until it is continued or released."""
     continues: tuple[int, int] | None = None
-    """The handle and sample of such a turn. Its cache is used if this prompt begins with its tokens."""
+    """The handle and sample of the turn before. Its cache is used if this prompt begins with its tokens."""
     resumes: tuple["Completion", ...] = ()
     """If not empty, one interrupted reply for each seed. Each sample goes on from its reply's last token."""
 
@@ -51,11 +51,11 @@ class Completion:
     handle: int
     sample: int
     tokens: tuple[int, ...]
-    """With the token that stopped it, if one did."""
+    """The reply's tokens, including the one that stopped it, if one did."""
     logprobs: tuple[float, ...]
-    """At the sampling temperature (1 if greedy), before any top-k, top-p or min-p cut."""
+    """Each token's log-prob at the sampling temperature (1 if greedy), before any top-k, top-p or min-p cut."""
     entropy: float
-    """Of those same distributions, summed."""
+    """The sum of the entropies of the distributions that `logprobs` are from."""
     stop: StopReason | None
     """None if the reply was interrupted before it ended."""
 
@@ -73,13 +73,16 @@ class Engine(Protocol):
         """Samples from the policy's present weights from now on. Called only when nothing is in flight."""
 
     def release_weights(self) -> None:
-        """Frees any copy of the weights, for the update to use its memory. `refresh` must come next."""
+        """Frees what memory the update can use: the cache, and a copy of the weights if possible.
+
+        Call `refresh` next.
+        """
 
     def submit(self, request: Request) -> int:
-        """Returns the handle that the request's completions will carry."""
+        """Queues a request, and returns the handle that its completions will carry."""
 
     def release(self, handle: int, sample: int) -> None:
-        """No turn will go on from that sample."""
+        """Frees the cache that was kept for a sample, since no turn will go on from it."""
 
     def step(self) -> list[Completion]:
         """Does some work, and returns what finished."""
@@ -91,12 +94,12 @@ class Engine(Protocol):
         """
 
     def close(self) -> None:
-        """Takes back whatever it has put outside this process."""
+        """Removes whatever the engine has put outside this process, such as weights on a server."""
 
 
 @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
 def complete(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
-    """Every request's samples, in order."""
+    """Runs the requests to their ends, and returns each one's samples in order."""
     handles = [engine.submit(request) for request in requests]
     finished: dict[tuple[int, int], Completion] = {}
     wanted = sum(len(request.seeds) for request in requests)

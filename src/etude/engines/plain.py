@@ -14,7 +14,7 @@ from etude.model.policy import Policy
 
 
 class PlainEngine:
-    """Only prompts of equal length share a batch: padding on the left leaks through recurrent layers."""
+    """Samples by `generate`. Only prompts of equal length share a batch, as padding leaks through recurrent layers."""
 
     def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
@@ -25,7 +25,7 @@ class PlainEngine:
         self._policy = policy
 
     def release_weights(self) -> None:
-        """It samples from the policy's own."""
+        """Does nothing, as this engine samples from the policy's own weights."""
 
     def submit(self, request: Request) -> int:
         """Queues the request. Replies that another engine left half written are written afresh."""
@@ -36,10 +36,10 @@ class PlainEngine:
         return handle
 
     def release(self, handle: int, sample: int) -> None:
-        """It holds no cache between turns."""
+        """Does nothing, as this engine keeps no cache between turns."""
 
     def close(self) -> None:
-        """It has put nothing anywhere."""
+        """Does nothing, as this engine has put nothing outside the process."""
 
     def step(self) -> list[Completion]:
         if not self._waiting:
@@ -75,7 +75,7 @@ class PlainEngine:
         def all_done(tokens: Tensor, logits: Tensor, **_: object) -> Tensor:
             return torch.full((len(sequences),), all(sequence.stop for sequence in sequences), device=device)
 
-        # The model repeats a prompt with pictures itself, which it does only when asked to sample.
+        # The model repeats a prompt with images itself, which it does only when asked to sample.
         images = sequences[0].request.images
         prompts = torch.tensor(
             [sequence.request.prompt for sequence in (sequences[:1] if images else sequences)], device=device

@@ -1,4 +1,4 @@
-"""Logits become tokens."""
+"""Draws tokens from logits in plain torch, for the CPU engine and the plain one."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _USUAL_NUCLEUS = 2048  # tokens to try first for top-p, since sorting them all i
 def extend(
     sequences: Sequence[SequenceState], logits: Tensor, banned: Sequence[int], rows: Sequence[int] | None = None
 ) -> None:
-    """Adds a token to each sequence, from its row of `logits`, which it may overwrite. Drafts may share a row."""
+    """Adds a token to each sequence from its row of `logits`, which may be overwritten. Sequences may share a row."""
     ban(logits, banned)
     by_sampling: dict[SamplingParams, list[tuple[SequenceState, int]]] = {}
     for sequence, row in zip(sequences, range(len(sequences)) if rows is None else rows, strict=True):
@@ -43,7 +43,7 @@ def extend(
 def choose(
     logits: Tensor, sampling: SamplingParams, uniforms: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each uniform, from its row, with its log-prob and the row's entropy. `logits` may be overwritten."""
+    """Returns a token, its log-prob and its row's entropy for each uniform number. `logits` may be overwritten."""
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     probabilities = logits.float()
     likeliest = probabilities.argmax(-1) if sampling.temperature == 0 else None
@@ -92,6 +92,6 @@ def _draw(weights: Tensor, uniforms: Tensor, rows: Tensor) -> Tensor:
 
 
 def _first_above(running: Tensor, target: Tensor) -> Tensor:
-    """Never an entry of weight 0, even where rounding puts the target at or past the total."""
+    """Returns the first index whose running sum passes the target, and never that of an entry of weight 0."""
     last_with_weight = (running < running[:, -1:]).sum(-1, keepdim=True)
     return torch.minimum((running <= target).sum(-1, keepdim=True), last_with_weight)

@@ -27,12 +27,12 @@ class AdaptedLinear(nn.Module):
 
     @property
     def base_weight(self) -> Tensor:
-        """[out, in]."""
+        """The frozen weight, as [outputs, inputs]."""
         weight: Tensor = self.base.weight
         return weight.T if self.transposed else weight
 
     def merged(self) -> tuple[Tensor, Tensor | None]:
-        """The [out, in] weight, in float32, and the bias. The base is never written to: unmerging is not exact."""
+        """Returns the merged [outputs, inputs] weight in float32, and the bias. The base is never written to."""
         raise NotImplementedError
 
     def low_rank(self) -> LowRank | None:
@@ -41,7 +41,7 @@ class AdaptedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For model code that reads a layer's weight instead of calling the layer."""
+        """The merged weight, for model code that reads a layer's weight instead of calling the layer."""
         return self.merged()[0].T if self.transposed else self.merged()[0]
 
     @property
@@ -52,7 +52,7 @@ class AdaptedLinear(nn.Module):
         return nn.Parameter(values.to(self.base.weight.device))
 
     def rescaled(self, outputs: Tensor, factors: Tensor) -> Tensor:
-        """Multiplies all but the bias. A factor near 1 rounds to 1 in bfloat16, but its distance from 1 survives."""
+        """Multiplies all but the bias by `factors`. It adds (factor - 1) x output, since bfloat16 rounds 1.001 to 1."""
         unbiased = outputs if self.base.bias is None else outputs - self.base.bias.to(outputs.dtype)
         return torch.addcmul(outputs, unbiased, (factors - 1).to(outputs.dtype))
 
@@ -78,7 +78,7 @@ def merge_adapted(network: Any) -> None:
 
 
 def record_tying(network: Any) -> None:
-    """Otherwise a head that has left the embeddings behind would be tied to them again on loading."""
+    """Notes in the config if the head is no longer tied to the embeddings, or loading would tie them again."""
     if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
         for config in (network.config, network.config.get_text_config()):
             config.tie_word_embeddings = False

@@ -30,7 +30,7 @@ class Backend:
         return self.memory()[1] // 128 if self.device.type == "cuda" else LOGITS_PER_CHUNK
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Returns the device's free and total memory, in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)
         system = psutil.virtual_memory()
@@ -66,7 +66,7 @@ def has_fast_bfloat16(device_type: str) -> bool:
 
 
 def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """What matrices of `dtype` are multiplied in.
+    """Returns the dtype in which matrices of `dtype` are multiplied.
 
     A CPU without bfloat16 instructions emulates them four or more times slower than it multiplies float32. The
     emulation also sums in float32, so widening the operands first gives the same numbers.
@@ -75,7 +75,7 @@ def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, and those that loaded the weights are gone."""
+    """Hands freed memory back to the system. glibc would keep it for the threads that loaded the weights."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -14,16 +14,16 @@ class Model(nn.Module):
     """Any torch network that acts, estimates values, or both. `copy.deepcopy(model)` is an independent target."""
 
     def policy(self, *args: Any, **kwargs: Any) -> Any:
-        """What defines the action distribution, such as logits."""
+        """Returns what defines the action distribution, such as logits."""
         raise NotImplementedError(f"{type(self).__name__} has no policy")
 
     def value(self, *args: Any, **kwargs: Any) -> Any:
-        """The value estimates."""
+        """Returns the value estimates."""
         raise NotImplementedError(f"{type(self).__name__} has no value")
 
     @property
     def parameter_names(self) -> list[str]:
-        """A tied parameter stands once."""
+        """The names of the parameters. A tied parameter is named once."""
         return [name for name, _ in self.named_parameters()]
 
     def sync_params_to(self, target: "Model", decay: float = 0.0) -> None:
@@ -59,7 +59,7 @@ def move_towards(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], d
 
 
 def sharing_weights(network: Any) -> Any:
-    """Another network over the same frozen weights, with its own copy of any that train."""
+    """Returns another network over the same frozen weights, with its own copy of any that train."""
     frozen = [weight for weight in network.parameters() if not weight.requires_grad]
     shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen}
     return copy.deepcopy(network, shared)

@@ -15,15 +15,14 @@ from torch.utils.checkpoint import checkpoint
 from etude.distributed.shards import Shards
 from etude.kernels.cpu.rows import rms_norm, rotate, swiglu
 from etude.kernels.inputs import NO_WINDOW, Norm
+from etude.model.architectures import architecture_of
+from etude.model.architectures.base import ARCHITECTURES, LayerParts
 from etude.model.inputs import Inputs, with_images
-from etude.model.layer_parts import LayerParts, norm_of, parts_of_layer, rotary_kinds
 from etude.model.linear import apply_linears
-from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3", *(f"{n}_text" for n in MULTI_AXIS_FAMILIES))
+from etude.model.vision.parts import FAST_FAMILIES
 
 Projection: TypeAlias = Callable[..., Sequence[Tensor]]
-"""Takes a function and its arguments, which give the input. It may call that again, in place of keeping the result."""
+"""Applies linear layers to `make(*sources)`. The backward pass may call `make` again instead of keeping its result."""
 Projector: TypeAlias = Callable[[Sequence[nn.Module]], Projection]
 """Turns linear layers that read the same input into one function that gives all their outputs."""
 Attend: TypeAlias = Callable[["Block", Tensor, Tensor, Tensor], Tensor]
@@ -31,11 +30,11 @@ Rotation: TypeAlias = tuple[Tensor, Tensor]
 
 
 def why_unfit(config: Any, *, images: bool = False) -> str | None:
-    """Why a model with this config cannot take the fast path, as far as the config tells."""
+    """Returns why a model with this config cannot take the fast path, or None if the config shows no reason."""
     text = config.get_text_config()
     if images and config.model_type not in FAST_FAMILIES:
         return f"with images, {config.model_type} is not one of the fast families"
-    if text.model_type not in FAMILIES:
+    if text.model_type not in ARCHITECTURES:
         return f"{text.model_type} is not one of the fast families"
     if any(f"'{kind}'" in str(text.rope_parameters) for kind in ("dynamic", "longrope")):
         return "its rotary frequencies change with the length"
@@ -56,9 +55,8 @@ class Block:
         self.head_dim, self.num_kv_heads = spec.head_dim, spec.num_kv_heads
         self._qkv, self._out, self._gate_up, self._down = map(project, parts.linears)
         self._gated = swiglu if parts.activation_name == "silu" else lambda gate, up: parts.activation(gate) * up
-        self._before_attention, self._after_attention = _norm(parts.before_attention), _norm(parts.after_attention)
+        self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = map(_norm, parts.norms)
         self._query_norm, self._key_norm = map(_norm, parts.head_norms or (None, None))
-        self._before_mlp, self._after_mlp = _norm(parts.before_mlp), _norm(parts.after_mlp)
         self._edit: Callable[[Tensor], Tensor] = unchanged if parts.edit is None else parts.edit.prepared(unchanged)
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
@@ -79,17 +77,17 @@ class Decoder:
         self, network: Any, dtype: torch.dtype, project: Projector = run_each, shards: Shards | None = None
     ) -> None:
         self._body, self._dtype, self._shards = network.get_decoder(), dtype, shards or Shards()
-        config, layers = network.config.get_text_config(), self._body.layers
-        self._block: Callable[[int], Block] = lambda index: Block(index, parts_of_layer(layers[index], config), project)
+        family, layers = architecture_of(network), self._body.layers
+        self._block: Callable[[int], Block] = lambda index: Block(index, family.parts(layers[index]), project)
         # A sharded block's weights can be read only in its turn.
         self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
-        self._rotary_kinds = rotary_kinds(config, len(layers))
-        self._final_norm, self.softcap = _norm(norm_of(self._body.norm, config)), soft_cap_of(network)
+        self._rotary_kinds = list(map(family.rotary_kind, range(len(layers))))
+        self._final_norm, self.softcap = _norm(family.norm(self._body.norm)), soft_cap_of(network)
 
     def __call__(
         self, inputs: Inputs, attend: Attend, rows: Tensor | None = None, *, recompute: bool = False
     ) -> Tensor:
-        """What the head reads, for `rows` alone if given: the last block does no more for the others than attend."""
+        """Returns the last states, as [rows, width]. With `rows`, the last layer only attends to the other rows."""
         hidden, additions = with_images(self._body.embed_tokens(inputs.tokens).to(self._dtype), inputs)
         if self._shards.split and torch.is_grad_enabled():
             hidden.requires_grad_()  # so that every rank's backward pass gathers every block, whatever its batch

@@ -1,4 +1,4 @@
-"""A number from a hidden state: a critic's value, or a reward model's score."""
+"""Turns a hidden state into one number: a critic's value, or a reward model's score."""
 
 import copy
 from typing import Any
@@ -13,7 +13,7 @@ _USUAL_WIDTH = 512
 
 
 class ScalarHead(nn.Module):
-    """Starts at 0. Adam moves every weight alike, so dividing by the width lets one rate suit any model."""
+    """A linear head that starts at 0. It divides by the width, so that one Adam learning rate suits any model."""
 
     def __init__(self, network: Any, *, bias: bool) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class ScalarHead(nn.Module):
 
 
 def as_classifier(network: Any, head: ScalarHead, pad_token: int | None) -> Any:
-    """transformers' own kind of reward model, which shares the network's body."""
+    """Returns the reward model as a transformers sequence classifier, which shares the network's body."""
     config = copy.deepcopy(network.config)
     config.num_labels = 1
     config.pad_token_id = config.get_text_config().pad_token_id = pad_token

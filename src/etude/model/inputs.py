@@ -1,4 +1,4 @@
-"""What the decoder reads: runs of tokens laid end to end, with their positions and the features of their pictures."""
+"""The decoder's inputs: runs of tokens laid end to end, with their positions and their images' features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from etude.model.vision.parts import MULTI_AXIS_FAMILIES
 
 @dataclass(frozen=True)
 class Span:
-    """The end of a sequence, from `start` on. What is before it decides only positions and which features are whose."""
+    """The tokens of a sequence from `start` on. The earlier ones only decide positions and which image is which."""
 
     tokens: tuple[int, ...]
     images: tuple[ImageRef, ...] = ()
@@ -28,10 +28,10 @@ class Span:
 class Inputs:
     tokens: Tensor
     positions: Tensor
-    """[rows], or [axes, rows]."""
+    """Each row's position: [rows], or [axes, rows] for a family with positions on several axes."""
     image_rows: Tensor | None = None
     image_states: Tensor | None = None
-    """[depth, image rows, width]."""
+    """The images' features, as [depth, image rows, width]. Depth 0 is the embeddings."""
 
 
 def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -> Inputs:
@@ -42,24 +42,24 @@ def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -
         return Inputs(tokens, upload(positions, device))
 
     assert encoder is not None
-    pictures = dict.fromkeys(picture for span in spans for picture in span.images)
+    pictures = dict.fromkeys(image for span in spans for image in span.images)
     encoder.expect(pictures)
-    features = {picture: encoder.features(picture) for picture in pictures}
+    features = {image: encoder.features(image) for image in pictures}
     places, marks, states = [], [], []
     for span in spans:
-        own, ids = [features[picture] for picture in span.images], torch.tensor(span.tokens)
+        own, ids = [features[image] for image in span.images], torch.tensor(span.tokens)
         is_image = ids == network.config.image_token_id if own else torch.zeros(len(ids), dtype=torch.bool)
         places.append(_positions(ids, is_image, own, network)[..., span.start :])
         marks.append(is_image[span.start :])
         if count := int(marks[-1].sum()):
             whole, total = torch.cat([one.states for one in own], dim=1), int(is_image.sum())
-            if total not in accumulate(one.states.shape[1] for one in own):  # a prefix may end before a later picture
+            if total not in accumulate(one.states.shape[1] for one in own):  # a prefix may end before a later image
                 raise UserError(
                     f"model.path: the processor gave {total} image tokens, and the model {whole.shape[1]} features. "
                     "Their settings do not belong together."
                 )
             states.append(whole[:, total - count : total])
-    if not states:  # all the pictures stand before these spans
+    if not states:  # all the images stand before these spans
         return Inputs(tokens, upload(torch.cat(places, dim=-1), device))
     rows = upload(torch.cat(marks).nonzero()[:, 0], device)
     return Inputs(tokens, upload(torch.cat(places, dim=-1), device), rows, torch.cat(states, dim=1))
@@ -75,7 +75,7 @@ def with_images(embedded: Tensor, inputs: Inputs) -> tuple[Tensor, list[Tensor]]
 
 
 def _positions(ids: Tensor, is_image: Tensor, features: list[Features], network: Any) -> Tensor:
-    """Qwen numbers an image's tokens by row and column, and the text after it goes on from the largest number."""
+    """Returns a sequence's positions. Qwen numbers an image's tokens by row and column, and text goes on after."""
     if network.config.model_type not in MULTI_AXIS_FAMILIES:
         return torch.arange(len(ids))
     grids = [one.grid for one in features if one.grid is not None]

@@ -24,7 +24,10 @@ def apply_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def apply_linears(layers: Sequence[Any], make: Callable[..., Tensor], *sources: Tensor) -> Sequence[Tensor]:
-    """Several layers that read `make(*sources)`. Where all are frozen under low-rank updates, that is one step."""
+    """Applies several layers to `make(*sources)`.
+
+    If all are frozen with low-rank updates, that is one autograd node.
+    """
     inputs = make(*sources)
     updates = [layer.low_rank() if isinstance(layer, AdaptedLinear) else None for layer in layers]
     if not all(updates) or any(weight.requires_grad for layer in layers for weight in layer.base.parameters()):
@@ -58,7 +61,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """Casts again in the backward pass, where autograd would keep a cast copy of every weight and input."""
+    """A matmul that casts again in the backward pass, where autograd would keep a cast copy of each operand."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ class _Product(torch.autograd.Function):
 
 
 class _LowRankProducts(torch.autograd.Function):
-    """x Wᵀ + (x downᵀ) upᵀ for each layer, summed in place. x is not kept, but made again from what others keep."""
+    """Computes x Wᵀ + (x downᵀ) upᵀ for each layer. The backward pass makes x again instead of keeping it."""
 
     @staticmethod
     def forward(

@@ -22,7 +22,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_architecture(path: str) -> Any:
-    """The model's config. No weights are read."""
+    """Returns the model's config, without reading any weights."""
     if (Path(path) / "manifest.json").is_file() and Path(path).parent.name == "checkpoints":
         run, step = Path(path).parent.parent, Path(path).name.removeprefix("step-").lstrip("0")
         raise UserError(
@@ -65,7 +65,7 @@ def has_tokenizer(adapter: str) -> bool:
 
 
 def adapter_kind(adapter: str) -> str:
-    """PEFT's name for it, in lower case."""
+    """Returns PEFT's name for the adapter's method, in lower case."""
     with explained(adapter, "adapter", key="model.adapter"):
         if (file := find_file(adapter, _ADAPTER_CONFIG)) is None:
             raise FileNotFoundError("it has no adapter_config.json")
@@ -80,7 +80,7 @@ def find_file(folder_or_hub_id: str, name: str) -> str | None:
 
 @explaining_out_of_memory("loading the model", "Use model.dtype=bfloat16, or a smaller model.")
 def load_network(path: str, backend: Backend) -> Any:
-    """Every weight is frozen, until a tuner says otherwise."""
+    """Loads the model onto the device with every weight frozen. A tuner then says what trains."""
     with explained(path, "weights"), without_progress_bars():
         # Kernels from the hub would need the network, and would change the pass that fast paths are compared with.
         loaded: Any = network_class(load_architecture(path)).from_pretrained(
@@ -96,21 +96,24 @@ def load_network(path: str, backend: Backend) -> Any:
 
 
 def set_precision(network: Any, dtype: torch.dtype) -> Any:
-    """Of the weights alone: buffers such as the rotary frequencies must stay in float32."""
+    """Casts the weights alone. Buffers such as the rotary frequencies must stay in float32."""
     for parameter in network.parameters():
         parameter.data = parameter.data.to(dtype)
     return network
 
 
 def stop_tokens(network: Any, tokenizer: Any) -> frozenset[int]:
-    """A chat model often ends a turn with another token than the one that ends a document."""
+    """Returns every end token that the tokenizer or the configs name. A turn often ends otherwise than a document."""
     sources = (tokenizer, network.generation_config, network.config.get_text_config())
     named = [getattr(source, "eos_token_id", None) for source in sources]
     return frozenset(token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
 
 
 def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """From a sample of each tensor: quick for any size, the same in any precision, and changed by training."""
+    """Hashes a sample of each tensor.
+
+    That is quick for any size, the same in any precision, and changed by training.
+    """
     digest = hashlib.sha256()
     for _, parameter in sorted(weights.items()):
         flat = parameter.detach().flatten()
@@ -120,7 +123,7 @@ def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """Bars for downloads stay."""
+    """Hides transformers' progress bars, apart from those of downloads."""
     previous = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield

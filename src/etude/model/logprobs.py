@@ -17,14 +17,14 @@ _NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf nev
 
 
 def ban(logits: Tensor, tokens: Sequence[int]) -> Tensor:
-    """In place."""
+    """Sets the logits of these tokens to -inf, in place."""
     for token in tokens:
         logits[..., token] = -torch.inf
     return logits
 
 
 def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float, banned: Sequence[int], entropy: bool) -> Tensor:
-    """A column of them, and with `entropy` a second: that of each row's distribution."""
+    """Returns [rows, 1] log-probs of `tokens` or, with `entropy`, [rows, 2] with each row's entropy beside them."""
     every = ban(logits.float() / temperature, banned).log_softmax(-1)
     picked = every.gather(-1, tokens[:, None])
     if not entropy:

@@ -18,7 +18,7 @@ _USABLE_SHARE_IF_SHARDED = 0.75
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes for each token."""
+    """Holds the bytes that each token takes in the cache, and in a training pass."""
 
     cache: int
     activations: int
@@ -29,14 +29,14 @@ class Parameters:
     total: int
     trainable: int
     active: int
-    """Trainable in any one step."""
+    """How many are trainable in any one step, which for LISA is fewer than in the whole run."""
     in_adapters: bool
-    """Whether that is where the trainable ones are. Adapters are never sharded."""
+    """Whether the trainable parameters are those of adapters, which are never sharded."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes. Sampling and the update take turns."""
+    """Holds a run's needs in bytes. Sampling and the update take turns, so only the larger counts towards the peak."""
 
     weights: int
     training_state: int
@@ -49,7 +49,7 @@ class Estimate:
 
 
 def count_parameters(network: Any, begin_step: Callable[[], None], *, in_adapters: bool) -> Parameters:
-    """`begin_step` may rest some of the trainable weights."""
+    """Counts the parameters, before and after `begin_step`, which may freeze some for that step."""
 
     def requiring_gradients() -> int:
         return sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
@@ -70,7 +70,7 @@ def estimate(
     fast: bool,
     shards: int = 1,
 ) -> Estimate:
-    """For one process."""
+    """Estimates the memory that one process needs."""
     parts = 1 if count.in_adapters else shards
     trainable, active = (number * _FLOAT32 // parts for number in (count.trainable, count.active))
     sampler_weights = count.total * matmul_dtype(backend.device, backend.dtype).itemsize if fast else 0
@@ -170,11 +170,11 @@ def gpu_budgets(
 
 
 def _micro_batch(fitting: int, most: int) -> int:
-    """More than `most` rows multiply no faster."""
+    """Rounds the tokens that fit down to a multiple of 256. More than `most` would multiply no faster."""
     return max(256, min(most, fitting // 256 * 256))
 
 
 def _first_number(config: Any, name: str, default: int) -> int:
-    """Some architectures leave a size out, and some give one for each layer."""
+    """Returns a size from the config. Some families leave it out, and some give one for each layer."""
     value = getattr(config, name, None) or default
     return int(max(value) if isinstance(value, list | tuple) else value)

@@ -14,7 +14,7 @@ from etude.model.backend import Backend, matmul_dtype
 
 @contextmanager
 def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iterator[None]:
-    """In the backend's precision, even where weights are float32 for training.
+    """Runs the model's own code in the backend's precision, even where weights are float32 for training.
 
     transformers' own switch for recomputing layers works only in training mode, which would turn dropout on.
     """

@@ -25,7 +25,7 @@ from etude.types import Trajectory
 
 @dataclass(frozen=True)
 class Tree:
-    """Rows of a pack. A branch sees the prefix and itself. The branches follow the prefix, with no gaps."""
+    """The rows of one group in a pack. A branch sees the prefix and itself, and the branches follow with no gaps."""
 
     prefix: range
     branches: tuple[range, ...] = ()
@@ -34,7 +34,7 @@ class Tree:
 @dataclass(frozen=True)
 class Pack:
     spans: tuple[Span, ...]
-    """The rows, run by run."""
+    """The tokens of the pack's rows, with a span for each prefix and each branch."""
     trees: tuple[Tree, ...]
     predictors: Tensor
     """For each action, in order, the row that predicts it."""
@@ -43,14 +43,14 @@ class Pack:
 
 
 def split_prefix(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The inputs that all the trajectories start with, and the rest of each."""
+    """Returns the input tokens that all the trajectories start with, and the rest of each."""
     inputs = [trajectory.tokens[: trajectory.actions[-1]] for trajectory in group]
     prefix = tuple(commonprefix(inputs))  # noqa: RUF071 - it compares any sequences item by item
     return prefix, [tokens[len(prefix) :] for tokens in inputs]
 
 
 def _seeing_alike(group: Sequence[Trajectory]) -> list[list[Trajectory]]:
-    """Different pictures have the same placeholder tokens, and must never share them."""
+    """Splits a group by its images. Different images have the same placeholder tokens, and must not share rows."""
     return [list(alike) for _, alike in groupby(group, key=lambda trajectory: trajectory.images)]
 
 

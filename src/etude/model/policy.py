@@ -13,7 +13,7 @@ from etude.distributed.shards import Shards
 from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
 from etude.kernels.ops import Ops
-from etude.model.attention.cpu import TreeAttention
+from etude.model.attention.base import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
 from etude.model.decoder import Decoder, soft_cap_of, unchanged
@@ -33,7 +33,7 @@ from etude.types import Trajectory
 
 
 class PolicyOutput(NamedTuple):
-    """Each has a row for every action, in order."""
+    """Holds a row for every action, in order: [actions] log-probs and entropies, and [actions, width] states."""
 
     logprobs: Tensor
     entropies: Tensor | None
@@ -41,7 +41,7 @@ class PolicyOutput(NamedTuple):
 
 
 class Policy(Model):
-    """Always in evaluation mode: dropout would make the trainer disagree with the sampler."""
+    """Scores trajectories with a transformers model. Dropout is off, or the trainer would disagree with the sampler."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Policy(Model):
         """Tokens that have probability 0, in sampling and in scoring alike."""
         self.harmless_token = min(set(range(len(self.banned) + 1)) - set(self.banned))
         self.shards = Shards()
-        self.processing, self._image_cache_bytes = processing, image_cache_bytes
+        self.processing = processing
         self.encoder = ImageEncoder(network, processing, image_cache_bytes, self.own_code) if processing else None
         self._plain_images = PlainImages(network, processing, image_cache_bytes, backend.dtype) if processing else None
         self._trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
@@ -76,13 +76,8 @@ class Policy(Model):
     def ops(self) -> Ops:
         return ops_for(self.network, self.backend)
 
-    def over(self, network: Any) -> "Policy":
-        """Another with the same settings."""
-        images = {"processing": self.processing, "image_cache_bytes": self._image_cache_bytes}
-        return Policy(network, self.backend, fast=self.fast, recompute=self.recompute, **images)  # type: ignore[arg-type]
-
     def shard(self, *, adapted: bool) -> None:
-        """Splits the language model's own weights among the ranks. Adapters and a vision tower stay whole."""
+        """Splits the language model's own weights among the ranks. Adapters and a vision encoder stay whole."""
         from etude.distributed.fsdp import Fsdp
 
         modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
@@ -92,7 +87,7 @@ class Policy(Model):
         self._trainable = {name: self.network.get_parameter(name) for name in self._trainable}
 
     def policy(self, tokens: Tensor, **options: Any) -> Tensor:
-        """Logits by the model's own code, for [batch, length] tokens."""
+        """Returns the logits of [batch, length] tokens, by the model's own code."""
         with self.own_code():
             logits: Tensor = self.network(input_ids=tokens, use_cache=False, **options).logits
         return logits
@@ -104,14 +99,14 @@ class Policy(Model):
         return lay_out(spans, self.network, self.encoder)
 
     def showing(self, images: tuple[ImageRef, ...], tokens: Tensor) -> AbstractContextManager[dict[str, Any]]:
-        """The keywords that hand one sequence's pictures to the model's own code."""
+        """Gives the keyword arguments that pass one sequence's images to the model's own code."""
         if not images:
             return nullcontext({})
         assert self._plain_images is not None
         return self._plain_images.showing(images, tokens)
 
     def logprobs(self, groups: Sequence[Sequence[Trajectory]], temperature: float) -> Tensor:
-        """Of every action, in order, in float32."""
+        """Returns the log-prob of every action, in order, as [actions] in float32."""
         return self.forward(groups, temperature).logprobs
 
     def forward(
@@ -135,7 +130,7 @@ class Policy(Model):
         return PolicyOutput(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
 
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
-        """What the head would read before each action. No logit is computed."""
+        """Returns the last hidden state before each action, as [actions, width]. No logit is computed."""
         if self.fast:
             hidden, _, in_order = self.shards.run(self.network, lambda: self._packed(groups))
             return in_order(hidden)
@@ -147,7 +142,7 @@ class Policy(Model):
         return torch.cat(kept)
 
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
-        """The rows that `logprobs` sends through the network."""
+        """Returns how many rows `logprobs` would send through the network for these groups."""
         if self.fused:
             return sum(map(packed_length, groups))
         if self.fast:
@@ -188,7 +183,7 @@ class Policy(Model):
         return fused_logprobs(hidden, head, actions, Scoring(self.ops, temperature, cap, banned, rows, entropy))
 
     def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        """Of the last positions, or all. Padding stands on the right, where no causal layer of any kind can see it."""
+        """Returns [batch, positions, vocabulary] logits. Padding is on the right, where no causal layer can see it."""
         inputs = [torch.tensor(trajectory.tokens[: trajectory.actions[-1]]) for trajectory in trajectories]
         tokens = nn.utils.rnn.pad_sequence(inputs, True, self.harmless_token).to(self.backend.device)
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
@@ -199,7 +194,7 @@ class Policy(Model):
 
     @contextmanager
     def _head_inputs(self, *, listening: bool, skip_head: bool = False) -> Iterator[list[Tensor]]:
-        """Every family hands its last states to its head, however it names them."""
+        """Collects the last hidden states by a hook on the head, which works however a family names them."""
         seen: list[Tensor] = []
 
         def note(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
@@ -210,12 +205,12 @@ class Policy(Model):
             yield seen
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """What trains at some time in the run. A tuner may rest part of it, by clearing `requires_grad`."""
+        """Returns what trains at some time in the run. A tuner may freeze part of it for some steps."""
         return self._trainable
 
 
 def _plain_batches(groups: Sequence[Sequence[Trajectory]]) -> list[list[Trajectory]]:
-    """Those with pictures go one at a time, since each family has its own way to batch them."""
+    """Splits trajectories into padded batches. Those with images go alone, as each family batches them differently."""
     batches: list[list[Trajectory]] = []
     for trajectory in (trajectory for group in groups for trajectory in group):
         if not batches or trajectory.images or batches[-1][0].images:
@@ -225,7 +220,7 @@ def _plain_batches(groups: Sequence[Sequence[Trajectory]]) -> list[list[Trajecto
 
 
 def _before_actions(outputs: Tensor, trajectories: Sequence[Trajectory]) -> Tensor:
-    """From a padded batch's outputs at its last positions, the one that predicts each action."""
+    """Picks the output that predicts each action from a padded batch's outputs at its last positions."""
     first = max(trajectory.actions[-1] for trajectory in trajectories) - outputs.shape[1]
     places = [(row, action - 1 - first) for row, path in enumerate(trajectories) for action in path.actions]
     rows, columns = torch.tensor(places, device=outputs.device).T

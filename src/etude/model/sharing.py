@@ -20,9 +20,9 @@ _WORTHWHILE = 0.97
 @dataclass(frozen=True)
 class Sharing:
     owners: Tensor
-    """For each distinct row, the first that is like it."""
+    """Maps each distinct row to the first row that is like it: [distinct rows]."""
     sources: Tensor
-    """For each row, which distinct row it is."""
+    """Maps each row to its distinct row: [rows]."""
 
     @classmethod
     def among(cls, keys: Iterable[Hashable], device: torch.device) -> "Sharing":
@@ -52,7 +52,7 @@ class Sharing:
 
 
 def once_each(spans: Sequence[Span], inputs: Inputs, attend: Attend, rows: Tensor) -> tuple[Inputs, Attend, Tensor]:
-    """What the decoder takes for these spans, without the rows that repeat."""
+    """Returns the decoder's arguments for these spans, without the rows that repeat."""
     nodes: dict[Any, int] = {}
     paths = []
     for span in spans:
@@ -66,7 +66,7 @@ def once_each(spans: Sequence[Span], inputs: Inputs, attend: Attend, rows: Tenso
 
 
 def rows_saved(prompts: Sequence[Span]) -> int:
-    """By the opening that all of these share. A repeated row still costs about a quarter of one, in attention."""
+    """Estimates the rows saved by these prompts' common prefix. In attention a repeated row still costs a quarter."""
     if len({span.images for span in prompts}) != 1:
         return 0
     return (len(prompts) - 1) * len(commonprefix([span.tokens for span in prompts])) * 3 // 4  # noqa: RUF071

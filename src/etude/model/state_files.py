@@ -1,4 +1,4 @@
-"""A tree of JSON values and tensors as NAME.json and NAME.safetensors. Nothing is pickled."""
+"""Saves a tree of JSON values and tensors as NAME.json and NAME.safetensors. Nothing is pickled."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _TENSOR = "$tensor"
 
 
 def write_state(folder: Path, name: str, state: dict[str, Any], shards: Path | None = None) -> None:
-    """`shards` is where `write_shards` has been at work."""
+    """Writes one part of a checkpoint. In a sharded run, `shards` is the folder that `write_shards` has filled."""
     tree, tensors = _apart(state)
     (folder / f"{name}.json").write_text(json.dumps(tree), encoding="utf-8")
     whole = {key: tensor.cpu().contiguous() for key, tensor in tensors.items() if not is_sharded(tensor)}
@@ -30,7 +30,7 @@ def write_state(folder: Path, name: str, state: dict[str, Any], shards: Path | N
 
 
 def write_shards(shards: Path, name: str, state: dict[str, Any]) -> None:
-    """All ranks must call it."""
+    """Writes the sharded tensors of one part of a checkpoint. Every rank must call this."""
     from etude.distributed.fsdp import save_sharded
 
     if tensors := {key: tensor for key, tensor in _apart(state)[1].items() if is_sharded(tensor)}:

@@ -40,7 +40,7 @@ def own_logprobs(network: Any, backend: Backend) -> Tensor:
 
 
 def differs(logprobs: Tensor, other: Tensor, backend: Backend) -> float | None:
-    """The mean gap, if it is more than rounding."""
+    """Returns the mean gap between two sets of log-probs, or None if rounding explains it."""
     gap = (logprobs - other).abs().mean().item()
     return None if gap <= _TOLERANCE[backend.dtype] else gap
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,24 +25,28 @@ log = logging.getLogger("etude")
 MAX_NON_FINITE_IN_A_ROW = 3
 
 
-Read: TypeAlias = Callable[[Batch], Tensor]
-"""The forward pass, which gives a row of outputs for each action. By default that is its log-prob."""
+Forward: TypeAlias = Callable[[Batch], Tensor]
+"""A forward pass that gives a row of outputs for each action. By default, that is the action's log-prob."""
 Loss: TypeAlias = Callable[[Tensor, slice], Tensor]
-"""From the outputs for some of a batch's actions, and their place in it, their share of the batch's loss."""
+"""Takes the outputs for some of a batch's actions and their place in it, and returns their share of its loss."""
 
 
 @dataclass
 class UpdateCounts:
     updates: int = 0
     skipped: int = 0
-    """For a gradient that was not finite."""
+    """How many updates were skipped because their gradient was not finite."""
     skipped_in_a_row: int = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"updates": self.updates, "skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.updates, self.skipped, self.skipped_in_a_row = (
+            state["updates"],
+            state["skipped"],
+            state["skipped_in_a_row"],
+        )
 
 
 class Learner:
@@ -56,7 +60,7 @@ class Learner:
         whole_groups: bool = False,
         ranks: Ranks = ALONE,
     ) -> None:
-        """`whole_groups` is for a loss that needs all of a group's replies at once."""
+        """With `whole_groups`, no group is split, for a loss that needs all of a group's replies at once."""
         assert config.lr is not None and config.micro_batch_tokens is not None
         self.policy, self.tuner, self._ranks = policy, tuner, ranks
         self._parameters = dict(policy.trainable())
@@ -77,34 +81,34 @@ class Learner:
         self._determinism = Determinism(policy.backend.device)
 
     def add_parameters(self, parameters: dict[str, nn.Parameter], rate: float) -> None:
-        """That are not the policy's. They have a rate of their own, and are clipped apart."""
+        """Adds parameters that are not the policy's, with their own learning rate and their own clipping."""
         self._parameters |= parameters
         self.optimizer.add_param_group({"params": list(parameters.values()), "lr": rate})
 
-    def outputs(self, batch: Batch, read: Read | None = None) -> Tensor:
-        """Without a gradient, and split as `backward` splits it, so that equal weights give equal numbers."""
+    def outputs(self, batch: Batch, forward: Forward | None = None) -> Tensor:
+        """Runs a forward pass with no gradient. It is split as `backward` splits it, so the numbers are equal."""
         with torch.no_grad():
-            return self._run(batch, read, loss=None)
+            return self._run(batch, forward, loss=None)
 
-    def backward(self, batch: Batch, loss: Loss, read: Read | None = None, *, policy: bool = True) -> Tensor:
-        """Takes the gradient of the whole batch's loss, and returns the outputs. `policy` is whether that trains."""
+    def backward(self, batch: Batch, loss: Loss, forward: Forward | None = None, *, policy: bool = True) -> Tensor:
+        """Takes the gradient of the batch's loss, and returns the outputs. With `policy` off, only a critic trains."""
 
         def output_grads() -> Tensor:
-            outputs = self.outputs(batch, read).requires_grad_()
+            outputs = self.outputs(batch, forward).requires_grad_()
             return torch.autograd.grad(loss(outputs, slice(0, len(outputs))), outputs)[0]
 
         def backward_from(other: Batch, given: Tensor) -> None:
-            self._run(other, read, lambda outputs, part: torch.sum(outputs * given[part]))
+            self._run(other, forward, lambda outputs, part: torch.sum(outputs * given[part]))
 
         if policy:
             self.tuner.before_gradient(PendingUpdate(batch, output_grads, backward_from))
             self.optimizer.zero_grad()
-            # Made in the backward pass, they would lie scattered where the next pass needs room for its activations.
+            # Gradients that the backward pass allocated would fragment the memory that the next pass needs.
             _gradients([one for one in self._parameters.values() if one.requires_grad and not is_sharded(one)])
-        return self._run(batch, read, loss)
+        return self._run(batch, forward, loss)
 
     def step(self, *, policy: bool = True) -> float | None:
-        """Applies the gradient, and returns its norm before clipping: None if it was not finite, and so dropped."""
+        """Applies the gradient, and returns its norm before clipping. One that is not finite is dropped: None."""
         if policy and (extra := self.tuner.extra_loss()) is not None:
             torch.autograd.backward(extra)
         for resting in [parameter for parameter in self.optimizer.state if not parameter.requires_grad]:
@@ -143,7 +147,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Rates and betas stay as the config has them."""
+        """Restores Adam's moments and the micro-batch size. The rates and betas stay as the config has them."""
         saved = state["optimizer"]
         by_index = {  # copies, or the checkpoint's file would stay mapped after it is pruned
             index: {key: split_like(moment, parameter).clone() for key, moment in saved[name].items()}
@@ -155,20 +159,20 @@ class Learner:
             self.budget = state["budget"]["used"]
         self.counts.load_state_dict(state["tally"])
 
-    def _run(self, batch: Batch, read: Read | None, loss: Loss | None) -> Tensor:
-        """Each rank takes whole groups. All get every output, and the sum of the gradients."""
-        ranks, shards, reading = self._ranks, self.policy.shards, read or self._logprobs
+    def _run(self, batch: Batch, forward: Forward | None, loss: Loss | None) -> Tensor:
+        """Divides the groups among the ranks. Every rank gets all the outputs, and the sum of the gradients."""
+        ranks, shards, forward_pass = self._ranks, self.policy.shards, forward or self._logprobs
         costs = [self.policy.cost([group]) for group in batch] if ranks.size > 1 else [1] * len(batch)
         share = ranks.own_share(costs)
         if ranks.size == 1 and not shards.split:
-            return torch.cat(self._run_retrying(batch, share, reading, loss))
+            return torch.cat(self._run_retrying(batch, share, forward_pass, loss))
         shards.release()
         # A sharded pass is a string of collectives, so a rank that fails in one cannot wait to tell the others.
-        done = self._run_in_step(batch, share, reading, loss) if shards.split else None
+        done = self._run_in_step(batch, share, forward_pass, loss) if shards.split else None
         shards.release()  # or the next pass would read weights from before an update
 
         def own_outputs() -> list[Tensor]:
-            outputs = self._run_retrying(batch, share, reading, loss) if done is None else done
+            outputs = self._run_retrying(batch, share, forward_pass, loss) if done is None else done
             lengths = [count_actions(batch[index]) for index in share]
             return [part.clone() for part in torch.cat(outputs).cpu().split(lengths)] if share else []
 
@@ -178,7 +182,10 @@ class Learner:
         return outputs
 
     def _agree(self, summing: bool) -> None:
-        """On the budget and the gradients. A rank may have no gradient for a weight, as for a tower with no picture."""
+        """Agrees on the micro-batch size across ranks, and all-reduces the gradients.
+
+        A rank may have no gradient for a weight, as for a vision encoder when it had no image.
+        """
         weights = dict.fromkeys([*self.policy.parameters(), *self._parameters.values()])
         whole = [weight for weight in weights if summing and weight.requires_grad and not is_sharded(weight)]
         told = self._ranks.gather(lambda: (self.budget, [weight.grad is not None for weight in whole]))
@@ -186,11 +193,11 @@ class Learner:
         reached = [weight for weight, *has in zip(whole, *(own for _, own in told), strict=True) if any(has)]
         self._ranks.sum(_gradients(reached))
 
-    def _run_retrying(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
+    def _run_retrying(self, batch: Batch, share: list[int], forward: Forward, loss: Loss | None) -> list[Tensor]:
         while True:
             try:
                 with self._determinism.enforced():
-                    return [_run_one(part, read, loss) for part in self._split(batch, share)]
+                    return [_run_one(part, forward, loss) for part in self._split(batch, share)]
             except RuntimeError as error:
                 if not ((too_large := is_out_of_memory(error)) or self._determinism.gives_up_on(error)):
                     raise
@@ -200,8 +207,8 @@ class Learner:
             if too_large:
                 self._halve_budget(self._split(batch, share))
 
-    def _run_in_step(self, batch: Batch, share: list[int], read: Read, loss: Loss | None) -> list[Tensor]:
-        """A rank with fewer micro-batches than another makes up for them with passes that add nothing."""
+    def _run_in_step(self, batch: Batch, share: list[int], forward: Forward, loss: Loss | None) -> list[Tensor]:
+        """Runs a sharded pass. A rank with fewer micro-batches than another adds passes that have no effect."""
         parts = self._split(batch, share)
         spare = max(self._ranks.gather(lambda: len(parts))) - len(parts)
         token = self.policy.harmless_token
@@ -209,9 +216,9 @@ class Learner:
         try:
             explaining = explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.")
             with explaining, self._determinism.enforced(strict=False):  # a sharded pass cannot be tried again
-                outputs = [_run_one(part, read, loss) for part in parts]
+                outputs = [_run_one(part, forward, loss) for part in parts]
                 for _ in range(spare):
-                    _run_one(filler, read, loss and (lambda outputs, _: outputs.sum() * 0))
+                    _run_one(filler, forward, loss and (lambda outputs, _: outputs.sum() * 0))
         except RunError as error:  # the other ranks are in the middle of their pass, and cannot save
             raise Unsaveable(str(error)) from error
         return outputs
@@ -234,16 +241,16 @@ class Learner:
         log.warning(f"Out of memory. Trying again with micro-batches of {self.budget} tokens.")
 
 
-def _run_one(part: MicroBatch, read: Read, loss: Loss | None) -> Tensor:
-    outputs = read(part.groups)
-    if loss is not None and outputs.requires_grad:  # text alone does not reach a tower that alone trains
+def _run_one(part: MicroBatch, forward: Forward, loss: Loss | None) -> Tensor:
+    outputs = forward(part.groups)
+    if loss is not None and outputs.requires_grad:  # text alone does not reach a vision encoder, if only that trains
         stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
         torch.stack(list(map(loss, stretches, part.actions))).sum().backward()
     return outputs.detach()
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """With zeros for those that are missing: Adam passes over a missing gradient, but not over one that is zero."""
+    """Returns the gradients, with zeros for missing ones. Adam skips a missing gradient, but not one that is zero."""
     gradients = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient

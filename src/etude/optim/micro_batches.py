@@ -17,7 +17,7 @@ Batch: TypeAlias = Sequence[Sequence[Trajectory]]
 class MicroBatch:
     groups: list[list[Trajectory]]
     actions: list[slice]
-    """Where its actions lie among those of the whole batch. With one process, that is a single stretch."""
+    """Where the micro-batch's actions lie among the whole batch's. With one process, that is a single stretch."""
 
 
 def count_actions(group: Sequence[Trajectory]) -> int:
@@ -25,7 +25,7 @@ def count_actions(group: Sequence[Trajectory]) -> int:
 
 
 def lying_in(part: slice, lengths: Sequence[int]) -> slice:
-    """Which of some runs of actions, laid end to end, make up `part`."""
+    """Returns which runs of actions, of these lengths and laid end to end, make up `part`."""
     ends = list(accumulate(lengths))
     return slice(bisect_right(ends, part.start), bisect_right(ends, part.stop))
 
@@ -37,7 +37,7 @@ def micro_batches(
     whole_groups: bool = False,
     only: Sequence[int] | None = None,
 ) -> Iterator[MicroBatch]:
-    """Of all groups, or `only` some. A group is split, repeating its prompt, only if it is too large by itself."""
+    """Packs all groups, or `only` some. A group is split, repeating its prompt, only if it is too large alone."""
     starts = list(accumulate(map(count_actions, batch), initial=0))
     pieces: list[tuple[list[Trajectory], slice]] = []
     for index in range(len(batch)) if only is None else only:

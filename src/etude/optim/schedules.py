@@ -13,7 +13,7 @@ log = logging.getLogger("etude")
 
 
 class Schedule:
-    """Warm-up, then a constant rate. The optimiser always holds the rate for its next step."""
+    """Warms up, and then keeps a constant rate. The optimiser always holds the rate for its next step."""
 
     def __init__(self, optimizer: Optimizer, warmup: WarmupConfig) -> None:
         self._optimizer, self._warmup = optimizer, warmup
@@ -46,7 +46,7 @@ class Schedule:
 
 
 class DecaySchedule(Schedule):
-    """After warm-up, falls to `lr_min` in a line or half a cosine."""
+    """Warms up, and then lowers the rate to `lr_min` along a line or half a cosine."""
 
     def __init__(self, optimizer: Optimizer, config: DecayConfig, horizon: int) -> None:
         self._config, self._horizon = config, horizon

@@ -1,4 +1,4 @@
-"""Plays episodes of several turns: the engine writes a turn, a world answers it, and the episode rejoins the batch."""
+"""Rolls out episodes of several turns. The engine writes a turn, and tools or an environment answer it."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class EpisodeState:
     conversation: Conversation
     seed: int
     last: Episode | None = None
-    """Its latest turn, alone."""
+    """The episode's latest turn, as an episode of its own."""
     place: tuple[int, int] | None = None
     """That turn's handle and sample in the engine."""
     stop: StopReason | None = None
@@ -55,7 +55,10 @@ class MultiTurnRollout(Rollout):
         watch: Callable[[str], None] | None = None,
         renderer: PromptRenderer | None = None,
     ) -> list[Group]:
-        """Prompts with a `renderer` of their own are not the run's tasks, and get one turn. Nothing is watched."""
+        """Returns a group for each task.
+
+        Prompts with their own `renderer` get one turn, and `watch` is only for those.
+        """
         if renderer:
             return super().roll_out(tasks, seeds, sampling, policy_version, watch, renderer)
         sessions = [[EnvSession(self._setup, task) for _ in own] for task, own in zip(tasks, seeds, strict=True)]
@@ -136,7 +139,7 @@ class MultiTurnRollout(Rollout):
         return answer
 
     def _after_answer(self, state: EpisodeState, pending: Future[Answer]) -> bool:
-        """Whether there is another turn."""
+        """Adds the answer to the conversation, and returns whether there is another turn."""
         try:
             answer = pending.result()
         except EnvFailed as error:

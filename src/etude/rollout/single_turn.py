@@ -1,4 +1,4 @@
-"""Plays tasks: messages become tokens, an engine samples, and what it sampled becomes episodes."""
+"""Rolls out tasks of one turn: messages become tokens, an engine samples, and the samples become episodes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ class Rollout:
         watch: Callable[[str], None] | None = None,
         renderer: PromptRenderer | None = None,
     ) -> list[Group]:
-        """A group for each task, with an episode for each of its seeds. `watch` sees each reply as it grows."""
+        """Returns a group for each task, with an episode for each of its seeds. `watch` sees each reply as it grows."""
 
         def show(prompt: Prompt, tokens: tuple[int, ...]) -> None:
             assert watch is not None

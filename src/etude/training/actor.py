@@ -1,4 +1,4 @@
-"""An agent samples, predicts and learns, and keeps its sampler's weights equal to its policy's."""
+"""The actor rolls tasks out with the policy, on all ranks, and keeps the sampler's weights equal to the policy's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +14,7 @@ from etude.model.backend import is_out_of_memory
 from etude.model.policy import Policy
 from etude.rollout.single_turn import Rollout
 from etude.system.seeds import derive_seed
-from etude.tuners.base import Tuner
-from etude.types import Algorithm, Group, Task, UpdateResult
+from etude.types import Group, Task
 
 _CHARACTERS_A_TOKEN = 4
 
@@ -31,16 +30,14 @@ def sampling_cost(task: Task, reply_tokens: int) -> int:
 
 
 class Actor:
-    def __init__(
-        self, policy: Policy, tuner: Tuner, algorithm: Algorithm, rollout: Rollout, config: Config, ranks: Ranks = ALONE
-    ) -> None:
-        self._policy, self._tuner, self._algorithm = policy, tuner, algorithm
-        self.rollout, self._config, self._ranks = rollout, config, ranks
+    def __init__(self, policy: Policy, rollout: Rollout, config: Config, ranks: Ranks = ALONE) -> None:
+        self._policy, self.rollout, self._config, self._ranks = policy, rollout, config, ranks
         self.sampling = sampling_of(config.rollout, greedy=False)
         self._sampler_is_stale = True
         self.steps_learned = 0
 
     def refresh(self) -> None:
+        """Gives the engine the policy's present weights, unless it has them. Every rank must call this."""
         if self._sampler_is_stale:
             try:
                 self.rollout.engine.refresh(self._policy)
@@ -51,7 +48,7 @@ class Actor:
             self._sampler_is_stale = False
 
     def release_sampler(self) -> None:
-        """Frees the engine's copy of the weights, if it holds one. The next sampling refreshes it."""
+        """Lets the engine free its cache and its copy of the weights. The next sampling refreshes it."""
         if not self._sampler_is_stale:
             self._sampler_is_stale = True
             self.rollout.engine.release_weights()
@@ -67,7 +64,7 @@ class Actor:
         return self._divided(tasks, seeds, replace(self.sampling, **own), len(tasks))
 
     def predict(self, tasks: Sequence[Task]) -> list[Group]:
-        """One greedy attempt at each task."""
+        """Returns a group of one greedy episode for each task."""
         greedy, size = sampling_of(self._config.rollout, greedy=True), self._config.data.val_batch_size
         return self._divided(tasks, [(0,)] * len(tasks), greedy, len(tasks) if size == -1 else size)
 
@@ -78,21 +75,19 @@ class Actor:
         renderer: PromptRenderer | None = None,
         **own: Any,
     ) -> list[Group]:
-        """For a source of tasks, on its rank alone. Sampled as in training, but with its `own` limits."""
+        """Samples for a source of tasks, on its rank alone, as in training but for any settings in `own`."""
         assert not self._sampler_is_stale
         return self.rollout.roll_out(tasks, seeds, replace(self.sampling, **own), self.steps_learned, renderer=renderer)
 
-    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult:
+    def sync(self, step: int) -> None:
+        """Notes that the policy has learned from `step`. The engine is given the new weights when it is next used."""
         self.release_sampler()
-        self._tuner.begin_step(step)
         self.steps_learned = step
-        result = self._algorithm.learn(groups, step)
-        return replace(result, metrics=result.metrics | self._tuner.metrics())
 
     def _divided(
         self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], sampling: SamplingParams, size: int
     ) -> list[Group]:
-        """Among the ranks, by the tokens that each task may take, and played `size` tasks at a time."""
+        """Divides the tasks among the ranks by the tokens that each may take, and rolls out `size` at a time."""
         self.refresh()
         version, replies = self.steps_learned, len(seeds[0]) * sampling.max_new_tokens
         costs = [sampling_cost(task, replies) for task in tasks]

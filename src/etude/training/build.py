@@ -1,7 +1,6 @@
-"""A config becomes objects. Here the algorithm, the engine and the schedule are chosen; tuners are in `policies`."""
+"""Builds a trainer from a plan, choosing its algorithm, collector, engine and schedule."""
 
 import logging
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from etude.algorithms import offline_losses
 from etude.algorithms.critic import Critic
+from etude.algorithms.interface import Algorithm
 from etude.algorithms.offline import Offline
 from etude.algorithms.policy_gradient import PolicyGradient
 from etude.config.algorithm import OnlineConfig, PpoConfig, RewardModelConfig
@@ -48,7 +48,6 @@ from etude.training.actor import Actor
 from etude.training.collectors import Collector, OfflineCollector
 from etude.training.lag import AsyncCollector
 from etude.training.trainer import Trainer
-from etude.types import Algorithm
 
 log = logging.getLogger("etude")
 
@@ -62,7 +61,7 @@ _OFFLINE: dict[str, type[Offline[Any]]] = {
 
 
 def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Trainer:
-    """At step 0."""
+    """Builds a trainer at step 0. A resume then loads a checkpoint into it."""
     config = plan.config
     tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
     policy, backend = tuned.policy, plan.backend
@@ -93,7 +92,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     algorithm = build_algorithm(learner, config, tuned.critic_body)
     rollout = build_rollout(policy, plan, partial(_training_engine, tuned, plan, folder, ranks))
     open_parts.callback(rollout.engine.close)
-    actor = Actor(policy, tuned.tuner, algorithm, rollout, config, ranks)
+    actor = Actor(policy, rollout, config, ranks)
     if isinstance(config.data.generator, ProposerConfig):
         plan.sources.lend(
             SampleFns(partial(actor.ask, renderer=plan.renderer.without_format_prompt()), actor.ask, stated_answer)
@@ -116,13 +115,11 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     )
 
 
-def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None = None) -> Algorithm:
+def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None = None) -> Algorithm[Any]:
     settings = config.algorithm
     if isinstance(settings, OnlineConfig):
         critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
-        # With a lag the update's gap includes the policy's own drift, so the collector applies the limit instead.
-        limit = {"max_logprob_gap": math.inf} if config.rollout.max_lag else {}
-        return PolicyGradient(learner, settings, config.rollout.model_copy(update=limit), critic)
+        return PolicyGradient(learner, settings, config.rollout, critic)
     if isinstance(settings, RewardModelConfig):
         earlier, checkpoint = open_starting_run(config) or (None, None)
         goes_on = earlier is not None and earlier.algorithm.kind == settings.kind
@@ -132,7 +129,7 @@ def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None
 
 
 def build_collector(
-    plan: Plan, actor: Actor, grader: Grader, algorithm: Algorithm, learner: Learner, ranks: Ranks
+    plan: Plan, actor: Actor, grader: Grader, algorithm: Algorithm[Any], learner: Learner, ranks: Ranks
 ) -> Collector:
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
@@ -174,7 +171,7 @@ def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, 
 
 
 def _is_plain_lora(config: Config) -> bool:
-    """On the served model's own weights, and with nothing that vLLM's adapters lack."""
+    """Returns whether the tuner is a LoRA on the served model's own weights, with nothing that vLLM's adapters lack."""
     tuner = config.tuner
     if not isinstance(tuner, LowRankConfig | AdaLoraConfig) or config.model.adapter or starting_run(config):
         return False

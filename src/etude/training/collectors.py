@@ -1,4 +1,4 @@
-"""Where a step's groups come from: the model plays tasks and is graded, or they are read from a file."""
+"""Collectors give a step its groups: the policy's own episodes with their rewards, or replies read from a file."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,27 +20,35 @@ from etude.types import Group, RolloutBatch, Task, TaskSource, UpdateResult
 _COUNTS = ("tasks/new", "tasks/dropped/", "reward/errors")
 
 
-class Collector(Protocol):
-    def collect(self, step: int) -> RolloutBatch: ...
-
-    def catch_up(self) -> None:
-        """After the update, so that nothing is in flight at an evaluation or a checkpoint."""
-
-    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]: ...
-
-
 @dataclass(frozen=True)
-class Round:
-    """Holds some tasks as the source gave them, their groups before grading, and the time that sampling took."""
+class Rollouts:
+    """Holds some tasks as the source gave them, their groups before scoring, and the time that sampling took."""
 
     tasks: Sequence[Task]
     groups: Sequence[Group]
-    seconds: float
+    seconds: float = 0.0
+
+
+class Collector(Protocol):
+    def sample(self, step: int) -> Rollouts:
+        """Takes the step's tasks from their source, and makes a group of episodes for each."""
+
+    def score(self, rollouts: Rollouts, step: int) -> RolloutBatch:
+        """Gives the episodes their rewards, and tells the source how its tasks went."""
+
+    def catch_up(self) -> None:
+        """Waits for any requests in flight. It follows the update, so that none is there at a checkpoint."""
+
+    def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]:
+        """Scores the policy on held-out tasks, with no update."""
 
 
 @dataclass
 class OnlineCollector:
-    """The source of tasks runs on the first rank alone, so a generator is called once, and need not be repeatable."""
+    """Samples and scores the policy's own episodes.
+
+    The source of tasks runs on rank zero alone, so a generator is called once, and need not be repeatable.
+    """
 
     tasks: TaskSource
     actor: Actor
@@ -49,8 +57,40 @@ class OnlineCollector:
     parts: Parts
     ranks: Ranks = ALONE
 
-    def collect(self, step: int) -> RolloutBatch:
-        return self._finish(step, self._roll_out(self.data.rollout_batch_size, step))
+    def sample(self, step: int) -> Rollouts:
+        return self._roll_out(self.data.rollout_batch_size, step)
+
+    def score(self, rollouts: Rollouts, step: int) -> RolloutBatch:
+        """Scores the groups. With `algorithm.refills`, those whose rewards are all equal are replaced.
+
+        Each refill is a further round: the source gives as many tasks as are missing, and hears how they went.
+        """
+        seen: list[Group] = []
+        rounds: list[RolloutBatch] = []
+        counts: Counter[str] = Counter()
+        missing = len(rollouts.tasks)
+        while missing and len(rounds) <= self.parts.refills:
+            latest = self._roll_out(missing, step, len(seen)) if rounds else rollouts
+            groups, batch = self._scored(latest, step, first_slot=len(seen))
+            seen += groups
+            rounds.append(batch)
+            counts.update({name: n for name, n in batch.metrics.items() if name.startswith((*_COUNTS, "time/"))})
+            missing -= sum(group.informative for group in groups)
+        metrics = training_metrics(seen) | part_metrics(seen) | solve_rates(seen, self.data.solved_at)
+        metrics |= {name: value for batch in rounds for name, value in batch.metrics.items()} | counts
+        if greedy := [g.greedy.reward for g in seen if g.greedy and g.greedy.reward is not None]:
+            metrics["baseline/greedy"] = fmean(greedy)
+        kept, dropped = seen, []
+        if self.parts.refills:
+            metrics |= {"groups/played": len(seen), "groups/missing": missing}
+            if any(group.informative for group in seen):  # if none is, penalties may still teach
+                kept, dropped = ([g for g in seen if g.informative is wanted] for wanted in (True, False))
+        return RolloutBatch(
+            [*kept, *(group for batch in rounds for group in batch.to_learn_from)],
+            [*dropped, *(group for batch in rounds for group in batch.to_log)],
+            [task for batch in rounds for task in batch.new_tasks],
+            metrics,
+        )
 
     def catch_up(self) -> None:
         """Does nothing, since no request is in flight during the update."""
@@ -59,68 +99,45 @@ class OnlineCollector:
         groups, by_part = self.grader.grade(self.actor.predict(tasks), step, validation=True)
         return groups, UpdateResult((), validation_metrics(groups, by_part))
 
-    def _roll_out(self, count: int, step: int, first_slot: int = 0) -> Round:
+    def _roll_out(self, count: int, step: int, first_slot: int = 0) -> Rollouts:
         started = perf_counter()
         self.actor.refresh()  # on every rank, for a source that samples
         tasks = self.ranks.on_rank_zero(lambda: self.tasks.take(count))
         groups = self.actor.sample(tasks, self.actor.seeds(step, len(tasks), first_slot))
-        return Round(tasks, groups, perf_counter() - started)
+        return Rollouts(tasks, groups, perf_counter() - started)
 
-    def _finish(self, step: int, first: Round) -> RolloutBatch:
-        """A refill is a round of its own: the source gives as many tasks as are missing, and hears how they went."""
-        played: list[Group] = []
-        rounds: list[RolloutBatch] = []
-        counts: Counter[str] = Counter()
-        missing = len(first.tasks)
-        while missing and len(rounds) <= self.parts.refills:
-            latest = self._roll_out(missing, step, len(played)) if rounds else first
-            groups, feedback = self._graded(latest, step, first_slot=len(played))
-            played += groups
-            rounds.append(feedback)
-            counts.update({name: n for name, n in feedback.metrics.items() if name.startswith((*_COUNTS, "time/"))})
-            missing -= sum(group.informative for group in groups)
-        metrics = training_metrics(played) | part_metrics(played) | solve_rates(played, self.data.solved_at)
-        metrics |= {name: value for feedback in rounds for name, value in feedback.metrics.items()} | counts
-        if greedy := [g.greedy.reward for g in played if g.greedy and g.greedy.reward is not None]:
-            metrics["baseline/greedy"] = fmean(greedy)
-        kept, dropped = played, []
-        if self.parts.refills:
-            metrics |= {"groups/played": len(played), "groups/missing": missing}
-            if any(group.informative for group in played):  # if none is, penalties may still teach
-                kept, dropped = ([g for g in played if g.informative is wanted] for wanted in (True, False))
-        return RolloutBatch(
-            [*kept, *(group for feedback in rounds for group in feedback.to_learn_from)],
-            [*dropped, *(group for feedback in rounds for group in feedback.to_log)],
-            [task for feedback in rounds for task in feedback.new_tasks],
-            metrics,
-        )
-
-    def _graded(self, played: Round, step: int, first_slot: int) -> tuple[list[Group], RolloutBatch]:
-        started = perf_counter() - played.seconds
-        groups = list(played.groups)
-        greedy = self.actor.predict(played.tasks) if self.parts.advantage == "greedy" else []
+    def _scored(self, rollouts: Rollouts, step: int, first_slot: int) -> tuple[list[Group], RolloutBatch]:
+        started = perf_counter() - rollouts.seconds
+        groups = list(rollouts.groups)
+        greedy = self.actor.predict(rollouts.tasks) if self.parts.advantage == "greedy" else []
         sampled = perf_counter()
         graded, by_part = self.grader.grade([*groups, *greedy], step, first=first_slot * (len(groups[0].episodes) + 1))
         groups = graded[: len(groups)]
-        feedback = self.ranks.on_rank_zero(lambda: self.tasks.observe(groups))
+        batch = self.ranks.on_rank_zero(lambda: self.tasks.observe(groups))
         if greedy:
             groups = [replace(own, greedy=g.episodes[0]) for own, g in zip(groups, graded[len(groups) :], strict=True)]
         times = {"time/rollout": sampled - started, "time/reward": perf_counter() - sampled}
-        return groups, replace(
-            feedback, metrics={**feedback.metrics, "reward/errors": by_part["reward/errors"]} | times
-        )
+        return groups, replace(batch, metrics={**batch.metrics, "reward/errors": by_part["reward/errors"]} | times)
 
 
 @dataclass(frozen=True)
 class OfflineCollector:
+    """Reads each step's replies from the rows of a file."""
+
     tasks: TaskSource
     transcriber: Transcriber
     algorithm: Offline[Any]
     data: DataConfig
 
-    def collect(self, step: int) -> RolloutBatch:
-        groups = list(map(self.transcriber.group, self.tasks.take(self.data.rollout_batch_size)))
-        return RolloutBatch(groups, metrics={} if self.transcriber.reading.scored else size_metrics(groups))
+    def sample(self, step: int) -> Rollouts:
+        tasks = self.tasks.take(self.data.rollout_batch_size)
+        return Rollouts(tasks, list(map(self.transcriber.group, tasks)))
+
+    def score(self, rollouts: Rollouts, step: int) -> RolloutBatch:
+        """Only measures the groups, since the rows already say which replies are good."""
+        return RolloutBatch(
+            rollouts.groups, metrics={} if self.transcriber.reading.scored else size_metrics(rollouts.groups)
+        )
 
     def catch_up(self) -> None:
         """Does nothing, since nothing is sampled."""

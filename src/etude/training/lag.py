@@ -11,7 +11,7 @@ from etude.data.saved_values import from_json
 from etude.errors import RunError
 from etude.optim.learner import Learner
 from etude.runs.advice import FRESH_GAP
-from etude.training.collectors import OnlineCollector, Round
+from etude.training.collectors import OnlineCollector, Rollouts
 from etude.training.queue import FinishedGroup, OpenGroup, QueuedBatch, Reply
 from etude.training.sampling_pass import SamplingPass
 from etude.types import Group, Metrics, RolloutBatch, Trajectory
@@ -19,15 +19,23 @@ from etude.types import Group, Metrics, RolloutBatch, Trajectory
 _PROBE_TOKENS = 16
 
 
+@dataclass(frozen=True)
+class _LaggedRollouts(Rollouts):
+    finished: Sequence[FinishedGroup] = ()
+    """The same groups, with the ages of their tokens."""
+    fresh: Sequence[Sequence[Trajectory]] = ()
+    """Some tokens that the present weights drew, by group."""
+
+
 @dataclass(kw_only=True)
 class AsyncCollector(OnlineCollector):
-    """Keeps a queue of the next steps' batches. With no lag and an empty queue, it is an `OnlineCollector`.
+    """Keeps a queue of the next steps' batches. With no lag and an empty queue, it adds nothing to its base class.
 
     A step samples only if its own batch is not yet whole. It then fills the queue to `max_lag + 1` batches, samples
     them together until its own is whole, and interrupts the rest, which go on later under newer weights. The queue
     runs past `run.steps`, so that an extended run equals an unbroken one. There are two exceptions:
 
-    - An episode of several turns has a live environment that cannot be saved, so the batches are played to their ends.
+    - An episode of several turns has a live environment that cannot be saved, so its batches run to their ends.
     - A vLLM server has hardware of its own, so it writes the next `max_lag` batches during the update.
     """
 
@@ -45,25 +53,29 @@ class AsyncCollector(OnlineCollector):
         """Whether batches are sampled ahead, or some remain from before a resume turned the lag off."""
         return bool(self.config.max_lag or self.queue or self._already_graded)
 
-    def collect(self, step: int) -> RolloutBatch:
+    def sample(self, step: int) -> Rollouts:
         if not self.lags:
-            return super().collect(step)
-        started, fresh = perf_counter() - self._seconds_waited, []
-        if self._already_graded:
-            batch, self._already_graded = self._already_graded, None
-            groups = [FinishedGroup.of(group) for group in (*batch.to_learn_from, *batch.to_log)]
-        else:
-            if not (self.queue and self.queue[0].finished):
-                fresh = self._sample_first_batch(step)
-            first, self.queue = self.queue[0], self.queue[1:]
-            groups = [group for group in first.groups if isinstance(group, FinishedGroup)]
-            self.ranks.on_rank_zero(lambda: self.tasks.resume_batch(first.suspended))
-            batch = self._finish(step, Round(first.tasks, [one.group for one in groups], perf_counter() - started))
+            return super().sample(step)
+        if batch := self._already_graded:
+            return _LaggedRollouts((), (), 0.0, list(map(FinishedGroup.of, (*batch.to_learn_from, *batch.to_log))), [])
+        started = perf_counter() - self._seconds_waited
+        fresh = [] if self.queue and self.queue[0].finished else self._sample_first_batch(step)
+        first, self.queue = self.queue[0], self.queue[1:]
+        finished = [group for group in first.groups if isinstance(group, FinishedGroup)]
+        self.ranks.on_rank_zero(lambda: self.tasks.resume_batch(first.suspended))
+        return _LaggedRollouts(first.tasks, [one.group for one in finished], perf_counter() - started, finished, fresh)
+
+    def score(self, rollouts: Rollouts, step: int) -> RolloutBatch:
+        """Also checks the sampler, and hands a vLLM server the batches to write during the update."""
+        if not isinstance(rollouts, _LaggedRollouts):
+            return super().score(rollouts, step)
+        batch, self._already_graded = self._already_graded or super().score(rollouts, step), None
+        fresh = rollouts.fresh
         if self._overlaps_update and not self.queue:
             self._fill(step + 1, self.config.max_lag)
             fresh = fresh or self._probe(step)
             self._during_update = SamplingPass(self.queue, self.actor, self.ranks)
-        lag = sum(group.total_lag(step - 1) for group in groups) / batch.metrics["tokens/completion"]
+        lag = sum(group.total_lag(step - 1) for group in rollouts.finished) / batch.metrics["tokens/completion"]
         return replace(batch, metrics={**batch.metrics, "sampler/lag": lag, **self._check_sampler(fresh)})
 
     def catch_up(self) -> None:

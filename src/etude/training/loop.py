@@ -1,4 +1,4 @@
-"""Collect, learn, evaluate, report, save."""
+"""The training loop. `take_step` is one whole step, and each step is followed by evaluation, reporting and saving."""
 
 import logging
 from functools import partial
@@ -7,60 +7,83 @@ from time import perf_counter
 from etude.model.memory import GB
 from etude.runs.stopping import StopRequest
 from etude.training.trainer import Trainer
-from etude.types import Metrics
+from etude.types import Metrics, RolloutBatch, UpdateResult
 
 log = logging.getLogger("etude")
 
 
-def train_until_done(run: Trainer, stop_request: StopRequest) -> None:
-    if run.step == 0 and run.validation:
-        log.info(f"Evaluating on {len(run.validation):,} tasks, now and every {run.config.run.eval_every} steps.")
-        run.report({"step": 0} | evaluate(run, 0))
-    elif run.owes_evaluation:
-        close_step(run, run.last_line)
-        run.save_scores()
-    while not run.done and not any(run.ranks.gather(stop_request.__bool__)):
-        step = run.step + 1
-        with run.saving_on_failure():
-            line = {"step": step} | take_step(run, step)
-        close_step(run, line)
-    run.save()
+def train_until_done(trainer: Trainer, stop_request: StopRequest) -> None:
+    if trainer.step == 0 and trainer.validation:
+        every = trainer.config.run.eval_every
+        log.info(f"Evaluating on {len(trainer.validation):,} tasks, now and every {every} steps.")
+        trainer.report({"step": 0} | evaluate(trainer, 0))
+    elif trainer.owes_evaluation:
+        close_step(trainer, trainer.last_line)
+        trainer.save_scores()
+    while not trainer.done and not any(trainer.ranks.gather(stop_request.__bool__)):
+        step = trainer.step + 1
+        with trainer.saving_on_failure():
+            line = {"step": step} | take_step(trainer, step)
+        close_step(trainer, line)
+    trainer.save()
 
 
-def take_step(run: Trainer, step: int) -> Metrics:
-    started, rate = perf_counter(), run.learner.optimizer.param_groups[0]["lr"]
-    batch = run.collector.collect(step)
-    collected = perf_counter()
-    result = run.actor.learn(batch.to_learn_from, step)
-    learned = perf_counter()
-    run.collector.catch_up()
-    run.schedule.step()
-    groups = [*batch.to_learn_from, *batch.to_log]
-    run.ranks.on_rank_zero(lambda: run.folder.log_episodes("episodes", step, groups, result.advantages))
-    run.ranks.on_rank_zero(lambda: run.folder.log_tasks(step, batch.new_tasks))
-    skipped = {"updates/skipped": run.learner.counts.skipped} if run.learner.counts.skipped else {}
-    times = {"time/update": learned - collected, "time/step": perf_counter() - started}
-    if tokens := batch.metrics.get("tokens/completion"):
-        times["time/tokens_per_second"] = tokens / times["time/step"]
-    peak = run.learner.policy.backend.take_peak_memory()
-    memory = {} if peak is None else {"memory/peak_gb": max(run.ranks.gather(lambda: peak)) / GB}
-    return {**batch.metrics, **result.metrics, **skipped, "lr": rate, **times, **memory}
+def take_step(trainer: Trainer, step: int) -> Metrics:
+    """Samples, scores, computes advantages, updates the weights, and syncs the sampler. Returns the step's metrics."""
+    started, rate = perf_counter(), trainer.learner.optimizer.param_groups[0]["lr"]
+    rollouts = trainer.collector.sample(step)
+    batch = trainer.collector.score(rollouts, step)
+    scored = perf_counter()
+
+    trainer.actor.release_sampler()  # so that the update can use its memory
+    trainer.learner.tuner.begin_step(step)
+    advantages = trainer.algorithm.advantages(batch.to_learn_from)
+    result = trainer.algorithm.update(advantages, step)
+    tuner_metrics = trainer.learner.tuner.metrics()
+    updated = perf_counter()
+
+    trainer.collector.catch_up()
+    trainer.actor.sync(step)
+    trainer.schedule.step()
+
+    _log_batch(trainer, step, batch, result)
+    skipped = {"updates/skipped": trainer.learner.counts.skipped} if trainer.learner.counts.skipped else {}
+    times = {"time/update": updated - scored, "time/step": perf_counter() - started}
+    metrics = {**batch.metrics, **result.metrics, **tuner_metrics, **skipped, "lr": rate, **times}
+    return metrics | _speed_and_memory(trainer, metrics)
 
 
-def close_step(run: Trainer, line: Metrics) -> None:
+def close_step(trainer: Trainer, line: Metrics) -> None:
+    """Evaluates if that is due, reports the step's line of metrics, and saves a checkpoint if that is due."""
     step = int(line["step"])
-    if run.evaluates_at(step):
-        with run.saving_if_evaluation_fails(line):
-            line = line | evaluate(run, step)
-    run.observe(line)
-    run.report(line)
-    is_best = run.is_scheduled(step) and run.ranks.on_rank_zero(partial(run.checkpoints.would_be_best, line))
-    if is_best or step % run.config.run.save_every == 0:
-        run.save()
+    if trainer.evaluates_at(step):
+        with trainer.saving_if_evaluation_fails(line):
+            line = line | evaluate(trainer, step)
+    trainer.observe(line)
+    trainer.report(line)
+    would_be_best = partial(trainer.checkpoints.would_be_best, line)
+    is_best = trainer.is_scheduled(step) and trainer.ranks.on_rank_zero(would_be_best)
+    if is_best or step % trainer.config.run.save_every == 0:
+        trainer.save()
 
 
-def evaluate(run: Trainer, step: int) -> Metrics:
+def evaluate(trainer: Trainer, step: int) -> Metrics:
     started = perf_counter()
-    groups, result = run.collector.evaluate(run.validation, step)
-    run.ranks.on_rank_zero(lambda: run.folder.log_episodes("validation", step, groups, result.advantages))
+    groups, result = trainer.collector.evaluate(trainer.validation, step)
+    trainer.ranks.on_rank_zero(lambda: trainer.folder.log_episodes("validation", step, groups, result.advantages))
     return result.metrics | {"time/eval": perf_counter() - started}
+
+
+def _log_batch(trainer: Trainer, step: int, batch: RolloutBatch, result: UpdateResult) -> None:
+    groups = [*batch.to_learn_from, *batch.to_log]
+    trainer.ranks.on_rank_zero(lambda: trainer.folder.log_episodes("episodes", step, groups, result.advantages))
+    trainer.ranks.on_rank_zero(lambda: trainer.folder.log_tasks(step, batch.new_tasks))
+
+
+def _speed_and_memory(trainer: Trainer, metrics: Metrics) -> Metrics:
+    found = {}
+    if tokens := metrics.get("tokens/completion"):
+        found["time/tokens_per_second"] = tokens / metrics["time/step"]
+    if (peak := trainer.learner.policy.backend.take_peak_memory()) is not None:
+        found["memory/peak_gb"] = max(trainer.ranks.gather(lambda: peak)) / GB
+    return found

@@ -1,4 +1,4 @@
-"""The parts of a run in progress, and its checkpoint: one named mapping of everything that has state."""
+"""Holds the parts of a run in progress, and saves and restores those that have state."""
 
 import copy
 import logging
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from etude.algorithms.interface import Algorithm
 from etude.config.tree import Config
 from etude.distributed.ranks import Ranks
 from etude.errors import RunError, Unsaveable
@@ -22,7 +23,7 @@ from etude.runs.stopping import EarlyStopping
 from etude.training.actor import Actor
 from etude.training.collectors import Collector
 from etude.training.lag import AsyncCollector
-from etude.types import Algorithm, Listener, Metrics, Stateful, Task, TaskSource
+from etude.types import Listener, Metrics, Stateful, Task, TaskSource
 
 log = logging.getLogger("etude")
 
@@ -38,7 +39,7 @@ class Trainer:
     grader: Grader
     actor: Actor
     collector: Collector
-    algorithm: Algorithm
+    algorithm: Algorithm[Any]
     learner: Learner
     schedule: Schedule
     early_stopping: EarlyStopping
@@ -46,11 +47,11 @@ class Trainer:
     listeners: list[Listener] = field(default_factory=list)
     last_line: Metrics = field(default_factory=lambda: {"step": 0})
     owes_evaluation: bool = False
-    """That of the last step failed, and comes before anything else."""
+    """True if the last step's evaluation failed. A resume runs it again first."""
 
     @property
     def step(self) -> int:
-        """The last one that was reported."""
+        """The last step that was reported."""
         return int(self.last_line["step"])
 
     @property
@@ -58,7 +59,10 @@ class Trainer:
         return not self.owes_evaluation and (self.step >= self.config.run.steps or self.early_stopping.due)
 
     def is_scheduled(self, step: int) -> bool:
-        """Whether its evaluation counts. An extended run must not differ by that of its former last step."""
+        """Returns whether the step's evaluation counts towards the schedule, early stopping and the best checkpoint.
+
+        An extra evaluation at the last step does not, or an extended run would differ from an unbroken one.
+        """
         return step % self.config.run.eval_every == 0
 
     def evaluates_at(self, step: int) -> bool:
@@ -98,7 +102,7 @@ class Trainer:
         )
 
     def save_scores(self) -> None:
-        """Of the evaluation that was owed. The checkpoint's state is not written again, so it is never missing."""
+        """Adds the scores of an evaluation that was made up for to its checkpoint, without rewriting the state."""
         self.owes_evaluation = False
         self.ranks.on_rank_zero(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
 
@@ -135,7 +139,7 @@ class Trainer:
 
     @contextmanager
     def saving_if_evaluation_fails(self, line: Metrics) -> Iterator[None]:
-        """The step itself is sound, and is kept."""
+        """If the evaluation fails, reports and saves the step all the same, since the step itself is sound."""
         try:
             yield
         except RunError as error:
@@ -147,6 +151,7 @@ class Trainer:
             raise
 
     def _stateful(self) -> dict[str, Stateful]:
+        """Maps the stored name of each part of a checkpoint to that part. The names belong to format 1."""
         return {
             "weights": TrainableWeights(self.learner.policy),
             "tuner": self.learner.tuner,

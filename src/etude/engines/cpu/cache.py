@@ -1,4 +1,4 @@
-"""Keys and values: a prompt's once, and each reply's own. Attention reads the two parts apart and joins them."""
+"""The KV cache, which holds a prompt once and each reply by itself. Attention reads both parts and joins them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from torch import Tensor
 from etude.engines.cpu.scheduler import Capacity, Moves
 from etude.kernels.cpu.library import kernels_for
 from etude.kernels.cpu.rows import with_whole_rows
-from etude.model.attention.cpu import TreeAttention, attention_part, causal_attention, join
+from etude.model.attention.base import TreeAttention
+from etude.model.attention.cpu_split import attention_part, join
+from etude.model.attention.plain import causal_attention
 from etude.model.decoder import Attend, Block
 from etude.model.packing import Tree
 from etude.model.sharing import Sharing
@@ -21,12 +23,12 @@ _UNSEEN = -1e30  # finite, so that a part which the window hides wholly gets wei
 
 
 class DecodeMetadata(NamedTuple):
-    """Where a decoding step's rows are. A prompt's rows take seats side by side, and query its keys together."""
+    """Says where a decoding step's rows are in the cache. The rows of one prompt query its keys together."""
 
     rows: Tensor
-    """For each: its slot, its seat, its prompt's length, and how far into its reply the new token is."""
+    """[4, rows]: each row's slot, its index in its group, its prompt's length, and its new token's offset."""
     rows_by_slot: Tensor
-    """[slots, seats]: the row in each."""
+    """[slots, group size]: the rows that read each slot's prompt."""
     prompt_length: int
     reply_length: int
 
@@ -60,12 +62,12 @@ class Cache:
         return self._replies[:, :, row, :, :length].clone()
 
     def restore(self, slot: int, prompt: Tensor, reply: Tensor) -> None:
-        """An earlier turn's prompt and reply begin this slot's prompt."""
+        """Copies an earlier turn's prompt and reply to the start of this slot's prompt."""
         self._prompts[:, :, slot, :, : prompt.shape[3]] = prompt
         self._prompts[:, :, slot, :, prompt.shape[3] : prompt.shape[3] + reply.shape[3]] = reply
 
     def extending(self, slots: Sequence[int], starts: Sequence[int], lengths: Sequence[int]) -> Attend:
-        """Attention for the rest of prompts whose first `starts` tokens are in their slots."""
+        """Returns attention for the rest of prompts whose first `starts` tokens are already in their slots."""
         runs = list(pairwise(accumulate(lengths, initial=0)))
 
         def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ class Cache:
         return attend
 
     def prefilling(self, slots: Sequence[int], lengths: Sequence[int]) -> Attend:
-        """Attention for whole prompts laid end to end, which stores each in its slot."""
+        """Returns attention for whole prompts laid end to end, which also stores each in its slot."""
         runs = list(pairwise(accumulate(lengths, initial=0)))
         attention = TreeAttention([Tree(range(start, stop)) for start, stop in runs])
 
@@ -101,11 +103,11 @@ class Cache:
         Their prompts must be in their slots. Each prompt's keys and values become the prefix of a tree, with queries
         of zeros whose outputs are dropped.
         """
-        trees, stems, end = [], [], 0
+        trees, prefixes, end = [], [], 0
         for (slot, prompt_length), own in groupby(replies, key=lambda reply: (reply.slot, reply.prompt_length)):
             bounds = list(accumulate((reply.length for reply in own), initial=end + prompt_length))
             trees.append(Tree(range(end, bounds[0]), tuple(range(*run) for run in pairwise(bounds))))
-            stems.append((slot, prompt_length, slice(end, bounds[0])))
+            prefixes.append((slot, prompt_length, slice(end, bounds[0])))
             end = bounds[-1]
         attention, device = TreeAttention(trees), self._replies.device
         in_pack = torch.tensor([at for tree in trees for branch in tree.branches for at in branch], device=device)
@@ -116,7 +118,7 @@ class Cache:
             query, key, value = (one.new_zeros(end, *one.shape[1:]).index_copy_(0, in_pack, one) for one in states)
             for part, packed in enumerate((key, value)):
                 self._replies[block.index, part][rows, :, offsets] = states[1 + part].to(self._replies.dtype)
-                for slot, length, prefix in stems:
+                for slot, length, prefix in prefixes:
                     packed[prefix] = self._prompts[block.index, part, slot, :, :length].transpose(0, 1)
             return attention(query, key, value, block.scale, block.window).index_select(0, in_pack)
 
@@ -129,14 +131,14 @@ class Cache:
             facts.append((slot, taken[slot], length, offset))
             taken[slot] += 1
         rows_by_slot = [[0] * max(taken.values()) for _ in range(max(slots) + 1)]
-        for row, (slot, seat, _, _) in enumerate(facts):
-            rows_by_slot[slot][seat] = row
+        for row, (slot, index, _, _) in enumerate(facts):
+            rows_by_slot[slot][index] = row
         device = self._replies.device
         rows = torch.tensor(facts).T.contiguous().to(device)
         return DecodeMetadata(rows, torch.tensor(rows_by_slot, device=device), max(prompt_lengths), max(offsets) + 1)
 
     def decoding(self, places: DecodeMetadata, sharing: Sharing) -> Attend:
-        """Attention for one new token in each row, which it stores. It is given only the distinct rows."""
+        """Returns attention for one new token in each row, which also stores it. It is given only the distinct rows."""
         kernels, width = kernels_for(self._replies), self._replies.shape[-1]
         if kernels is None or width % 8:
             return sharing.around(self._plain_decoding(places))

@@ -30,9 +30,9 @@ class CpuEngine:
         self._handles = count()
         self._cache: Cache | None = None
         self._prompt_states: dict[int, Tensor] = {}
-        """By handle: the hidden state that predicts each sample's first token."""
+        """Maps a handle to the hidden state that predicts the first token of each of its samples."""
         self._reply_starts: dict[int, int] = {}
-        """By handle: a reply's first position. Positions on several axes make that less than the prompt's length."""
+        """Maps a handle to its replies' first position, which Qwen's images make less than the prompt's length."""
 
     @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
     @torch.inference_mode()
@@ -54,7 +54,7 @@ class CpuEngine:
             self._policy.shards.release()
 
     def close(self) -> None:
-        """It has put nothing anywhere."""
+        """Does nothing, as this engine has put nothing outside the process."""
 
     def submit(self, request: Request) -> int:
         handle = next(self._handles)
@@ -104,12 +104,12 @@ class CpuEngine:
         requests = self._scheduler.waiting_requests()
         capacity = plan_capacity(requests, self._cache_tokens, self._max_batch)
         if self._policy.encoder:
-            self._policy.encoder.expect(picture for request in requests for picture in request.images)
+            self._policy.encoder.expect(image for request in requests for image in request.images)
         blocks = self._decoder.blocks
         return Cache(capacity, len(blocks), blocks[0].num_kv_heads, blocks[0].head_dim, self._like)
 
     def _prefill(self, cache: Cache, waiting: dict[int, Request]) -> None:
-        """Short prompts go through together, end to end. Of a later turn's, only what is new does."""
+        """Prefills prompts by slot. Short ones go together, and a later turn's prompt needs only its new tokens."""
         spans = {}
         for slot, request in waiting.items():
             if past := self._prefix_cache.take(request):
@@ -178,7 +178,10 @@ class CpuEngine:
                 self._prefix_cache.keep(sequence.handle, sequence.sample, past)
 
     def _decode(self, cache: Cache) -> tuple[list[Tensor], list[int]]:
-        """States, and which is each sequence's. Drafts that have written the same so far are computed once."""
+        """Returns the new states, and each sequence's row in them.
+
+        Sequences that are equal so far are computed once.
+        """
         sequences = self._scheduler.rows
         prompt_lengths = [len(sequence.request.prompt) for sequence in sequences]
         offsets = [len(sequence.tokens) - 1 for sequence in sequences]

@@ -10,14 +10,14 @@ from etude.engines.interface import Request
 @dataclass(frozen=True)
 class CachedPrefix:
     tokens: tuple[int, ...]
-    """All that has been an input, which a reply's last token has not."""
+    """The tokens that are cached, which are all but the reply's last."""
     prompt: Tensor
-    """[layers, 2, heads, length, width], shared by a request's replies."""
+    """The prompt's keys and values, as [layers, 2, heads, length, head_dim]. A request's replies share them."""
     reply: Tensor
 
 
 class PrefixCache:
-    """Within a budget. What does not fit is computed again, so this changes only speed and rounding."""
+    """Keeps finished turns within a budget. What does not fit is computed again, so only speed and rounding change."""
 
     def __init__(self, budget_tokens: int) -> None:
         self._room = budget_tokens

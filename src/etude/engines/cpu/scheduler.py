@@ -33,14 +33,14 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Moves:
-    """(from, to) pairs that the cache must copy to stay in step."""
+    """Holds the (from, to) pairs of rows and slots that the cache must copy to stay dense."""
 
     rows: list[tuple[int, int]]
     slots: list[tuple[int, int]]
 
 
 def plan_capacity(requests: Sequence[Request], budget_tokens: int, max_rows: int) -> Capacity:
-    """The most rows that fit the budget, with the slots that they need."""
+    """Returns the capacity with the most rows that fit the budget, and the slots that those need."""
     prompt_length = max(len(request.prompt) for request in requests)
     reply_length = max(request.sampling.max_new_tokens for request in requests)
     samples = sum(len(request.seeds) for request in requests)
@@ -61,7 +61,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.rows: list[SequenceState] = []
         self.slots: list[int] = []
-        """The handle of the request in each."""
+        """The handle of the request in each slot."""
 
     def waiting_requests(self) -> list[Request]:
         return list({sequence.handle: sequence.request for sequence in self.waiting}.values())

@@ -12,7 +12,7 @@ from etude.model.decoder import Projection
 
 
 def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
-    """The trainer's tensors are never written to."""
+    """Returns the layers as one merged and packed projection. The trainer's tensors are never written to."""
     parts = [(weight.to(dtype), bias) for weight, bias in map(plain_weights, layers)]
     weights = [weight for weight, _ in parts]
     widths = [len(weight) for weight in weights]

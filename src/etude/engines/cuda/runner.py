@@ -24,11 +24,11 @@ from etude.kernels.inputs import (
     rows_per_group,
     upload,
 )
+from etude.model.architectures import architecture_of
 from etude.model.decoder import soft_cap_of
 from etude.model.fused.head import head_logits
 from etude.model.fused.stack import final_states, rotary_of_each_layer, run_layers
 from etude.model.inputs import Inputs, Span
-from etude.model.layer_parts import rotary_kinds
 from etude.model.memory import PREFILL_TOKENS
 from etude.model.policy import Policy
 
@@ -69,7 +69,7 @@ class ModelRunner:
         """Fills the cache for what has been admitted, and leaves each such sequence's state in its slot."""
         prefixes, admitted = schedule.new_prefixes, schedule.admitted
         if self.policy.encoder:
-            self.policy.encoder.expect(picture for prefix in prefixes for picture in prefix.images)
+            self.policy.encoder.expect(image for prefix in prefixes for image in prefix.images)
         behind = [sequence for sequence in admitted if sequence.cached < sequence.own_length]
         work = [_Prefill(Span(prefix.tokens, prefix.images), prefix.pages, None) for prefix in prefixes]
         for one in behind:
@@ -160,7 +160,7 @@ class _TextRotary:
 
     def __init__(self, policy: Policy) -> None:
         body = policy.network.get_decoder()
-        kinds = rotary_kinds(policy.network.config.get_text_config(), len(body.layers))
+        kinds = list(map(architecture_of(policy.network).rotary_kind, range(len(body.layers))))
         distinct = list(dict.fromkeys(kinds))
         self._kind_of_layer = list(map(distinct.index, kinds))
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from etude.model.adapted import AdaptedLinear, joined_bias, plain_weights
+from etude.model.architectures import architecture_of
 from etude.model.fused.layer import FusedLayer
-from etude.model.layer_parts import norm_of, parts_of_layer
 from etude.model.policy import Policy
 
 
@@ -26,15 +26,14 @@ class SamplerWeights:
     def load(self) -> None:
         """Takes up the policy's present weights. Every call asks for the same buffers in the same order."""
         policy, network = self._policy, self._policy.network
-        body, config = network.get_decoder(), network.config.get_text_config()
+        body, family = network.get_decoder(), architecture_of(network)
         self._order, self._changing = count(), {id(weight) for weight in policy.trainable().values()}
         policy.shards.gather()
         try:
             self.layers = [
-                FusedLayer(parts_of_layer(layer, config), policy.ops, self._project, self._keep)
-                for layer in body.layers
+                FusedLayer(family.parts(layer), policy.ops, self._project, self._keep) for layer in body.layers
             ]
-            self.final_norm = norm_of(body.norm, config)._replace(gain=self._keep(body.norm.weight))
+            self.final_norm = family.norm(body.norm)._replace(gain=self._keep(body.norm.weight))
             self.head = self._joined([network.get_output_embeddings()])
             self.embed = self._embedding(body.embed_tokens, network.get_output_embeddings())
         finally:

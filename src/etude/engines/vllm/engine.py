@@ -54,7 +54,7 @@ class VllmEngine:
         policy.shards.release()
 
     def release_weights(self) -> None:
-        """It holds none."""
+        """Does nothing, as the servers hold the weights."""
 
     def submit(self, request: Request) -> int:
         """Sends the request at once. Replies that another engine left half written are written afresh."""
@@ -66,7 +66,7 @@ class VllmEngine:
         return handle
 
     def release(self, handle: int, sample: int) -> None:
-        """A server finds a turn's past in its own prefix cache."""
+        """Does nothing, as a server finds a turn's past in its own prefix cache."""
 
     def step(self) -> list[Completion]:
         answer = self._answers.get()
@@ -101,7 +101,7 @@ class VllmEngine:
         return weights
 
     def _drop_all_but(self, kept: str | None) -> None:
-        """Also what an earlier attempt at this run left."""
+        """Removes every other set of weights, including those that an earlier attempt at this run left."""
         for server in self._servers if self._write_adapter else ():
             with suppress(PassingError, RunError):
                 for name in server.names():

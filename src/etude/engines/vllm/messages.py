@@ -18,7 +18,7 @@ _NEVER = -100  # the strongest bias that the API takes
 def question(
     request: Request, vocabulary: Vocabulary, banned: Sequence[int], processing: Processing | None
 ) -> tuple[str, dict[str, Any]]:
-    """A route and a body. Every field is given, as the server would fill a gap from the model's generation config."""
+    """Returns a route and a body. Every field is set, as the server would fill gaps from the generation config."""
     sampling = request.sampling
     settings = {
         **{"n": len(request.seeds), "seed": request.seeds[0] >> 1, "max_tokens": sampling.max_new_tokens},

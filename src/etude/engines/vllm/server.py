@@ -12,13 +12,13 @@ from etude.system.endpoint import JsonServer, PassingError, Refusal
 _QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter"), 10
 
 OURS = "etude-"
-"""Begins the name of any weights that Etude has put on a server."""
+"""The prefix of the name of any weights that Etude has put on a server."""
 
 
 @dataclass(frozen=True)
 class Weights:
     name: str
-    """Never used again, so that neither a cache nor a restart can confuse two versions."""
+    """A name that is never used again, so that neither a cache nor a restart can confuse two versions."""
     folder: Path
     is_adapter: bool
 
@@ -56,7 +56,7 @@ class Server:
                 self._holding = weights
 
     def names(self) -> list[str]:
-        """Of the model that it serves, and then of its adapters."""
+        """Returns the name of the model that the server serves, and then those of its adapters."""
         try:
             return [model["id"] for model in self._call("/v1/models")["data"]]
         except (LookupError, TypeError):
@@ -66,7 +66,7 @@ class Server:
         self._call("/v1/unload_lora_adapter", {"lora_name": name})
 
     def _check_holds(self, weights: Weights) -> None:
-        """A server that has forgotten an adapter says so. One that has forgotten whole weights uses the model's."""
+        """Samples with these weights. A restarted server reports a lost adapter, but not lost whole weights."""
         if not weights.is_adapter and self._version() != weights.name:
             raise PassingError("had other weights than the run's")
 

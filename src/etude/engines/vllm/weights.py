@@ -11,7 +11,7 @@ from etude.model.policy import Policy
 
 @torch.no_grad()
 def write_merged(policy: Policy, folder: Path) -> None:
-    """The policy goes on training, so it is only read: an adapted layer's `weight` is its merged one."""
+    """Writes the merged weights. The policy goes on training, so it is only read."""
     network, dtype = policy.network, policy.backend.dtype
     with torch.device("meta"):
         plain = network_class(network.config).from_config(network.config, dtype=dtype)

@@ -23,7 +23,7 @@ def with_ones(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def attention_gradient(
     query: Tensor, key: Tensor, value: Tensor, grad: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients in the query, key and value, each [batch, heads, length, width].
+    """Returns the gradients in the query, key and value, each [batch, heads, length, width].
 
     With P = exp(scale Q Kᵀ - logsumexp) and D = sum(grad x output) for each query:
 

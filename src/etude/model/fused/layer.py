@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from etude.kernels.inputs import AttentionSpec, Norm, Rotary
 from etude.kernels.ops import Ops
+from etude.model.architectures.base import LayerParts
 from etude.model.decoder import unchanged
-from etude.model.layer_parts import LayerParts
 
 GELU = "gelu_pytorch_tanh"
 
@@ -31,9 +31,8 @@ class FusedLayer:
         self.spec, self._rotates, self._ops = parts.attention, parts.rotates, ops
         self._activation_name, self._activation = parts.activation_name, parts.activation
         self._qkv, self._out, self._gate_up, self._down = map(project, parts.linears)
-        self._before_attention, self._before_mlp = kept(parts.before_attention), kept(parts.before_mlp)
-        self._after_attention = kept(parts.after_attention) if parts.after_attention else None
-        self._after_mlp = kept(parts.after_mlp) if parts.after_mlp else None
+        norms = [kept(norm) if norm else None for norm in parts.norms]
+        self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = norms
         self._head_norms = (kept(parts.head_norms[0]), kept(parts.head_norms[1])) if parts.head_norms else None
         self._edit = None if parts.edit is None else parts.edit.prepared(keep)
 

@@ -10,11 +10,11 @@ from etude.kernels.checked import checked_ops
 from etude.kernels.inputs import Norm, Rotary
 from etude.kernels.ops import Ops
 from etude.kernels.trials import ModelSizes
+from etude.model.architectures import architecture_of
 from etude.model.backend import Backend
 from etude.model.decoder import soft_cap_of
 from etude.model.fused.layer import GELU
 from etude.model.inputs import Inputs, with_images
-from etude.model.layer_parts import parts_of_layer, rotary_kinds
 
 RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
 """Takes a layer's index, the rows wanted from it and the terms of its input, and returns the terms of its output."""
@@ -23,7 +23,7 @@ RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
 def ops_for(network: Any, backend: Backend) -> Ops:
     """Returns the operations that work on this device at this model's sizes. They are tried once in a process."""
     config = network.config.get_text_config()
-    parts = parts_of_layer(network.get_decoder().layers[0], config)
+    parts = architecture_of(network).parts(network.get_decoder().layers[0])
     sizes = ModelSizes(
         width=config.hidden_size,
         inner=config.intermediate_size,
@@ -39,7 +39,7 @@ def ops_for(network: Any, backend: Backend) -> Ops:
 def rotary_of_each_layer(network: Any, positions: Tensor) -> list[Rotary]:
     """Uses the model's own rotary embedding. `positions` is [rows], or [axes, rows]."""
     body, like = network.get_decoder(), positions.new_empty(0, dtype=torch.float32)
-    kinds, made = rotary_kinds(network.config.get_text_config(), len(body.layers)), {}
+    kinds, made = list(map(architecture_of(network).rotary_kind, range(len(body.layers)))), {}
     for kind in dict.fromkeys(kinds):
         tables = body.rotary_emb(like, positions.unsqueeze(-2), *kind)
         made[kind] = Rotary(*(table[0].chunk(2, dim=1)[0].contiguous() for table in tables))

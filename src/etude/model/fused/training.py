@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from etude.distributed.shards import Shards
 from etude.kernels.inputs import AttentionSpec, Norm, Rotary, Run, Runs
 from etude.kernels.ops import Ops
+from etude.model.architectures import architecture_of
 from etude.model.fused.layer import FusedLayer
 from etude.model.fused.projections import Projections
 from etude.model.fused.stack import final_states, rotary_of_each_layer, run_layers
 from etude.model.inputs import Inputs
-from etude.model.layer_parts import linears_of, norm_of, parts_of_layer
 from etude.model.packing import Pack
 
 
@@ -22,15 +22,15 @@ def packed_states(
     network: Any, pack: Pack, inputs: Inputs, ops: Ops, dtype: torch.dtype, shards: Shards, *, recompute: bool
 ) -> Tensor:
     """Returns the state that predicts each of the pack's actions, as [actions, width]."""
-    body, config = network.get_decoder(), network.config.get_text_config()
+    body, family = network.get_decoder(), architecture_of(network)
     runs, rotaries = _runs_of(pack), rotary_of_each_layer(network, inputs.positions)
-    project = Projections([group for layer in body.layers for group in linears_of(layer)], dtype)
+    project = Projections([group for layer in body.layers for group in family.linears(layer)], dtype)
 
     def attend(qkv: Tensor, spec: AttentionSpec, rotary: Rotary | None, norms: tuple[Norm, Norm] | None) -> Tensor:
         return ops.attend_packed(ops.rotate(qkv, spec, rotary, norms), spec, runs)
 
     def run_whole(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
-        layer = FusedLayer(parts_of_layer(body.layers[index], config), ops, project)
+        layer = FusedLayer(family.parts(body.layers[index]), ops, project)
         return layer(rotaries[index], attend, rows, *terms)
 
     def run(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
@@ -43,7 +43,7 @@ def packed_states(
     if shards.split and torch.is_grad_enabled():
         embedded.requires_grad_()  # so that every rank's backward pass gathers every layer, whatever its batch
     terms = run_layers(embedded, inputs, run, len(body.layers), pack.predictors)
-    return final_states(ops, terms, norm_of(body.norm, config))
+    return final_states(ops, terms, family.norm(body.norm))
 
 
 def _runs_of(pack: Pack) -> Runs:

@@ -1,0 +1,24 @@
+"""Attention by Etude's C kernels, on the CPUs whose matrix products those do better than the libraries."""
+
+from torch import Tensor
+
+from etude.kernels.cpu.attention import PackAttention, Runs
+from etude.kernels.cpu.products import own_products
+from etude.model.attention.base import AttentionBackend, register_backend
+
+
+@register_backend
+class KernelAttention(AttentionBackend):
+    priority = 2
+    _runs: Runs | None = None
+
+    @staticmethod
+    def supports(query: Tensor, windowed: bool) -> bool:
+        return not windowed and query.shape[2] % 2 == 0 and own_products(query) is not None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        kernels = own_products(query)
+        assert kernels is not None
+        self._runs = self._runs or Runs([(tree.prefix, tree.branches) for tree in self.trees], kernels.panel)
+        output: Tensor = PackAttention.apply(kernels, self._runs, scale, query, key, value)  # type: ignore[no-untyped-call]
+        return output
