@@ -1,11 +1,13 @@
 import json
-from statistics import fmean
+from statistics import covariance, fmean
 
 import pytest
 import tiny
+import torch
 from tiny_runs import digits, saved_steps
 
 import etude
+from etude.algorithms.policy_gradient import PolicyGradient
 from etude.config.loading import load_config
 from etude.runs.curves import draw_curves
 
@@ -25,10 +27,27 @@ def test_the_reward_really_rises(family, tuner, runs, tmp_path, notes):
 
 
 @pytest.mark.real_model
-def test_the_real_model_learns_from_the_quickstart(tmp_path):
+def test_the_real_model_learns_from_the_quickstart(tmp_path, monkeypatch):
+    """An update must raise the log-probs of the replies with higher rewards against those with lower."""
+    advantages, update, gains = PolicyGradient.advantages, PolicyGradient.update, []
+
+    @torch.no_grad()
+    def preference(policy, groups):
+        sums = [[policy.logprobs([e.trajectories], 1.0).sum().item() for e in group.episodes] for group in groups]
+        rewards = [[episode.reward for episode in group.episodes] for group in groups]
+        return sum(covariance(*pair) for pair in zip(sums, rewards, strict=True))
+
+    def measured_update(algorithm, prepared, step):
+        groups = [group for group in prepared[0] if group.informative and step == 1][:1]
+        before, result = preference(algorithm._learner.policy, groups), update(algorithm, prepared[1], step)
+        gains.append(preference(algorithm._learner.policy, groups) - before)
+        return result
+
+    monkeypatch.setattr(PolicyGradient, "advantages", lambda algorithm, groups: (groups, advantages(algorithm, groups)))
+    monkeypatch.setattr(PolicyGradient, "update", measured_update)
     changes = ["run.steps=2", "data.generator.val_size=8", "data.rollout_batch_size=4", "algorithm.kl_coef=0.01"]
     start, first, second = etude.train(load_config("quickstart", [*changes, f"run.dir={tmp_path}"])).metrics
-    assert 0 <= start["val/reward"] < 1
+    assert start["val/reward"] < 0.5 and gains[0] > 0.01
     assert first["kl"] == 0 < second["kl"]
     assert first["grad_norm"] > 0 < first["reward/mean"]
     assert max(first["sampler/logprob_gap"], second["sampler/logprob_gap"]) < 0.08
