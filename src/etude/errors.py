@@ -10,15 +10,15 @@ class UserError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run that started well cannot go on."""
+    """A run has started, but cannot go on."""
 
 
 class Unsaveable(RunError):
-    """The run must end without another checkpoint."""
+    """An error after which the run must end without saving another checkpoint."""
 
 
 class Diverged(Unsaveable):
-    """The weights may be ruined, so they must not displace a sound checkpoint."""
+    """Training has diverged. The weights may be ruined, so they must not replace a good checkpoint."""
 
 
 class RankLost(Unsaveable):
@@ -34,7 +34,10 @@ class UnusableRow(Exception):
 
 
 def require_extra(extra: str, module: str, feature: str) -> None:
-    """Names the packages themselves, since a package called etude on an index need not be this one."""
+    """Raises a `UserError` that says what to install, if `module` is missing.
+
+    The message names the extra's own packages, since a package called etude on an index may not be this one.
+    """
     from importlib.metadata import requires
 
     if find_spec(module) is None:
@@ -43,7 +46,7 @@ def require_extra(extra: str, module: str, feature: str) -> None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the nearest choice, or lists them all when none is near."""
+    """Returns a sentence that suggests the choice nearest to `word`, or lists all choices if none is near."""
     known = sorted(choices)
     nearest = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."

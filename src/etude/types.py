@@ -1,4 +1,4 @@
-"""The values that pass between the layers."""
+"""The values and protocols that Etude's packages share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Metrics: TypeAlias = dict[str, float]
 StopReason: TypeAlias = Literal["eos", "stop_string", "length", "done", "max_turns", "max_tokens", "error"]
 CUT_OFF: tuple[StopReason, ...] = ("length", "max_tokens")
 ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
-"""What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or any that are judged."""
+"""What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or replies marked good or bad."""
 
 
 def reaches(reward: float, mark: float) -> bool:
@@ -25,12 +25,15 @@ def as_messages(prompt: str | list[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class Task:
-    """One thing to try: a prompt, and what a reward needs to judge a reply to it."""
+    """A prompt, and what a reward needs to judge a reply to it."""
 
     prompt: str | list[Message]
     answer: str | None = None
     images: Sequence[Any] = ()
-    """PIL images, for a reward. `<image>` marks their places in the prompt, and without a mark they go first."""
+    """The task's images, which a reward gets as PIL images.
+
+    `<image>` marks their places in the prompt. Without a mark, they go first.
+    """
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns, apart from the prompt."""
     id: str = ""
@@ -40,15 +43,15 @@ class Task:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Token ids exactly as the model saw them. They are never decoded and encoded again."""
+    """One sequence of token ids, exactly as the model saw it. The ids are never decoded and encoded again."""
 
     tokens: tuple[int, ...]
     actions: tuple[int, ...]
-    """Rising indices into `tokens` of those that the policy chose. Never 0."""
+    """The indices into `tokens` of the tokens that the policy chose, in rising order. 0 is never among them."""
     sampler_logprobs: tuple[float, ...]
-    """One per action."""
+    """The sampler's log-prob of each action."""
     images: tuple["ImageRef", ...] = ()
-    """Those that the placeholders among `tokens` stand for, in order."""
+    """The images that the placeholders in `tokens` stand for, in order."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,19 @@ class Episode:
     trajectories: tuple[Trajectory, ...]
     messages: tuple[Message, ...]
     reply: str
-    """The last turn's."""
+    """The text of the model's last turn."""
     stop: StopReason
     policy_version: int
-    """How many steps the policy had learned when it drew the episode's first token."""
+    """How many training steps the policy had taken when it sampled the episode's first token."""
     entropy: float = 0.0
-    """Of the sampled distribution, in nats, summed over the actions."""
+    """The entropy of the sampling distribution, in nats, summed over the actions."""
     reward: float | None = None
-    """None where the reward abstained or failed: the episode then teaches nothing."""
+    """The total reward, or None if the reward abstained or failed. The episode then teaches nothing."""
     scores: Mapping[str, float] = field(default_factory=dict)
     env_reward: float | None = None
-    """The sum of what its environment gave."""
+    """The sum of the rewards that the environment gave."""
     events: Mapping[str, int] = field(default_factory=dict)
-    """With tools or an environment: how many `turns` it had, and how many calls and faults of each kind."""
+    """With tools or an environment, counts the episode's `turns`, and its tool calls and faults of each kind."""
 
     @property
     def cut_off(self) -> bool:
@@ -95,34 +98,34 @@ class Group:
         return len({episode.reward for episode in self.episodes} - {None}) > 1
 
     def solve_rate(self, solved_at: float = 1.0) -> float | None:
-        """The share of the rewards that reach `solved_at`. None if there are none."""
+        """Returns the share of the rewards that reach `solved_at`, or None if no episode has a reward."""
         rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
         return sum(reaches(reward, solved_at) for reward in rewards) / len(rewards) if rewards else None
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
-    """What a source of tasks adds to a step's groups, or all that a step has collected."""
+    """Everything that a step has collected, or the part of it that one task source adds."""
 
     to_learn_from: Sequence[Group] = ()
-    """With their rewards."""
+    """The scored groups to train on."""
     to_log: Sequence[Group] = ()
-    """The same, but not to be trained on."""
+    """Scored groups that are logged, but not trained on."""
     new_tasks: Sequence[Task] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """What an algorithm made of a step's groups."""
+    """The result of an algorithm's updates on one step's groups."""
 
     advantages: Sequence[Sequence[float]]
-    """By group, then by episode. Offline, the model's score for each reply."""
+    """The advantages, indexed by group and then by episode. Offline, these are the model's scores of the replies."""
     metrics: Metrics
 
 
 class Stateful(Protocol):
-    """Part of a checkpoint. State is a tree of dictionaries and lists over JSON values and tensors."""
+    """An object that is saved in checkpoints. Its state is nested dictionaries and lists of JSON values and tensors."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -130,7 +133,7 @@ class Stateful(Protocol):
 
 
 class Listener(Protocol):
-    """Hears each line of metrics: a tracker, or the display."""
+    """Receives each line of metrics, as a tracker or the progress display does."""
 
     def log(self, line: Metrics) -> None: ...
 
@@ -138,12 +141,12 @@ class Listener(Protocol):
 
 
 class TaskSource(Stateful, Protocol):
-    """Chooses what is played next, and hears how it went."""
+    """Chooses the tasks to roll out next, and is told their results."""
 
     def take(self, count: int) -> list[Task]: ...
 
     def observe(self, groups: Sequence[Group]) -> RolloutBatch:
-        """Hears how the current batch went, which is the one that was last taken or resumed."""
+        """Receives the scored groups of the current batch, which is the one that was last taken or resumed."""
 
     def suspend_batch(self) -> Any:
         """Returns what `observe` needs to know of the current batch, so that others can be taken before it is observed.

@@ -34,7 +34,7 @@ class Chat:
         self._replies = 0
 
     def picture(self, given: Any) -> ImageRef:
-        """From any form that a row of data may give it in."""
+        """Returns a reference to an image, given in any form that a row of data accepts."""
         data = self._plan.config.data
         folders = [Path(), *([Path(data.image_dir)] if data.image_dir else [])]
         try:
@@ -45,7 +45,7 @@ class Chat:
     def reply(
         self, messages: Sequence[Message], images: Sequence[ImageRef] = (), watch: Callable[[str], None] | None = None
     ) -> Episode:
-        """`watch` is shown the reply so far, after each token."""
+        """Samples the next reply in the conversation. After each token, `watch` is called with the reply so far."""
         plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
         task = Task(messages[0]["content"] if lone else list(messages), images=ImageRefs(images), id="chat")
         limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)

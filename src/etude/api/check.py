@@ -1,4 +1,4 @@
-"""Finds mistakes before they cost a night: `etude check`, and the cheap part of it that every run starts with."""
+"""Finds mistakes before training starts: `etude check`, and the cheap checks that every run begins with."""
 
 import logging
 import math
@@ -37,7 +37,7 @@ def rows(plan: Plan) -> Iterator[dict[str, Any]]:
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
     config, source = plan.config, plan.sources.source
-    # Only trying a user's generator can show its mistakes.
+    # A user's generator has to be called for its mistakes to show.
     task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
     task = _as_started(plan, task or source.take(1)[0])
     plan.sources.check_requests()
@@ -48,7 +48,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     if isinstance(config.algorithm, OnlineConfig):
         yield f"\nIts answer: {task.answer}"
-        if not config.rollout.env:  # whose reward only a played episode shows
+        if not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
             yield from grader.probe(task, _solved_at(plan))
         check_own_functions(config.algorithm)
         used = vars(config.algorithm.parts).items()
@@ -84,7 +84,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
 def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
-    _ = plan.sources.source  # a generator that cannot be made should not wait for the weights
+    _ = plan.sources.source  # builds the generator now, so that it fails before the weights load
     plan.sources.check_requests()
     if isinstance(plan.config.algorithm, OnlineConfig):
         check_own_functions(plan.config.algorithm)
@@ -107,7 +107,7 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
 
 
 def _as_started(plan: Plan, task: Task) -> Task:
-    """With the prompt that its environment gives."""
+    """Starts the task's environment, and returns the task with the prompt that the environment gives."""
     session = EnvSession(EnvSetup(plan.config.rollout), task)
     try:
         return replace(task, prompt=session.start().result())
@@ -140,7 +140,7 @@ def _learned_text(plan: Plan, task: Task) -> Iterator[str]:
 
 
 def _solved_at(plan: Plan) -> float | None:
-    """Where the run's choice of tasks depends on it."""
+    """Returns `data.solved_at` if the run's choice of tasks depends on it, and otherwise None."""
     data = plan.config.data
     adapts = getattr(data.generator, "curriculum", None) == "adaptive" and getattr(data.generator, "levels", 1) != 1
     return data.solved_at if adapts or data.selection != "all" or isinstance(data.generator, ProposerConfig) else None

@@ -1,4 +1,4 @@
-"""`etude eval`: a model's reward on held-out tasks, and for a run the gain over the model that it started from."""
+"""`etude eval`: measures a model's reward on held-out tasks, and a run's gain over its starting model."""
 
 import logging
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def evaluate(
         log.info(f"The reward is {' + '.join(reward.label for reward in config.reward)}.")
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
-            saved = read_model(checkpoint)  # now, since a run that is still going may prune it
+            saved = read_model(checkpoint)  # read it now, since a run that is still going may prune it
             tuned = load_tuned(plan.config, plan.backend, plan.processing)
             tuned.check_started(checkpoint)
             log.info("Evaluating the starting model.")
@@ -73,7 +73,10 @@ def _holds_tasks_out(data: DataConfig) -> bool:
 def _roll_out(
     policy: Policy, plan: Plan, grader: Grader, sampling: SamplingParams, samples: int, step: int
 ) -> Sequence[Group]:
-    """Each model gets the same random draws and the same reward, so that their scores pair up."""
+    """Rolls out and scores the validation tasks.
+
+    Every model gets the same seeds and the same reward, so that two models' scores can be compared task by task.
+    """
     config, tasks = plan.config, plan.validation
     rollout = build_rollout(policy, plan)
     rollout.engine.refresh(policy)

@@ -1,4 +1,4 @@
-"""A run's model leaves Etude: as a folder for plain transformers or plain PEFT, or as objects in Python."""
+"""Exports a run's model, as a folder for plain transformers or PEFT, or as Python objects."""
 
 import logging
 import os
@@ -40,14 +40,15 @@ _PROBE = "A baker has 12 eggs and buys 30 more. How many eggs does she have? She
 _EXACT = Backend(torch.device("cpu"), torch.float32)
 _SCRATCH = ".etude-export-"
 _TEMPLATES_FOLDER = "additional_chat_templates"
-_TOLERANCE = 1e-3  # of the largest logit, in float32
+_TOLERANCE = 1e-3  # relative to the largest logit, in float32
 
 
 def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tuple[Any, Any]:
-    """A run's trained model and its tokenizer, as transformers objects. `checkpoint` is `last`, `best` or a step.
+    """Returns a run's trained model and its tokenizer, as transformers objects.
 
-    A vision-language model comes with its processor instead. The tuner is merged into the weights. ReFT, which
-    cannot be, stays on the model as hooks. A reward model comes as a sequence classifier.
+    `checkpoint` is `last`, `best` or a step. For a vision-language model, the processor takes the tokenizer's place.
+    The tuner is merged into the weights, except for ReFT, which cannot be merged and stays on the model as hooks. A
+    reward model is returned as a sequence classifier.
     """
     config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
     backend = choose_backend(config.model.device, config.model.dtype)
@@ -66,7 +67,10 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
 def export(
     config: Config, checkpoint: Checkpoint, out: Path, *, adapter: bool, dtype: str | None, overwrite: bool
 ) -> None:
-    """The files reach `out` only once they have been loaded again and found to compute the same."""
+    """Writes the checkpoint's model, or its adapter, to the folder `out`.
+
+    The files appear there only after they have been loaded again and shown to give the same logits.
+    """
     _check_destination(out, config, overwrite)
     scoring = config.algorithm.kind == "reward_model"
     if adapter and scoring:
@@ -93,7 +97,7 @@ def export(
 
             files, kind = tuned.tuner.as_peft(), type(network) if vision else None
             del tuned, network
-            for stage in dict.fromkeys([torch.float32, precision]):  # first exactly, to tell a fault from rounding
+            for stage in dict.fromkeys([torch.float32, precision]):  # float32 first, to tell a bug from rounding
                 write_adapter(files, folder, config.model.path, stage, kind)
                 base = set_precision(load_network(config.model.path, backend), torch.float32)
                 written = _logits(with_adapter(base, folder), probe)
@@ -117,7 +121,7 @@ def export(
             with without_progress_bars():
                 set_precision(network, precision).save_pretrained(folder)
             rounded = _logits(set_precision(network, torch.float32), probe)
-            # Such as Gemma's embedding scale: not saved, but made in whatever precision the model is loaded in.
+            # Some buffers, such as Gemma's embedding scale, are not saved but rebuilt in the precision of loading.
             narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
             del tuned, network
             reloaded = load_network(str(folder), _EXACT)
@@ -162,14 +166,20 @@ def _stop_at_a_turns_end(network: Any, tokenizer: Any, config: Config) -> None:
 
 
 def _padding(tokenizer: Any) -> int | None:
-    """A classifier scores the last token that is not this one, so it must not be what a conversation ends with."""
+    """Returns the pad token id for a sequence classifier, or None if there is no safe one.
+
+    A classifier scores the last token that is not padding, so a conversation must not end with the pad token.
+    """
     turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
     ending = tokenizer.apply_chat_template(turns, tokenize=False) if tokenizer.chat_template else ""
     return None if not tokenizer.pad_token or ending.endswith(tokenizer.pad_token) else int(tokenizer.pad_token_id)
 
 
 def _probe(tokenizer: Any, processing: Processing | None) -> dict[str, Tensor]:
-    """With a picture where the model takes one, so that the tower and the aligner are checked too."""
+    """Returns the inputs on which logits are compared.
+
+    They include an image if the model takes one, so that the vision encoder and the aligner are checked too.
+    """
     tokens = torch.tensor([tokenizer.encode(_PROBE)])
     if processing is None:
         return {"input_ids": tokens}
@@ -215,7 +225,11 @@ def _contents(folder: Path) -> list[Path]:
 
 @contextmanager
 def _written_whole(out: Path) -> Iterator[Path]:
-    """Works inside `out`, which may be a mount point or a shell's working folder and so cannot be swapped."""
+    """Yields a scratch folder, whose files replace the contents of `out` if the block succeeds.
+
+    The scratch folder lies inside `out`, which cannot be swapped whole: it may be a mount point or a shell's working
+    folder.
+    """
     existed = out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ _CHAT_TOKENS = 256
 
 @app.command()
 def train(settings: Settings = None) -> None:
-    """Train a model. The same run.dir again resumes, and a higher run.steps extends.
+    """Train a model. Give the same run.dir again to resume, and a higher run.steps to train further.
 
     Example: etude train model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=train.jsonl reward=math
     """
@@ -70,7 +70,7 @@ def evaluate(
     checkpoint: Which = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Score a model on held-out tasks, and a run against the model that it started from.
+    """Score a model on held-out tasks. A run is also compared with the model that it started from.
 
     Example: etude eval runs/mine data.val_files=test.jsonl --samples 8
     """
@@ -174,7 +174,7 @@ def ui(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default 7860, or any that is free.")] = None,
 ) -> None:
-    """Set up, launch, watch and understand runs in the browser."""
+    """Set up, launch and inspect runs in the browser."""
     require_extra("ui", "gradio", "The web page")
     from etude.ui.server import serve
 

@@ -1,4 +1,4 @@
-"""The two faces of `etude chat`: a conversation in a terminal, and a line in, a line out for programs."""
+"""The two modes of `etude chat`: a conversation in a terminal, and JSON lines for programs."""
 
 import io
 import json
@@ -53,10 +53,10 @@ def converse(chat: "Chat") -> None:
 
 
 def answer_lines(chat: "Chat") -> None:
-    """A bad line gets an `error`, and the next line is still served."""
+    """Answers each line of standard input with a line of JSON. A bad line gets an `error`, and serving goes on."""
     history = _Conversation()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
+        sys.stdin.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     for line in filter(str.strip, sys.stdin):
         try:
             asked = _read_request(line, history, chat)
@@ -76,7 +76,7 @@ def _stream_reply(chat: "Chat", asked: _Conversation) -> _Conversation:
         print(plain(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
 
-    # The last character may be half written.
+    # The last character may be incomplete, since one character can span several tokens.
     episode = chat.reply(asked.messages, asked.images, lambda text: show(text.rstrip("\ufffd")))
     show(episode.reply)
     print(flush=True)
@@ -99,8 +99,8 @@ def _read_request(line: str, history: _Conversation, chat: "Chat") -> _Conversat
     given = request.get("images") or []
     images = [chat.picture(one) for one in (given if isinstance(given, list) else [given])]
     if "messages" in request:
-        with suppress(ValueError):  # which the renderer reports
-            messages = placed(messages, len(images), ())  # now, so that they keep their place when more come
+        with suppress(ValueError):  # the renderer will report this error
+            messages = placed(messages, len(images), ())  # place the images now, so that later ones do not move them
         return _Conversation(tuple(messages), tuple(images))
     return history.asking(request["prompt"], images)
 
@@ -108,4 +108,5 @@ def _read_request(line: str, history: _Conversation, chat: "Chat") -> _Conversat
 def _is_message(value: Any) -> bool:
     if not (isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))):
         return False
-    return not any("\ud800" <= character <= "\udfff" for character in value["content"])  # no tokenizer takes these
+    # no tokenizer accepts lone surrogates
+    return not any("\ud800" <= character <= "\udfff" for character in value["content"])

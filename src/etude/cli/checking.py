@@ -22,7 +22,7 @@ log = logging.getLogger("etude")
 
 def print_check(config: Config, *, rows_only: bool) -> None:
     check_files_exist(config.data)
-    with loading_libraries():  # which a missing file should not wait for
+    with loading_libraries():  # after the file check, so that a missing file is reported at once
         from etude.api.check import report, rows
         from etude.loading.plan import make_plan
         from etude.loading.reward_models import open_grader
@@ -52,7 +52,7 @@ def _checkpoint_of(config: Config) -> Checkpoint | None:
 
 @contextmanager
 def _refusal_as_warning() -> Iterator[None]:
-    """The settings may be meant for a new run, so the rest is still checked."""
+    """Turns a refusal to resume into a warning, since the settings may be meant for a new run."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Settings for the whole process, which a command may make and an imported library may not."""
+"""Process-wide settings, which the `etude` command may change but Etude as a library must not."""
 
 import ctypes
 import os
@@ -8,7 +8,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large tensors back to the kernel and faults them in again, which can be a third of a step."""
+    """Tells glibc's allocator to keep freed memory.
+
+    By default it returns large tensors to the kernel and page-faults them in again, which can take a third of a step.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -1,1 +1,1 @@
-"""Several processes as one run. Each has all of the small state, and only the heavy work is divided."""
+"""Runs several processes as one run. Each rank holds all of the small state, and only the heavy work is divided."""

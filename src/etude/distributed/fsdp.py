@@ -1,4 +1,4 @@
-"""FSDP2, around a forward pass that reads the layers' weights and never calls the layers."""
+"""FSDP2 for Etude's own forward pass, which reads the layers' weights without calling the layers."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -20,7 +20,11 @@ T = TypeVar("T")
 
 
 class Fsdp(Shards):
-    """Each block is gathered for its turn. What lies outside the blocks is gathered for a whole pass."""
+    """Shards the weights with FSDP2.
+
+    Each decoder layer is all-gathered only while it runs. The weights outside the layers stay gathered for a whole
+    pass.
+    """
 
     split = True
 
@@ -35,10 +39,10 @@ class Fsdp(Shards):
             fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=left_whole)
             unit.run_gathered = MethodType(lambda _, work, *inputs: work(*inputs), unit)
             register_fsdp_forward_method(unit, "run_gathered")
-            # Loss weights are fixed over the whole update, so the ranks' gradients add up.
+            # The loss is already normalised over the whole update, so the ranks' gradients are summed, not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        with torch.no_grad():  # FSDP sets itself up in its first pass, and must see what will ever train
+        with torch.no_grad():  # FSDP initialises in its first pass, which must see every weight that will train
             self.run(network, lambda: None)
         self.release()
 
@@ -57,9 +61,10 @@ class Fsdp(Shards):
 
 
 def save_sharded(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each rank writes its shards, and the first joins them into one safetensors file, a tensor at a time.
+    """Saves sharded tensors: each rank writes its shards, and rank 0 joins them into one safetensors file.
 
-    torch's usual format has a pickled index, and would tie the checkpoint's readers to torch.distributed.
+    The join takes one tensor at a time. torch's usual format is avoided because it has a pickled index, and would tie
+    the checkpoint's readers to torch.distributed.
     """
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True, enable_consolidation=True)  # type: ignore[attr-defined]
     try:

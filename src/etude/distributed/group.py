@@ -1,4 +1,4 @@
-"""Ranks over torch.distributed: gloo for objects and on CPUs, and NCCL for tensors on GPUs."""
+"""Implements `Ranks` on torch.distributed: gloo for objects and CPU tensors, and NCCL for GPU tensors."""
 
 import logging
 import traceback
@@ -19,7 +19,8 @@ from etude.errors import RankLost, RunError, Unsaveable, UserError
 log = logging.getLogger("etude")
 T = TypeVar("T")
 
-# One rank may wait long for another's sampling or grading. A dead one is noticed by its closed connections.
+# The timeout is long, since a rank may wait for another's sampling or grading. A dead rank is noticed sooner, by its
+# closed connections.
 PATIENCE = timedelta(hours=6)
 _BUCKET = 2**26
 
@@ -28,7 +29,10 @@ _BUCKET = 2**26
 def joined_group(
     rank: int, size: int, local_rank: int, local_size: int, device: str, store: Any = None
 ) -> Iterator[Ranks]:
-    """Without a `store`, the ranks find each other by torchrun's environment variables."""
+    """Joins the process group and yields its `Ranks`.
+
+    Without a `store`, the ranks find each other through torchrun's environment variables.
+    """
     on_gpus = device in ("auto", "cuda") and torch.cuda.is_available()
     if on_gpus:
         if local_rank >= (count := torch.cuda.device_count()):
@@ -42,7 +46,7 @@ def joined_group(
     try:
         yield _Group(rank, size, local_size)
     except BaseException:
-        # NCCL would wait for the other ranks, which may be gone.
+        # On GPUs, abort: a clean NCCL shutdown would wait for the other ranks, which may be gone.
         (dist.distributed_c10d._abort_process_group if on_gpus else dist.destroy_process_group)()
         raise
     dist.destroy_process_group()
@@ -121,7 +125,7 @@ class _Group(Ranks):
 
 @contextmanager
 def _noting_warnings(texts: list[str]) -> Iterator[None]:
-    """Only the first rank prints, and it must hear what the others meet in their shares."""
+    """Collects this rank's warnings in `texts`, so that rank 0, which alone prints, can show them."""
 
     def note(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
@@ -136,7 +140,7 @@ def _noting_warnings(texts: list[str]) -> Iterator[None]:
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Few messages, and none that needs much memory."""
+    """Groups tensors into buckets of one dtype and bounded size, for few all-reduces that need little memory."""
     for _, alike in groupby(tensors, key=lambda tensor: tensor.dtype):
         bucket: list[Tensor] = []
         count = 0

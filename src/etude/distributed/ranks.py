@@ -1,7 +1,7 @@
-"""What the rest of Etude knows of other processes. With one process, each of these just does the work.
+"""The interface through which Etude talks to a run's other processes. With one process, each call just does the work.
 
-Every rank must make the same calls in the same order. Each call ends alike on all of them, with the same result or
-the same error, so that they go on to take the same branches.
+Every rank must make the same calls in the same order. Each call ends alike on all ranks, with the same result or the
+same error, so that they go on to take the same branches.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,31 +20,34 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, work: Callable[[], T]) -> list[T]:
-        """Each rank does its own `work`, and gets every rank's result."""
+        """Runs `work` on every rank, and returns all the ranks' results."""
         return [work()]
 
     def each(self, work: Callable[[], T]) -> T:
-        """Each rank does its own `work` and keeps the result. If one fails, all do."""
+        """Runs `work` on every rank, and returns this rank's result. If it fails on one rank, all ranks raise."""
         kept: list[T] = []
         self.gather(lambda: kept.append(work()))
         return kept[0]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Only the first rank does it, and all get the result."""
+        """Runs `work` on rank 0 only, and returns its result on every rank."""
         return work()
 
     def sum(self, tensors: Sequence[Any]) -> None:
-        """In place."""
+        """Sums each tensor across the ranks, in place."""
 
     def noticing_loss(self) -> AbstractContextManager[None]:
-        """Turns the error of a collective whose peer is gone into `RankLost`."""
+        """Returns a context that raises `RankLost` when a collective call fails because a peer is gone."""
         return nullcontext()
 
     def own_share(self, costs: Sequence[int]) -> list[int]:
         return balanced(costs, self.size)[self.rank]
 
     def joined(self, costs: Sequence[int], work: Callable[[], Sequence[T]]) -> list[T]:
-        """`work` gives a result for each item of this rank's share. Returns one for every item, in order."""
+        """Returns a result for every item, in order, gathered from all ranks.
+
+        `work` returns the results for the items of `own_share(costs)`.
+        """
         shares = zip(balanced(costs, self.size), self.gather(work), strict=True)
         results = {index: one for share, own in shares for index, one in zip(share, own, strict=True)}
         return [results[index] for index in range(len(costs))]
@@ -54,7 +57,10 @@ ALONE = Ranks()
 
 
 def balanced(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Indices in `count` shares. The dearest item goes first, each to the share that is then lightest."""
+    """Splits the indices of `costs` into `count` shares of similar total cost.
+
+    The costliest item is placed first, and each item goes to the share that is lightest so far.
+    """
     shares: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):

@@ -1,4 +1,4 @@
-"""Weights that may be split among the ranks. These do nothing to weights that are whole."""
+"""Helpers for weights that may be sharded across ranks. They do nothing to unsharded weights."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -16,29 +16,32 @@ class Shards:
     split = False
 
     def run(self, module: nn.Module, work: Callable[..., T], *inputs: Tensor) -> T:
-        """With that block's weights whole, or the network's own, in this pass and again in its backward pass."""
+        """Calls `work(*inputs)` with the weights of `module` gathered, in the forward and the backward pass.
+
+        `module` is a decoder layer, or the network for the weights outside the layers.
+        """
         return work(*inputs)
 
     def gather(self) -> None:
-        """Makes every weight whole until `release`. All ranks must call it."""
+        """All-gathers every weight, until `release` is called. All ranks must call it."""
 
     def release(self) -> None:
-        """Leaves each rank with only its shard."""
+        """Frees the gathered weights, leaving each rank with only its shard."""
 
 
 def is_sharded(tensor: Any) -> bool:
-    tensors = sys.modules.get("torch.distributed.tensor")  # slow to import, and there are none unless it has been
+    tensors = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists until it is
     return tensors is not None and isinstance(tensor, tensors.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part, in the same memory."""
+    """Returns this rank's shard of the tensor, without copying. An unsharded tensor is returned as it is."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
 
 
 def split_like(values: Tensor, model: Any) -> Tensor:
-    """Every rank has all the values, so nothing is sent."""
+    """Shards `values` as the tensor `model` is sharded. Every rank has all the values, so nothing is sent."""
     if not is_sharded(model) or is_sharded(values) or values.shape != model.shape:
         return values
     from torch.distributed.tensor import distribute_tensor

@@ -1,4 +1,4 @@
-"""The first import of torch and transformers, which takes seconds and makes a million objects that never die."""
+"""Speeds up the first import of torch and transformers, which takes seconds and makes a million permanent objects."""
 
 import atexit
 import gc
@@ -10,14 +10,14 @@ _process_is_ours = False
 
 
 def own_this_process() -> None:
-    """For a command. In a user's program the collector is left alone."""
+    """Marks this process as the `etude` command's. In a user's program, the garbage collector is left alone."""
     global _process_is_ours
     _process_is_ours = True
 
 
 @contextmanager
 def loading_libraries(*, silent: bool = False) -> Iterator[None]:
-    """Hides what is imported from the collector, which would walk it again and again."""
+    """Freezes the objects imported in this block, so that the garbage collector does not scan them repeatedly."""
     if not _process_is_ours or "transformers" in sys.modules:
         yield
         return
@@ -29,5 +29,5 @@ def loading_libraries(*, silent: bool = False) -> Iterator[None]:
             yield
     finally:
         gc.freeze()
-        atexit.register(gc.unfreeze)  # or a file that a user's code left open is never flushed
+        atexit.register(gc.unfreeze)  # otherwise a file that a user's code left open is never flushed
         gc.enable()

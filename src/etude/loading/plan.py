@@ -1,4 +1,4 @@
-"""Everything that can be known of a run without loading its weights."""
+"""Works out everything that can be known about a run without loading its weights."""
 
 import dataclasses
 import hashlib
@@ -41,7 +41,7 @@ log = logging.getLogger("etude")
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    """With every choice for the machine made."""
+    """The config, with every automatic setting resolved for this machine."""
     backend: Backend
     architecture: Any
     per_token: Footprint
@@ -50,11 +50,11 @@ class Plan:
     data: Data
     sources: TaskSources
     longest_prompt: int
-    """With its reply, where that is read from the row."""
+    """The length of the longest prompt in tokens. For an offline algorithm, this includes the row's reply."""
     transcriber: Transcriber | None
-    """Only where replies are read from the rows."""
+    """Turns rows' replies into episodes. It is None unless an offline algorithm is being trained."""
     processing: Processing | None
-    """Only where images will be shown."""
+    """The image processor. It is None unless the model may be shown images."""
 
     @property
     def validation(self) -> Sequence[Task]:
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def why_plain(self) -> str | None:
-        """Why the fast path is out of the question, as far as can be told without weights."""
+        """The reason why the fast path cannot be used, or None, as far as can be told without the weights."""
         return _why_plain(self.config, self.architecture, self.processing)
 
     @property
@@ -78,12 +78,12 @@ class Plan:
 
     @property
     def episode_tokens(self) -> int:
-        """The most that a context of several turns may hold."""
+        """The most tokens that a multi-turn episode's context may hold."""
         return min(filter(None, (self.config.rollout.max_episode_tokens, self.positions, self.cache_tokens)))
 
     @cached_property
     def data_fingerprint(self) -> str:
-        """Covers the templates too, through one prompt as the model sees it."""
+        """A hash of the tasks. It includes one rendered prompt, so it covers the templates too."""
         settings = self.config.data
         shown = self.renderer.render(self.first_task() or Task("?")).tokens
         weights = [file.weight for file in settings.train_files]
@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def rendering_fingerprint(self) -> str:
-        """Of the user's templates and limits, which may change every task but the first."""
+        """A hash of the user's templates and length limits, whose changes may not show in the first task."""
         data = self.config.data
         limits = data.overlong == "truncate" and (data.max_prompt_length, self.transcriber and data.max_reply_length)
         parts = [*self.renderer.own_sources, data.system_prompt, data.chat_template_kwargs, limits]
@@ -103,12 +103,12 @@ class Plan:
         check_fingerprint("rendering", self.rendering_fingerprint, self.config, checkpoint.origin)
 
     def first_task(self) -> Task | None:
-        """None where only a user's generator can tell."""
+        """Returns a task to run checks on, or None if only a user's generator can make one."""
         return next(chain(self.data.rows, self.sources.examples, self.validation), None)
 
 
 def plan_for_any_prompt(config: Config) -> Plan:
-    """For a model that is put to use, and has no tasks of its own."""
+    """Makes a plan for a model that has no tasks of its own, as in chat or as a reward model."""
     unused = dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
     return make_plan(replace(config, unused | {"data.overlong": "drop"}), tasks_known=False)
 
@@ -122,14 +122,15 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     renderer = PromptRenderer(tokenizer, config.data, images, tools)
     if config.rollout.has_turns and not renderer.has_template:
         raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
-    # Which rows a run held out depends on how it read their replies.
+    # Evaluation may need the transcriber too: which rows a run held out depends on how it read their replies.
     transcriber = _transcriber(config, renderer) if training or config.data.splits_rows else None
     try:
         data = load_data(config.data, renderer, config.run.seed, transcriber)
     except UserError:
         if training or not transcriber:
             raise
-        data = load_data(config.data, renderer, config.run.seed)  # not the run's rows, but they may still be tasks
+        # these are not the run's rows, but may still be usable tasks
+        data = load_data(config.data, renderer, config.run.seed)
     longest_row = data.longest_prompt
     if transcriber and not training:
         transcriber, longest_row = None, max(len(renderer.render(task).tokens) for task in data.validation)
@@ -231,7 +232,7 @@ def _budgets(
 
 
 def networks_in_a_pass(config: Config) -> int:
-    """Returns 2 if a critic with an adapter of its own holds activations beside the policy's."""
+    """Returns how many networks hold activations at once: 2 if a critic has its own adapter, and otherwise 1."""
     return 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
 
 
@@ -254,7 +255,11 @@ def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> 
 
 
 def _watched(config: Config) -> dict[str, str]:
-    """A run measures val/reward or val/loss, and its config may name the other. A loss is always best when lowest."""
+    """Returns the config changes that make the best checkpoint and the schedule watch a metric that exists.
+
+    An online run measures val/reward and an offline one val/loss, but the config may name the other. A loss is always
+    minimised.
+    """
     absent, present = ("val/reward", "val/loss") if config.algorithm.reads else ("val/loss", "val/reward")
     watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
     changes: dict[str, str] = {}
@@ -283,7 +288,7 @@ def _check_lengths(plan: Plan) -> None:
     limit = plan.positions
     if limit and longest > limit:
         message = f"{need}, past the model's {limit} positions. Lower that, or data.max_prompt_length."
-        if not getattr(text, "rope_parameters", None):  # a table of positions simply ends
+        if not getattr(text, "rope_parameters", None):  # learned position embeddings cannot go past their table
             raise UserError(message)
         log.warning(message)
 

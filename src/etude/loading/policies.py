@@ -1,4 +1,4 @@
-"""A config becomes a policy with its tuner, at the start of a run or as a checkpoint left it."""
+"""Builds a policy and its tuner from a config, either fresh or restored from a checkpoint."""
 
 import logging
 from dataclasses import dataclass
@@ -45,7 +45,8 @@ _TUNERS = {
     "lisa": "lisa.Lisa",
     "llama_pro": "llama_pro.LlamaPro",
 }
-_READ_NARROW = ("lora", "adalora", "boft", "reft", "llama_pro")  # the others' numbers depend on the base's precision
+# Tuners whose frozen weights may be stored in bfloat16. The others' results depend on the base weights' dtype.
+_READ_NARROW = ("lora", "adalora", "boft", "reft", "llama_pro")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Tuned:
     policy: Policy
     tuner: Tuner
     fingerprint: str
-    """Of the weights that training starts from."""
+    """A fingerprint of the weights that training starts from."""
     critic_body: Policy | None = None
 
     def check_started(self, checkpoint: Checkpoint) -> None:
@@ -71,7 +72,7 @@ class Tuned:
 
 
 def read_model(checkpoint: Checkpoint) -> SavedModel:
-    """The weights and the tuner's state, and none of what only training needs."""
+    """Reads a checkpoint's weights and tuner state, without the parts that only training needs."""
     try:
         return read_state(checkpoint.path, "weights"), read_state(checkpoint.path, "tuner")
     except OSError as error:
@@ -79,7 +80,7 @@ def read_model(checkpoint: Checkpoint) -> SavedModel:
 
 
 def reward_head(network: Any, checkpoint: Checkpoint | None) -> ScalarHead:
-    """It has no bias, which a comparison of two scores could not learn."""
+    """Builds a reward model's scalar head. It has no bias, which comparing two scores could not train."""
     head = ScalarHead(network, bias=False)
     if checkpoint:
         head.load_state_dict(read_state(checkpoint.path, "algorithm")["head"])
@@ -89,7 +90,7 @@ def reward_head(network: Any, checkpoint: Checkpoint | None) -> ScalarHead:
 def load_tuned(
     config: Config, backend: Backend, processing: Processing | None = None, *, training: bool = False
 ) -> Tuned:
-    """Without `processing`, the policy takes no images."""
+    """Loads the starting model and attaches the config's tuner. Without `processing`, the policy takes no images."""
     network, fingerprint = _base_network(config, backend)
     if config.tuner.kind != "peft":
         network = _with_adapter_merged(network, config, backend)
@@ -111,7 +112,7 @@ def load_tuned(
     policy, body = _policy(network, config, backend, processing), None
     if twin is not None:
         body = _policy(twin, replace(config, {"model.fast_path": policy.fast}), backend, processing)
-        if getattr(config.tuner, "trained_parts", None) == {"llm"}:  # so a picture still passes the tower once
+        if getattr(config.tuner, "trained_parts", None) == {"llm"}:  # share it, so that each image is encoded once
             body.encoder = policy.encoder
     elif training and policy.fast and not (processing or config.run.shard) and config.tuner.kind in _READ_NARROW:
         narrow_frozen_weights(network)
@@ -140,7 +141,7 @@ def attach_tuner(network: Any, config: Config) -> Tuner:
 
 
 def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
-    """On a network without weights, which is enough to find its mistakes and its size."""
+    """Attaches the tuner to a network on the meta device, which shows its size and any mistakes in its settings."""
     if opened := open_starting_run(config):
         started_from = opened[0]
         if config.algorithm.kind != "reward_model":
@@ -159,13 +160,16 @@ def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
 
 
 def count_tuned(config: Config, dtype: torch.dtype) -> Parameters:
-    """Counts the tuned model's parameters, and so finds the tuner's mistakes, such as a target that matches nothing."""
+    """Counts the tuned model's parameters. This also finds mistakes, such as a target that matches no layer."""
     tuner = sketch_tuner(config, dtype)
     return count_parameters(tuner.network, lambda: tuner.begin_step(1), in_adapters=tuner.adds_adapters)
 
 
 def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
-    """The tuner's network, plain and frozen. Merging is in float32, so that each weight is rounded once."""
+    """Merges the tuner into its network, and returns that frozen.
+
+    The merge is in float32, so that each weight is rounded only once.
+    """
     tuner.check_mergeable()
     set_precision(tuner.network, torch.float32)
     tuner.merge()
@@ -188,7 +192,10 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
 
 
 def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
-    """With a fingerprint of what was read. One of merged weights would differ between devices."""
+    """Returns the starting network and a fingerprint of it.
+
+    The fingerprint covers the weights as they were read, since merged weights would differ between devices.
+    """
     if (opened := open_starting_run(config, ["model.fast_path=false"])) is None:
         network = load_network(config.model.path, backend)
         return network, weights_fingerprint(dict(network.named_parameters()))
@@ -198,7 +205,7 @@ def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
 
 
 def _with_value_adapter(network: Any, config: Config) -> Any:
-    """A second network over the same frozen weights, where the critic wants one."""
+    """Returns the critic's network, a LoRA over the same frozen weights, or None if the critic has no adapter."""
     if not (
         isinstance(config.algorithm, PpoConfig) and isinstance(critic := config.algorithm.critic, ValueAdapterConfig)
     ):

@@ -1,4 +1,4 @@
-"""A config's tokenizer, and for a vision-language model its processor."""
+"""Loads a config's tokenizer, and for a vision-language model its processor."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ from etude.runs.opening import lineage
 
 
 def load_prompting(config: Config) -> tuple[Any, Processing | str]:
-    """Where there is no processor, the reason stands in its place: it matters only once an image turns up.
+    """Returns the tokenizer, and either the processor or the reason why there is none.
 
-    An adapter's own tokenizer comes first, as it may bring a chat template and an end token that its base lacks.
+    A missing processor is an error only once an image turns up. An adapter's own tokenizer is preferred to its base
+    model's, as it may bring a chat template and an end token that the base lacks.
     """
     models = [earlier.model for earlier in lineage(config)]
     base = models[-1].path
@@ -23,7 +24,7 @@ def load_prompting(config: Config) -> tuple[Any, Processing | str]:
     tokenizer = load_tokenizer(source)
     if not reads_images(architecture):
         return tokenizer, TEXT_ONLY
-    if source == base or not tokenizer.chat_template:  # the tokenizer's own may know nothing of images
+    if source == base or not tokenizer.chat_template:  # the tokenizer's template may not handle images
         tokenizer.chat_template = processor_chat_template(base) or tokenizer.chat_template
     try:
         processing = Processing(base, architecture, tokenizer, config.data.min_pixels, config.data.max_pixels)

@@ -26,7 +26,7 @@ Text = str | list[Message]
 
 
 def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE) -> Grader:
-    """An offline run's reward is for `etude eval` alone."""
+    """Builds the grader of the config's rewards. Offline training gets none: only `etude eval` uses them then."""
     used = () if training and config.algorithm.reads else config.reward
     rewards = [_with_its_model(reward, config) if reward.is_model else reward for reward in used]
     return Grader(rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks)
@@ -40,13 +40,16 @@ def _with_its_model(reward: RewardConfig, config: Config) -> RewardConfig:
 
 
 def _exchange(prompt: Text, completion: Text) -> tuple[Text, str]:
-    """A reply holds its own prefill, so that leaves the prompt."""
+    """Returns the prompt and the reply's text. A prefill is removed from the prompt, since the reply includes it."""
     reply = completion if isinstance(completion, str) else completion[-1]["content"]
     return (prompt[:-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt), reply
 
 
 class TrainedReward:
-    """Prompts as it did in training, and reads each prompt and its pictures once for all the replies to it."""
+    """Scores replies with a `reward_model` run, prompted as in its training.
+
+    Each prompt and its images are computed once for all the replies to it.
+    """
 
     def __init__(self, model: str, device: str = "auto", checkpoint: str | int = "last") -> None:
         config, chosen = open_run(Path(model), str(checkpoint), [f"model.device={device}"])
@@ -72,7 +75,7 @@ class TrainedReward:
         return [score for part in parts for score in self._head(self._policy.states(part.groups)).tolist()]
 
     def _within_limit(self, episode: Episode) -> Trajectory:
-        """A text that is too long loses its start, unless pictures stand there."""
+        """Returns the episode's trajectory, cut from the left if it is too long and has no images."""
         path = episode.trajectories[0]
         if path.images or not self._positions or path.actions[0] <= self._positions:
             return path
@@ -106,7 +109,7 @@ class Classifier:
         self._network = network.to(self._backend.device).eval()
         settings = architecture.get_text_config()
         self._limit = min(self._tokenizer.model_max_length, getattr(settings, "max_position_embeddings", 1 << 20))
-        # A decoder finds a text's end by its config's pad token, and without one takes no batch.
+        # A decoder finds the end of a padded text by its config's pad token. Without one, it cannot take a batch.
         self._batch_size = 1 if settings.pad_token_id is None else batch_size
         if settings.pad_token_id is not None:
             self._tokenizer.pad_token_id = settings.pad_token_id
@@ -135,7 +138,7 @@ class Classifier:
         return logits.float().cpu()
 
     def _encoded(self, prompt: Text, reply: str) -> Any:
-        """A text that is too long loses its start, so that the reply is always read."""
+        """Tokenizes a prompt and reply. A text that is too long is cut from the left, so that the reply is kept."""
         messages = as_messages(prompt)
         asked = "\n\n".join(message["content"] for message in messages if message["role"] != "system")
         templated = self._text == "whole" and bool(self._tokenizer.chat_template)
@@ -149,7 +152,10 @@ class Classifier:
 
 
 def _label_index(architecture: Any, label: str | None) -> int | None:
-    """None for a model with one output. Which of several is the good one is never guessed from its place."""
+    """Returns the index of the label that counts as good, or None for a model with one output.
+
+    The label is always found by its name, and never guessed from its position.
+    """
     labels = {name.lower(): int(index) for index, name in architecture.id2label.items()}
     wanted = "positive" if label is None else str(label).lower()
     if len(labels) == 1 and label is None:

@@ -1,4 +1,4 @@
-"""How much better than expected each reply, or each action, was."""
+"""Advantage estimators: how much better than expected each reply, or each action, was."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,27 +10,30 @@ _EPSILON = 1e-6
 
 
 def centred(rewards: Sequence[float | None]) -> list[float]:
-    """R - mean. A missing reward gets 0 and stays out of the mean, which is exact: equal rewards give exactly 0."""
+    """Returns each reward minus the mean.
+
+    A missing reward gets 0 and stays out of the mean. The mean is exact, so equal rewards give exactly 0.
+    """
     known = [reward for reward in rewards if reward is not None]
     mean = statistics.mean(known) if known else 0.0
     return [0.0 if reward is None else reward - mean for reward in rewards]
 
 
 def normalised(rewards: Sequence[float | None]) -> list[float]:
-    """(R - mean) / (sample standard deviation + 1e-6)."""
+    """Returns (reward - mean) / (sample standard deviation + 1e-6) for each reward."""
     known = [reward for reward in rewards if reward is not None]
     spread = statistics.stdev(known) if len(known) > 1 else 0.0
     return [difference / (spread + _EPSILON) for difference in centred(rewards)]
 
 
 def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
-    """R - the mean of the others."""
+    """Returns each reward minus the mean of the others."""
     known = sum(reward is not None for reward in rewards)
     return [difference * known / max(1, known - 1) for difference in centred(rewards)]
 
 
 def whitened(values: Tensor) -> Tensor:
-    """With mean 0 and sample deviation 1. Equal values give exactly 0."""
+    """Returns `values` shifted and scaled to mean 0 and sample standard deviation 1. Equal values give exactly 0."""
     shifted = values - values.flatten()[0]
     spread = shifted.std() if values.numel() > 1 else 0.0
     return (shifted - shifted.mean()) / (spread + _EPSILON)
@@ -45,10 +48,11 @@ def gae(
     ends: Tensor | None = None,
     next_value: Tensor | float = 0.0,
 ) -> Tensor:
-    """Generalised advantage estimates, with time along the first axis. Adding `values` gives the critic's targets.
+    """Returns generalised advantage estimates. Adding `values` to them gives the critic's targets.
 
-    `values[t]` is of the state before action t, and `next_value` of the state after the last action. `ends[t]` marks
-    an action that ended its episode. Zeros that pad both `rewards` and `values` change nothing.
+    `rewards`, `values`, `ends` and the result are [time, ...]. `values[t]` is the value of the state before action t,
+    and `next_value` that of the state after the last action. `ends[t]` marks an action that ended its episode. Zeros
+    that pad both `rewards` and `values` change nothing.
     """
     advantages = torch.empty_like(values)
     ahead: Tensor | float = 0.0
@@ -60,6 +64,9 @@ def gae(
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> float | None:
-    """1 for a perfect critic, and 0 for a constant one. None where the returns do not vary."""
+    """Returns the share of the returns' variance that `values` explains, or None if the returns do not vary.
+
+    It is 1 for a perfect critic, and 0 for a constant one.
+    """
     variance = (returns - returns.flatten()[0]).var(correction=0).item()
     return 1 - (returns - values).var(correction=0).item() / variance if variance else None

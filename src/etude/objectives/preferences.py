@@ -1,4 +1,4 @@
-"""Losses on judged replies. A gap is the chosen reply's score less the rejected one's."""
+"""Preference losses. A gap is the chosen reply's score minus the rejected reply's."""
 
 import torch
 from torch import Tensor
@@ -8,20 +8,20 @@ _BELOW_CERTAIN = -1e-7
 
 
 def bradley_terry(gaps: Tensor, smoothing: float = 0.0) -> Tensor:
-    """-(1 - e) log sigmoid(gap) - e log sigmoid(-gap)."""
+    """Returns -(1 - e) log sigmoid(gap) - e log sigmoid(-gap) for each pair, where e is `smoothing`."""
     return -(1 - smoothing) * functional.logsigmoid(gaps) - smoothing * functional.logsigmoid(-gaps)
 
 
 def ipo(gaps: Tensor, beta: float) -> Tensor:
-    """(gap - 1 / (2 beta))²."""
+    """Returns the IPO loss, (gap - 1 / (2 beta))², for each pair."""
     return (gaps - 1 / (2 * beta)).square()
 
 
 def log_odds(logprobs: Tensor) -> Tensor:
-    """log(p / (1 - p)), which stays finite at p = 1."""
+    """Returns log(p / (1 - p)), clamped so that it stays finite at p = 1."""
     return logprobs - logprobs.clamp(max=_BELOW_CERTAIN).expm1().neg().log()
 
 
 def kto(scores: Tensor, good: Tensor, baseline: float) -> Tensor:
-    """1 - sigmoid(score - baseline) for a good reply, and 1 - sigmoid(baseline - score) for a bad one."""
+    """Returns 1 - sigmoid(score - baseline) for each good reply, and 1 - sigmoid(baseline - score) for a bad one."""
     return torch.sigmoid(torch.where(good, baseline - scores, scores - baseline))

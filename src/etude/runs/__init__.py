@@ -1,1 +1,1 @@
-"""The run folder, and everything that reads or writes it. No torch."""
+"""The run folder, and everything that reads or writes it. Nothing here imports torch."""

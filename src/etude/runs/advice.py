@@ -1,4 +1,4 @@
-"""Plain-language warnings, read off a run's first and latest lines of metrics. The terminal and the page share them."""
+"""Plain-language warnings based on a run's first and latest metrics, for both the terminal and the web page."""
 
 import logging
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from etude.types import Metrics
 log = logging.getLogger("etude")
 
 STEPS = 5
-"""How long a sign must last."""
+"""How many steps in a row a symptom must last before it is reported."""
 FRESH_GAP = "sampler/fresh_logprob_gap"
 """With a lag, each step that samples logs this gap, which is measured on tokens that the present weights drew."""
 
 
 def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
-    """`lines` may leave out the middle of the run."""
+    """Returns the warnings that the metrics call for. `lines` may leave out the middle of the run."""
     steps = [line for line in lines if line["step"] and "entropy" in line]
     if len(steps) < STEPS or not isinstance(config.algorithm, OnlineConfig):
         return []
@@ -27,7 +27,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
 
     cut_off, gap = values("reply/cut_off"), "sampler/logprob_gap"
     gaps = values(gap)
-    if any("sampler/lag" in line for line in recent):  # then that gap includes the policy's drift, which is no fault
+    if any("sampler/lag" in line for line in recent):  # with a lag, that gap includes the policy's normal drift
         gaps = [line[FRESH_GAP] for line in recent if FRESH_GAP in line]
     may_yet_learn_to_finish = recent[-1]["step"] < 2 * STEPS and min(cut_off) < 0.95
     learning_to_finish = may_yet_learn_to_finish or cut_off[-1] <= first.get("reply/cut_off", 0) - 0.1
@@ -56,7 +56,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
 
 
 class Advice:
-    """Says each thing once."""
+    """Listens to a run's metrics, and logs each warning once."""
 
     def __init__(self, config: Config, earlier: Sequence[Metrics] = ()) -> None:
         self._config, self._lines = config, list(earlier)
@@ -71,4 +71,4 @@ class Advice:
                 log.warning(text)
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """Does nothing, since there is nothing to close."""

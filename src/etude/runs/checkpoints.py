@@ -1,4 +1,4 @@
-"""Checkpoint folders: written whole or not at all, checksummed, and pruned by what is on disk."""
+"""Saves, verifies and prunes checkpoint folders. Each is written atomically, and pruning goes by what is on disk."""
 
 import hashlib
 import json
@@ -28,13 +28,16 @@ class Checkpoint:
     path: Path
     step: int
     metrics: Metrics
-    """Its step's line of metrics.jsonl."""
+    """The line of metrics.jsonl for this step."""
     origin: dict[str, Any]
-    """The config, and fingerprints of the data, the starting weights and the user's code, that it was trained from."""
+    """What it was trained from: the config, and fingerprints of the data, the starting weights and the user's code."""
     files: dict[str, str]
-    """SHA-256 by name."""
+    """Maps each file's name to its SHA-256."""
     before_evaluation: bool = False
-    """Its step's evaluation failed. `metrics` may have had the scores added since, but its state has not seen them."""
+    """True if this step's evaluation failed.
+
+    The scores may since have been added to `metrics`, but the saved state does not reflect them.
+    """
 
     def damage(self) -> str | None:
         for name, digest in self.files.items():
@@ -51,7 +54,7 @@ class Checkpoints:
         self._sign = 1 if config.best_mode == "max" else -1
 
     def newest_sound(self) -> Checkpoint | None:
-        """The newest that passes its checksums. None only if there is no checkpoint at all."""
+        """Returns the newest checkpoint that passes its checksums, or None if there is no checkpoint at all."""
         faults: list[str] = []
         for path in reversed(by_step(self._folder).values()):
             checkpoint = _read(path)
@@ -69,7 +72,7 @@ class Checkpoints:
         return None
 
     def choose(self, which: str) -> Checkpoint:
-        """`last`, `best` or a step's number."""
+        """Returns the checkpoint that `which` names: `last`, `best` or a step's number."""
         paths = by_step(self._folder)
         if not paths:
             raise UserError(f"{self._folder.parent} has no checkpoint yet.")
@@ -102,7 +105,7 @@ class Checkpoints:
         return (self._folder / step_name(step)).exists()
 
     def place_for_shards(self, step: int) -> Path:
-        """Until the step is saved."""
+        """Returns the temporary folder that holds the ranks' shards until the step is saved."""
         return self._folder / f".{step_name(step)}.shards"
 
     def save(
@@ -142,7 +145,7 @@ class Checkpoints:
         self._prune()
 
     def best(self) -> Checkpoint | None:
-        """The earliest of equals."""
+        """Returns the checkpoint with the best `run.best_metric`. In a tie, the earliest wins."""
         name = self._config.best_metric
         readable = filter(None, map(_read, by_step(self._folder).values()))
         scored = [checkpoint for checkpoint in readable if name in checkpoint.metrics]
@@ -156,7 +159,8 @@ class Checkpoints:
         best = self.best()
         for path in list(by_step(self._folder).values())[: -self._config.keep_last]:
             if best is None or path != best.path:
-                shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
+                # Rename it first, so that a half-deleted folder never has a checkpoint's name.
+                shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
 
 
 def _read(path: Path) -> Checkpoint | None:

@@ -1,4 +1,4 @@
-"""One picture of a whole run."""
+"""Plots a whole run's metrics in one image."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Digests of the user's code and reward, by which a resume notices an edit. Moving a file changes none of them."""
+"""Hashes the user's code and rewards, so that a resume notices an edit. Moving a file changes no hash."""
 
 import hashlib
 import inspect
@@ -14,7 +14,7 @@ from etude.system.user_code import name_of, named_file
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """By the name of each Python file or object that the config has."""
+    """Maps the name of each Python file or object in the config to a hash of its source."""
     texts: dict[str, set[str]] = {}
     for name, text in filter(None, map(_source, config.user_code)):
         texts.setdefault(name, set()).add(text)
@@ -22,7 +22,7 @@ def code_digests(config: Config) -> dict[str, str]:
 
 
 def reward_digest(config: Config) -> str:
-    """Of all that decides a score, as far as can be seen."""
+    """Returns a hash of everything visible that decides a score: the rewards' code, weights and keywords."""
     return _digest([] if config.algorithm.reads else list(map(_definition, config.reward)))
 
 
@@ -35,8 +35,8 @@ def _definition(reward: RewardConfig) -> list[Any]:
 
 
 def _source(code: Any) -> tuple[str, str] | None:
-    with suppress(Exception):  # a function typed at a prompt has none, and its file may since have become anything
-        if getattr(code, "__name__", None) == "<lambda>":  # whose source is its whole line
+    with suppress(Exception):  # a function typed at a prompt has no source, and a file may have changed
+        if getattr(code, "__name__", None) == "<lambda>":  # a lambda's source would be its whole line
             own = code.__code__
             constants = [value for value in own.co_consts if isinstance(value, str | int | float)]
             return name_of(code), repr((own.co_code, own.co_names, constants))

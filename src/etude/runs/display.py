@@ -1,4 +1,4 @@
-"""What a person sees of a run: a live bar in a terminal, a line per step elsewhere, and a summary."""
+"""Shows a run's progress: a live bar in a terminal, a line per step elsewhere, and a final summary."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ _STEPS_COMPARED = 5
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee` that is reading this, and the run has yet to save."""
+        """Goes quiet instead of exiting: Ctrl-C also ends a `tee` that reads the output, and the run must save."""
         self.quiet = True
 
 
@@ -32,7 +32,7 @@ _notes = _Console(stderr=True, soft_wrap=True)
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Users' and models' text is neither markup nor terminal commands."""
+    """Returns `text` ready to print literally, so that it is read neither as markup nor as terminal commands."""
     return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style)
 
 
@@ -45,7 +45,7 @@ class _Notes(logging.Handler):
 @contextmanager
 def notes_on_stderr(silent: bool = False) -> Iterator[None]:
     """Shows Etude's log, unless the program has given that logger a handler or a level of its own."""
-    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, as transformers is imported in a notebook
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm warns so when a notebook imports transformers
     logger, handler = logging.getLogger("etude"), logging.NullHandler() if silent else _Notes()
     if logger.handlers or logger.level:
         yield
@@ -60,7 +60,10 @@ def notes_on_stderr(silent: bool = False) -> Iterator[None]:
 
 
 def waiting(doing: str) -> AbstractContextManager[object]:
-    """A spinner, in a terminal only. The streams are not redirected, as a library that is imported would keep them."""
+    """Returns a context that shows a spinner, in a terminal only.
+
+    It does not redirect stdout or stderr, since a library imported meanwhile would keep the redirected streams.
+    """
     if not _notes.is_terminal:
         return nullcontext()
     return Live(Spinner("line", doing), console=_notes, transient=True, redirect_stdout=False, redirect_stderr=False)
@@ -131,7 +134,7 @@ def print_summary(folder: RunFolder, reward_changed_after: int | None = None) ->
 
 
 def _fit(line: Metrics, prefix: str = "") -> str:
-    """How an offline algorithm is doing."""
+    """Formats an offline algorithm's loss and accuracy."""
     return "  ".join(f"{name} {line[prefix + name]:.3f}" for name in ("loss", "accuracy") if prefix + name in line)
 
 

@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a power cut at any moment."""
+"""Writes files so that they survive a kill or a power cut at any moment."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _TRIES = 40
-# JSON allows these raw, but many readers take them for line ends.
+# JSON allows these characters unescaped, but many readers treat them as line ends.
 _LINE_LIKE = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
 
@@ -27,7 +27,7 @@ def append(path: Path, content: str | bytes) -> None:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Replaces a file atomically: a reader sees the old content or the new, never a part."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
@@ -57,6 +57,6 @@ def step_name(step: int) -> str:
 
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
-    """What `step_name` named in a folder, oldest first."""
+    """Maps each step to the entry of `folder` that `step_name` named for it, oldest first."""
     numbers = {path: path.name.removeprefix("step-").removesuffix(suffix) for path in folder.glob(f"step-*{suffix}")}
     return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))

@@ -36,7 +36,7 @@ def check_format(found: int, path: Path) -> None:
 
 
 def parse_metrics(text: bytes) -> list[Metrics]:
-    """Passes over a line that a kill left half written, and anything else that is not a step's numbers."""
+    """Parses metrics.jsonl, skipping half-written lines and anything else that is not a step's numbers."""
     lines = []
     for line in text.splitlines():
         with suppress(ValueError, AttributeError):
@@ -59,9 +59,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system drops the lock when its process dies. A new folder that was never written to is removed."""
+        """Locks the folder for this run.
+
+        The operating system drops the lock if the process dies. On exit, a new folder that was never written to is
+        removed.
+        """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = filelock.FileLock(self._lock, timeout=1)  # `in_use` holds it for a moment
+        lock = filelock.FileLock(self._lock, timeout=1)  # wait a little, since `in_use` takes the lock briefly
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -94,7 +98,7 @@ class RunFolder:
             return self.status().get("state") == "running"
 
     def status(self) -> dict[str, Any]:
-        """Empty if it cannot be read: everything that a resume needs is in the checkpoints."""
+        """Returns the content of status.json, or {} if it cannot be read. A resume needs only the checkpoints."""
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.path / "status.json").read_bytes()))
         return {}
@@ -140,7 +144,7 @@ class RunFolder:
         write_whole(self.path / log / f"{step_name(step)}.jsonl", json_lines(records))
 
     def log_tasks(self, step: int, tasks: Sequence[Task]) -> None:
-        """As rows, so that the folder `tasks` can be another run's `data.train_files`."""
+        """Writes a step's new tasks as rows of data, so that `tasks/` can be another run's `data.train_files`."""
         rows = []
         for task in tasks:
             row = {**task.extra, "prompt": task.prompt, "answer": task.answer, "origin": task.origin, "id": task.id}
@@ -153,7 +157,7 @@ class RunFolder:
         write_whole(self._metrics, json_lines(line for line in self.metrics() if line["step"] <= step))
 
     def cut_logs_after(self, step: int) -> None:
-        """So that no step stands twice once the run goes on from `step`."""
+        """Removes what was logged after `step`, so that a resume from there logs no step twice."""
         self.cut_metrics_after(step)
         for log in ("episodes", "validation", "tasks"):
             for logged_step, file in by_step(self.path / log, ".jsonl").items():
@@ -161,7 +165,7 @@ class RunFolder:
                     file.unlink()
 
     def _kept(self, picture: ImageRef) -> str:
-        """The path, within the folder, of a copy to look at. So a run can be shown without its data."""
+        """Saves a copy of the image, so that the run can be shown without its data, and returns its relative path."""
         name = f"images/{picture.digest}.{'jpg' if picture.lossy else 'png'}"
         if not (self.path / name).exists():
             write_whole(self.path / name, encode(picture.bounded(None, _KEPT_PIXELS).load(), lossy=picture.lossy))

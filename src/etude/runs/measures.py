@@ -40,7 +40,7 @@ def solve_rates(groups: Sequence[Group], solved_at: float) -> Metrics:
 
 
 def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
-    """An episode with no reward is in no mean, so it is counted."""
+    """Returns the `val/` metrics. Episodes without a reward are left out of its means, and counted instead."""
     episodes = [episode for group in groups for episode in group.episodes]
     by_source: dict[str, list[float]] = defaultdict(list)
     for group in groups:
@@ -59,7 +59,7 @@ def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
 
 
 def _turn_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Means for an episode, where there are tools or an environment."""
+    """Returns the mean counts of turns, tool calls and stop reasons per episode, with tools or an environment."""
     counts: Counter[str] = Counter()
     for episode in (episode for episode in episodes if episode.events):
         counts.update({**episode.events, f"stop/{episode.stop}": 1, "trajectories": len(episode.trajectories)})

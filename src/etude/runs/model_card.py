@@ -12,7 +12,7 @@ from etude.system.text import read_text
 
 
 def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision: bool = False) -> str:
-    """A card gets published, so it gives files by their names alone, and no reward's keywords."""
+    """Returns the model card. Cards get published, so it leaves out files' folders and the rewards' keywords."""
     data, (*stages, first) = config.data, lineage(config)
     base, local = first.model.path, os.path.isabs(first.model.path)  # noqa: PTH117
     header = {
@@ -67,6 +67,6 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
 
 
 def _block(text: str, language: str) -> str:
-    """With a fence longer than any that the text holds."""
+    """Wraps `text` in a Markdown code block, with a fence longer than any that the text contains."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}{fence}"

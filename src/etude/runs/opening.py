@@ -27,11 +27,11 @@ _SETTINGS_FOR_USE = ("model.", "data.", "rollout.", "reward.", "reward=", "run.s
 
 def is_run(path: str | Path) -> bool:
     files = (Path(path) / name for name in MARKS)
-    return all(map(os.path.isfile, files))  # unlike pathlib, it takes a name too long for the system as absent
+    return all(map(os.path.isfile, files))  # unlike pathlib, this treats an overlong name as a missing file
 
 
 def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> tuple[Config, Checkpoint]:
-    """`which` is `last`, `best` or a step's number. The config is the one that trained that checkpoint."""
+    """Returns a run's checkpoint and the config that trained it. `which` is `last`, `best` or a step's number."""
     _refuse_a_checkpoint(path)
     if not is_run(path):
         raise UserError(f"{path} is not a run folder: it has no config.yaml and status.json.")
@@ -62,7 +62,7 @@ def refuse_a_reward_model(config: Config) -> None:
 
 
 def starting_run(config: Config) -> Path | None:
-    """The run that this one starts from, if any: the copy that it keeps, once it has one."""
+    """Returns the folder of the run that this one starts from, if any, preferring this run's own copy of it."""
     places = [Path(config.run.dir) / STARTING_RUN] if config.run.dir else []
     return next(filter(is_run, [*places, Path(config.model.path)]), None)
 
@@ -77,7 +77,7 @@ def open_starting_run(config: Config, overrides: Sequence[str] = ()) -> tuple[Co
 
 
 def names_moved_model(config: Config) -> bool:
-    """Whether `model.path` stands for the model at the root of a chain of runs, which is no longer where it was."""
+    """True if the base model of a chain of runs has moved, and `model.path` gives its new place."""
     if not (run := starting_run(config)) or not os.path.isfile(Path(config.model.path, "config.json")):  # noqa: PTH113
         return False
     root = Path(lineage(open_run(run)[0])[-1].model.path)
@@ -85,7 +85,7 @@ def names_moved_model(config: Config) -> bool:
 
 
 def inherited_settings(config: Config) -> dict[str, str]:
-    """A run that starts from another goes on with the chat template that it taught, as its export would."""
+    """Returns the settings inherited from the starting run: its chat template file, which its export would keep."""
     if (opened := open_starting_run(config)) is None:
         return {}
     earlier, inherited = opened[0].data, {}
@@ -102,7 +102,7 @@ def inherited_settings(config: Config) -> dict[str, str]:
 
 
 def lineage(config: Config) -> list[Config]:
-    """This config, then that of each run that it descends from. The last names a real model."""
+    """Returns this config, then that of each run that it descends from. The last one names the base model."""
     opened = open_starting_run(config)
     return [config, *(lineage(opened[0]) if opened else [])]
 

@@ -1,4 +1,4 @@
-"""How long a run has still to go."""
+"""Estimates how long a run has still to go."""
 
 import math
 from datetime import timedelta
@@ -22,7 +22,7 @@ class Pace:
 
     @property
     def left(self) -> timedelta | None:
-        """None before the first step."""
+        """The estimated time left, or None before the first step."""
         if self._seconds_a_step is None:
             return None
         steps = max(0, self._steps - self._step)

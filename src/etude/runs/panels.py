@@ -1,9 +1,9 @@
-"""Which metrics are drawn together, on the page and in curves.png."""
+"""Decides which metrics share a chart, on the web page and in curves.png."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-# A title, then names or patterns. A metric is drawn once, in the first panel that names it.
+# Maps a title to metrics' names or patterns. A metric is drawn once, in the first panel that matches it.
 _PANELS = {
     "Reward": ("reward/mean", "val/reward"),
     "Loss": ("loss", "val/loss"),
@@ -29,7 +29,7 @@ _PANELS = {
 
 
 def panels(measured: Collection[str]) -> dict[str, list[str]]:
-    """Those that fit a run with these metrics."""
+    """Maps each panel's title to its metrics, for the panels that match any of `measured`."""
     left = set(measured) - {"reward/errors"}
     if "entropy" in left:  # a policy gradient's loss says nothing of progress
         left.discard("loss")
@@ -37,6 +37,6 @@ def panels(measured: Collection[str]) -> dict[str, list[str]]:
     for title, patterns in _PANELS.items():
         names = [name for pattern in patterns for name in sorted(left) if fnmatchcase(name, pattern)]
         left -= set(names)
-        if names and not (patterns == ("reward/*",) and len(names) == 1):  # one part is the reward again
+        if names and not (patterns == ("reward/*",) and len(names) == 1):  # a single part would only repeat the reward
             found[title] = names
     return found

@@ -1,4 +1,4 @@
-"""Tells a change that a run can go on with from one that would make it another run."""
+"""Decides which changes a run can resume with, and which would make it a different run."""
 
 import logging
 import os
@@ -17,14 +17,15 @@ from etude.runs.opening import lineage, names_moved_model
 
 log = logging.getLogger("etude")
 
-# A key, or a section with all its keys.
+# These may not change on a resume. Each is a key, or a section with all its keys.
 _DEFINING = (
     *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
     *(f"data.generator.{key}" for key in ("kind", "name", "form", "levels", "val_size")),
     *("algorithm.critic.kind", "algorithm.critic.rank"),
     *("data.shuffle", "data.min_pixels", "data.max_pixels"),
 )
-# Chosen once for the machine. Batch shapes change rounding, so choosing again could end exactness.
+# These are chosen for the machine at the first start, and kept. Batch shapes change rounding, so choosing again could
+# make a resume inexact.
 _CHOSEN_ONCE = {
     "model.dtype": "auto",
     **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch")),
@@ -38,13 +39,17 @@ _FINGERPRINTS = {
 
 
 def continued(config: Config, saved: Mapping[str, Any]) -> Config:
-    """`config` with the earlier choices for the machine. `saved` is the run's dumped config."""
+    """Returns `config` with the automatic settings that the run chose earlier, given its `saved` config.
+
+    Raises `UserError` if a setting that defines the run has changed.
+    """
     before, now = _flat(saved), _flat(config.model_dump(mode="json"))
     chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if key in before and now.get(key, 0) == unset}
-    # A model may move, since its fingerprint tells. A starting run is read from its copy, which would hide a change.
+    # A model may move, since its fingerprint shows a change. A starting run may not: it is read from this run's copy,
+    # which would hide a change.
     has_copy = config.run.dir and (Path(config.run.dir) / STARTING_RUN).exists()
     if has_copy and os.path.abspath(config.model.path) == before["model.path"]:  # noqa: PTH100
-        chosen["model.path"] = before["model.path"]  # once that run is deleted, its path is not made absolute
+        chosen["model.path"] = before["model.path"]  # a deleted run's path is no longer made absolute
     if has_copy and now["data.chat_template"] == "auto" and _inherited(config, before["data.chat_template"]):
         chosen["data.chat_template"] = before["data.chat_template"]
     changes, fixed_path = _changes(before, now | chosen), has_copy and not names_moved_model(config)
@@ -59,22 +64,23 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
 
 
 def all_changes(config: Config, origin: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
-    """Of settings and of code, between the `saved` origin and this one."""
+    """Describes the settings and the code that differ between the `saved` origin and this one."""
     before = saved.get("code", {})
     edited = [f"{name} has changed" for name, now in origin["code"].items() if before.get(name, now) != now]
     return "; ".join(filter(None, [_changed_settings(config, saved["config"]), *edited]))
 
 
 def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mapping[str, Any]) -> None:
-    if origin.get(name, fingerprint) != fingerprint:  # format 1 need not hold that of the rendering
-        model = _changed_settings(config, origin["config"], "model.path")  # another tokenizer changes the data's too
+    if origin.get(name, fingerprint) != fingerprint:  # a format 1 checkpoint may lack the rendering's fingerprint
+        # Name a changed model too, since another tokenizer also changes the data's fingerprint.
+        model = _changed_settings(config, origin["config"], "model.path")
         raise UserError(
             f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_remedy(config)}"
         )
 
 
 def reward_changed_after(origin: Mapping[str, Any], checkpoint: Checkpoint) -> int | None:
-    """The last step that an earlier form of the reward scored."""
+    """Returns the last step that was scored by an earlier version of the reward, or None if it never changed."""
     if checkpoint.origin.get("reward", origin["reward"]) == origin["reward"]:
         return checkpoint.origin.get("reward_changed_after")
     log.warning(
@@ -101,7 +107,11 @@ def _changed_settings(config: Config, saved: Mapping[str, Any], within: str = ""
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A key on one side only belongs to another kind, whose change is listed, or to a later release."""
+    """Maps each changed key to a description of the change.
+
+    A key on only one side is ignored: it belongs to a later release, or to another `kind`, whose change is already
+    listed.
+    """
     changes: dict[str, str] = {}
     for key, new in now.items():
         if (old := before.get(key, new)) == new:

@@ -18,7 +18,7 @@ class Interval(TypedDict):
 
 
 def summarise(groups: Sequence[Group], start: Sequence[Group] | None, passing: float) -> dict[str, Any]:
-    """`start` holds the starting model's attempts at the same tasks."""
+    """Returns the scores overall and by source. `start` holds the starting model's groups for the same tasks."""
 
     def of(places: Sequence[int]) -> dict[str, Any]:
         return _summary([groups[at] for at in places], start and [start[at] for at in places], passing)
@@ -30,12 +30,12 @@ def summarise(groups: Sequence[Group], start: Sequence[Group] | None, passing: f
 
 
 def pass_at(k: int, passed: int, samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    """Returns the chance that at least one of k samples, drawn without replacement, passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
-    """Student's. One value gives no interval."""
+    """Returns the mean with Student's t interval. A single value gives no interval."""
     mean = fmean(values)
     if len(values) < 2:
         return Interval(mean=mean, low=None, high=None)
@@ -44,7 +44,10 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 
 def share_interval(values: Sequence[float]) -> Interval:
-    """Wilson's, which still has width when all tasks pass or none does. It errs wide for values between 0 and 1."""
+    """Returns a proportion with Wilson's interval, which has width even when all tasks pass or none does.
+
+    For values between 0 and 1 it errs on the wide side.
+    """
     share, pull = fmean(values), _Z**2 / len(values)
     centre, half = share + pull / 2, math.sqrt(pull * (share * (1 - share) + pull / 4))
     low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
@@ -69,7 +72,7 @@ def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: fl
 
 
 def _by_task(groups: Sequence[Group], passing: float) -> dict[str, dict[int, float]]:
-    """Each measure's value for each task that has enough scored samples for it."""
+    """Maps each measure to its value by task, for the tasks that have enough scored samples."""
     samples = len(groups[0].episodes)
     rewards = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
     measures = {"reward": {at: fmean(own) for at, own in enumerate(rewards) if own}}
@@ -90,7 +93,10 @@ def _interval(name: str, by_task: dict[int, float]) -> Interval | None:
 
 
 def _gain_interval(gains: Sequence[float]) -> Interval:
-    """Equal gains show no spread to estimate from, and a gain in a share lies within -1 and 1."""
+    """Returns the mean gain with its interval.
+
+    Equal gains get no interval, as there is no spread to estimate. For gains in a pass rate, it is clipped to [-1, 1].
+    """
     interval = mean_interval(gains)
     if interval["low"] is None or interval["high"] is None or len(set(gains)) == 1:
         return Interval(mean=interval["mean"], low=None, high=None)
@@ -100,7 +106,7 @@ def _gain_interval(gains: Sequence[float]) -> Interval:
 
 
 def _student_t(freedom: int) -> float:
-    """Its 97.5% point, by the Cornish-Fisher expansion."""
+    """Returns the 97.5% quantile of Student's t distribution, by the Cornish-Fisher expansion."""
     terms = (
         (_Z**3 + _Z) / 4,
         (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,

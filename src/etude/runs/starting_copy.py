@@ -13,13 +13,16 @@ from etude.runs.opening import MARKS, is_run, open_run
 
 
 def keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) -> None:
-    """If `model` is a run. The copy goes again when `open_parts` closes, should the new run never have started."""
+    """Copies `model` into the new run's folder, if `model` is a run.
+
+    If the new run never starts, the copy is removed when `open_parts` closes.
+    """
 
     def remove() -> None:
         shutil.rmtree(folder.path / STARTING_RUN, ignore_errors=True)
 
     if is_run(model):
-        remove()  # an earlier attempt's
+        remove()  # an earlier attempt may have left a copy
         open_parts.callback(lambda: None if folder.status() else remove())
         try:
             _copy(model, folder.path / STARTING_RUN)
@@ -30,7 +33,7 @@ def keep_starting_run(model: Path, folder: RunFolder, open_parts: ExitStack) -> 
 
 
 def _copy(source: Path, copy: Path) -> None:
-    """What it takes to open `source` as it is now."""
+    """Copies what it takes to open the run `source` at its last checkpoint."""
     checkpoint = open_run(source)[1]
     shutil.copytree(checkpoint.path, copy / "checkpoints" / checkpoint.path.name, copy_function=_link_or_copy)
     for name in MARKS:

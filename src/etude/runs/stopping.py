@@ -25,7 +25,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Only the main thread can hear signals."""
+        """Turns SIGINT and SIGTERM into a stop request. This works only in the main thread."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._hear) for number in numbers}
         try:
@@ -72,5 +72,5 @@ class EarlyStopping:
         return {"goal": goal, "best": self._best, "evaluations_since": self._evaluations_since}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["goal"] == self.state_dict()["goal"]:  # another metric's record means nothing
+        if state["goal"] == self.state_dict()["goal"]:  # the best value of another metric does not apply
             self._best, self._evaluations_since = state["best"], state["evaluations_since"]

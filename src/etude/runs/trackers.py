@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. One that fails is dropped, and the run goes on."""
+"""Copies the metrics to TensorBoard and Weights & Biases. A tracker that fails is dropped, and the run goes on."""
 
 import logging
 import os
@@ -51,7 +51,7 @@ class WeightsAndBiases:
             config=config.model_dump(mode="json"),
             settings=wandb.Settings(console="off", silent=True, login_timeout=30),
         )
-        self._run.define_metric("*", step_metric="step")  # its own counter cannot go back after a resume
+        self._run.define_metric("*", step_metric="step")  # wandb's own step counter cannot go back after a resume
 
     def log(self, line: Metrics) -> None:
         self._run.log(dict(line))

@@ -1,1 +1,1 @@
-"""What trains. Each tuner is a `base.Tuner`."""
+"""Tuners decide which weights train. Each one subclasses `base.Tuner`."""

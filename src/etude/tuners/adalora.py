@@ -35,7 +35,10 @@ class AdaLoraLinear(LowRankLinear):
         return [0.0 if weight.grad is None else weight.grad.clone() for weight in map(self.get_parameter, _FACTORS)]
 
     def observe(self, gradients: list[Tensor | float], beta1: float, beta2: float) -> None:
-        """With the weights after their update: before it a pruned rank is 0, and could never earn its way back."""
+        """Updates the running means of sensitivity and uncertainty.
+
+        It uses the weights after their update: before it, a pruned rank is 0 and could never regain importance.
+        """
         for name, gradient in zip(_FACTORS, gradients, strict=True):
             now = (self.get_parameter(name) * gradient).abs()
             sensitivity, uncertainty = self.get_buffer(f"{name}_means")
@@ -51,7 +54,7 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
     config: AdaLoraConfig
     _step = 0
     _settled = False
-    """The budget is met, and the same ranks stay from now on."""
+    """True once the budget is met, after which the same ranks are kept."""
 
     def adapt(self, name: str, base: Any, generator: torch.Generator) -> AdaLoraLinear:
         return AdaLoraLinear(base, self.config, generator)
@@ -60,12 +63,12 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
         self._step = step
 
     def extra_loss(self) -> Tensor | None:
-        # Read before the penalty's gradient joins in: it is larger than a policy gradient, and would decide the ranks.
+        # Copy the gradients before the penalty's are added: those exceed a policy gradient, and would decide the ranks.
         self._gradients = [layer.copy_gradients() for layer in self.layers.values()]
         return self.config.orth_reg_weight * self._distance_from_orthonormal() if self.config.orth_reg_weight else None
 
     def budget(self, step: int) -> int:
-        """Ranks in all layers together. It falls along a cubic."""
+        """Returns how many ranks all layers together may keep at `step`. The number falls along a cubic."""
         config = self.config
         done = (step - config.tinit) / (self.steps - config.tfinal - config.tinit)
         surplus = (config.init_r - config.target_r) * len(self.layers) * min(1.0, max(0.0, 1 - done)) ** 3
@@ -102,7 +105,7 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
         self._settled, self.steps = state["settled"], state["horizon"]
 
     def as_peft(self) -> PeftFiles:
-        """A plain LoRA, with the ranks that each layer has left, and at least one."""
+        """Returns a plain LoRA with the ranks that each layer has kept, and at least one for each layer."""
         tensors, ranks = {}, {}
         for name, layer in self.layers.items():
             (up, down), used = layer.factors(), layer.lora_E.nonzero()[:, 0].tolist() or [0]

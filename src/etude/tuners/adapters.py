@@ -1,4 +1,4 @@
-"""What the tuners that wrap chosen linear layers have in common."""
+"""Base classes for the tuners that wrap chosen linear layers."""
 
 from typing import Any, Generic, TypeVar
 
@@ -41,14 +41,14 @@ class AdapterTuner(Tuner, Generic[Layer]):
         merge_adapted(self.network)
 
     def peft_files(self, config: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> PeftFiles:
-        """`tensors` is by layer, and then by PEFT's name within a layer."""
+        """Builds the adapter's PEFT files. `tensors` is keyed by layer name, and then by PEFT's name for a tensor."""
         flat = {peft_key(name, key): tensor for name, own in tensors.items() for key, tensor in own.items()}
         transposed = any(layer.transposed for layer in self.layers.values())
         return self._targets.with_saved_modules(PeftFiles(config | {"fan_in_fan_out": transposed}, flat))
 
 
 class LowRankLinear(AdaptedLinear):
-    """W + multiplier x up x down."""
+    """A linear layer whose weight is W + multiplier * up @ down."""
 
     multiplier: float
 
@@ -57,7 +57,7 @@ class LowRankLinear(AdaptedLinear):
         self.dropout = nn.Dropout(dropout) if dropout else None
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """Up, which is [out, rank], and down, which is [rank, in]."""
+        """Returns the factors up [out_features, rank] and down [rank, in_features]."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one interface that the learner, the checkpoint and the export know a tuner by."""
+"""The interface through which the learner, checkpoints and export use a tuner."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,18 +15,18 @@ from etude.types import Metrics, Trajectory
 
 
 class Unmergeable(UserError):
-    """The tuner changes the forward pass itself."""
+    """The tuner changes the forward pass itself, so it cannot be merged into the weights."""
 
 
 @dataclass(frozen=True)
 class PendingUpdate:
-    """An update whose gradient is about to be taken."""
+    """An update whose gradient is about to be computed."""
 
     batch: Sequence[Sequence[Trajectory]]
     output_grads: Callable[[], Tensor]
-    """Computes the loss's derivative in each action's outputs."""
+    """Returns the gradient of the loss with respect to each action's outputs."""
     backward: Callable[[Sequence[Sequence[Trajectory]], Tensor], object]
-    """Accumulates the gradient of any batch, given such derivatives for it."""
+    """Accumulates the weights' gradients for any batch, given the output gradients for that batch."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class PeftFiles:
 
 
 class Tuner:
-    """Making one attaches it to a frozen network.
+    """Decides which weights of a network train. The constructor attaches the tuner to a frozen network.
 
     The network must then compute what it did before, and whatever is to train must be float32 and require a gradient.
     Attaching must work on the meta device too, which is how `etude check` tries it. The sampler gets its weights from
@@ -46,7 +46,7 @@ class Tuner:
     """
 
     adds_adapters = True
-    """False where what trains is the model's own kind of weight, which can then be sharded too."""
+    """False if the tuner trains the model's ordinary weights and no adapters. Those weights can be sharded too."""
 
     def __init__(self, network: Any, config: Any, seed: int, steps: int) -> None:
         self.network, self.config, self.seed, self.steps = network, config, seed, steps
@@ -59,11 +59,14 @@ class Tuner:
         raise NotImplementedError
 
     def begin_step(self, step: int) -> None:
-        """Before a step's updates. Steps count from 1."""
+        """Is called before a step's updates. Steps count from 1."""
 
     @contextmanager
     def dropping(self, step: int) -> Iterator[None]:
-        """Turns the tuner's own dropout on. It draws from torch's generator, since recomputed layers rewind that."""
+        """Turns the tuner's own dropout on.
+
+        It draws from torch's global generator, which activation checkpointing rewinds when it recomputes a layer.
+        """
         device = self.network.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             torch.manual_seed(derive_seed(self.seed, "dropout", step))
@@ -74,30 +77,30 @@ class Tuner:
                 self._dropouts.eval()
 
     def before_gradient(self, update: PendingUpdate) -> None:
-        """May change anything but what the network computes."""
+        """Is called before each update's gradient is computed. It may change anything but the network's outputs."""
 
     def extra_loss(self) -> Tensor | None:
-        """Added once to each update's loss, when the gradient of all the rest has been taken."""
+        """Returns a term to add to the loss, or None. It is called once an update, after the main backward pass."""
         return None
 
     def after_update(self) -> None:
-        """After the optimiser has stepped, while the gradients are still there."""
+        """Is called after the optimiser's step, while the gradients are still there."""
 
     def metrics(self) -> Metrics:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resume needs beside the trainable weights."""
+        """Returns what a resume needs besides the trainable weights."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes what `state_dict` gave."""
+        """Restores what `state_dict` returned."""
 
     def check_mergeable(self) -> None:
-        """Raises `Unmergeable` if no plain weights compute the same."""
+        """Raises `Unmergeable` if the tuner cannot be merged into plain weights."""
 
     def merge(self) -> None:
-        """Leaves a plain transformers network that computes the same. The tuner cannot be used afterwards."""
+        """Merges the tuner into the weights, leaving a plain transformers network. The tuner is then unusable."""
 
     def as_peft(self) -> PeftFiles:
         raise UserError(f"tuner.kind {self.config.kind} has no form as a PEFT adapter. Export it without --adapter.")

@@ -33,12 +33,16 @@ class BoftLinear(AdaptedLinear):
             return _turned(self.base_weight.float(), self._turns().mT) * self.boft_s[:, None], self.base.bias
 
     def _turns(self) -> Tensor:
-        """R - I, which keeps its precision when small, as block-diagonal tiles wide enough to multiply fast."""
+        """Returns R - I as block-diagonal tiles [tiles, width, width], wide enough to multiply fast.
+
+        Unlike R, this difference keeps its precision when the rotation is small.
+        """
         skew = (self.boft_R - self.boft_R.mT) / 2
         identity = torch.eye(skew.shape[-1], device=skew.device)
-        # Cayley's (I + S)⁻¹ (I - S), less I. I + S is never singular, and checking that would wait for a GPU.
+        # This is the Cayley transform (I + S)⁻¹ (I - S), minus I. I + S is never singular, so the check, which would
+        # synchronise with the GPU, is skipped.
         blocks = torch.linalg.solve_ex(identity + skew, -2 * skew).result
-        if self.dropout:  # a dropped block does not turn, and the others turn no further for it
+        if self.dropout:  # a dropped block does not rotate, and the others are not scaled up to compensate
             blocks = blocks * self.dropout(blocks.new_ones(len(blocks), 1, 1)).sign()
         diagonal = torch.eye(self._blocks_per_tile, device=skew.device)[:, None, :, None]
         tiles: Tensor = blocks.unflatten(0, (-1, self._blocks_per_tile))[:, :, :, None] * diagonal
@@ -46,7 +50,7 @@ class BoftLinear(AdaptedLinear):
 
 
 def _turned(rows: Tensor, turns: Tensor) -> Tensor:
-    """rows x (I + turns)."""
+    """Returns rows @ (I + turns), where `turns` holds the tiles of a block-diagonal matrix."""
     by_tile = rows.reshape(-1, *turns.shape[:2]).transpose(0, 1)
     return rows + (by_tile @ turns).transpose(0, 1).reshape(rows.shape).to(rows.dtype)
 

@@ -1,4 +1,4 @@
-"""Every weight trains, apart from the frozen parts of a vision-language model."""
+"""Full fine-tuning: every weight trains, apart from the frozen parts of a vision-language model."""
 
 from collections.abc import Collection
 from typing import Any
@@ -33,7 +33,10 @@ def train_parts(network: Any, parts: Collection[str]) -> None:
 
 
 def train_fully(module: nn.Module, *, recurse: bool = True) -> None:
-    """In float32, since a small step rounds away in bfloat16. Activations keep the run's precision."""
+    """Makes a module's weights trainable, and stores them in float32, since small steps round away in bfloat16.
+
+    Activations keep the run's precision.
+    """
     for parameter in module.parameters(recurse):
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)

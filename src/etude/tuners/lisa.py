@@ -1,4 +1,4 @@
-"""LISA: a few blocks train at a time, drawn afresh at intervals, with all that lies outside the blocks."""
+"""LISA: trains a few decoder layers at a time, redrawn at intervals, along with the weights outside the layers."""
 
 import random
 
@@ -11,7 +11,11 @@ from etude.tuners.targets import find_blocks
 
 
 class Lisa(Tuner):
-    """Every block starts out trainable, so that the optimiser knows it. The learner frees an idle one's state."""
+    """Freezes all but the drawn layers at each step.
+
+    Every layer starts out trainable, so that the optimiser includes it. The learner frees an idle layer's optimiser
+    state.
+    """
 
     config: LisaConfig
     adds_adapters = False

@@ -1,4 +1,4 @@
-"""LLaMA-Pro: the model grows by copies of its blocks that at first add nothing. Only the copies train."""
+"""LLaMA-Pro: adds copies of decoder layers, which start as the identity. Only the copies train."""
 
 import copy
 from typing import Any
@@ -50,7 +50,8 @@ class LlamaPro(Tuner):
 @torch.no_grad()
 def _silence(block: Any, gain_of_zero: float) -> None:
     if hasattr(block, "post_feedforward_layernorm"):
-        # A norm after a zeroed projection would blow its first small update up to full size.
+        # Zero the output norms instead: a norm after a zeroed projection would blow its first small update up to full
+        # size.
         block.post_attention_layernorm.weight.fill_(gain_of_zero)
         block.post_feedforward_layernorm.weight.fill_(gain_of_zero)
         return

@@ -13,7 +13,7 @@ from etude.tuners.base import PeftFiles, PendingUpdate
 
 
 class LoraLinear(LowRankLinear):
-    """B starts at 0."""
+    """A linear layer with a LoRA update, whose factor B starts at 0."""
 
     def __init__(self, base: Any, config: LowRankConfig) -> None:
         super().__init__(base, config.dropout)
@@ -44,10 +44,10 @@ class LoraLinear(LowRankLinear):
 
 
 class OffsetLoraLinear(LoraLinear):
-    """W + s (B A - B0 A0), for factors that start at B0 and A0, with W left alone.
+    """A LoRA layer whose factors start at non-zero B0 and A0. Its weight is W + s (B A - B0 A0), with W unchanged.
 
-    The parameters are B - B0 and A - A0. At 0 they give the base exactly, whatever the starts and the precision, so
-    the starts can be chosen late, and the KL reference need not know them.
+    The parameters are the offsets B - B0 and A - A0. At 0 they give exactly the base layer, for any starting factors
+    and precision. So those factors can be chosen late, and the KL reference does not need them.
     """
 
     start_A: Tensor
@@ -69,7 +69,7 @@ class OffsetLoraLinear(LoraLinear):
 class LowRankTuner(AdapterTuner[LoraLinear]):
     config: LowRankConfig
     started = False
-    """Whether offset layers have their starts. These are found once, and never again on a resume."""
+    """True once the offset layers have their starting factors. These are computed once, and not again on resume."""
 
     def offset_layer(self, name: str, base: Any, directions: int) -> OffsetLoraLinear:
         if directions > min(base.weight.shape):
@@ -90,7 +90,7 @@ class LowRankTuner(AdapterTuner[LoraLinear]):
         self.started = state["started"]
 
     def as_peft(self) -> PeftFiles:
-        """Offset layers become a LoRA of twice the rank, on the original weights."""
+        """Returns the PEFT adapter. Offset layers become a LoRA of twice the rank, on the original weights."""
         config, tensors = self.config, {}
         for name, layer in self.layers.items():
             tensors[name] = dict(zip(("lora_B.weight", "lora_A.weight"), layer.factors(), strict=True))
@@ -133,7 +133,10 @@ class Lora(LowRankTuner):
 
 
 def signed_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Rounding can flip a direction's sign, and every process must start from the same factors."""
+    """Returns the SVD with fixed signs.
+
+    Rounding can flip a singular vector, and every process must start from the same factors.
+    """
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     signs = right.gather(1, right.abs().argmax(dim=1, keepdim=True)).sign()
     return left.mul_(signs.T), values, right.mul_(signs)

@@ -17,7 +17,7 @@ from etude.types import Trajectory
 
 
 class LoraGa(LowRankTuner):
-    """Until a batch has a gradient, both factors are 0 and nothing moves."""
+    """Chooses the starting factors from the first batch with a gradient. Until then, both factors are 0."""
 
     config: LoraGaConfig
 
@@ -44,14 +44,17 @@ class LoraGa(LowRankTuner):
         finally:
             for layer in layers.values():
                 layer.base.weight.requires_grad_(False)
-        # A reward model's head starts at 0, and lets no gradient through until it has moved.
+        # A reward model's head starts at 0, so no gradient reaches these layers until it has been updated.
         if any(map(torch.any, gradients.values())) and all(one.isfinite().all() for one in gradients.values()):
             for name, layer in layers.items():
                 self._start(name, layer, gradients.pop(name, layer.base_weight))
             self.started = True
 
     def _instructive_groups(self, update: PendingUpdate) -> list[list[tuple[Trajectory, Tensor]]]:
-        """Those with a gradient, cut to `max_length`, and each trajectory's slopes."""
+        """Returns the groups that have a gradient, as pairs of a trajectory and its output gradients.
+
+        Both are cut to `max_length`.
+        """
         output_grads = update.output_grads()
         each = iter(output_grads.split([len(path.actions) for group in update.batch for path in group]))
         groups = []

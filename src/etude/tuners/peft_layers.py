@@ -1,4 +1,4 @@
-"""Tuners whose layers are PEFT's own: VeRA, FourierFT, and any adapter that a user brings. PEFT's one home."""
+"""Tuners built on PEFT's own layers: VeRA, FourierFT, and a user's saved adapter. No other module imports PEFT."""
 
 import warnings
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class PeftLinear(AdaptedLinear):
 
     @torch.no_grad()
     def merged(self) -> tuple[Tensor, Tensor | None]:
-        """PEFT merges only in place, so it is handed a float32 copy of the base."""
+        """Returns the merged weight and bias. PEFT merges only in place, so it gets a float32 copy of the base."""
         originals = dict(self.base.named_parameters())
         try:
             for name, parameter in originals.items():
@@ -56,7 +56,7 @@ class PeftLinear(AdaptedLinear):
 
 class _PeftTuner(Tuner):
     def adopt(self, model: Any) -> None:
-        """Puts a stand-in, which the fast path can run and merge, in the place of each of PEFT's modules."""
+        """Replaces each of PEFT's modules with a stand-in that the fast path can run and merge."""
         self._model = model
         self._theirs: dict[str, Any] = {}
         self._ours: dict[str, nn.Module] = {}
@@ -65,7 +65,7 @@ class _PeftTuner(Tuner):
                 self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
             elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
                 self._theirs[name], self._ours[name] = module, PeftLinear(module)
-                if isinstance(module, FourierFTLayer):  # which would copy these to the device in every pass
+                if isinstance(module, FourierFTLayer):  # otherwise it copies its indices to the device in every pass
                     module.indices[_NAME] = module.indices[_NAME].to(self.network.device)
         self._put(self._ours)
         for parameter in self.network.parameters():
@@ -107,7 +107,7 @@ class _FreshPeftTuner(_PeftTuner):
         raise NotImplementedError
 
     def random_tensors(self) -> dict[str, Tensor]:
-        """What PEFT drew and never trains. It is saved, since another release might draw differently."""
+        """Returns PEFT's fixed random tensors. They are saved, since another release might draw them differently."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class _FreshPeftTuner(_PeftTuner):
 
 
 class Vera(_FreshPeftTuner):
-    """W + diag(b) B diag(d) A. Only b and d train, and all layers share the random A and B."""
+    """VeRA: W + diag(b) B diag(d) A. Only b and d train, and all layers share the random A and B."""
 
     config: VeraConfig
 
@@ -137,7 +137,7 @@ class Vera(_FreshPeftTuner):
 
 
 class FourierFt(_FreshPeftTuner):
-    """W + the inverse Fourier transform of a sparse spectrum."""
+    """FourierFT: W plus the inverse Fourier transform of a sparse, trainable spectrum."""
 
     config: FourierFtConfig
 
@@ -149,7 +149,7 @@ class FourierFt(_FreshPeftTuner):
             **self.config.model_dump(include={"n_frequency", "scaling"}),
             target_modules=targets.names,
             random_loc_seed=derive_seed(self.seed, "fourierft") % 2**31,
-            init_weights=True,  # which means zeros; PEFT's default starts from a random spectrum
+            init_weights=True,  # True means zeros; PEFT's default starts from a random spectrum
         )
 
     def random_tensors(self) -> dict[str, Tensor]:
@@ -157,7 +157,7 @@ class FourierFt(_FreshPeftTuner):
 
 
 class SavedAdapter(_PeftTuner):
-    """The adapter in a folder or on the hub, as it was saved. Its dropout stays off."""
+    """Continues training a PEFT adapter from a folder or the hub. Its dropout stays off."""
 
     def __init__(self, network: Any, path: str) -> None:
         self._path = path
@@ -180,14 +180,14 @@ class SavedAdapter(_PeftTuner):
                         "key_mapping": self._key_mapping(),
                     }
                     self.adopt(peft.PeftModel.from_pretrained(self.network, self._path, **options))
-        except Exception as error:  # the hub client, the file formats and PEFT each have their own kinds
+        except Exception as error:  # the hub client, the file formats and PEFT each raise their own types
             if is_out_of_memory(error):
                 raise
             cause = " ".join(str(error).split())[:300]
             raise UserError(f"model.adapter: cannot load {self._path} onto model.path: {cause}") from error
 
     def _key_mapping(self) -> dict[str, str] | None:
-        """For an adapter that was trained on a vision-language model's text half alone."""
+        """Returns the key renames for an adapter trained on only the language model of a vision-language model."""
         inner = next(name for name, module in self.network.named_modules() if module is self.network.get_decoder())
         if inner.startswith("model.") and any(".model.model.layers." in key for key in saved_tensors(self._path)):
             return {r"^model\.layers\.": f"{inner}.layers."}
@@ -200,7 +200,7 @@ def saved_tensors(adapter: str) -> dict[str, Tensor]:
 
 
 def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, kind: type | None = None) -> None:
-    """`kind` is the base's class, where that is not a plain causal language model."""
+    """Writes a PEFT adapter to `folder`. `kind` is the base model's class, unless that is a plain causal LM."""
     usage = {"base_model_name_or_path": base, "task_type": None if kind else "CAUSAL_LM", "inference_mode": True}
     mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__} if kind else None
     with _quietly():
@@ -210,14 +210,14 @@ def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype,
 
 
 def with_adapter(network: Any, folder: Path) -> Any:
-    """As plain PEFT loads it."""
+    """Loads the adapter in `folder` onto `network`, with plain PEFT."""
     with _quietly():
         return peft.PeftModel.from_pretrained(network, folder).eval()
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """PEFT warns of tied weights and transposed layers, which are handled here."""
+    """Silences PEFT's warnings about tied weights and transposed layers, which this module handles."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -44,7 +44,10 @@ class Intervention(nn.Module):
         return _orthonormal(self.directions) if self._orthonormal else self.directions
 
     def prepared(self, keep: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Returns the edit at the present weights. It reads what `keep` returns for each of its tensors."""
+        """Returns the edit, at the current weights, as a function of hidden states [..., width].
+
+        Each tensor that the function reads is first passed through `keep`.
+        """
         basis = self.basis()
         reader = torch.zeros_like(basis) if self.source is None else self.source
         reader = reader - basis if self._replaces else reader
@@ -64,7 +67,10 @@ class Intervention(nn.Module):
 
 
 def _orthonormal(rows: Tensor) -> Tensor:
-    """Gram-Schmidt, which is smooth and ignores the rows' lengths, so weight decay does it no harm."""
+    """Orthonormalises `rows` [rank, width] by Gram-Schmidt.
+
+    That is smooth and ignores the rows' lengths, so weight decay does it no harm.
+    """
     columns, triangle = torch.linalg.qr(rows.T)
     basis: Tensor = (columns * triangle.diagonal().sign()).T
     return basis.contiguous()

@@ -17,11 +17,11 @@ from etude.tuners.full import modules_in
 @dataclass(frozen=True)
 class Targets:
     layers: dict[str, Any]
-    """The linear layers to adapt, by name."""
+    """Maps each name to a linear layer to adapt."""
     names: list[str]
-    """What picks the same layers in PEFT: only the names' last parts, if those are enough."""
+    """PEFT's `target_modules` for the same layers: the last part of each name if that is enough, or else all of it."""
     saved: dict[str, nn.Module]
-    """The modules that train in full, with any that share their weights."""
+    """Maps each name to a module that trains in full, including any module that shares such weights."""
 
     def with_saved_modules(self, files: PeftFiles) -> PeftFiles:
         tensors: dict[str, Tensor] = {

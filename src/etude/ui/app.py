@@ -1,4 +1,4 @@
-"""Puts the tabs together."""
+"""Builds the web app from its tabs."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from etude.ui.pages.runs import runs_page
 from etude.ui.pages.samples import samples_page
 from etude.ui.views import STATIC, Visit, render
 
-# The system's own, where Gradio's themes would fetch theirs.
+# System fonts, since Gradio's themes would download theirs.
 _FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "Liberation Sans", "sans-serif"]
 _CODE_FONTS = ["ui-monospace", "SFMono-Regular", "Menlo", "Consolas", "Liberation Mono", "monospace"]
 

@@ -40,16 +40,19 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     hints: list[tuple[float, float, str]]
-    """From and to which x a text is shown under the pointer."""
+    """The tooltips: for each, the x range in which it shows, and its text."""
 
 
 def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
-    """With one run, colour tells metrics apart. With several it tells runs apart, and dashes do metrics."""
+    """Lays out a chart for each panel of metrics.
+
+    With one run, each metric has a colour. With several, each run has a colour and each metric a dash style.
+    """
     drawn = []
     for title, names in panels({name for curves in runs.values() for name in curves}).items():
         chosen = [
             (run, name, index, style, own[name]) if len(runs) > 1 else ("", name, style, 0, own[name])
-            for style, name in enumerate(names)  # first, so that what is left out is a metric and not a run
+            for style, name in enumerate(names)  # metrics outermost, so that a full chart drops a metric, not a run
             for index, (run, own) in enumerate(runs.items())
             if name in own
         ]
@@ -58,7 +61,7 @@ def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
 
 
 def thinned(curve: Curve) -> Curve:
-    """Means of equal stretches, where there are more points than pixels."""
+    """Returns a curve with too many points as the means of equal stretches, and any other curve as it is."""
     count = curve.shape[1]
     if count <= _MOST_POINTS:
         return curve
@@ -99,7 +102,7 @@ def _is_sparse(curve: Curve, metric: str) -> bool:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that cover the range."""
+    """Returns round tick values that cover the range from `low` to `high`."""
     rough = max(high - low, 1e-300) / 5 if high > low else 0.2
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(size * power for size in (1, 2, 5, 10) if size * power >= rough * 0.999)

@@ -1,4 +1,4 @@
-"""Two `etude chat` processes: a run's starting model and its trained one. The server itself loads no weights."""
+"""Runs two `etude chat` processes, for a run's starting model and its trained one. The server loads no weights."""
 
 import json
 import subprocess
@@ -48,7 +48,7 @@ class _Partner:
 
 
 class Chats:
-    """One pair at a time, which is let go when it has been idle, since it may hold much of the machine's memory."""
+    """Holds one pair of chat processes at a time, and closes them when idle, since they may hold much memory."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -59,7 +59,7 @@ class Chats:
     def ask(
         self, run: Path, step: int, conversations: dict[str, list[Message]], images: list[str]
     ) -> dict[str, dict[str, Any]]:
-        """Both are by side, `start` and `trained`."""
+        """Returns both models' replies. The result and `conversations` are keyed by side: `start` or `trained`."""
         with self._lock:
             self._idle.cancel()
             if self._loaded != (run, step):
@@ -69,7 +69,7 @@ class Chats:
             requests = [{"messages": conversations[side], "images": images} for side in self._partners]
             with ThreadPoolExecutor() as pool:
                 answers = list(pool.map(_Partner.ask, self._partners.values(), requests))
-            if any(answer.get("ended") for answer in answers):  # a refused message need not cost another load
+            if any(answer.get("ended") for answer in answers):  # after a mere refusal, the models stay loaded
                 self.close()
             self._idle = threading.Timer(_IDLE_SECONDS, self._let_go)
             self._idle.daemon = True

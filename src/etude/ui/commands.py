@@ -1,4 +1,4 @@
-"""Starts `etude` with a list of arguments. No text from the page ever meets a shell."""
+"""Starts `etude` commands with a list of arguments, so that no text from the page reaches a shell."""
 
 import subprocess
 import sys
@@ -16,17 +16,17 @@ LOG = "console.log"
 PID = "console.pid"
 CONFIG = "launch.yaml"
 
-# Out of reach of the Ctrl-C that ends the server.
+# Detaches a subprocess from the Ctrl-C that ends the server.
 APART: dict[str, Any] = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
 
 
 def command(*arguments: str | Path) -> list[str]:
-    """-P keeps a file in the working folder from standing in for a library."""
+    """Returns the command line for `etude`. -P stops a file in the working folder from shadowing a library."""
     return [sys.executable, "-P", "-X", "utf8", "-m", "etude", *map(str, arguments)]
 
 
 def run_to_end(*arguments: str | Path) -> str:
-    """Returns all that it printed, or raises that."""
+    """Runs an `etude` command and returns its output. If it fails, raises a `UserError` with that output."""
     ended = subprocess.run(
         command(*arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -43,14 +43,17 @@ def check(config: str) -> str:
 
 
 def status_mark(folder: Path) -> str:
-    """Tells whether a run has written its status since a launch. Files' times would not survive a copy."""
+    """Returns a checksum of status.json, to tell whether a run has written it since a launch.
+
+    A modification time would not survive copying the folder.
+    """
     with suppress(OSError):
         return str(zlib.crc32((folder / "status.json").read_bytes()))
     return "none"
 
 
 def train(folder: Path, *arguments: str | Path) -> None:
-    """The run writes to a file in its folder and not to a pipe, so it outlives the server."""
+    """Starts `etude train`. Its output goes to a file in `folder`, not a pipe, so the run outlives the server."""
     mark = status_mark(folder)
     (folder / LOG).unlink(missing_ok=True)
     with (folder / LOG).open("wb") as log:

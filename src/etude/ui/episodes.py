@@ -1,4 +1,4 @@
-"""Reads a run's logged episodes and tasks, and chooses among them."""
+"""Reads and filters a run's logged episodes and tasks."""
 
 import json
 from collections import Counter
@@ -46,13 +46,13 @@ class SeenGroup:
 
     @property
     def replies(self) -> list[tuple[Record, int]]:
-        """The best first. Equal ones stand once, with their number."""
+        """The distinct episodes, best first, each with the number of times that it occurs."""
         counts = Counter(map(json.dumps, self.episodes))
         distinct = [(json.loads(text), count) for text, count in counts.items()]
         return sorted(distinct, key=lambda pair: (pair[0].get("reward") is None, -(pair[0].get("reward") or 0)))
 
     def turns(self, episode: Record) -> list[Message]:
-        """What followed the prompt."""
+        """Returns the episode's messages that follow the prompt."""
         if "messages" not in episode:
             return [{"role": "assistant", "content": episode.get("reply", "")}]
         messages: list[Message] = episode["messages"]
@@ -91,7 +91,7 @@ def groups(run: SeenRun, log: str, step: int) -> list[SeenGroup]:
 
 
 def chosen_groups(run: SeenRun, log: str, step: int, only: str, search: str) -> tuple[list[SeenGroup], int]:
-    """With how many there are in all."""
+    """Returns the step's groups that match the filter and the search, and the number of groups before filtering."""
     found = groups(run, log, step)
     if log == "validation" and step != (first := logged_steps(run, log)[0]):
         at_start = {group.task.get("task_id"): group.mean for group in groups(run, log, first)}
@@ -101,7 +101,7 @@ def chosen_groups(run: SeenRun, log: str, step: int, only: str, search: str) -> 
 
 
 def follow(run: SeenRun, task_id: str) -> list[tuple[int, SeenGroup]]:
-    """One validation task at each evaluation, or at evenly spaced ones."""
+    """Returns one validation task's group at each evaluation, or at evenly spaced ones if there are many."""
     steps = logged_steps(run, "validation")
     if len(steps) > _MOST_FOLLOWED:
         steps = [steps[index * (len(steps) - 1) // (_MOST_FOLLOWED - 1)] for index in range(_MOST_FOLLOWED)]
@@ -110,7 +110,7 @@ def follow(run: SeenRun, task_id: str) -> list[tuple[int, SeenGroup]]:
 
 
 def made_tasks(run: SeenRun, until: int, search: str) -> Iterator[tuple[int, Record]]:
-    """The newest first."""
+    """Yields each generated task that matches the search, with its step, from step `until` backwards."""
     for step in reversed([step for step in logged_steps(run, "tasks") if step <= until]):
         yield from ((step, row) for row in _records(run, "tasks", step) if _mentions(row, search))
 
@@ -120,7 +120,7 @@ def shown_messages(prompt: Any) -> list[Message]:
 
 
 def _records(run: SeenRun, log: str, step: int) -> Iterator[Record]:
-    with suppress(FileNotFoundError):  # a resume may have just cut it
+    with suppress(FileNotFoundError):  # a resume may have just removed the file
         for line in run.file(f"{log}/{step_name(step)}.jsonl").read_bytes().splitlines():
             with suppress(ValueError):
                 if isinstance(record := json.loads(line), dict):

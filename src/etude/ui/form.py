@@ -1,4 +1,4 @@
-"""The form, made from the config's schema. It holds a text for each key, which is the right side of `key=value`."""
+"""The form, built from the config's schema. It holds a text for each key, as on the right side of `key=value`."""
 
 import re
 import shlex
@@ -40,12 +40,12 @@ class Field:
 
 @dataclass
 class FormResult:
-    """What some texts come to."""
+    """The result of reading the form: its overrides, and either a config or errors."""
 
     overrides: list[str] = field(default_factory=list)
     config: Config | None = None
     errors: dict[str, str] = field(default_factory=dict)
-    """By the key that they stand beside. That is empty for one that belongs to no field."""
+    """Maps a field's key to its error. An error that belongs to no field has the key ''."""
 
     @property
     def yaml(self) -> str:
@@ -58,7 +58,10 @@ class FormResult:
 
 
 def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", optional: bool = False) -> Iterator[Field]:
-    """Those of the kinds that `texts` chooses. In an `optional` section, nothing is required until it is begun."""
+    """Yields the form's fields, for the kinds that `texts` chooses.
+
+    In an `optional` section, no field is marked as required.
+    """
     # A tuner's own settings go before those that tuners share.
     shared = WithDropout.model_fields if prefix == "tuner." else {}
     for name, info in sorted(section.model_fields.items(), key=lambda item: item[0] in shared):
@@ -78,11 +81,14 @@ def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", opti
 
 
 def read(texts: Texts) -> FormResult:
-    """Texts of another kind's fields are passed over, so that they are still there if it is chosen again."""
+    """Parses and validates the form.
+
+    Fields of a kind that is not chosen are ignored, so their texts can stay until it is chosen again.
+    """
     draft, shown = FormResult(), {one.key: one for one in fields(texts)}
     for key, one in shown.items():
         if text := texts.get(key, "").strip():
-            if one.is_text and text[0] in "[{":  # which would be read as a list or a mapping
+            if one.is_text and text[0] in "[{":  # quote it, or it would be read as a list or a mapping
                 text = value_as_text(text)
             try:
                 parse_value(text, key)
@@ -100,11 +106,14 @@ def read(texts: Texts) -> FormResult:
 
 
 def texts_of(tree: Mapping[str, Any]) -> dict[str, str]:
-    """A config need not be complete or right, but each key must have a field, or it would be lost."""
+    """Turns a config tree into the form's texts.
+
+    The config may be incomplete or wrong, but a key without a field is an error, since it would be lost.
+    """
     texts = dict(_flatten(tree, [Config], ""))
     shown = {one.key for one in fields(texts)}
     if stray := [key for key in texts if key not in shown]:
-        validate(tree)  # which explains it best
+        validate(tree)  # if validation fails, its message is the better one
         raise UserError(f"The form has no field for {stray[0]}. Start this config with `etude train`.")
     return texts
 
@@ -120,11 +129,11 @@ def all_texts(config: Config) -> dict[str, str]:
 
 
 def changed_texts(config: Config) -> dict[str, str]:
-    """Without the defaults, which a run's config has written out."""
+    """Returns the texts that differ from their defaults. A run's saved config spells out every default."""
     texts = all_texts(config)
     given = [(one.key, texts[one.key], one.default) for one in fields(texts) if one.key in texts]
     changed = {key: text for key, text, default in given if parse_value(text, key) != parse_value(default, key)}
-    # These two have other defaults then.
+    # An adapter changes the default of `tuner.kind`, and an environment that of `reward`, so keep those texts.
     for key, differs in (("tuner.kind", config.model.adapter), ("reward", config.rollout.env)):
         if differs:
             changed[key] = texts[key]
@@ -147,7 +156,7 @@ def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str
 
 
 def _variants(info: FieldInfo) -> list[type[Section]]:
-    """A list of sections is one field, written in brackets."""
+    """Returns the section classes that a field can hold. A list of sections has none: it is one text field."""
     return [] if get_origin(info.annotation) is tuple else list(dict.fromkeys(sections_in(info.annotation)))
 
 
@@ -180,7 +189,10 @@ def _only_words(annotation: Any) -> bool:
 
 
 def _field_at_fault(key: str, message: str, shown: Mapping[str, Field]) -> str:
-    """The field that holds `key`. For a fault of a whole section, the first of its fields that the message names."""
+    """Returns the key of the field to show an error beside: the field that holds `key`.
+
+    For an error in a whole section, it is the first of its fields that the message names.
+    """
     if holders := [known for known in shown if f"{key}.".startswith(f"{known}.")]:
         return holders[0]
     words = [word.rstrip(".") for word in re.findall(r"[\w.]+", message.partition(": ")[2] or message)]

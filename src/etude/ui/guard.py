@@ -10,13 +10,13 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# Gradio has many more, which upload, proxy, and serve files from its cache.
+# The routes allowed. Gradio has many more, which upload, proxy, and serve files from its cache.
 _ROUTES = re.compile(
     r"/(|config|theme\.css|manifest\.json|favicon\.ico|picture|(assets|static|svelte)/.*"
     r"|gradio_api/(app_id|cancel|component_server/?|queue/(join|data)|heartbeat/\w+|run/predict))"
 )
 _HEADERS = {
-    # Gradio needs inline scripts and `eval`. What this holds is that nothing is loaded from another host.
+    # Gradio needs inline scripts and `eval`. The policy still ensures that nothing loads from another host.
     "content-security-policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
     "form-action 'self'; frame-ancestors 'none'",
     "referrer-policy": "same-origin",
@@ -49,7 +49,7 @@ class Guard:
                 message = {**message, "headers": [*message.get("headers", []), *added]}
             await send(message)
 
-        # Gradio would take its own address from these, and there is no proxy to have set them.
+        # Drop the forwarding headers: Gradio would take its own address from them, and no proxy has set them.
         own = [pair for pair in scope["headers"] if not pair[0].startswith((b"x-forwarded-", b"x-gradio-server"))]
         return await self._app({**scope, "headers": own}, receive, send_with_headers)
 
@@ -70,7 +70,11 @@ class Guard:
         return given is not None and secrets.compare_digest(given.encode(errors="replace"), self._token.encode())
 
     def _is_own(self, host: str) -> bool:
-        """Any port will do, as it may be forwarded. Another name may be a site's that was pointed at this machine."""
+        """True if the Host header names this server.
+
+        Any port is accepted, as it may be forwarded. Other names are refused, since another site's name may have been
+        pointed at this machine (DNS rebinding).
+        """
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:

@@ -34,10 +34,11 @@ class Library:
         self.title = str(root.relative_to(Path.cwd()) if Path.cwd() in root.parents else root)
 
     def names(self) -> list[str]:
-        """The newest first."""
+        """Returns the runs' names, newest first."""
         found = {path: made for path in _run_folders(self.root, _DEPTH) if (made := _made(path))}
         names = [path.relative_to(self.root).as_posix() for path in sorted(found, key=found.__getitem__, reverse=True)]
-        return [name for name in names if name.encode(errors="replace").decode() == name]  # or it cannot be sent
+        # Leave out names that are not valid UTF-8, which cannot be sent to the browser.
+        return [name for name in names if name.encode(errors="replace").decode() == name]
 
     def open(self, name: str | None) -> "SeenRun":
         path = _within(self.root, name or "")
@@ -46,7 +47,7 @@ class Library:
         return SeenRun(name, path)
 
     def place_for(self, name: str) -> Path:
-        """Of a new run. One that never got to start may be tried again."""
+        """Returns the folder for a new run. The name of a run that failed before it started may be used again."""
         if not _NAME.fullmatch(name):
             raise UserError("A name is made of letters, digits and . _ + -, and starts with a letter or a digit.")
         path = _within(self.root, name)
@@ -62,7 +63,7 @@ class Library:
 
 
 class SeenRun:
-    """A run at one moment."""
+    """A snapshot of one run's folder."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.path, self._folder = name, path, RunFolder(path)
@@ -72,7 +73,7 @@ class SeenRun:
 
     @cached_property
     def status(self) -> dict[str, Any]:
-        with suppress(TypeError):  # JSON, but no mapping
+        with suppress(TypeError):  # the file is JSON, but not an object
             return {} if (self.path / "status.json").is_symlink() else self._folder.status()
         return {}
 
@@ -89,7 +90,7 @@ class SeenRun:
 
     @cached_property
     def state(self) -> str:
-        """starting, running, stopping, stopped, finished or failed."""
+        """The run's state: starting, running, stopping, stopped, finished or failed."""
         launching = self._launched_since_status
         if self._folder.in_use():
             if self._folder.stop_file.exists():
@@ -97,7 +98,7 @@ class SeenRun:
             return "running" if self.status.get("state") == "running" and not launching else "starting"
         if self._launcher_lives() and self._launched_since_status:
             return "starting"
-        vars(self).pop("status", None)  # it may have ended since that was read
+        vars(self).pop("status", None)  # read it again, since the run may have ended meanwhile
         said = self.status.get("state")
         return said if said in ("finished", "stopped") and not self._launched_since_status else "failed"
 
@@ -121,12 +122,12 @@ class SeenRun:
 
     @property
     def console(self) -> str:
-        """The last of what it printed, if the page started it."""
+        """The last lines that the run printed, if the page started it."""
         return "\n".join(self._ends(commands.LOG)[1].decode(errors="replace").splitlines()[-40:])
 
     @cached_property
     def lines(self) -> list[Metrics]:
-        """The first and the latest, which is all that a list of runs has time to read."""
+        """The first and the latest lines of metrics. Reading them all would make the list of runs slow."""
         first, last = (parse_metrics(part) for part in self._ends("metrics.jsonl"))
         finite = ({name: value for name, value in line.items() if math.isfinite(value)} for line in first + last)
         return [line for line in finite if "step" in line]
@@ -150,7 +151,7 @@ class SeenRun:
 
     @property
     def headline(self) -> tuple[str, float, float] | None:
-        """The most telling measure that it has, at the start and now."""
+        """The title of the run's most telling metric, its first value and its latest value."""
         measures = {
             "val/reward": "held-out reward",
             "val/accuracy": "held-out accuracy",
@@ -183,10 +184,10 @@ class SeenRun:
         if steps <= self.step and (finished or steps != self.steps):  # it may have failed at its last step
             raise UserError(f"{self.name} has taken {self.step} steps. To go on, ask for more than that.")
         source = self.path if (self.path / "config.yaml").exists() else self.file(commands.CONFIG)
-        overrides = [f"run.dir={value_as_text(str(self.path))}"]  # the folder may have moved
+        overrides = [f"run.dir={value_as_text(str(self.path))}"]  # the run's folder may have moved
         if steps != self.steps:
             overrides.append(f"run.steps={steps}")
-        if finished and self.step < self.steps:  # it stopped early, and would again at once
+        if finished and self.step < self.steps:  # it stopped early, and would stop again at once
             overrides.append("run.early_stop_patience=null")
         commands.train(self.path, source, *overrides)
 
@@ -204,11 +205,11 @@ class SeenRun:
     def _launcher_lives(self) -> bool:
         with suppress(psutil.Error, OSError, ValueError, IndexError):
             process = psutil.Process(int(self._launch[0]))
-            return any(str(self.path) in argument for argument in process.cmdline())  # an id may be used again
+            return any(str(self.path) in argument for argument in process.cmdline())  # a pid may be reused
         return False
 
     def _ends(self, name: str) -> tuple[bytes, bytes]:
-        """A small file is all end."""
+        """Returns the start and the end of a file. A small file is returned whole, as the end."""
         with suppress(OSError, UserError), self.file(name).open("rb") as file:
             if os.fstat(file.fileno()).st_size <= 2 * _END_BYTES:
                 return b"", file.read()
@@ -238,7 +239,7 @@ def _modified(path: Path) -> int:
 
 
 def _made(path: Path) -> int:
-    """When a run was last started. 0 for any other folder."""
+    """Returns when the run in `path` was last started, or 0 if `path` is not a run."""
     if not (_modified(path / "status.json") or _modified(path / commands.CONFIG)):
         return 0
     return max(_modified(path / name) for name in ("config.yaml", commands.CONFIG))

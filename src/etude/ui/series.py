@@ -1,4 +1,4 @@
-"""A run's metrics as columns. Only what has been added since the last look is read."""
+"""Reads a run's metrics as columns. Each read parses only the lines added since the last."""
 
 import io
 import threading
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from etude.runs.folder import parse_metrics
 
 Curve: TypeAlias = NDArray[np.float64]
-"""Two rows: steps, and values."""
+"""One metric as [2, points]: a row of steps, and a row of values."""
 
 _CHECKED_BYTES = 256
 
@@ -34,7 +34,7 @@ class _Reader:
     def curves(self) -> dict[str, Curve]:
         with self._lock, suppress(FileNotFoundError), self._file.open("rb") as file:
             file.seek(self._offset - len(self._last_read))
-            if file.read(len(self._last_read)) != self._last_read:  # a resume has cut it back
+            if file.read(len(self._last_read)) != self._last_read:  # a resume has truncated the file
                 self._curves, self._offset, self._last_read = {}, file.seek(0), b""
             added = file.read()
             if whole := added[: added.rfind(b"\n") + 1]:
@@ -52,7 +52,7 @@ def _parse(lines: bytes) -> Iterator[tuple[str, Curve]]:
     try:
         table = pyarrow.json.read_json(io.BytesIO(lines))
         columns = {name: table[name].cast(pa.float64()).to_numpy() for name in {"step", *table.column_names}}
-    except (pa.ArrowException, KeyError):  # a damaged line, which the slower reader passes over
+    except (pa.ArrowException, KeyError):  # a line is damaged, so use the slower parser, which skips it
         sound = parse_metrics(lines)
         names = {"step", *(name for line in sound for name in line)}
         columns = {name: np.array([line.get(name, np.nan) for line in sound], dtype=np.float64) for name in names}

@@ -43,7 +43,7 @@ def serve(runs: Path, host: str, port: int | None) -> None:
             )
         with closing(Chats()) as chats, suppress(KeyboardInterrupt):
             app = Guard(build_app(Library(runs), chats), token, host, port)
-            # An open page holds a stream, which would keep the server waiting and is then reported as a fault.
+            # An open page holds a stream, which would delay the shutdown and then be logged as an error.
             settings = uvicorn.Config(
                 app, log_level="critical", proxy_headers=False, ws="none", timeout_graceful_shutdown=1
             )

@@ -21,41 +21,41 @@ P = ParamSpec("P")
 
 STATIC = Path(__file__).parent / "static"
 QUIET: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "page", "concurrency_limit": 1}
-"""For a quick handler. They take turns, so that a slow redraw cannot land on top of a later click's."""
+"""Gradio options for quick handlers. They run one at a time, so that a slow redraw cannot overwrite a later one."""
 
 
 @dataclass
 class Talk:
-    """One conversation. Pictures are data URLs."""
+    """One conversation in the Chat tab. Its images are data URLs."""
 
     run: str | None = None
     step: int | None = None
     said: dict[str, list[Message]] = field(default_factory=dict)
-    """By side. While a reply is awaited, each ends with the question."""
+    """Maps each side, `start` and `trained`, to its messages. While a reply is awaited, both end with the question."""
     pictures: list[str] = field(default_factory=list)
     unsent_pictures: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Visit:
-    """What one browser tab is looking at."""
+    """The state of one browser tab."""
 
     run: str | None = None
     just_started: bool = False
     overlaid: list[str] = field(default_factory=list)
     followed: str | None = None
-    """The id of a validation task."""
+    """The id of the validation task that is being followed through the run."""
     page: int = 0
     sampled: tuple[str | None, str, int] | None = None
-    """The run and the log that the controls of Samples were set for, and the last step then."""
+    """The run and the log that the Samples controls were last set for, and that log's last step at the time."""
     talk: Talk = field(default_factory=Talk)
     shown: dict[str, Any] = field(default_factory=dict)
 
     def if_changed(self, place: str, value: Any) -> Any:
-        """Redrawing what is already there would lose the reader's selection."""
+        """Returns `value`, or a skip if `place` already shows it, since a redraw would lose the user's selection."""
         if self.shown.get(place) == value:
             return gr.skip()
-        self.shown[place] = dict(value) if isinstance(value, dict) else value  # Gradio takes an update apart
+        self.shown[place] = dict(value) if isinstance(value, dict) else value  # Gradio mutates an update
         return value
 
 
@@ -66,7 +66,7 @@ def number(value: Any) -> str:
 
 
 def _with_code(text: str) -> Markup:
-    """Of the config's own help, which is Markdown."""
+    """Renders the Markdown of a setting's help as HTML, keeping code spans and dropping links."""
     unlinked = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", text)
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(unlinked))))
 
@@ -82,7 +82,7 @@ _templates.filters |= {"number": number, "with_code": _with_code, "as_text": _as
 
 
 def render(template: str, **values: Any) -> str:
-    # Half a surrogate pair, which a log may hold, cannot be sent.
+    # A log may hold a lone surrogate, which cannot be sent to the browser.
     return _templates.get_template(template).render(values).encode(errors="replace").decode()
 
 
@@ -99,24 +99,24 @@ def explanation(error: Exception) -> str:
 
 @lru_cache(maxsize=64)
 def _log_once(text: str) -> None:
-    """The page looks again every few seconds."""
+    """Logs a warning once, although the page meets the same error at every refresh."""
     logging.getLogger("etude").warning(text)
 
 
 def explaining(handler: Callable[P, str]) -> Callable[P, str]:
-    """Shows a mistake in place of the handler's HTML. Gradio's own pop-ups would read it as HTML."""
+    """Wraps a handler so that an error is shown in place of its HTML. Gradio's pop-ups would not escape the text."""
 
     @wraps(handler)
     def explained(*args: P.args, **kwargs: P.kwargs) -> str:
         try:
             return handler(*args, **kwargs)
-        except Exception as error:  # or the page would keep what it showed, and say nothing
+        except Exception as error:  # otherwise the page would keep its old content, and say nothing
             return notice(explanation(error), "bad")
 
     return explained
 
 
 def view(name: str, html: str = "") -> gr.HTML:
-    """A part of the page. Its `select` event has the `data-` attributes of what was clicked."""
+    """Creates an HTML region of the page. Its `select` event carries the `data-` attributes of what was clicked."""
     script = (STATIC / "view.js").read_text(encoding="utf-8")
     return gr.HTML(html, elem_id=name, elem_classes="etude", js_on_load=script, apply_default_css=False)

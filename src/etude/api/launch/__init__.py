@@ -20,16 +20,17 @@ class Result:
     dir: Path
     """The run folder."""
     step: int
-    """The last step taken."""
+    """The last step that was trained."""
     metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
 
 
 def train(config: ConfigSource) -> Result:
-    """Trains, or resumes if `run.dir` holds a run.
+    """Trains a model, or resumes if `run.dir` already holds a run.
 
-    `config` is a `Config`, a dictionary, or the path of a YAML file or a run folder, or the name of a recipe. A mistake
-    in it raises `UserError`, and a run that cannot go on `RunError`. Ctrl-C and SIGTERM first finish the step and save.
+    `config` is a `Config`, a dictionary, the path of a YAML file or a run folder, or the name of a recipe. A mistake in
+    it raises `UserError`, and a run that cannot go on raises `RunError`. Ctrl-C and SIGTERM take effect after the
+    current step has finished and been saved.
     """
     settings = load_config(config)
     check_files_exist(settings.data)

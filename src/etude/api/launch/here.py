@@ -1,4 +1,8 @@
-"""Several processes on this machine. The caller's is the first rank, so signals and display work as ever."""
+"""Runs several ranks on this machine.
+
+The calling process is rank 0 (the leader), so signals and the display work as in a single process. The other ranks (the
+followers) are its subprocesses.
+"""
 
 import ctypes
 import os
@@ -34,7 +38,7 @@ _SECONDS_TO_NOTICE, _SECONDS_TO_LEAVE = 10, 20
 
 
 def everywhere(ranks: Ranks, job: Callable[[Ranks], T]) -> T:
-    """The first rank's `job`, done on all of them."""
+    """Sends `job` from rank 0 to the other ranks, runs it on all of them, and returns rank 0's result."""
     try:
         sent = cloudpickle.dumps(job)
     except (TypeError, pickle.PicklingError) as error:
@@ -58,7 +62,7 @@ def with_followers(size: int, device: str) -> Iterator[Ranks]:
         try:
             with _watching(followers, folder), _joined(folder, 0, size, device) as ranks:
                 yield ranks
-                _next_job(ranks, None)  # NCCL wants all to leave together
+                _next_job(ranks, None)  # NCCL needs all ranks to leave together
         except RankLost as error:
             raise _what_became_of(followers, folder) or error from None
 
@@ -79,7 +83,7 @@ def follow(folder: str, rank: str, size: str, device: str) -> None:
         except (UserError, RunError) as error:
             if not isinstance(error, RankLost):
                 Path(folder, f"error-{rank}").write_text(str(error), encoding="utf-8")
-            time.sleep(_SECONDS_TO_NOTICE)  # as a rule the leader has the same error, and ends this process
+            time.sleep(_SECONDS_TO_NOTICE)  # usually the leader hits the same error, and ends this process
             os._exit(1)
 
 
@@ -95,7 +99,10 @@ def _follower(folder: str, rank: int, size: int, device: str) -> Iterator[subpro
 
 @contextmanager
 def _joined(folder: Path, rank: int, size: int, device: str) -> Iterator[Ranks]:
-    """They meet through a file and talk on loopback, so nothing listens on the network."""
+    """Joins the process group.
+
+    The ranks find each other through a file and talk on loopback, so nothing listens on the network.
+    """
     import torch
 
     from etude.distributed.group import joined_group
@@ -117,7 +124,11 @@ def _joined(folder: Path, rank: int, size: int, device: str) -> Iterator[Ranks]:
 
 @contextmanager
 def _watching(followers: list[subprocess.Popen[bytes]], folder: Path) -> Iterator[None]:
-    """The leader notices a death when it next talks to the others. That may be long, and with NCCL never."""
+    """Watches the followers from a thread, and raises `RankLost` in the leader if one dies.
+
+    By itself the leader would notice only at its next collective call, which may be far off, and with NCCL it would
+    never notice.
+    """
     over, leader = threading.Event(), threading.get_ident()
 
     def watch() -> None:
@@ -140,7 +151,7 @@ def _watching(followers: list[subprocess.Popen[bytes]], folder: Path) -> Iterato
 def _what_became_of(followers: list[subprocess.Popen[bytes]], folder: Path) -> RankLost | None:
     for told in sorted(folder.glob("error-*")):
         return RankLost(f"Process {told.name.removeprefix('error-')} failed: {told.read_text(encoding='utf-8')}")
-    with suppress(subprocess.TimeoutExpired):  # its connections close a moment before it is gone
+    with suppress(subprocess.TimeoutExpired):  # a dying process closes its connections just before it exits
         followers[0].wait(2)
     codes = sorted((code, rank) for rank, follower in enumerate(followers, 1) if (code := follower.poll()))
     for code, rank in codes[:1]:

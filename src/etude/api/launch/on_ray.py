@@ -1,4 +1,4 @@
-"""A run on a Ray cluster: a placement group with an actor for each rank, started again when one is lost."""
+"""Trains on a Ray cluster, with one actor for each rank. If an actor is lost, all are started again."""
 
 import logging
 import os
@@ -84,7 +84,7 @@ def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: Sto
             errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
         if not errors:
             return ray.get(ranks[0])  # type: ignore[no-any-return]
-        # The first rank may be writing the run's status, and any may hold the cause of what the others saw.
+        # Wait for every rank: rank 0 may be writing the run's status, and any rank may hold the root cause.
         ended, _ = ray.wait(ranks, num_returns=len(ranks), timeout=_SECONDS_TO_END)
         errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
         raise min(errors, key=lambda error: isinstance(error, RankLost))
@@ -110,7 +110,7 @@ def _workers(ray: Any, config: Config, stop_request: StopRequest) -> Iterator[li
     except ray.exceptions.RayTaskError as error:
         raise error.cause if isinstance(error.cause, UserError) else error from None
     finally:
-        ray.util.remove_placement_group(group)  # which ends its actors
+        ray.util.remove_placement_group(group)  # this also ends its actors
 
 
 def _store(host: str, port: int, size: int, **options: Any) -> Any:
@@ -140,7 +140,10 @@ class _Worker:
         return host
 
     def listen(self, host: str, size: int) -> int:
-        """On the address that Ray gave this node, where torch would take all of them."""
+        """Starts the rendezvous store and returns its port.
+
+        It listens only on the address that Ray gave this node, whereas torch by itself would listen on every address.
+        """
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
         self._store = _store(

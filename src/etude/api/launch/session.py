@@ -43,13 +43,13 @@ class Ending:
     signal: int | None
 
     def pass_signal_on(self) -> None:
-        """It was meant for the whole program, and has only been put off."""
+        """Raises again the signal that stopped the run, which was meant for the whole program and was only delayed."""
         if self.signal is not None:
             signal.raise_signal(self.signal)
 
 
 def train_as(config: Config, ranks: Ranks) -> Ending:
-    """Every rank runs the same loop. The first alone speaks, and writes to the folder."""
+    """Runs the training loop as one rank. Only rank 0 prints, and writes to the run folder."""
     with ExitStack() as open_parts:
         open_parts.enter_context(notes_on_stderr(silent=not ranks.is_rank_zero))
         folder = RunFolder(ranks.on_rank_zero(lambda: folder_of(config)))
@@ -74,7 +74,10 @@ def folder_of(config: Config) -> Path:
 
 
 def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Trainer":
-    """Leaves nothing behind unless every check passes."""
+    """Checks the config and builds the trainer, restored from the newest checkpoint if there is one.
+
+    If a check fails, no files are left behind.
+    """
     checkpoint = ranks.on_rank_zero(Checkpoints(folder.checkpoints, config.run).newest_sound)
     if checkpoint:
         config = resuming.continued(config, checkpoint.origin["config"])
@@ -121,7 +124,11 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
 
 
 def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
-    """The first rank goes first, so that rows are prepared once, and its choices for the machine hold for all."""
+    """Makes the plan on every rank.
+
+    Rank 0 goes first, so that rows are prepared only once, and the other ranks adopt the settings that it chose for the
+    hardware.
+    """
     from etude.loading.plan import make_plan
 
     first = ranks.each(lambda: make_plan(config) if ranks.is_rank_zero else None)
@@ -185,7 +192,7 @@ def _carry_out(run: "Trainer", stop_request: StopRequest) -> None:
 def _draw(folder: RunFolder) -> None:
     try:
         draw_curves(folder.metrics(), folder.path / "curves.png")
-    except Exception as error:  # a picture is not worth a run
+    except Exception as error:  # a failed plot must not fail the run
         log.warning(f"curves.png was not drawn: {error}")
 
 
@@ -196,7 +203,7 @@ def _say_how_it_ended(run: "Trainer") -> None:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
         command = f"etude train {_quoted(str(run.folder.path))}"
-        if not all(isinstance(path, str) for path in run.config.user_code):  # which a config file cannot hold
+        if not all(isinstance(path, str) for path in run.config.user_code):  # a config file cannot hold Python objects
             command = "the same call, with this run.dir"
         log.info(f"Stopped after step {run.step}. To continue: {command}")
 

@@ -1,1 +1,1 @@
-"""Small kernels in C for CPUs, each beside the plain torch that it must equal, and that runs wherever it cannot."""
+"""Small CPU kernels in C. Each has a plain torch equivalent that it must match, and that serves as its fallback."""

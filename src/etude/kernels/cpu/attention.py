@@ -1,4 +1,4 @@
-"""Attention over a pack by Etude's own products, so it is for the CPUs that those suit."""
+"""Attention over packed sequences. It uses Etude's own matmul kernel, so it is only for the CPUs which that suits."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,14 @@ from etude.kernels.cpu.library import Kernels
 
 
 class Runs:
-    """A pack's rows as the kernel counts them: each run begins a new panel."""
+    """Describes packed sequences to the kernel.
+
+    A run is the rows of one prefix or of one branch that follows it. Each run is padded to a whole number of panels,
+    the matmul kernel's unit of columns.
+    """
 
     def __init__(self, trees: Sequence[tuple[range, Sequence[range]]], panel: int) -> None:
-        """Each is a prefix and its branches. Together they cover every row, in order."""
+        """Takes the row ranges of each prefix and its branches. Together they must cover every row, in order."""
         runs: list[tuple[int, int, int, int]] = []
         blocks: list[tuple[int, int]] = []
         places: list[int] = []
@@ -31,7 +35,11 @@ class Runs:
         self.runs, self.blocks, self.places = torch.tensor(runs), torch.tensor(blocks), torch.tensor(places)
 
     def arguments(self, query: Tensor, key: Tensor, scale: float, passes: int) -> tuple[Tensor | int | float, ...]:
-        """`passes` is 1 forwards and 2 backwards, and sizes the room that the kernel works in."""
+        """Returns the arguments that both kernels end with, including their scratch memory.
+
+        `query` is [rows, heads, head_dim], and `key` is [rows, num_kv_heads, head_dim]. `passes` sizes the scratch
+        memory: 1 for the forward pass, and 2 for the backward pass.
+        """
         (rows, heads, width), num_kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
         assert rows == len(self.places) == len(key) and width % 2 == 0 and heads % num_kv_heads == 0
         wide = self._whole_panels(width)

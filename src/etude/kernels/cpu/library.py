@@ -1,4 +1,4 @@
-"""Builds the C files for this CPU, once, and calls them. Without a compiler there are no kernels, and no error."""
+"""Compiles the C files once for this CPU, and calls them. Without a compiler, callers fall back to plain torch."""
 
 import ctypes
 import hashlib
@@ -33,7 +33,7 @@ class Kernels:
         self.operand = torch.bfloat16 if self.per_word == 2 else torch.float32
 
     def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
-        """A tensor is passed as its address, so the caller answers for its layout."""
+        """Calls the C function `name`. Tensors are passed as raw pointers, so the caller must get the layout right."""
         getattr(self._library, name)(
             *[
                 ctypes.c_float(one)
@@ -54,7 +54,7 @@ def _wanted() -> bool:
 
 @cache
 def _load(dtype: torch.dtype) -> Kernels | None:
-    # They must share torch's threads: a second pool would spin while the first one works.
+    # The kernels must share torch's OpenMP threads: a second pool would spin while the first one works.
     threads = next(Path(torch.__file__).parent.glob("lib/libgomp*"), None)
     if platform.system() != "Linux" or threads is None or ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
@@ -71,7 +71,7 @@ def _load(dtype: torch.dtype) -> Kernels | None:
 
 
 def _built(folder: Path, dtype: torch.dtype, threads: Path) -> Kernels:
-    # A home folder may be shared by machines with different CPUs.
+    # The CPU's flags are part of the file's hash, since machines with different CPUs may share a home folder.
     cpu = sorted(
         {line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))}
     )

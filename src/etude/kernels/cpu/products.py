@@ -1,4 +1,4 @@
-"""Matrix products. Etude's own are for the kinds of CPU on which they were found to beat the libraries'."""
+"""Matrix multiplication. Etude's own kernel is used on the kinds of CPU where it measured faster than torch's."""
 
 import platform
 from functools import cache
@@ -14,7 +14,11 @@ _PACKING_HINT_ROWS = 64
 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`left @ right` in the precision of `left`, added to `total` or written to `out` if there is one. No gradient."""
+    """Returns `left @ right` in the dtype of `left`, without a gradient.
+
+    `left` is [rows, depth], and `right` is [depth, columns]. The result is added to `total`, or written to `out`, if
+    one is given.
+    """
     into = out if total is None else total
     right = right if widens(right) and left.dtype == torch.float32 else right.to(left.dtype)
     kernels = own_products(right) if right.stride(0) and (into is None or into.stride(1) == 1) else None
@@ -27,7 +31,7 @@ def matmul(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Ten
 
 
 class PackedLinear:
-    """A linear map for inference. On x86 the weight is laid out once in the order in which it is read."""
+    """A linear layer for inference. On x86 its weight is repacked once, into the order in which it is read."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._bias, (self._outputs, self._inputs) = bias, weight.shape
@@ -61,7 +65,7 @@ def own_products(right: Tensor) -> Kernels | None:
 
 
 def widens(right: Tensor) -> bool:
-    """Whether a float32 product reads this bfloat16 matrix as it is."""
+    """True if `right` is bfloat16 and the float32 matmul kernel can read it directly, without a converted copy."""
     kernels = own_products(right) if right.dtype == torch.bfloat16 else None
     return kernels is not None and kernels.operand == torch.float32
 
@@ -80,14 +84,17 @@ def _multiply(kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], i
 
 @cache
 def _has_vectors_but_no_amx() -> bool:
-    """AMX is much faster than AVX2 and AVX-512, and only the libraries use it."""
+    """True on a CPU with AVX2 or AVX-512 but no AMX. AMX is much faster, and only torch's libraries use it."""
     capability = torch.backends.cpu.get_cpu_capability()
     return capability == "AVX2" or (capability == "AVX512" and not torch.cpu._is_amx_tile_supported())
 
 
 @cache
 def _suits_this_cpu() -> bool:
-    """With AVX-512 but no bfloat16, the libraries are faster unless the weight is packed beforehand."""
+    """True if Etude's matmul is the faster one on this CPU for weights that are not packed beforehand.
+
+    With AVX-512 but no bfloat16 instructions, torch's libraries are faster.
+    """
     with_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
     return _has_vectors_but_no_amx() and (with_avx2 or bool(torch.cpu._is_avx512_bf16_supported()))
 

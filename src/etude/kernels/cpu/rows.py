@@ -1,4 +1,4 @@
-"""What a block does to each row between its matrix products. The kernels keep only their inputs for the gradient."""
+"""Row-wise kernels: RMSNorm, SwiGLU, rotary embeddings and softmax. None saves more than its inputs for backward."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from etude.kernels.cpu.library import Kernels, kernels_for
 
 
 def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    """`gain` is float32."""
+    """Applies RMSNorm to `hidden` [..., width], with the float32 weight `gain` [width]."""
     if (kernels := kernels_for(hidden)) is None:
         return functional.rms_norm(hidden.float(), gain.shape, gain, epsilon).to(hidden.dtype)
     return _run(_Norm, kernels, hidden.contiguous(), gain, float(epsilon))
@@ -24,14 +24,17 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """[rows, heads, width] by tables of [rows, 1, width]. The first half of the sines has its sign turned."""
+    """Applies rotary embeddings to `heads` [rows, heads, head_dim].
+
+    `cos` and `signed_sin` are [rows, 1, head_dim], and the first half of `signed_sin` is negated.
+    """
     if (kernels := kernels_for(heads)) is None or not heads.dtype == cos.dtype == signed_sin.dtype:
         return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
     return _run(_Rotation, kernels, heads, cos.contiguous(), signed_sin.contiguous())
 
 
 def softmax_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrites [rows, tokens] logits with their probabilities. No gradient.
+    """Overwrites `logits` [rows, vocabulary] with their probabilities, without a gradient.
 
     Returns each row's largest logit, normaliser and entropy.
     A log-prob is (logit - largest) / temperature - normaliser.
@@ -50,7 +53,7 @@ def softmax_(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor
 
 
 def _run(function: Any, kernels: Kernels, *arguments: Any) -> Tensor:
-    """Autograd's bookkeeping costs more than a decoding step's kernel."""
+    """Runs a kernel, and skips autograd when gradients are off: its overhead exceeds a decoding step's kernel."""
     result: Tensor = (function.apply if torch.is_grad_enabled() else function.forward)(kernels, *arguments)
     return result
 
@@ -116,5 +119,5 @@ class _Rotation(torch.autograd.Function):
 
 
 def with_whole_rows(heads: Tensor) -> Tensor:
-    """Each row's heads lie together, though the rows may not."""
+    """Returns `heads` [rows, heads, head_dim] with each row contiguous. There may still be gaps between rows."""
     return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

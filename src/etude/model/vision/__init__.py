@@ -1,1 +1,1 @@
-"""What a model that reads images needs beyond one that reads text."""
+"""The parts of a vision-language model that a text model does not need."""

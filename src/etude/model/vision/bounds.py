@@ -1,4 +1,4 @@
-"""Holds an image processor to the pixel bounds, which it would undo by enlarging or tiling what it is given."""
+"""Makes an image processor respect the pixel bounds, which it would otherwise undo by enlarging or tiling images."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,12 +10,13 @@ from etude.model.vision.parts import TILING_FAMILIES
 @dataclass(frozen=True)
 class Bounded:
     settings: dict[str, Any] = field(default_factory=dict)
-    """For the image processor."""
+    """The attributes to set on the image processor."""
     warning: str | None = None
 
 
 def bound(images: Any, family: str, least: int | None, most: int | None) -> Bounded:
-    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):  # areas, not edges
+    # despite their names, these sizes are areas
+    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):
         longest = most or max(images.size["longest_edge"], least or 0)
         shortest = min(least or images.size["shortest_edge"], longest)
         return Bounded({"size": {"shortest_edge": shortest, "longest_edge": longest}})
@@ -38,5 +39,5 @@ def bound(images: Any, family: str, least: int | None, most: int | None) -> Boun
 
 
 def _tiles_within(pixels: int, tile: int) -> int:
-    """Several tiles come with one more, which shows the whole picture."""
+    """Returns how many tiles fit in `pixels`, leaving room for the overview tile that shows the whole image."""
     return max(1, pixels // tile**2 - 1)

@@ -1,4 +1,4 @@
-"""Keeps what was computed from images, and decodes the next ones while the tower works."""
+"""Caches what is computed from images, and decodes upcoming images while the vision encoder runs."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -15,7 +15,7 @@ _AHEAD = 4
 
 
 class BoundedCache:
-    """Values are nests of tensors. The least recently used go first."""
+    """A least-recently-used cache of nested tensors, bounded in bytes."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -40,7 +40,7 @@ class BoundedCache:
 
 
 class LookAhead(Generic[Key, Value]):
-    """Computes a few expected values in a thread, so that memory holds no more than those few."""
+    """Computes upcoming values in a background thread, only a few ahead so that memory stays bounded."""
 
     def __init__(self, compute: Callable[[Key], Value]) -> None:
         self._compute = compute

@@ -1,6 +1,6 @@
-"""Pictures become features, for the fast path. What is frozen runs once for each distinct picture.
+"""Encodes images into features for the fast path. Frozen parts run once for each distinct image.
 
-A picture always goes through the tower alone, so its features do not depend on its batch or on what is cached.
+Each image goes through the vision encoder alone, so its features do not depend on its batch or on what is cached.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,16 +21,16 @@ from etude.model.vision.processing import Processing
 
 class Features(NamedTuple):
     states: Tensor
-    """[depth, tokens, width]. The first are the embeddings, and each further one is added after one more block."""
+    """The features, [depth, tokens, width]. Level 0 is the embeddings, and level i is added after the i-th layer."""
     grid: Tensor | None
-    """The grid of patches, for positions on several axes. It stays on the CPU."""
+    """The grid of patches, for multi-axis rotary positions. It stays on the CPU."""
 
 
 class _TowerOutput(NamedTuple):
     states: list[Tensor]
-    """What each aligner reads."""
+    """The input of each aligner."""
     order: Tensor
-    """In which the model uses the first aligner's rows. Qwen2.5-VL's tower works on them window by window."""
+    """The order in which the model uses the first aligner's rows, which Qwen2.5-VL computes window by window."""
     grid: Tensor | None
 
 
@@ -38,7 +38,7 @@ class ImageEncoder:
     def __init__(
         self, network: Any, processing: Processing, cache_bytes: int, running: Callable[[], AbstractContextManager[Any]]
     ) -> None:
-        """`running` is the context that the model's own code needs."""
+        """Takes in `running` a function that returns the context in which the model's own code must run."""
         self._network, self._running = network, running
         self._cache, self._pixels = BoundedCache(cache_bytes), LookAhead(processing.pixels)
         parts = parts_of(network).items()
@@ -50,7 +50,7 @@ class ImageEncoder:
     def features(self, picture: ImageRef) -> Features:
         if "vit" in self._trained:
             pixels = self._pixels.take(picture)
-            if torch.is_grad_enabled():  # so that only one picture's activations are ever held
+            if torch.is_grad_enabled():  # checkpointed, so that only one image's activations are held at a time
                 return Features(*checkpoint(self._whole, pixels, use_reentrant=False))
             return self._whole(pixels)
         if "aligner" in self._trained:
@@ -95,7 +95,7 @@ def _rows(features: Any) -> Tensor:
 
 @contextmanager
 def _intercepting(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
-    """Records what each module reads, and makes each row that it gives hold that row's number."""
+    """Records each module's input, and fills each row of its output with the row's index, to trace their order."""
     read: dict[nn.Module, Tensor] = {}
 
     def numbered(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

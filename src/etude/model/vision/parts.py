@@ -1,4 +1,4 @@
-"""Tells a vision-language model from its config, and its three parts from each other."""
+"""Recognises a vision-language model, and tells apart its language model, vision encoder and aligner."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -19,13 +19,19 @@ def reads_images(config: Any) -> bool:
 
 
 def placeholder_tokens(config: Any) -> tuple[int, ...]:
-    """They stand where an image's features go. A reply that held one would have no features to go with it."""
+    """Returns the ids of the image and video placeholder tokens.
+
+    A reply must not contain one, since there would be no features to put in its place.
+    """
     ids = {getattr(config, name, None) for name in _PLACEHOLDERS} if reads_images(config) else set()
     return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < config.get_text_config().vocab_size))
 
 
 def parts_of(network: Any) -> dict[nn.Module, Part]:
-    """The aligner is all that lies between the tower and the language model. Qwen keeps it inside the tower."""
+    """Maps each module to its part: the language model (`llm`), the vision encoder (`vit`) or the `aligner`.
+
+    The aligner is everything between the other two, although Qwen keeps it inside the vision encoder's module.
+    """
     if not reads_images(network.config):
         return dict.fromkeys(network.modules(), "llm")
     parts: dict[nn.Module, Part] = dict.fromkeys(network.modules(), "aligner")
@@ -37,7 +43,10 @@ def parts_of(network: Any) -> dict[nn.Module, Part]:
 
 
 def aligners(network: Any) -> list[nn.Module]:
-    """Of a fast family: first the one that gives the embeddings, then any that add to the first blocks' outputs."""
+    """Returns the aligner modules of a fast-path model.
+
+    The first gives the embeddings, and any others give features that are added to the first layers' outputs.
+    """
     body = network.base_model
     if network.config.model_type in MULTI_AXIS_FAMILIES:
         return [body.visual.merger, *getattr(body.visual, "deepstack_merger_list", ())]

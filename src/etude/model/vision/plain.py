@@ -1,4 +1,4 @@
-"""Pictures for a model's own forward pass, on the plain path."""
+"""Prepares images for a model's own transformers forward pass, on the plain path."""
 
 import copy
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ from etude.model.vision.processing import Processing, token_types
 
 
 class PlainImages:
-    """If the tower and the aligner are frozen, they run once for each distinct prompt's pictures."""
+    """Supplies a prompt's image inputs.
+
+    If the vision encoder and the aligner are frozen, their output is cached for each distinct prompt's images.
+    """
 
     def __init__(self, network: Any, processing: Processing, cache_bytes: int, dtype: torch.dtype) -> None:
         self._network, self._processing, self._dtype = network, processing, dtype
@@ -26,8 +29,8 @@ class PlainImages:
 
     @contextmanager
     def showing(self, pictures: tuple[ImageRef, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
-        """The keywords for one pass or one generation, over `tokens` of shape [1, length]."""
-        if self._latest[0] != pictures:  # a group's replies come one after another
+        """Yields the image keyword arguments for one forward pass or generation over `tokens` [1, length]."""
+        if self._latest[0] != pictures:  # a group's replies come in a row, so one entry is enough
             self._latest = (pictures, self._processing.inputs(pictures))
         keywords = {
             name: value.to(tokens.device, self._dtype if value.is_floating_point() else None)
@@ -44,7 +47,7 @@ class PlainImages:
                 output = encode(*arguments, **options)
                 return type(output)(**{name: value for name, value in output.items() if name != "hidden_states"})
 
-            # With the batch's size, since some models repeat the pixels for each sample before they encode them.
+            # The key includes the shape, since some models repeat the pixels for each sample before encoding.
             pixels = options.get("pixel_values", arguments[0] if arguments else None)
             key = (*(picture.key for picture in pictures), getattr(pixels, "shape", None))
             return copy.copy(self._cache.get(key, compute))

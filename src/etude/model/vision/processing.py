@@ -1,4 +1,7 @@
-"""A model's own processor, held to the run's pixel bounds: how an image is spelled in a prompt, and its tensors."""
+"""Wraps a model's own processor, within the run's pixel bounds.
+
+It gives an image's tensors, and its spelling: the placeholder text that the image expands to in a prompt.
+"""
 
 import copy
 import hashlib
@@ -21,7 +24,7 @@ from etude.model.vision.bounds import bound
 from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
 
 _SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_APART = "1234"  # stands between images whose spellings are wanted one by one
+_APART = "1234"  # separates images in a text, so that their spellings can be split apart
 _KEPT_SPELLINGS = 1024
 
 
@@ -33,7 +36,7 @@ class Processing:
         with explained(path, "image processor"):
             self.processor = processor = _load(path, architecture, tokenizer)
             self.token: str = getattr(processor, "boi_token", None) or processor.image_token
-            """What a chat template writes for one image."""
+            """The token that a chat template writes for one image."""
             self._hold_to(min_pixels, max_pixels)
             self.smallest().spell([sample_picture().size])
         placeholders = tokenizer.convert_ids_to_tokens(list(placeholder_tokens(architecture)))
@@ -47,7 +50,7 @@ class Processing:
         return hashlib.sha256(self.processor.to_json_string().encode()).hexdigest()
 
     def smallest(self) -> "Processing":
-        """At the least work for the tower, for a quick check."""
+        """Returns a copy that makes images as small as it can, for a quick check."""
         small = copy.copy(self)
         small.processor = copy.copy(self.processor)
         small.processor.image_processor = copy.deepcopy(self.processor.image_processor)
@@ -55,13 +58,16 @@ class Processing:
         return small
 
     def spell(self, sizes: Sequence[tuple[int, int]]) -> list[str]:
-        """The text that takes the place of `token`, for each image of a prompt. Raises `ValueError`."""
+        """Returns the text that replaces `token` for each image of a prompt, given their sizes.
+
+        Raises `ValueError` if the processor refuses them.
+        """
         if self._family in FAST_FAMILIES:  # these treat each image alone
             return [self._spelled([size])[0] for size in sizes]
         return self._spelled(sizes)
 
     def unexpanded(self, tokens: Sequence[int], sizes: Sequence[tuple[int, int]]) -> list[int]:
-        """With one placeholder in the place of each image's spelling, for a server that expands them itself."""
+        """Returns `tokens` with each image's spelling collapsed to one placeholder, for a server that expands it."""
         left, done = list(tokens), []
         for spelling in self.spell(sizes):
             own = self._tokenizer.encode(spelling, add_special_tokens=False)
@@ -75,11 +81,14 @@ class Processing:
         return done + left
 
     def pixels(self, picture: ImageRef) -> dict[str, Tensor]:
-        """What a fast family's `get_image_features` takes. It uses no tokenizer, so any thread may call it."""
+        """Returns one image's inputs to `get_image_features`, on the fast path.
+
+        It uses no tokenizer, so any thread may call it.
+        """
         return dict(self.processor.image_processor([picture.load()], return_tensors="pt"))
 
     def inputs(self, pictures: Sequence[ImageRef]) -> dict[str, Tensor]:
-        """What the model's own code takes, for a prompt of these images alone."""
+        """Returns the model's inputs for a prompt that holds just these images."""
         return self._process([picture.load() for picture in pictures])
 
     def _hold_to(self, least: int | None, most: int | None) -> None:
@@ -110,7 +119,10 @@ class Processing:
         return self._spellings[key]
 
     def _shape_class(self, size: tuple[int, int]) -> Hashable:
-        """Equal for sizes that are spelled alike, so that a data set of many sizes is not processed just to count."""
+        """Returns a key that is equal for image sizes with the same spelling.
+
+        A data set with many sizes then need not be processed just to count its tokens.
+        """
         images = self.processor.image_processor
         if self._family in (*TILING_FAMILIES, *MULTI_AXIS_FAMILIES):
             patches: Hashable = images.get_number_of_image_patches(size[1], size[0], {})
@@ -119,13 +131,16 @@ class Processing:
 
 
 def sample_picture() -> ImageRef:
-    """For checks. No two of its parts look alike, and it is not square."""
+    """Returns a test image that is not square, and in which no two regions look alike."""
     ramps = (Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90), Image.radial_gradient("L"))
     return ImageRef.of(encode(Image.merge("RGB", ramps).resize((128, 96))))
 
 
 def token_types(inputs: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
-    """`Processing.inputs`, with what goes token by token made anew for `tokens`."""
+    """Adapts the result of `Processing.inputs` to `tokens`, by rebuilding its token type ids.
+
+    `input_ids` and `attention_mask` are left out.
+    """
     ids = inputs["input_ids"]
     made = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     for name in [name for name in made if name.endswith("token_type_ids")]:
@@ -134,14 +149,14 @@ def token_types(inputs: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
 
 
 def processor_chat_template(path: str) -> str | None:
-    """Older models keep it in a file that their tokenizer does not read."""
+    """Returns the template in chat_template.json, if any. Older models keep it there, where tokenizers miss it."""
     file = None if find_file(path, "chat_template.jinja") else find_file(path, "chat_template.json")
     with explained(path, "chat template"):
         return str(json.loads(Path(file).read_bytes())["chat_template"]) if file else None
 
 
 def copy_processor(path: str, folder: Path, processing: Processing | None) -> None:
-    """The model's own files, with the bounds written in, so that the exported model sees what the run saw."""
+    """Copies the processor's files to `folder` with the run's pixel bounds, so that an export sees images alike."""
     changes = processing.bounded.settings if processing else {}
     for name in _SETTINGS_FILES:
         if (file := find_file(path, name)) is None:
@@ -164,7 +179,8 @@ def _load(path: str, architecture: Any, tokenizer: Any) -> Any:
         blind = {"get_attributes": classmethod(lambda _: names), "video_processor": None}
         whole = type(whole.__name__, (whole,), blind)
     processor = whole.from_pretrained(path, tokenizer=tokenizer, trust_remote_code=False)
-    if architecture.model_type.startswith("llava") and getattr(processor, "patch_size", 1) is None:  # in older folders
+    # older model folders lack these settings
+    if architecture.model_type.startswith("llava") and getattr(processor, "patch_size", 1) is None:
         processor.patch_size = architecture.vision_config.patch_size
         processor.vision_feature_select_strategy = architecture.vision_feature_select_strategy
         processor.num_additional_image_tokens = int(architecture.vision_config.model_type == "clip_vision_model")
@@ -172,7 +188,7 @@ def _load(path: str, architecture: Any, tokenizer: Any) -> Any:
 
 
 def _class_named_in(path: str) -> Any:
-    """A model may bring another family's processor, as Pixtral does."""
+    """Returns the processor class that the model's files name, which may be another family's, as Pixtral's is."""
     for file in filter(None, (find_file(path, name) for name in _SETTINGS_FILES[:2])):
         if name := json.loads(Path(file).read_bytes()).get("processor_class"):
             return getattr(transformers, name, None)

@@ -1,4 +1,4 @@
-"""Chat: the same message to the starting model and to the trained one."""
+"""The Chat tab, which sends the same message to the starting model and to the trained one."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,7 +21,10 @@ def draw(own: Visit, **more: Any) -> str:
 
 
 def controls_for(library: Library, own: Visit) -> list[Any]:
-    """Of the run and the checkpoint, and the conversation, which lasts as long as both are the same."""
+    """Returns updates for the run and checkpoint dropdowns, and the conversation's HTML.
+
+    The conversation is kept as long as the run and the checkpoint stay the same.
+    """
     steps = {}
     for name in library.names():
         with suppress(UserError):  # it has just been removed
@@ -39,8 +42,8 @@ def controls_for(library: Library, own: Visit) -> list[Any]:
 
 
 def exchange(library: Library, chats: Chats, own: Visit, text: str) -> Iterator[tuple[str, Any]]:
-    """The conversation and the message box, before the replies and after them."""
-    talk = own.talk  # another may be begun while the models write, and must not get their replies
+    """Sends a message. Yields the conversation's HTML and the message box's text, before and after the replies."""
+    talk = own.talk  # a new conversation may begin while the models write, and must not get their replies
     if not text.strip() or talk.step is None:
         yield draw(own), text
         return
@@ -72,7 +75,7 @@ def chat_page(library: Library, chats: Chats, visit: gr.State, tab: gr.Tab) -> N
         send = gr.Button("Send", variant="primary", scale=0, min_width=120)
 
     def choose_run(own: Visit, name: str) -> list[Any]:
-        if name == own.talk.run:  # the dropdown was only left
+        if name == own.talk.run:  # the dropdown only lost focus
             return [gr.skip()] * 3
         own.run = name
         return controls_for(library, own)

@@ -1,4 +1,4 @@
-"""New run: fill in, check, start."""
+"""The New run tab, which fills in a config, checks it and starts it."""
 
 import json
 from datetime import datetime
@@ -19,7 +19,7 @@ _COLLECT = "(texts, ...rest) => [JSON.stringify(window.etudeTexts()), ...rest]"
 
 
 def draft_of(library: Library, texts: form.Texts) -> form.FormResult:
-    """The form's `run.dir` is only a name, so that a run cannot land where the page would not find it."""
+    """Reads the form. Its `run.dir` is only a name within the runs folder, so that the page can find the run."""
     try:
         place = library.place_for(texts.get(NAME.key, "").strip())
     except UserError as error:
@@ -29,7 +29,7 @@ def draft_of(library: Library, texts: form.Texts) -> form.FormResult:
 
 
 def starting_texts(library: Library, kind: str, name: str, text: str = "") -> dict[str, str]:
-    """From a `recipe`, a `run`, the text of a `file`, or nothing."""
+    """Returns the form's first texts. `kind` says where they come from: a `recipe`, a `run`, a `file` or nothing."""
     if kind == "run":
         tree = as_tree(validate(parse_tree(library.open(name).config_text, name)))
         forget_tuners_defaults(tree)
@@ -42,7 +42,7 @@ def starting_texts(library: Library, kind: str, name: str, text: str = "") -> di
 
 
 def new_run_page(library: Library, visit: gr.State) -> Any:
-    """Returns the event of the button that starts."""
+    """Builds the tab, and returns the Start button's click event."""
 
     def begin(choice: dict[str, str]) -> dict[str, Any]:
         try:
@@ -99,5 +99,5 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
     check_button.click(lambda: notice("Checking the data, the reward and the memory…"), None, outcome).then(
         check, texts, outcome, js=_COLLECT, show_progress="hidden"
     )
-    # In turn with the list of runs, to which a folder that has no process yet would be a failed run.
+    # This shares a queue with the list of runs, which would show a new folder without a process as a failed run.
     return start_button.click(start, [texts, visit], outcome, js=_COLLECT, **QUIET)

@@ -1,4 +1,4 @@
-"""Runs: the list, one run's charts with others laid over them, and what can be done to it."""
+"""The Runs tab: the list of runs, their charts, and the buttons that stop, resume and export one."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LOOKS = 2
 
 
 def differences(runs: Sequence[SeenRun]) -> dict[str, list[str]]:
-    """Each setting that is not the same in all. Those that only some kinds have are empty elsewhere."""
+    """Maps each setting that differs between the runs to its text in each. A run that lacks it gets ''."""
     texts = [form.all_texts(run.config) if run.config else {} for run in runs]
     keys = dict.fromkeys(key for own in texts for key in own if key != "run.dir")
     rows = {key: [own.get(key, "") for own in texts] for key in keys}
@@ -34,7 +34,7 @@ def charts_of(runs: Sequence[SeenRun]) -> str:
 
 
 def list_of(runs: Sequence[SeenRun], drawn: Sequence[SeenRun], folder: str) -> str:
-    """A run that cannot be read spoils only its own row."""
+    """Renders the list of runs. A run that cannot be read shows an error in its own row only."""
     cells = {}
     for run in runs:
         try:
@@ -95,7 +95,8 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
                 steps: gr.update(visible=not run.live, value=proposed_end(run)),
                 which: gr.update(choices=["last", "best", *map(str, run.checkpoints)]),
             }
-        if own.shown.get("runs/chosen") != own.run:  # what was typed and said was about another run
+        # another run was chosen, so clear the old one's inputs and messages
+        if own.shown.get("runs/chosen") != own.run:
             own.shown = {"runs/chosen": own.run}
             parts |= {outcome: "", exported: "", which: parts.get(which, gr.update()) | {"value": "last"}}
         return {part: own.if_changed(f"runs/{outputs.index(part)}", value) for part, value in parts.items()}
@@ -105,7 +106,7 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
             own.run = event.run
         elif event.run in own.overlaid:
             own.overlaid.remove(event.run)
-        elif event.run != own.run:  # which is drawn anyway
+        elif event.run != own.run:  # the chosen run is always drawn
             own.overlaid.append(event.run)
 
     @explaining

@@ -1,4 +1,4 @@
-"""Samples: what the model wrote, group by group, and how it was judged."""
+"""The Samples tab, which shows what the model wrote, group by group, and how it was scored."""
 
 from functools import partial
 from itertools import islice
@@ -16,12 +16,12 @@ _LOGS = [("Training", "episodes"), ("Validation", "validation"), ("Made tasks", 
 _GROUPS_A_PAGE = 12
 _TASKS_A_PAGE = 60
 _SECONDS_BETWEEN_LOOKS = 4
-# Gradio would refuse a step that is typed past the slider's end, or a filter that the last log had.
+# Skip Gradio's checks, which would refuse a step typed past the slider's end, or the previous log's filter.
 _AS_SENT: dict[str, Any] = QUIET | {"preprocess": False}
 
 
 def samples_of(run: SeenRun, log: str, step: int, only: str = "All", search: str = "", page: int = 0) -> str:
-    """At the logged step that is nearest to `step`."""
+    """Renders one page of samples, from the logged step that is nearest to `step`."""
     steps = episodes.logged_steps(run, log)
     if not steps:
         return render("no_samples.html", log=log)
@@ -50,7 +50,10 @@ def _is_offline(run: SeenRun) -> bool:
 
 
 def controls_for(library: Library, own: Visit, log: str, step: float | None, only: str) -> list[Any]:
-    """Of the run, the filter and the step. A reader who comes back finds their place, or the log's new end."""
+    """Returns updates for the run dropdown, the filter and the step slider.
+
+    A user who returns to the tab keeps their step, or moves to the log's new end if they were at its end.
+    """
     names = library.names()
     own.run = own.run if own.run in names else next(iter(names), None)
     steps = _steps(library, own.run, log)
@@ -68,7 +71,7 @@ def controls_for(library: Library, own: Visit, log: str, step: float | None, onl
 
 
 def longer_slider(library: Library, own: Visit) -> Any:
-    """New steps come within reach, and what is being read stays. Only an empty log's first step shows by itself."""
+    """Extends the step slider to new steps. It moves the slider only when an empty log gets its first step."""
     if own.sampled is None:
         return gr.skip()
     run, log, last = own.sampled
