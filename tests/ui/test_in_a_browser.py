@@ -89,7 +89,7 @@ def test_users_and_models_text_stays_text(page, server, tmp_path):
     expect(page.locator("#samples")).to_contain_text("One task through the run")
     expect(page.locator("#samples .reply")).to_contain_text(f"tool: {MARKUP}")
     expect(page.locator("#samples img")).to_have_js_property("naturalWidth", 40)
-    page.get_by_label("Made tasks").check()
+    page.get_by_label("Generated tasks").check()
     expect(page.locator("#samples")).to_contain_text(f"made: {MARKUP}")
     assert page.evaluate("window.ran") is None and page.locator('img[src*="x"]').count() == 0
 

@@ -51,7 +51,7 @@ class Chat:
         limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
         room = limit - len(plan.renderer.render(task).tokens)
         if room < 1:
-            raise UserError(f"The conversation fills all {limit:,} tokens that there is room for. Start a new one.")
+            raise UserError(f"The conversation has reached the limit of {limit:,} tokens. Start a new one.")
         sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens))
         self._replies += 1
         seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]

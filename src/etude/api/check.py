@@ -73,7 +73,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     each = f", for each of {processes} processes" if processes > 1 else ""
     yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free{each}"
     if plan.processing:
-        yield f"Images add the vision tower's own work, and up to {config.model.image_cache_gb:g} GB of features"
+        yield f"Images add the vision encoder's activations, and up to {config.model.image_cache_gb:g} GB of features"
     if shortage := _shortage(need, free):
         yield f"warning: {shortage}"
     for name in config.run.trackers:

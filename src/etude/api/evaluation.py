@@ -85,8 +85,8 @@ def _roll_out(
     for start in range(0, len(tasks), size):
         slots = range(len(tasks))[start : start + size]
         seeds = [tuple(derive_seed(config.run.seed, "eval", slot, n) for n in range(samples)) for slot in slots]
-        played = rollout.roll_out(tasks[start : start + size], seeds, sampling, step)
-        groups += grader.grade(played, step, validation=True)[0]
+        unscored = rollout.roll_out(tasks[start : start + size], seeds, sampling, step)
+        groups += grader.grade(unscored, step, validation=True)[0]
         if len(tasks) > size:
             log.info(f"{len(groups):,} of {len(tasks):,} tasks")
     return groups

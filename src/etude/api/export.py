@@ -74,7 +74,7 @@ def export(
     _check_destination(out, config, overwrite)
     scoring = config.algorithm.kind == "reward_model"
     if adapter and scoring:
-        raise UserError("A reward model leaves Etude as a whole sequence classifier. Export it without --adapter.")
+        raise UserError("A reward model exports only as a whole sequence classifier. Export it without --adapter.")
     if adapter and (starting_run(config) or (config.model.adapter and config.tuner.kind != "peft")):
         raise UserError(
             "This run started from merged weights that exist in no folder, so an adapter would have no base to go on. "
@@ -143,11 +143,11 @@ def export(
     data = config.data
     if scoring and (data.system_prompt is not None or data.format_prompt or data.chat_template == "off"):
         log.warning(
-            "This reward model scores as it was trained only on text that is prompted as its README.md says, which "
-            f"its chat template alone does not do. In Etude, use the run itself: reward={config.run.dir}"
+            "This reward model must be prompted as its README.md says, to score as it did in training. That is "
+            f"something its chat template alone does not do. In Etude, use the run itself: reward={config.run.dir}"
         )
     if precision != torch.float32 and error > learned / 2:
-        log.warning("Rounding is large beside what was learned. To keep all of that, export with --dtype float32.")
+        log.warning("The rounding error is large beside what was learned. To avoid it, export with --dtype float32.")
 
 
 def _prompting(config: Config) -> tuple[Any, Processing | None]:

@@ -35,7 +35,7 @@ def converse(chat: "Chat") -> None:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
-        print("Type a message. /image PATH adds a picture to it, /reset starts again, Ctrl-D ends.", file=sys.stderr)
+        print("Type a message. /image PATH adds an image to it, /reset starts again, Ctrl-D ends.", file=sys.stderr)
     history = _Conversation()
     waiting: list[ImageRef] = []
     with suppress(EOFError):

@@ -21,7 +21,7 @@ def print_scores(scores: dict[str, Any]) -> None:
             table.add_row(*(["", ""] if row else [plain(source), f"{own['tasks']:,}"]), name, *cells)
     console.width = max(console.width, 120) if not console.is_terminal else console.width
     console.print(table)
-    drawn = f"Sampled at temperature {scores['temperature']:g}, {scores['samples']} a task"
+    drawn = f"Sampled at temperature {scores['temperature']:g}, {scores['samples']} per task"
     notes = [
         f"{drawn if scores['temperature'] else 'Greedy; add --samples 8 for pass@k'}. Brackets hold 95% intervals.",
         f"A reward of {scores['passing']:g} or more passes. {scores['cut_off']:.0%} of replies were cut off.",

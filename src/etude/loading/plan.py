@@ -170,7 +170,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         _check_lengths(plan)
         _check_images(plan)
     if config.run.shard and plan.why_plain:
-        raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. run.processes alone does not.")
+        raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. Use run.processes without it.")
     _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
@@ -196,7 +196,7 @@ def _default_rate(config: Config) -> float:
     if kind in ("vera", "boft", "fourierft"):
         return replace(config, {"tuner": kind}).tuner.default_lr
     if kind != "lora":
-        log.warning(f"There is no measured rate for {kind} adapters. To train this one, set optim.lr.")
+        log.warning(f"There is no measured learning rate for {kind} adapters. To train this one, set optim.lr.")
     return config.tuner.default_lr
 
 
@@ -287,7 +287,7 @@ def _check_lengths(plan: Plan) -> None:
     text = plan.architecture.get_text_config()
     limit = plan.positions
     if limit and longest > limit:
-        message = f"{need}, past the model's {limit} positions. Lower that, or data.max_prompt_length."
+        message = f"{need}, past the model's {limit} positions. Lower that limit, or data.max_prompt_length."
         if not getattr(text, "rope_parameters", None):  # learned position embeddings cannot go past their table
             raise UserError(message)
         log.warning(message)

@@ -65,10 +65,10 @@ class TrainedReward:
     @torch.no_grad()
     def __call__(self, prompts: list[Text], completions: list[Text], images: list[Any] | None = None) -> list[float]:
         asked: list[Task] = []
-        for prompt, completion, pictures in zip(prompts, completions, images or [None] * len(prompts), strict=True):
+        for prompt, completion, own_images in zip(prompts, completions, images or [None] * len(prompts), strict=True):
             prompt, reply = _exchange(prompt, completion)
-            if not asked or (asked[-1].prompt, asked[-1].images) != (prompt, pictures or ()):
-                asked.append(Task(prompt, images=pictures or (), extra={REPLIES: []}))
+            if not asked or (asked[-1].prompt, asked[-1].images) != (prompt, own_images or ()):
+                asked.append(Task(prompt, images=own_images or (), extra={REPLIES: []}))
             asked[-1].extra[REPLIES].append({"turns": [{"role": "assistant", "content": reply}]})
         batch = [list(map(self._within_limit, self._transcriber.group(task).episodes)) for task in asked]
         parts = micro_batches(batch, self._policy.cost, self._budget)

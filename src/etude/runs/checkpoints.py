@@ -82,7 +82,7 @@ class Checkpoints:
             return checkpoint
         if which == "best":
             if (checkpoint := self.best()) is None:
-                raise UserError(f"No checkpoint has {self._config.best_metric}, so none is the best. Take the last.")
+                raise UserError(f"No checkpoint has {self._config.best_metric}, so none is the best. Choose last.")
         elif which.isdecimal() and int(which) in paths:
             checkpoint = _read(paths[int(which)])
         else:

@@ -129,7 +129,7 @@ class RunFolder:
                 "task_id": group.task.id,
                 "origin": group.task.origin,
                 "prompt": group.task.prompt,
-                "images": [self._kept(picture) for turn in episode.trajectories[-1:] for picture in turn.images],
+                "images": [self._kept(image) for turn in episode.trajectories[-1:] for image in turn.images],
                 "answer": group.task.answer,
                 "reply": episode.reply,
                 "reward": episode.reward,
@@ -148,7 +148,7 @@ class RunFolder:
         rows = []
         for task in tasks:
             row = {**task.extra, "prompt": task.prompt, "answer": task.answer, "origin": task.origin, "id": task.id}
-            images = [f"../{self._kept(picture)}" for picture in pictures_of(task.images)]
+            images = [f"../{self._kept(image)}" for image in pictures_of(task.images)]
             rows.append(row | ({"images": images} if images else {}))
         if rows:
             write_whole(self.path / "tasks" / f"{step_name(step)}.jsonl", json_lines(rows))
@@ -164,11 +164,11 @@ class RunFolder:
                 if logged_step > step:
                     file.unlink()
 
-    def _kept(self, picture: ImageRef) -> str:
+    def _kept(self, image: ImageRef) -> str:
         """Saves a copy of the image, so that the run can be shown without its data, and returns its relative path."""
-        name = f"images/{picture.digest}.{'jpg' if picture.lossy else 'png'}"
+        name = f"images/{image.digest}.{'jpg' if image.lossy else 'png'}"
         if not (self.path / name).exists():
-            write_whole(self.path / name, encode(picture.bounded(None, _KEPT_PIXELS).load(), lossy=picture.lossy))
+            write_whole(self.path / name, encode(image.bounded(None, _KEPT_PIXELS).load(), lossy=image.lossy))
         return name
 
     def _check_is_ours(self) -> None:

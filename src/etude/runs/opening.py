@@ -116,7 +116,7 @@ def _refuse_a_checkpoint(path: Path) -> None:
 def _checked(overrides: Sequence[str]) -> Sequence[str]:
     for text in overrides:
         if text.startswith(("rollout.engine=", "rollout.engine.")) and "vllm" in text:
-            raise UserError("rollout.engine: only training samples from vLLM. Remove it.")
+            raise UserError("rollout.engine: vLLM is used only for training. Remove this setting.")
         if "=" in text and not text.startswith(_SETTINGS_FOR_USE):
             raise UserError(
                 f"{text.partition('=')[0]} has no effect here. Use the model, data, rollout or reward keys."

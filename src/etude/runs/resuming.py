@@ -85,7 +85,7 @@ def reward_changed_after(origin: Mapping[str, Any], checkpoint: Checkpoint) -> i
         return checkpoint.origin.get("reward_changed_after")
     log.warning(
         f"The reward has changed since step {checkpoint.step}. The best checkpoint, early stopping and the plateau "
-        "schedule still compare with the scores before. If its scale is another, start a new run from this one."
+        "schedule still compare with the scores before. If its scale has changed, start a new run from this one."
     )
     return checkpoint.step
 

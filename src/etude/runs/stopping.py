@@ -41,7 +41,7 @@ class StopRequest:
         self.signal = number
         with suppress(OSError):  # unbuffered, since the signal may have cut into another write
             if not self._silent:
-                os.write(2, b"\nFinishing this step, then saving. Ctrl-C now leaves at once.\n")
+                os.write(2, b"\nFinishing this step, then saving. Press Ctrl-C to quit at once.\n")
 
 
 class EarlyStopping:

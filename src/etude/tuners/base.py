@@ -103,4 +103,6 @@ class Tuner:
         """Merges the tuner into the weights, leaving a plain transformers network. The tuner is then unusable."""
 
     def as_peft(self) -> PeftFiles:
-        raise UserError(f"tuner.kind {self.config.kind} has no form as a PEFT adapter. Export it without --adapter.")
+        raise UserError(
+            f"tuner.kind {self.config.kind} cannot be saved as a PEFT adapter. Export it without --adapter."
+        )

@@ -23,7 +23,7 @@ def modules_in(network: Any, parts: Collection[str]) -> dict[str, Any]:
     part_of = parts_of(network)
     found = {name: module for name, module in network.named_modules() if part_of[module] in parts}
     if not found:
-        raise UserError("tuner.freeze_llm leaves nothing to train, since this model has no vision tower.")
+        raise UserError("tuner.freeze_llm leaves nothing to train, since this model has no vision encoder.")
     return found
 
 

@@ -44,8 +44,8 @@ def build_app(library: Library, chats: Chats) -> FastAPI:
             file = library.open(run).file(name)
         except UserError:
             return Response(status_code=404)
-        is_picture = file.suffix in (".png", ".jpg") and Path(name).parent.name == "images" and file.is_file()
-        return FileResponse(file) if is_picture else Response(status_code=404)
+        is_image = file.suffix in (".png", ".jpg") and Path(name).parent.name == "images" and file.is_file()
+        return FileResponse(file) if is_image else Response(status_code=404)
 
     theme = gr.themes.Base(primary_hue="indigo", neutral_hue="slate", font=_FONTS, font_mono=_CODE_FONTS)
     mounted: FastAPI = gr.mount_gradio_app(

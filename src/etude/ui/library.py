@@ -116,7 +116,7 @@ class SeenRun:
         if "state" not in self.status and (self.path / "status.json").exists():
             return "Its status.json is damaged, or is not Etude's."
         return self.status.get("error") or (
-            "Its process is gone, and left no word. It may have been killed, or run out of memory. "
+            "Its process ended without reporting an error. It may have been killed, or run out of memory. "
             "Resuming goes on from the last checkpoint."
         )
 

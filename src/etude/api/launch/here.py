@@ -155,6 +155,6 @@ def _what_became_of(followers: list[subprocess.Popen[bytes]], folder: Path) -> R
         followers[0].wait(2)
     codes = sorted((code, rank) for rank, follower in enumerate(followers, 1) if (code := follower.poll()))
     for code, rank in codes[:1]:
-        how = f"was killed by {signal.Signals(-code).name}, perhaps for want of memory" if code < 0 else "failed"
+        how = f"was killed by {signal.Signals(-code).name}, perhaps for lack of memory" if code < 0 else "failed"
         return RankLost(f"Process {rank} {how}.")
     return None

@@ -132,7 +132,7 @@ class _Worker:
             os.listdir(Path(mark).parent)  # noqa: PTH208 - a network folder may answer from an old listing
         if not Path(mark).exists():
             raise UserError(
-                f"run.dir: the node {host} does not see {Path(mark).parent}. Choose a folder that all share."
+                f"run.dir: the node {host} does not see {Path(mark).parent}. Choose a folder that all nodes share."
             )
         self._copies = tempfile.TemporaryDirectory()
         use_copies(code, Path(self._copies.name))

@@ -116,7 +116,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
         else:
             log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
             if run.owes_evaluation:
-                log.info("Its evaluation had failed, and is tried again.")
+                log.info("That step's evaluation had failed, and is tried again.")
             run.origin["reward_changed_after"] = resuming.reward_changed_after(run.origin, checkpoint)
     elif folder.status():
         log.info("The run in this folder ended before its first checkpoint, so it starts again.")
@@ -137,11 +137,13 @@ def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
     def own_plan() -> "Plan":
         if not folder.path.exists():
             raise UserError(
-                f"run.dir: process {ranks.rank} does not see {folder.path}. Choose a folder that all share."
+                f"run.dir: process {ranks.rank} does not see {folder.path}. Choose a folder that all machines share."
             )
         plan = first or make_plan(resuming.continued(config, saved))
         if not first and plan.data_fingerprint != tasks:
-            raise UserError(f"Process {ranks.rank} has other tasks than the first. Give every machine the same data.")
+            raise UserError(
+                f"Process {ranks.rank} has different tasks from process 0. Give every machine the same data."
+            )
         return plan
 
     return ranks.each(own_plan)

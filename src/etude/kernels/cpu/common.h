@@ -1,5 +1,5 @@
-/* Every kernel is built twice: for tensors of float32, and with BFLOAT16 for those. Sums are float32 in both.
-   They are split between threads in a fixed way or not at all, so a result never depends on timing. */
+/* Every kernel is built twice: for float32 tensors, and with BFLOAT16 defined for bfloat16 ones. Both accumulate in
+   float32. A sum is split between threads in a fixed way or not at all, so a result never depends on timing. */
 #pragma once
 #ifdef __AVX512F__
 #pragma GCC target("prefer-vector-width=512")
@@ -24,7 +24,7 @@ INLINE uint32_t to_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); 
 #ifdef BFLOAT16
 typedef uint16_t stored;
 INLINE float widen(stored value) { return from_bits((uint32_t)value << 16); }
-INLINE stored narrow(float value) { /* to the nearest, and ties to even */
+INLINE stored narrow(float value) { /* rounds to nearest, with ties to even */
     uint32_t bits = to_bits(value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
@@ -53,8 +53,8 @@ INLINE eight widen_eight(const stored *values) { return *(const eight *)values; 
 LARGEST_OF(largest_of, float, +)
 LARGEST_OF(largest_stored, stored, widen)
 
-/* e^x for x <= 0, in a form that the compiler can vectorise: 2^n e^r, with Taylor's series for |r| <= ln 2 / 2.
-   It is exactly 0 below -87, and keeps NaN. */
+/* Returns e^x for x <= 0, in a form that the compiler can vectorise: 2^n e^r, with Taylor's series for
+   |r| <= ln 2 / 2. The result is exactly 0 below -87, and keeps NaN. */
 INLINE float exp_of_negative(float x) {
     float shifted = x * 1.442695041f + 0x1.8p23f, n = shifted - 0x1.8p23f;
     float r = (x - n * 0.693145752f) - n * 1.42860677e-6f;

@@ -1,4 +1,5 @@
-/* Attention for one new token in each row, over its prompt's keys and its own. A head's width is a multiple of 8. */
+/* Decode attention: each row's one new token attends to its prompt and to its reply so far.
+   `width` is head_dim, which must be a multiple of 8. */
 #include "common.h"
 
 #define TEAM 8
@@ -6,12 +7,12 @@
 
 typedef int32_t lanes __attribute__((vector_size(32)));
 
-/* Neighbouring lanes' sums: those of `a` and of `b` alternate in pairs. */
+/* Adds neighbouring lanes. In the result, two sums from `a` alternate with two from `b`. */
 INLINE eight paired(eight a, eight b) {
     return __builtin_shuffle(a, b, (lanes){0, 2, 8, 10, 4, 6, 12, 14}) + __builtin_shuffle(a, b, (lanes){1, 3, 9, 11, 5, 7, 13, 15});
 }
 
-/* Scores for `length` keys, eight at a time. Past the end it writes up to seven more, of the last key again. */
+/* Scores a query against `length` keys, eight at a time. It may write up to seven extra scores, all for the last key. */
 static void score(const float *query, const stored *keys, count length, count width, float *scores) {
     for (count start = 0; start < length; start += 8) {
         eight sums[8] = {0};
@@ -41,10 +42,10 @@ static void mix(const float *weights, const stored *values, count length, count 
     for (; d < width; d += 8) mix_columns(1, weights, values + d, length, width, out + d);
 }
 
-/* One head of one row. It sees its prompt from `start` on, and the last `own` tokens of its reply. */
+/* A reader is one head of one row. It attends to its prompt from `start` on, and to the last `own` tokens of its reply. */
 struct reader { float *query, *out, *scores; count start, own; const stored *reply; stored *result; };
 
-/* The prompt goes by in stretches that stay in the first cache while every reader has its turn. */
+/* Walks the prompt in stretches that stay in the L1 cache while every reader uses them. */
 #define EACH_STRETCH \
     for (count at = 0; at < length; at += STRETCH) \
         for (struct reader *r = readers; r < readers + size; r++) \
@@ -69,24 +70,25 @@ static void read_together(struct reader *readers, count size, const stored *prom
         for (count d = 0; d < width; d++) readers[i].result[d] = narrow(readers[i].out[d] / totals[i]);
 }
 
-/* `prompts` and `replies` are one layer's cache: [keys or values, slots or rows, key heads, room, width].
-   `places` is [4, rows]: each row's slot, its seat, its prompt's length and its offset. Rows that have written the
-   same so far share one input: `source` gives each row's, and `owner` one row for each input. */
+/* Appends the new keys and values to the KV cache, and writes the attention's output to `outputs` [inputs, heads, width].
+   `prompts` and `replies` are one layer's cache: [keys or values, slots or rows, num_kv_heads, room, width].
+   `places` is [4, rows]: each row's prompt slot, its index in its group, its prompt's length and its offset in its reply.
+   Rows with the same tokens so far share one input: `source` maps a row to its input, and `owner` an input to one row. */
 void decode(const stored *queries, count query_step, const stored *keys, count key_step, const stored *values,
             count value_step, const stored *prompts, count slots, count prompt_room, stored *replies, count capacity,
             count reply_room, const count *places, const count *source, count rows, const count *owner, count inputs,
-            count heads, count key_heads, count width, count window, float scale, stored *outputs) {
-    const count *slot_of = places, *prompt_length = places + 2 * rows, *offset = places + 3 * rows, sharers = heads / key_heads;
-    const count prompt_values = slots * key_heads * prompt_room * width, reply_values = capacity * key_heads * reply_room * width;
+            count heads, count num_kv_heads, count width, count window, float scale, stored *outputs) {
+    const count *slot_of = places, *prompt_length = places + 2 * rows, *offset = places + 3 * rows, sharers = heads / num_kv_heads;
+    const count prompt_values = slots * num_kv_heads * prompt_room * width, reply_values = capacity * num_kv_heads * reply_room * width;
     for (count row = 0; row < rows; row++)
-        for (count head = 0; head < key_heads; head++) {
-            stored *place = replies + ((row * key_heads + head) * reply_room + offset[row]) * width;
+        for (count head = 0; head < num_kv_heads; head++) {
+            stored *place = replies + ((row * num_kv_heads + head) * reply_room + offset[row]) * width;
             memcpy(place, keys + source[row] * key_step + head * width, width * sizeof(stored));
             memcpy(place + reply_values, values + source[row] * value_step + head * width, width * sizeof(stored));
         }
-    /* Inputs in the order of their slots, cut into teams that read one prompt together. */
+    /* Sort the inputs by slot, and split them into teams that each read one prompt together. */
     count *order = malloc((2 * inputs + 1) * sizeof(count)), *starts = order + inputs, teams = 0, placed = 0;
-    const count team = MAX(1, MIN(TEAM, inputs * key_heads / omp_get_max_threads())), room = prompt_room + reply_room + 8;
+    const count team = MAX(1, MIN(TEAM, inputs * num_kv_heads / omp_get_max_threads())), room = prompt_room + reply_room + 8;
     for (count slot = 0; slot < slots; slot++)
         for (count input = 0, members = 0; input < inputs; input++)
             if (slot_of[owner[input]] == slot) {
@@ -100,16 +102,16 @@ void decode(const stored *queries, count query_step, const stored *keys, count k
         struct reader readers[team * sharers];
 #pragma omp for collapse(2) schedule(dynamic)
         for (count index = 0; index < teams; index++)
-            for (count key_head = 0; key_head < key_heads; key_head++) {
+            for (count kv_head = 0; kv_head < num_kv_heads; kv_head++) {
                 const count first = owner[order[starts[index]]], length = prompt_length[first];
                 const count size = (starts[index + 1] - starts[index]) * sharers;
-                const stored *prompt = prompts + (slot_of[first] * key_heads + key_head) * prompt_room * width;
+                const stored *prompt = prompts + (slot_of[first] * num_kv_heads + kv_head) * prompt_room * width;
                 for (count i = 0; i < size; i++) {
-                    const count input = order[starts[index] + i / sharers], row = owner[input], head = key_head * sharers + i % sharers;
+                    const count input = order[starts[index] + i / sharers], row = owner[input], head = kv_head * sharers + i % sharers;
                     const count all = length + offset[row] + 1, seen = window ? MIN(window, all) : all, own = MIN(seen, offset[row] + 1);
                     float *query = scratch + i * (room + 2 * width);
                     readers[i] = (struct reader){query, query + width, query + 2 * width, length - (seen - own), own,
-                                                 replies + ((row * key_heads + key_head) * reply_room + offset[row] + 1 - own) * width,
+                                                 replies + ((row * num_kv_heads + kv_head) * reply_room + offset[row] + 1 - own) * width,
                                                  outputs + (input * heads + head) * width};
                     for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, query[width + d] = 0;
                 }

@@ -1,8 +1,8 @@
-/* C = A B, or C += A B. A is of operands, in whole words. */
+/* Matrix multiplication: C = A B, or C += A B. A holds values of type `operand`, in whole words (see words.h). */
 #include "tile.h"
 
-#define DEEPEST (LANES == 8 ? 768 : 2048) /* words: so that a tile's rows of A stay close at hand */
-#define CACHED (64 * 1024)                /* and this many words of B in the second cache */
+#define DEEPEST (LANES == 8 ? 768 : 2048) /* the most words of depth at a time, so that a tile's rows of A stay cached */
+#define CACHED (64 * 1024)                /* how many words of B are kept in the L2 cache */
 #define FEW_ROWS 96
 
 const count panel_width = PANEL, per_word = PER_WORD, deepest = DEEPEST;
@@ -14,12 +14,12 @@ void pack(const stored *b, count row_step, count column_step, count depth, count
 }
 
 /* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed.
-   Past DEEPEST, partial sums are kept in C, so it should not be `rounded`. */
+   At a depth past DEEPEST, C holds partial sums, so it should be float32 and not `rounded`. */
 void multiply(const word *a, count a_step, const void *b, count row_step, count column_step, char *c, count c_step,
               count rows, count values, count columns, count add, count rounded) {
     const count depth = words_in(values), c_size = rounded ? sizeof(operand) : sizeof(float);
     const count panels = (columns + PANEL - 1) / PANEL, packed = row_step == 0, slabs = (depth + DEEPEST - 1) / DEEPEST;
-    /* With few rows, reading B is the cost: take one whole panel at a time, and fetch the next meanwhile. */
+    /* With few rows, reading B is the main cost, so take one whole panel at a time and prefetch the next. */
     const count streaming = packed && rows <= FEW_ROWS;
     const count slab = streaming ? depth : (depth + slabs - 1) / slabs, together = streaming ? 1 : CACHED / PANEL / slab;
 #pragma omp parallel if (rows * values * columns > 16 * WORTH_THREADS)

@@ -1,4 +1,5 @@
-/* What a block does to each row between its matrix products, in one pass where torch takes several. */
+/* The row-wise steps between a layer's matmuls: RMSNorm, SwiGLU and rotary embeddings, and also softmax.
+   Each is one fused kernel, where torch takes several passes. */
 #include "common.h"
 
 #define EACH_ROW(width) _Pragma("omp parallel for if (rows * width > WORTH_THREADS)") for (count row = 0; row < rows; row++)
@@ -18,7 +19,7 @@ void norm(const stored *inputs, const float *gain, stored *restrict outputs, cou
     }
 }
 
-/* With s = 1 / rms(x) and g = gain x grad:  s g - s^3 x mean(g x). */
+/* Computes RMSNorm's input gradient. With s = 1 / rms(x) and g = gain * grad, it is  s g - s^3 x mean(g x). */
 void norm_gradient(const stored *inputs, const float *gain, const stored *grads, stored *restrict outputs, count rows,
                    count width, float epsilon) {
     EACH_ROW(width) {
@@ -95,7 +96,7 @@ void softmax(stored *logits, float *facts, count rows, count width, float temper
             total += sum, surprise -= weighted;
         }
         const float share = 1 / total;
-#ifdef BFLOAT16 /* computed again, so that it is rounded only once */
+#ifdef BFLOAT16 /* the exponential is computed again, so that a probability is rounded only once */
         for (count j = 0; j < width; j++) x[j] = narrow(exp_of_negative((widen(x[j]) - largest) * inverse) * share);
 #else
         for (count j = 0; j < width; j++) x[j] *= share;

@@ -1,5 +1,5 @@
-/* The heart of a product C = A B. B is read in panels two vectors wide, each stored word row after word row.
-   A tile of C, some rows by one panel, stays in the registers. */
+/* The inner kernel of C = A B. B is read in panels: strips two vectors wide, each stored one row of words after another.
+   A tile of C, which is a few rows by one panel, stays in the registers. */
 #pragma once
 #include "words.h"
 
@@ -25,7 +25,7 @@ static void pack_panel(const stored *b, count row_step, count column_step, count
     for (count j = 0; j < columns && depth % PER_WORD; j++) panel[whole * PANEL + j] = word_of(as_operand(b[whole * down + j * column_step]), 0);
 }
 
-/* A's steps and the depth are in words. C is float32, or with `rounded`, of operands. */
+/* A's strides and the depth are counted in words. C is float32, or of type `operand` if `rounded` is set. */
 struct tile { const word *a, *panel; void *c; count a_step, a_depth_step, c_step, depth, columns, add, rounded; const char *next; count next_step; };
 
 static __attribute__((noinline)) void finish_ragged(const struct tile *t, count i, vector first, vector second) {
@@ -67,7 +67,7 @@ INLINE void multiply_rows(const int rows, const struct tile *given, const int fe
             word factor = t.a[i * t.a_step + k * a_depth_step];
             sums[i][0] = plus_products(sums[i][0], factor, left);
             sums[i][1] = plus_products(sums[i][1], factor, right);
-#ifdef __AVX2__ /* or the compiler loads every factor first, and runs out of registers */
+#ifdef __AVX2__ /* without this barrier the compiler loads every factor first, and runs out of registers */
             __asm__ volatile("" : "+v"(sums[i][0]), "+v"(sums[i][1]));
 #endif
         }

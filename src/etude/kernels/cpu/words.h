@@ -1,5 +1,5 @@
-/* What a product multiplies. Its factors are read in words of 32 bits: one float32, or, where the CPU has an instruction
-   for it, two bfloat16 that are neighbours in the sum. Sums are float32 in both. */
+/* The operand types of a matmul. Operands are read in words of 32 bits. A word is one float32 or, where the CPU has a
+   bfloat16 dot product, two bfloat16 values that are neighbours in the sum. Both kinds accumulate in float32. */
 #pragma once
 #include "common.h"
 
@@ -29,7 +29,7 @@ INLINE vector widen_vector(const stored *values) {
     return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)values)), 16);
 }
 
-/* Four rounds of zipping the first half with the second turn rows into columns. */
+/* Transposes 16 x 16 words, in four rounds of interleaving the first half with the second. */
 INLINE void transpose(const stored *from, count step, word *to) {
     const places low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     vector rows[5][LANES];
@@ -39,7 +39,7 @@ INLINE void transpose(const stored *from, count step, word *to) {
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) *(vector *)(to + i * PANEL) = rows[4][i];
 }
 
-/* A float32 matrix as the left of a product that sums along its rows, or down its columns. */
+/* These convert a float32 matrix to a matmul's left operand, for a sum along its rows or down its columns. */
 static inline const word *words_along(const float *values, count rows, count columns, word *room) {
     for (count i = 0; i < rows * columns; i += PANEL)
         *(vector *)(room + i / 2) = narrow_both(*(const vector *)(values + i), *(const vector *)(values + i + LANES));

@@ -34,7 +34,7 @@ def bound(images: Any, family: str, least: int | None, most: int | None) -> Boun
         count = min(images.max_patches, _tiles_within(most, images.size["height"]))
         return Bounded({"max_patches": count, "min_patches": min(count, getattr(images, "min_patches", 1))})
     if most and hasattr(images, "image_grid_pinpoints"):
-        return Bounded(warning=f"{family} models enlarge a picture to their smallest grid, even past data.max_pixels.")
+        return Bounded(warning=f"{family} models enlarge an image to their smallest grid, even past data.max_pixels.")
     return Bounded()
 
 

@@ -26,7 +26,7 @@ class Features(NamedTuple):
     """The grid of patches, for multi-axis rotary positions. It stays on the CPU."""
 
 
-class _TowerOutput(NamedTuple):
+class _VisionOutput(NamedTuple):
     states: list[Tensor]
     """The input of each aligner."""
     order: Tensor
@@ -44,28 +44,28 @@ class ImageEncoder:
         parts = parts_of(network).items()
         self._trained = {part for module, part in parts if any(p.requires_grad for p in module.parameters(False))}
 
-    def expect(self, pictures: Iterable[ImageRef]) -> None:
-        self._pixels.expect(picture for picture in pictures if picture.key not in self._cache)
+    def expect(self, images: Iterable[ImageRef]) -> None:
+        self._pixels.expect(image for image in images if image.key not in self._cache)
 
-    def features(self, picture: ImageRef) -> Features:
+    def features(self, image: ImageRef) -> Features:
         if "vit" in self._trained:
-            pixels = self._pixels.take(picture)
+            pixels = self._pixels.take(image)
             if torch.is_grad_enabled():  # checkpointed, so that only one image's activations are held at a time
                 return Features(*checkpoint(self._whole, pixels, use_reentrant=False))
             return self._whole(pixels)
         if "aligner" in self._trained:
-            return self._align(self._cached(picture, self._tower))
-        features: Features = self._cached(picture, self._whole)
+            return self._align(self._cached(image, self._before_aligners))
+        features: Features = self._cached(image, self._whole)
         return features
 
-    def _cached(self, picture: ImageRef, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
+    def _cached(self, image: ImageRef, compute: Callable[[dict[str, Tensor]], Any]) -> Any:
         def for_keeping() -> Any:
             with torch.inference_mode(False), torch.no_grad():  # the trainer may save these for its backward pass
                 return tree_map_only(
-                    Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._pixels.take(picture))
+                    Tensor, lambda tensor: tensor.to("cpu", copy=True), compute(self._pixels.take(image))
                 )
 
-        kept = self._cache.get(picture.key, for_keeping)
+        kept = self._cache.get(image.key, for_keeping)
         return self._on_device(kept)._replace(grid=kept.grid)
 
     def _on_device(self, tensors: Any) -> Any:
@@ -77,12 +77,14 @@ class ImageEncoder:
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return Features(torch.stack([_rows(level) for level in levels]), pixels.get("image_grid_thw"))
 
-    def _tower(self, pixels: dict[str, Tensor]) -> _TowerOutput:
+    def _before_aligners(self, pixels: dict[str, Tensor]) -> _VisionOutput:
         with _intercepting(aligners(self._network)) as read:
             order = self._whole(pixels).states[0, :, 0].long()
-        return _TowerOutput([read[aligner] for aligner in aligners(self._network)], order, pixels.get("image_grid_thw"))
+        return _VisionOutput(
+            [read[aligner] for aligner in aligners(self._network)], order, pixels.get("image_grid_thw")
+        )
 
-    def _align(self, seen: _TowerOutput) -> Features:
+    def _align(self, seen: _VisionOutput) -> Features:
         with self._running():
             levels = [_rows(align(states)) for align, states in zip(aligners(self._network), seen.states, strict=True)]
         return Features(torch.stack(levels)[:, seen.order], seen.grid)

@@ -35,8 +35,8 @@ def parts_of(network: Any) -> dict[nn.Module, Part]:
     if not reads_images(network.config):
         return dict.fromkeys(network.modules(), "llm")
     parts: dict[nn.Module, Part] = dict.fromkeys(network.modules(), "aligner")
-    if (tower := network.get_encoder(modality="image")) is not network:
-        parts |= {module: "vit" for name, module in tower.named_modules() if "merger" not in name}
+    if (encoder := network.get_encoder(modality="image")) is not network:
+        parts |= {module: "vit" for name, module in encoder.named_modules() if "merger" not in name}
     for language in (network.get_decoder(), network.get_output_embeddings()):
         parts |= dict.fromkeys(language.modules(), "llm")
     return parts

@@ -28,10 +28,10 @@ class PlainImages:
         self._frozen = not any(weight.requires_grad for module in seeing for weight in module.parameters(False))
 
     @contextmanager
-    def showing(self, pictures: tuple[ImageRef, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
+    def showing(self, images: tuple[ImageRef, ...], tokens: Tensor) -> Iterator[dict[str, Tensor]]:
         """Yields the image keyword arguments for one forward pass or generation over `tokens` [1, length]."""
-        if self._latest[0] != pictures:  # a group's replies come in a row, so one entry is enough
-            self._latest = (pictures, self._processing.inputs(pictures))
+        if self._latest[0] != images:  # a group's replies come in a row, so one entry is enough
+            self._latest = (images, self._processing.inputs(images))
         keywords = {
             name: value.to(tokens.device, self._dtype if value.is_floating_point() else None)
             for name, value in token_types(self._latest[1], tokens).items()
@@ -49,7 +49,7 @@ class PlainImages:
 
             # The key includes the shape, since some models repeat the pixels for each sample before encoding.
             pixels = options.get("pixel_values", arguments[0] if arguments else None)
-            key = (*(picture.key for picture in pictures), getattr(pixels, "shape", None))
+            key = (*(image.key for image in images), getattr(pixels, "shape", None))
             return copy.copy(self._cache.get(key, compute))
 
         remembered.__wrapped__ = encode  # type: ignore[attr-defined]  # `generate` reads the signature

@@ -80,16 +80,16 @@ class Processing:
             left = left[start + len(own) :]
         return done + left
 
-    def pixels(self, picture: ImageRef) -> dict[str, Tensor]:
+    def pixels(self, image: ImageRef) -> dict[str, Tensor]:
         """Returns one image's inputs to `get_image_features`, on the fast path.
 
         It uses no tokenizer, so any thread may call it.
         """
-        return dict(self.processor.image_processor([picture.load()], return_tensors="pt"))
+        return dict(self.processor.image_processor([image.load()], return_tensors="pt"))
 
-    def inputs(self, pictures: Sequence[ImageRef]) -> dict[str, Tensor]:
+    def inputs(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:
         """Returns the model's inputs for a prompt that holds just these images."""
-        return self._process([picture.load() for picture in pictures])
+        return self._process([image.load() for image in images])
 
     def _hold_to(self, least: int | None, most: int | None) -> None:
         self._spellings: dict[Hashable, list[str]] = {}

@@ -89,7 +89,7 @@ def chat_page(library: Library, chats: Chats, visit: gr.State, tab: gr.Tab) -> N
 
     def attach(own: Visit, event: gr.EventData) -> str:
         if not str(event.url).startswith("data:image/"):  # anything else might be a path, or another host's address
-            return draw(own, error="That file is not a picture.")
+            return draw(own, error="That file is not an image.")
         own.talk.unsent_pictures.append(event.url)
         return draw(own)
 

@@ -14,7 +14,7 @@ from etude.ui import commands, form
 from etude.ui.library import Library
 from etude.ui.views import QUIET, STATIC, Visit, explaining, explanation, notice, render, view
 
-NAME = form.Field("run.dir", "Its folder, within the runs folder.", "required")
+NAME = form.Field("run.dir", "The name of the run's folder, within the runs folder.", "required")
 _COLLECT = "(texts, ...rest) => [JSON.stringify(window.etudeTexts()), ...rest]"
 
 

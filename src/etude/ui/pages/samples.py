@@ -12,7 +12,7 @@ from etude.ui import episodes
 from etude.ui.library import Library, SeenRun
 from etude.ui.views import QUIET, Visit, explaining, render, view
 
-_LOGS = [("Training", "episodes"), ("Validation", "validation"), ("Made tasks", "tasks")]
+_LOGS = [("Training", "episodes"), ("Validation", "validation"), ("Generated tasks", "tasks")]
 _GROUPS_A_PAGE = 12
 _TASKS_A_PAGE = 60
 _SECONDS_BETWEEN_LOOKS = 4
