@@ -16,6 +16,7 @@ ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
 
 
 def reaches(reward: float, mark: float) -> bool:
+    """True if `reward` is at least `mark`, allowing for rounding."""
     return reward >= mark - 1e-9  # a weighted sum such as 0.7 + 0.2 + 0.1 falls just short of 1
 
 
@@ -81,6 +82,7 @@ class Episode:
 
     @property
     def action_count(self) -> int:
+        """The number of tokens that the policy chose, over all turns."""
         return sum(len(trajectory.actions) for trajectory in self.trajectories)
 
 
@@ -95,6 +97,7 @@ class Group:
 
     @property
     def informative(self) -> bool:
+        """True if the episodes' rewards are not all equal."""
         return len({episode.reward for episode in self.episodes} - {None}) > 1
 
     def solve_rate(self, solved_at: float = 1.0) -> float | None:

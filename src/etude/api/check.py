@@ -28,6 +28,7 @@ log = logging.getLogger("etude")
 
 
 def rows(plan: Plan) -> Iterator[dict[str, Any]]:
+    """Yields each training row as the model will see it, for `etude check --rows`."""
     for task in plan.data.rows:
         prompt = plan.renderer.render(task)
         row = {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
@@ -36,6 +37,7 @@ def rows(plan: Plan) -> Iterator[dict[str, Any]]:
 
 
 def report(plan: Plan, grader: Grader) -> Iterator[str]:
+    """Yields the lines that `etude check` prints: a prompt, the reward's trial, the model and the memory needed."""
     config, source = plan.config, plan.sources.source
     # A user's generator has to be called for its mistakes to show.
     task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
@@ -125,6 +127,8 @@ def _decoded(plan: Plan, tokens: Sequence[int]) -> str:
 
 
 def _learned_text(plan: Plan, task: Task) -> Iterator[str]:
+    """Yields an offline task's sequences as text, with the tokens that carry loss in brackets."""
+
     def marked(path: Trajectory) -> Iterator[str]:
         actions = set(path.actions)
         for learned, places in groupby(range(len(path.tokens)), key=actions.__contains__):

@@ -31,6 +31,7 @@ _TASKS_PER_BATCH = 256
 def evaluate(
     config: Config, checkpoint: Checkpoint | None, samples: int, passing: float, *, greedy: bool
 ) -> dict[str, Any]:
+    """Returns the scores that `etude eval` prints. With a `checkpoint`, the starting model is scored too."""
     refuse_a_reward_model(config)
     plan = make_plan(_for_evaluation(config), training=False)
     sampling = sampling_of(config.rollout, greedy=greedy)

@@ -54,6 +54,7 @@ def joined_group(
 
 @contextmanager
 def noticing_loss() -> Iterator[None]:
+    """Raises `RankLost` in place of the error of a collective call whose peer is gone."""
     try:
         yield
     except RuntimeError as error:
@@ -94,6 +95,7 @@ class _Group(Ranks):
         return noticing_loss()
 
     def _exchange(self, work: Callable[[], T], does: bool) -> list[T]:
+        """Runs `work` if `does` is true, and all-gathers every rank's result, warnings and error."""
         own, failure = _Outcome(getattr(getattr(work, "func", work), "__qualname__", "")), None
         with _noting_warnings(own.warnings):
             try:

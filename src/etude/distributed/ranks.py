@@ -41,6 +41,7 @@ class Ranks:
         return nullcontext()
 
     def own_share(self, costs: Sequence[int]) -> list[int]:
+        """Returns the indices of the items that this rank works on, given every item's cost."""
         return balanced(costs, self.size)[self.rank]
 
     def joined(self, costs: Sequence[int], work: Callable[[], Sequence[T]]) -> list[T]:

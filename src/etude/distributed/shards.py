@@ -50,6 +50,7 @@ def split_like(values: Tensor, model: Any) -> Tensor:
 
 
 def total_norm(tensors: Iterable[Tensor], ranks: Ranks) -> Tensor:
+    """Returns the L2 norm of all the tensors together, including the other ranks' shards."""
     tensors = list(tensors)
     whole: Tensor = torch.nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
     if not (parts := [local(tensor) for tensor in tensors if is_sharded(tensor)]):

@@ -40,6 +40,8 @@ log = logging.getLogger("etude")
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's resolved config, tokenizer and data, checked before any weights are loaded."""
+
     config: Config
     """The config, with every automatic setting resolved for this machine."""
     backend: Backend
@@ -67,6 +69,7 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
+        """How many tokens the engine's KV cache can hold."""
         if (engine := self.config.rollout.engine).kind != "native":
             return sys.maxsize
         assert engine.cache_gb is not None
@@ -74,6 +77,7 @@ class Plan:
 
     @property
     def positions(self) -> int | None:
+        """The model's context length, if its config gives one."""
         return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
 
     @property
@@ -203,6 +207,7 @@ def _default_rate(config: Config) -> float:
 def _budgets(
     config: Config, architecture: Any, backend: Backend, longest: int, *, fast: bool, training: bool
 ) -> Budgets:
+    """Chooses the sizes of the KV cache, the sampling batch and the micro-batch from the device's memory."""
     recompute = config.optim.activation_checkpointing
     if backend.device.type != "cuda":
         return main_memory_budgets(architecture, backend, fast=fast, recompute=recompute)
@@ -237,6 +242,7 @@ def networks_in_a_pass(config: Config) -> int:
 
 
 def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> Config:
+    """Returns the config with each automatic setting replaced by its chosen value."""
     run, optim, engine = config.run, config.optim, config.rollout.engine
     of_engine = {"cache_gb": budgets.cache_gb, "max_batch": budgets.max_batch}
     return replace(

@@ -51,6 +51,8 @@ _READ_NARROW = ("lora", "adalora", "boft", "reft", "llama_pro")
 
 @dataclass(frozen=True)
 class Tuned:
+    """A policy with its tuner attached."""
+
     policy: Policy
     tuner: Tuner
     fingerprint: str
@@ -58,6 +60,7 @@ class Tuned:
     critic_body: Policy | None = None
 
     def check_started(self, checkpoint: Checkpoint) -> None:
+        """Raises `UserError` unless the checkpoint's run started from these same weights."""
         if checkpoint.origin["weights"] != self.fingerprint:
             raise UserError(
                 "The weights at model.path are not those that this run started from. "

@@ -83,6 +83,8 @@ class TrainedReward:
 
 
 class Classifier:
+    """Scores replies with any transformers sequence classifier."""
+
     def __init__(
         self,
         model: str,

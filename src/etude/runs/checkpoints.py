@@ -40,6 +40,7 @@ class Checkpoint:
     """
 
     def damage(self) -> str | None:
+        """Describes the first file that is missing or corrupt, or returns None if all are intact."""
         for name, digest in self.files.items():
             if not (self.path / name).is_file():
                 return f"{name} is missing"
@@ -181,6 +182,7 @@ def _manifest(checkpoint: Checkpoint) -> str:
 
 
 def _seal(manifest: dict[str, Any]) -> str:
+    """Returns the manifest's own checksum."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 

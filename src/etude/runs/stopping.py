@@ -16,6 +16,8 @@ log = logging.getLogger("etude")
 
 
 class StopRequest:
+    """Is true once a signal or the STOP file has asked the run to stop."""
+
     def __init__(self, file: Path, silent: bool = False) -> None:
         self._file, self._silent = file, silent
         self.signal: int | None = None

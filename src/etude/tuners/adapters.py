@@ -27,6 +27,7 @@ class AdapterTuner(Tuner, Generic[Layer]):
             train_fully(module)
 
     def adapt(self, name: str, base: Any, generator: torch.Generator) -> Layer:
+        """Returns the adapted layer that replaces the linear layer `base`."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class LlamaPro(Tuner):
 
 @torch.no_grad()
 def _silence(block: Any, gain_of_zero: float) -> None:
+    """Makes a decoder layer the identity, by zeroing what it adds to the residual stream."""
     if hasattr(block, "post_feedforward_layernorm"):
         # Zero the output norms instead: a norm after a zeroed projection would blow its first small update up to full
         # size.

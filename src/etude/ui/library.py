@@ -108,6 +108,7 @@ class SeenRun:
 
     @property
     def cause(self) -> str | None:
+        """Why the run failed, or None if it has not."""
         if self.state != "failed":
             return None
         if self._launched_since_status:

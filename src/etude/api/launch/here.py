@@ -56,6 +56,7 @@ def _next_job(ranks: Ranks, sent: bytes | None = None) -> bytes | None:
 
 @contextmanager
 def with_followers(size: int, device: str) -> Iterator[Ranks]:
+    """Starts `size - 1` follower processes, and yields this process's `Ranks`. On exit they are ended."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as open_parts:
         followers = [open_parts.enter_context(_follower(scratch, rank, size, device)) for rank in range(1, size)]
         folder = Path(scratch)
@@ -68,6 +69,8 @@ def with_followers(size: int, device: str) -> Iterator[Ranks]:
 
 
 def follow(folder: str, rank: str, size: str, device: str) -> None:
+    """Runs a follower process: it joins the group, and does each job that the leader sends."""
+
     def leave_with_leader() -> None:
         os.read(0, 1)
         os._exit(0)
@@ -149,6 +152,7 @@ def _watching(followers: list[subprocess.Popen[bytes]], folder: Path) -> Iterato
 
 
 def _what_became_of(followers: list[subprocess.Popen[bytes]], folder: Path) -> RankLost | None:
+    """Returns an error that says which follower failed and why, or None if none has."""
     for told in sorted(folder.glob("error-*")):
         return RankLost(f"Process {told.name.removeprefix('error-')} failed: {told.read_text(encoding='utf-8')}")
     with suppress(subprocess.TimeoutExpired):  # a dying process closes its connections just before it exits

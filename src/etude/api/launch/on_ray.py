@@ -123,6 +123,10 @@ class _Worker:
     _store: Any = None
 
     def prepare(self, wanted: str, mark: str, code: dict[str, bytes]) -> str:
+        """Checks this node's Etude version and that it sees the file `mark`, and returns the node's address.
+
+        It also unpacks the user's `code` on the node.
+        """
         import ray
 
         host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]

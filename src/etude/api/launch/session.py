@@ -38,6 +38,8 @@ log = logging.getLogger("etude")
 
 @dataclass(frozen=True)
 class Ending:
+    """How a run ended: its folder, its last step, and the signal that stopped it, if any."""
+
     folder: Path
     step: int
     signal: int | None
@@ -66,6 +68,7 @@ def train_as(config: Config, ranks: Ranks) -> Ending:
 
 
 def folder_of(config: Config) -> Path:
+    """Returns `run.dir`, or else a new folder under ./runs that is named for the model and the time."""
     if config.run.dir:
         return Path(config.run.dir)
     name = f"{Path(config.model.path).name}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -157,6 +160,7 @@ def _loop(run: "Trainer", stop_request: StopRequest) -> None:
 
 
 def _carry_out(run: "Trainer", stop_request: StopRequest) -> None:
+    """Runs the loop on rank 0, with the display and trackers, and keeps status.json up to date."""
     folder, steps = run.folder, max(run.step, run.config.run.steps)
     first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
     try:

@@ -53,6 +53,11 @@ class Runs:
 
 
 class PackAttention(torch.autograd.Function):
+    """Causal attention over packed sequences, in which each branch also attends to its prefix.
+
+    The query and the output are [rows, heads, head_dim]. The key and the value are [rows, num_kv_heads, head_dim].
+    """
+
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, runs: Runs, scale: float, *states: Tensor) -> Tensor:
         query, key, value = (one.to(states[0].dtype).contiguous() for one in states)

@@ -45,6 +45,7 @@ class Kernels:
 
 
 def kernels_for(tensor: Tensor) -> Kernels | None:
+    """Returns the kernels for this tensor's dtype, or None if it must take the plain torch fallback."""
     return _load(tensor.dtype) if tensor.is_cpu and tensor.dtype in _DEFINES and _wanted() else None
 
 

@@ -61,6 +61,7 @@ class PackedLinear:
 
 
 def own_products(right: Tensor) -> Kernels | None:
+    """Returns the kernels if Etude's own matmul should be used for the matrix `right`, and otherwise None."""
     return kernels_for(right) if _suits_this_cpu() and right.numel() else None
 
 

@@ -17,6 +17,7 @@ def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns silu(gate) * up. Both inputs are [rows, width]."""
     kernels = kernels_for(gate)
     if kernels is None or (gate.stride(), gate.dtype) != (up.stride(), up.dtype) or gate.stride(1) != 1:
         return functional.silu(gate) * up

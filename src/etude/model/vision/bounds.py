@@ -15,6 +15,7 @@ class Bounded:
 
 
 def bound(images: Any, family: str, least: int | None, most: int | None) -> Bounded:
+    """Returns the settings that keep the image processor `images` between `least` and `most` pixels."""
     # despite their names, these sizes are areas
     if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):
         longest = most or max(images.size["longest_edge"], least or 0)

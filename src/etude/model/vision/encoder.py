@@ -45,6 +45,7 @@ class ImageEncoder:
         self._trained = {part for module, part in parts if any(p.requires_grad for p in module.parameters(False))}
 
     def expect(self, images: Iterable[ImageRef]) -> None:
+        """Starts decoding, in the background, those of `images` that are not cached."""
         self._pixels.expect(image for image in images if image.key not in self._cache)
 
     def features(self, image: ImageRef) -> Features:
@@ -72,6 +73,7 @@ class ImageEncoder:
         return tree_map_only(Tensor, lambda tensor: upload(tensor, self._network.device), tensors)
 
     def _whole(self, pixels: dict[str, Tensor]) -> Features:
+        """Runs both the vision encoder and the aligners on one image."""
         with self._running():
             output = self._network.base_model.get_image_features(**self._on_device(pixels), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
@@ -91,6 +93,7 @@ class ImageEncoder:
 
 
 def _rows(features: Any) -> Tensor:
+    """Flattens a tensor, or a list of tensors, to [tokens, width]."""
     parts = [features] if isinstance(features, Tensor) else features
     return torch.cat([part.flatten(0, -2) for part in parts])
 
