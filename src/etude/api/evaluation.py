@@ -1,4 +1,4 @@
-"""`etude eval`: a model's reward on held-out tasks, and for a run the gain over the model that it started from."""
+"""`etude eval`: measures a model's reward on held-out tasks, and a run's gain over its starting model."""
 
 import logging
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ _TASKS_PER_BATCH = 256
 def evaluate(
     config: Config, checkpoint: Checkpoint | None, samples: int, passing: float, *, greedy: bool
 ) -> dict[str, Any]:
+    """Returns the scores that `etude eval` prints. With a `checkpoint`, the starting model is scored too."""
     refuse_a_reward_model(config)
     plan = make_plan(_for_evaluation(config), training=False)
     sampling = sampling_of(config.rollout, greedy=greedy)
@@ -45,7 +46,7 @@ def evaluate(
         log.info(f"The reward is {' + '.join(reward.label for reward in config.reward)}.")
         step, start = checkpoint.step if checkpoint else 0, None
         if checkpoint:
-            saved = read_model(checkpoint)  # now, since a run that is still going may prune it
+            saved = read_model(checkpoint)  # read it now, since a run that is still going may prune it
             tuned = load_tuned(plan.config, plan.backend, plan.processing)
             tuned.check_started(checkpoint)
             log.info("Evaluating the starting model.")
@@ -73,7 +74,10 @@ def _holds_tasks_out(data: DataConfig) -> bool:
 def _roll_out(
     policy: Policy, plan: Plan, grader: Grader, sampling: SamplingParams, samples: int, step: int
 ) -> Sequence[Group]:
-    """Each model gets the same random draws and the same reward, so that their scores pair up."""
+    """Rolls out and scores the validation tasks.
+
+    Every model gets the same seeds and the same reward, so that two models' scores can be compared task by task.
+    """
     config, tasks = plan.config, plan.validation
     rollout = build_rollout(policy, plan)
     rollout.engine.refresh(policy)
@@ -82,8 +86,8 @@ def _roll_out(
     for start in range(0, len(tasks), size):
         slots = range(len(tasks))[start : start + size]
         seeds = [tuple(derive_seed(config.run.seed, "eval", slot, n) for n in range(samples)) for slot in slots]
-        played = rollout.roll_out(tasks[start : start + size], seeds, sampling, step)
-        groups += grader.grade(played, step, validation=True)[0]
+        unscored = rollout.roll_out(tasks[start : start + size], seeds, sampling, step)
+        groups += grader.grade(unscored, step, validation=True)[0]
         if len(tasks) > size:
             log.info(f"{len(groups):,} of {len(tasks):,} tasks")
     return groups

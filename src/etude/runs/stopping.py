@@ -16,6 +16,8 @@ log = logging.getLogger("etude")
 
 
 class StopRequest:
+    """Is true once a signal or the STOP file has asked the run to stop."""
+
     def __init__(self, file: Path, silent: bool = False) -> None:
         self._file, self._silent = file, silent
         self.signal: int | None = None
@@ -25,7 +27,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Only the main thread can hear signals."""
+        """Turns SIGINT and SIGTERM into a stop request. This works only in the main thread."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._hear) for number in numbers}
         try:
@@ -41,7 +43,7 @@ class StopRequest:
         self.signal = number
         with suppress(OSError):  # unbuffered, since the signal may have cut into another write
             if not self._silent:
-                os.write(2, b"\nFinishing this step, then saving. Ctrl-C now leaves at once.\n")
+                os.write(2, b"\nFinishing this step, then saving. Press Ctrl-C to quit at once.\n")
 
 
 class EarlyStopping:
@@ -72,5 +74,5 @@ class EarlyStopping:
         return {"goal": goal, "best": self._best, "evaluations_since": self._evaluations_since}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["goal"] == self.state_dict()["goal"]:  # another metric's record means nothing
+        if state["goal"] == self.state_dict()["goal"]:  # the best value of another metric does not apply
             self._best, self._evaluations_since = state["best"], state["evaluations_since"]

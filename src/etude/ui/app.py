@@ -1,4 +1,4 @@
-"""Puts the tabs together."""
+"""Builds the web app from its tabs."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from etude.ui.pages.runs import runs_page
 from etude.ui.pages.samples import samples_page
 from etude.ui.views import STATIC, Visit, render
 
-# The system's own, where Gradio's themes would fetch theirs.
+# System fonts, since Gradio's themes would download theirs.
 _FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "Liberation Sans", "sans-serif"]
 _CODE_FONTS = ["ui-monospace", "SFMono-Regular", "Menlo", "Consolas", "Liberation Mono", "monospace"]
 
@@ -44,8 +44,8 @@ def build_app(library: Library, chats: Chats) -> FastAPI:
             file = library.open(run).file(name)
         except UserError:
             return Response(status_code=404)
-        is_picture = file.suffix in (".png", ".jpg") and Path(name).parent.name == "images" and file.is_file()
-        return FileResponse(file) if is_picture else Response(status_code=404)
+        is_image = file.suffix in (".png", ".jpg") and Path(name).parent.name == "images" and file.is_file()
+        return FileResponse(file) if is_image else Response(status_code=404)
 
     theme = gr.themes.Base(primary_hue="indigo", neutral_hue="slate", font=_FONTS, font_mono=_CODE_FONTS)
     mounted: FastAPI = gr.mount_gradio_app(

@@ -1,4 +1,4 @@
-"""Holds an image processor to the pixel bounds, which it would undo by enlarging or tiling what it is given."""
+"""Makes an image processor respect the pixel bounds, which it would otherwise undo by enlarging or tiling images."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,12 +10,14 @@ from etude.model.vision.parts import TILING_FAMILIES
 @dataclass(frozen=True)
 class Bounded:
     settings: dict[str, Any] = field(default_factory=dict)
-    """For the image processor."""
+    """The attributes to set on the image processor."""
     warning: str | None = None
 
 
 def bound(images: Any, family: str, least: int | None, most: int | None) -> Bounded:
-    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):  # areas, not edges
+    """Returns the settings that keep the image processor `images` between `least` and `most` pixels."""
+    # despite their names, these sizes are areas
+    if hasattr(images, "merge_size") and images.size.get("shortest_edge") and (least or most):
         longest = most or max(images.size["longest_edge"], least or 0)
         shortest = min(least or images.size["shortest_edge"], longest)
         return Bounded({"size": {"shortest_edge": shortest, "longest_edge": longest}})
@@ -33,10 +35,10 @@ def bound(images: Any, family: str, least: int | None, most: int | None) -> Boun
         count = min(images.max_patches, _tiles_within(most, images.size["height"]))
         return Bounded({"max_patches": count, "min_patches": min(count, getattr(images, "min_patches", 1))})
     if most and hasattr(images, "image_grid_pinpoints"):
-        return Bounded(warning=f"{family} models enlarge a picture to their smallest grid, even past data.max_pixels.")
+        return Bounded(warning=f"{family} models enlarge an image to their smallest grid, even past data.max_pixels.")
     return Bounded()
 
 
 def _tiles_within(pixels: int, tile: int) -> int:
-    """Several tiles come with one more, which shows the whole picture."""
+    """Returns how many tiles fit in `pixels`, leaving room for the overview tile that shows the whole image."""
     return max(1, pixels // tile**2 - 1)
