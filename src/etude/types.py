@@ -159,9 +159,3 @@ class TaskSource(Stateful, Protocol):
 
     def resume_batch(self, suspended: Any, /) -> None:
         """Makes a suspended batch the current one again."""
-
-
-class Algorithm(Stateful, Protocol):
-    """Defines the loss, and takes a step's updates."""
-
-    def learn(self, groups: Sequence[Group], step: int) -> UpdateResult: ...

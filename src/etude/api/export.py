@@ -26,7 +26,7 @@ from etude.model.heads import as_classifier
 from etude.model.loading import load_network, set_precision, stop_tokens, without_progress_bars
 from etude.model.policy import Policy
 from etude.model.vision.parts import reads_images
-from etude.model.vision.processing import Processing, copy_processor, sample_picture, token_types
+from etude.model.vision.processing import Processing, copy_processor, sample_image, token_types
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.model_card import model_card
 from etude.runs.opening import lineage, open_run, starting_run
@@ -183,7 +183,7 @@ def _probe(tokenizer: Any, processing: Processing | None) -> dict[str, Tensor]:
     tokens = torch.tensor([tokenizer.encode(_PROBE)])
     if processing is None:
         return {"input_ids": tokens}
-    inputs = processing.smallest().inputs([sample_picture()])
+    inputs = processing.smallest().inputs([sample_image()])
     tokens = torch.cat([inputs["input_ids"], tokens], dim=1)
     return token_types(inputs, tokens) | {"input_ids": tokens}
 

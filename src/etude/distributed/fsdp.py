@@ -12,7 +12,7 @@ from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-from etude.distributed.group import noticing_loss
+from etude.distributed.group import detecting_lost_ranks
 from etude.distributed.shards import Shards
 from etude.errors import RunError
 
@@ -51,7 +51,7 @@ class Fsdp(Shards):
         return result
 
     def gather(self) -> None:
-        with torch.inference_mode(False), noticing_loss():
+        with torch.inference_mode(False), detecting_lost_ranks():
             for unit in self._units:
                 unit.unshard()
 
@@ -68,7 +68,7 @@ def save_sharded(tensors: dict[str, Tensor], folder: Path) -> None:
     """
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True, enable_consolidation=True)  # type: ignore[attr-defined]
     try:
-        with noticing_loss():
+        with detecting_lost_ranks():
             checkpoint.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
     except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]
         cause = next(iter(error.failures.values()))[0]

@@ -53,7 +53,7 @@ def joined_group(
 
 
 @contextmanager
-def noticing_loss() -> Iterator[None]:
+def detecting_lost_ranks() -> Iterator[None]:
     """Raises `RankLost` in place of the error of a collective call whose peer is gone."""
     try:
         yield
@@ -86,13 +86,13 @@ class _Group(Ranks):
     def sum(self, tensors: Sequence[Tensor]) -> None:
         for bucket in _buckets(tensors):
             flat = torch.cat([tensor.flatten() for tensor in bucket])
-            with noticing_loss():
+            with detecting_lost_ranks():
                 dist.all_reduce(flat)
             for tensor, total in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(total.view(tensor.shape))
 
-    def noticing_loss(self) -> AbstractContextManager[None]:
-        return noticing_loss()
+    def detecting_lost_ranks(self) -> AbstractContextManager[None]:
+        return detecting_lost_ranks()
 
     def _exchange(self, work: Callable[[], T], does: bool) -> list[T]:
         """Runs `work` if `does` is true, and all-gathers every rank's result, warnings and error."""
@@ -105,7 +105,7 @@ class _Group(Ranks):
             except Exception as error:
                 failure, own.error = error, self._portable(error)
         outcomes: list[Any] = [None] * self.size
-        with noticing_loss():
+        with detecting_lost_ranks():
             dist.all_gather_object(outcomes, own)
         self._relayed.update(own.warnings)
         for text in (text for outcome in outcomes for text in outcome.warnings if self.is_rank_zero):

@@ -36,7 +36,7 @@ class Ranks:
     def sum(self, tensors: Sequence[Any]) -> None:
         """Sums each tensor across the ranks, in place."""
 
-    def noticing_loss(self) -> AbstractContextManager[None]:
+    def detecting_lost_ranks(self) -> AbstractContextManager[None]:
         """Returns a context that raises `RankLost` when a collective call fails because a peer is gone."""
         return nullcontext()
 

@@ -11,7 +11,7 @@ from etude.model.backend import Backend
 from etude.model.decoder import why_unfit
 from etude.model.policy import Policy
 from etude.model.vision.parts import placeholder_tokens
-from etude.model.vision.processing import Processing, sample_picture
+from etude.model.vision.processing import Processing, sample_image
 from etude.types import Trajectory
 
 # Mean absolute differences in log-prob. Rounding gives about a tenth of these; a wrong layer gives far more.
@@ -50,7 +50,7 @@ def _probe(network: Any, processing: Processing | None = None) -> list[Trajector
     banned = placeholder_tokens(network.config)
     draws = (token for _ in count() if (token := rng.randrange(vocabulary)) not in banned)
     prompt, *replies = (list(islice(draws, length)) for length in (8, 9, 6))
-    images = (sample_picture(),) if processing else ()
+    images = (sample_image(),) if processing else ()
     if processing:
         prompt[4:4] = processing.inputs(images)["input_ids"][0].tolist()
     actions = range(len(prompt), len(prompt) + 9)

@@ -155,7 +155,7 @@ def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
 def _loop(run: "Trainer", stop_request: StopRequest) -> None:
     from etude.training.loop import train_until_done
 
-    with run.ranks.noticing_loss():
+    with run.ranks.detecting_lost_ranks():
         train_until_done(run, stop_request)
 
 

@@ -38,7 +38,7 @@ class Processing:
             self.token: str = getattr(processor, "boi_token", None) or processor.image_token
             """The token that a chat template writes for one image."""
             self._hold_to(min_pixels, max_pixels)
-            self.smallest().spell([sample_picture().size])
+            self.smallest().spell([sample_image().size])
         placeholders = tokenizer.convert_ids_to_tokens(list(placeholder_tokens(architecture)))
         self.reserved: tuple[str, ...] = tuple(sorted({self.token, *filter(None, placeholders)}))
         start, end = (getattr(architecture, f"vision_{side}_token_id", None) for side in ("start", "end"))
@@ -130,7 +130,7 @@ class Processing:
         return () if self._family == "llava" and getattr(images, "do_center_crop", False) else size
 
 
-def sample_picture() -> ImageRef:
+def sample_image() -> ImageRef:
     """Returns a test image that is not square, and in which no two regions look alike."""
     ramps = (Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90), Image.radial_gradient("L"))
     return ImageRef.of(encode(Image.merge("RGB", ramps).resize((128, 96))))
