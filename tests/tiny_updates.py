@@ -25,16 +25,20 @@ class Unchanged(Tuner):
 
 
 class Setup:
-    def __init__(self, budget=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
+    def __init__(self, micro_batch_tokens=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
         self.policy = tiny.tuned(family, tuner, dtype)
         rollout = {"temperature": TEMPERATURE, "max_new_tokens": LIMIT}
         config = Config(model={"path": "tiny"}, algorithm=algorithm, rollout=rollout)
         self.start = copy.deepcopy(self.policy.network)
-        optim = OptimConfig(**{"lr": 1e-3, "micro_batch_tokens": budget, "max_grad_norm": None} | (optim or {}))
+        optim = OptimConfig(
+            **{"lr": 1e-3, "micro_batch_tokens": micro_batch_tokens, "max_grad_norm": None} | (optim or {})
+        )
         tuner, offline = Unchanged(self.policy.network, None, 0, 0), bool(config.algorithm.reads)
         self.learner = Learner(self.policy, tuner, optim, TEMPERATURE, whole_groups=offline)
         self.algorithm = build_algorithm(self.learner, config)
-        self.gradients, self.rows = [], []
+        self.weights_at_update = []
+        """The network's state as it was when each gradient was taken."""
+        self.gradients, self.tokens_per_pass = [], []
         self.learner.optimizer.register_step_pre_hook(self._keep_gradient)
         self.policy.network.get_input_embeddings().register_forward_hook(self._count_rows)
 
@@ -50,7 +54,7 @@ class Setup:
 
         pairs = zip(tiny.random_groups(0, SHAPES), rewards, strict=True)
         groups = [Group(Task("?"), tuple(map(episode, paths, scores))) for paths, scores in pairs]
-        self.rows.clear()
+        self.tokens_per_pass.clear()
         return groups
 
     def weights(self):
@@ -76,10 +80,11 @@ class Setup:
         return torch.cat([part.flatten() for part in parts])
 
     def _keep_gradient(self, *_):
+        self.weights_at_update.append({name: value.clone() for name, value in self.policy.network.state_dict().items()})
         self.gradients.append(torch.cat([parameter.grad.flatten() for parameter in self.policy.trainable().values()]))
 
     def _count_rows(self, layer, inputs, output):
-        self.rows.append(inputs[0].numel())
+        self.tokens_per_pass.append(inputs[0].numel())
 
 
 def assert_same_gradient(found, wanted):

@@ -230,4 +230,4 @@ def test_the_losses_that_trl_keeps_among_its_experiments(kind, tmp_path, monkeyp
 def test_a_pair_passes_its_prompt_once_whatever_the_budget():
     setup, (groups, _) = moved(kind="dpo"), pairs()
     setup.learn(groups, 1)
-    assert setup.rows == [7 + 2 + 8, 2 + 4 + 0, 12 + 5 + 5] * 2  # the reference, then the policy
+    assert setup.tokens_per_pass == [7 + 2 + 8, 2 + 4 + 0, 12 + 5 + 5] * 2  # the reference, then the policy

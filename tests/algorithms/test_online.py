@@ -168,3 +168,35 @@ def test_a_state_is_the_one_before_its_action_on_either_path(family):
 
 def test_the_config_names_exactly_the_registered_losses():
     assert set(LOSSES) == set(POLICY_LOSSES)
+
+
+PER_TOKEN_LOSSES = {
+    "clip": (
+        {"clip_low": 0.02, "clip_high": 0.1, "dual_clip": 1.05},
+        lambda ratio, logprobs, advantage: (
+            -(ratio.clamp(max=1.1) if advantage > 0 else ratio.clamp(0.98, 1.05)) * advantage
+        ),
+    ),
+    "cispo": (
+        {"cispo_cap": 1.05},
+        lambda ratio, logprobs, advantage: -ratio.clamp(max=1.05).detach() * advantage * logprobs,
+    ),
+    "reinforce": ({}, lambda ratio, logprobs, advantage: -advantage * logprobs),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_each_loss_has_its_formulas_gradient_once_the_ratios_have_moved(loss):
+    settings, formula = PER_TOKEN_LOSSES[loss]
+    setup = Setup(optim={"lr": 3e-5}, loss=loss, epochs=2, mismatch_cap=None, **settings)
+    groups = setup.groups()
+    advantages = setup.learn(groups, 1).advantages
+    setup.policy.network.load_state_dict(setup.weights_at_update[1])
+    terms = []
+    for group, own in zip(groups, advantages, strict=True):
+        for episode, advantage in zip(group.episodes, own, strict=True):
+            if episode.reward is not None:
+                logprobs = tiny.one_at_a_time(setup.policy.network, episode.trajectories, TEMPERATURE)
+                ratio = (logprobs - torch.tensor(episode.trajectories[0].sampler_logprobs)).exp()
+                terms.append(formula(ratio, logprobs, advantage))
+    assert_same_gradient(setup.gradients[1], setup.gradient_of(torch.cat(terms).mean()))

@@ -12,7 +12,7 @@ from etude.model.attention.base import TreeAttention
 from etude.model.attention.cpu_split import SplitAttention, attention_part, plain_attention_part
 from etude.model.attention.plain import plain_attention
 from etude.model.packing import Tree, pack, packed_length
-from etude.model.verify import why_not_fast
+from etude.model.verify import why_model_is_not_fast
 from etude.types import Trajectory
 
 
@@ -145,18 +145,18 @@ def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(backend,
 
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_the_listed_families_pass_the_check_at_load(family):
-    assert why_not_fast(tiny.policy(tiny.network(family))) is None
+    assert why_model_is_not_fast(tiny.policy(tiny.network(family))) is None
 
 
 @pytest.mark.parametrize("family", tiny.PLAIN)
 def test_other_models_are_given_a_reason(family):
-    assert why_not_fast(tiny.policy(tiny.network(family)))
+    assert why_model_is_not_fast(tiny.policy(tiny.network(family)))
 
 
 def test_a_model_that_computes_something_else_fails_the_check():
     model = tiny.network()
     model.model.layers[0].register_forward_hook(lambda layer, inputs, output: output * 1.2)
-    assert "differs from the model's own pass" in why_not_fast(tiny.policy(model))
+    assert "differs from the model's own pass" in why_model_is_not_fast(tiny.policy(model))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -55,7 +55,7 @@ def test_one_update_is_one_pass_over_each_informative_prompt_and_reply():
     setup = Setup()
     setup.learn(setup.groups(), 1)
     # The first group's third reply is at the mean, and its fourth has no reward. A last token is no input.
-    assert setup.rows == [(7 + 0 + 8) + (12 + 1 + 5)]
+    assert setup.tokens_per_pass == [(7 + 0 + 8) + (12 + 1 + 5)]
 
 
 def test_a_group_is_split_only_when_it_is_too_large_alone():
@@ -144,13 +144,13 @@ def run_out_of_memory_above(setup, rows):
 
 
 def test_out_of_memory_halves_the_micro_batch_and_gives_the_same_gradient():
-    setup = Setup(budget=18)
+    setup = Setup(micro_batch_tokens=18)
     groups = setup.groups()
     wanted = setup.formula(groups)
     run_out_of_memory_above(setup, 17)  # the first micro-batch fits, and has left a gradient when the second fails
     setup.learn(groups, 1)
     assert_same_gradient(*setup.gradients, wanted)
-    resumed = Setup(budget=18).learner
+    resumed = Setup(micro_batch_tokens=18).learner
     resumed.load_state_dict(setup.learner.state_dict())
     assert resumed.budget == setup.learner.budget == 9
 

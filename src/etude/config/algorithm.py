@@ -19,12 +19,17 @@ Ratio: TypeAlias = Literal["token", "mean", "product"]
 NameOrCode: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
 
 ADVANTAGES = ("normalised", "centred", "leave_one_out", "whitened", "greedy")
-LOSSES = ("clip", "cispo", "reinforce")
+LOSSES = {
+    "clip": ("clip_low", "clip_high", "dual_clip", "ratio"),
+    "cispo": ("cispo_cap", "ratio"),
+    "reinforce": (),
+}
+"""Maps each built-in loss to the settings that it reads. A setting that only other losses read is refused."""
 _WITHIN_GROUPS = ADVANTAGES[:3]
 
 
 @dataclass(frozen=True)
-class Parts:
+class AlgorithmParts:
     """Holds the parts of an online algorithm that a preset decides. The defaults are GRPO's."""
 
     advantage: str | Callable[..., Any] = "normalised"
@@ -39,15 +44,15 @@ class Parts:
 
 
 PRESETS = {
-    "grpo": Parts(),
-    "dr_grpo": Parts(advantage="centred", weighting="fixed"),
-    "dapo": Parts(clip_high=0.28, refills=3, length_penalty=0.2),
-    "gspo": Parts(ratio="mean", weighting="reply", clip_low=3e-4, clip_high=4e-4),
-    "cispo": Parts(loss="cispo"),
-    "rloo": Parts(advantage="leave_one_out", loss="reinforce", weighting="sum", kl_in="reward"),
-    "reinforce_pp": Parts(advantage="whitened", kl_in="reward"),
-    "remax": Parts(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
-    "ppo": Parts(advantage="gae", kl_in="reward"),
+    "grpo": AlgorithmParts(),
+    "dr_grpo": AlgorithmParts(advantage="centred", weighting="fixed"),
+    "dapo": AlgorithmParts(clip_high=0.28, refills=3, length_penalty=0.2),
+    "gspo": AlgorithmParts(ratio="mean", weighting="reply", clip_low=3e-4, clip_high=4e-4),
+    "cispo": AlgorithmParts(loss="cispo"),
+    "rloo": AlgorithmParts(advantage="leave_one_out", loss="reinforce", weighting="sum", kl_in="reward"),
+    "reinforce_pp": AlgorithmParts(advantage="whitened", kl_in="reward"),
+    "remax": AlgorithmParts(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
+    "ppo": AlgorithmParts(advantage="gae", kl_in="reward"),
 }
 
 
@@ -112,8 +117,8 @@ class OnlineConfig(Section):
     reference: ReferenceConfig = ReferenceConfig()
 
     @property
-    def parts(self) -> Parts:
-        given = {part.name: getattr(self, part.name, None) for part in fields(Parts)}
+    def parts(self) -> AlgorithmParts:
+        given = {part.name: getattr(self, part.name, None) for part in fields(AlgorithmParts)}
         chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         return replace(PRESETS[self.kind], **chosen)
 
@@ -129,7 +134,7 @@ class OnlineConfig(Section):
     @field_validator("loss")
     @classmethod
     def _known_loss(cls, loss: Any) -> Any:
-        return _name_or_code(loss, LOSSES)
+        return _name_or_code(loss, tuple(LOSSES))
 
     @field_serializer("loss", "advantage", when_used="json-unless-none", check_fields=False)
     def _write_code(self, code: Any) -> str:
@@ -142,10 +147,9 @@ class OnlineConfig(Section):
             raise ValueError("k1 has no gradient on average in the loss. Use kl_estimator k2 or k3, or kl_in: reward")
         if not self.kl_coef and (self.kl_target or self.reference.decay < 1):
             raise ValueError("kl_target and a moving reference do nothing while kl_coef is 0. Set kl_coef above 0")
-        unread = {name: parts.loss != "clip" and getattr(self, name) for name in ("clip_low", "clip_high", "dual_clip")}
-        unread["cispo_cap"] = parts.loss != "cispo" and "cispo_cap" in self.model_dump(exclude_defaults=True)
-        unread["ratio"] = parts.loss not in ("clip", "cispo") and self.ratio
-        if names := [name for name, given in unread.items() if given]:
+        used = LOSSES.get(parts.loss, ()) if isinstance(parts.loss, str) else ()
+        of_others = [name for names in LOSSES.values() for name in names if name not in used]
+        if names := [name for name in of_others if getattr(self, name) != OnlineConfig.model_fields[name].default]:
             raise ValueError(
                 f"{names[0]} does nothing with the loss {path_as_json(parts.loss)}. Remove it, or set loss"
             )

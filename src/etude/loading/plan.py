@@ -26,7 +26,7 @@ from etude.errors import UserError
 from etude.loading.policies import count_tuned
 from etude.loading.prompting import load_prompting
 from etude.model.backend import Backend, choose_backend
-from etude.model.decoder import why_unfit
+from etude.model.decoder import why_config_is_not_fast
 from etude.model.loading import adapter_kind, load_architecture
 from etude.model.memory import GB, Budgets, Footprint, estimate, footprint, gpu_budgets, main_memory_budgets
 from etude.model.vision.processing import Processing
@@ -190,7 +190,11 @@ def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None
 
 
 def _why_plain(config: Config, architecture: Any, processing: Processing | None) -> str | None:
-    return why_unfit(architecture, images=bool(processing)) if config.model.fast_path else "model.fast_path is false"
+    return (
+        why_config_is_not_fast(architecture, images=bool(processing))
+        if config.model.fast_path
+        else "model.fast_path is false"
+    )
 
 
 def _default_rate(config: Config) -> float:

@@ -20,7 +20,7 @@ from etude.model.loading import load_architecture, load_network, network_class, 
 from etude.model.memory import GB, Parameters, count_parameters
 from etude.model.policy import Policy, TrainableWeights
 from etude.model.state_files import read_state
-from etude.model.verify import differs, own_logprobs, why_not_fast
+from etude.model.verify import differs, own_logprobs, why_model_is_not_fast
 from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import open_starting_run, refuse_a_reward_model
@@ -188,7 +188,7 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
         processing=processing,
         image_cache_bytes=int(config.model.image_cache_gb * GB),
     )
-    if policy.fast and (reason := why_not_fast(policy)):
+    if policy.fast and (reason := why_model_is_not_fast(policy)):
         log.info(f"This model takes the plain padded path, which is slower: {reason}.")
         policy.fast = False
     return policy

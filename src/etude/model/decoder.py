@@ -16,7 +16,7 @@ from etude.distributed.shards import Shards
 from etude.kernels.cpu.rows import rms_norm, rotate, swiglu
 from etude.kernels.inputs import NO_WINDOW, Norm
 from etude.model.architectures import architecture_of
-from etude.model.architectures.base import ARCHITECTURES, LayerParts
+from etude.model.architectures.base import ARCHITECTURES, LayerSpec
 from etude.model.inputs import Inputs, with_images
 from etude.model.linear import apply_linears
 from etude.model.vision.parts import FAST_FAMILIES
@@ -29,7 +29,7 @@ Attend: TypeAlias = Callable[["Block", Tensor, Tensor, Tensor], Tensor]
 Rotation: TypeAlias = tuple[Tensor, Tensor]
 
 
-def why_unfit(config: Any, *, images: bool = False) -> str | None:
+def why_config_is_not_fast(config: Any, *, images: bool = False) -> str | None:
     """Returns why a model with this config cannot take the fast path, or None if the config shows no reason."""
     text = config.get_text_config()
     if images and config.model_type not in FAST_FAMILIES:
@@ -48,7 +48,7 @@ def run_each(layers: Sequence[nn.Module]) -> Projection:
 
 
 class Block:
-    def __init__(self, index: int, parts: LayerParts, project: Projector) -> None:
+    def __init__(self, index: int, parts: LayerSpec, project: Projector) -> None:
         spec = parts.attention
         self.index, self.scale, self.rotates = index, spec.scale, parts.rotates
         self.window = None if spec.window == NO_WINDOW else spec.window
@@ -78,10 +78,10 @@ class Decoder:
     ) -> None:
         self._body, self._dtype, self._shards = network.get_decoder(), dtype, shards or Shards()
         family, layers = architecture_of(network), self._body.layers
-        self._block: Callable[[int], Block] = lambda index: Block(index, family.parts(layers[index]), project)
+        self._block: Callable[[int], Block] = lambda index: Block(index, family.describe(layers[index]), project)
         # A sharded block's weights can be read only in its turn.
         self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
-        self._rotary_kinds = list(map(family.rotary_kind, range(len(layers))))
+        self._rotary_kinds = list(map(family.rotary_emb_args, range(len(layers))))
         self._final_norm, self.softcap = _norm(family.norm(self._body.norm)), soft_cap_of(network)
 
     def __call__(

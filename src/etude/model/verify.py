@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.model.backend import Backend
-from etude.model.decoder import why_unfit
+from etude.model.decoder import why_config_is_not_fast
 from etude.model.policy import Policy
 from etude.model.vision.parts import placeholder_tokens
 from etude.model.vision.processing import Processing, sample_image
@@ -19,8 +19,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
 @torch.no_grad()
-def why_not_fast(policy: Policy) -> str | None:
-    if reason := why_unfit(policy.network.config, images=policy.processing is not None):
+def why_model_is_not_fast(policy: Policy) -> str | None:
+    """Runs the fast path beside the model's own pass, and returns why it cannot be used, or None if it can."""
+    if reason := why_config_is_not_fast(policy.network.config, images=policy.processing is not None):
         return reason
     small = policy.processing and policy.processing.smallest()
     trial = Policy(policy.network, policy.backend, fast=True, processing=small, image_cache_bytes=1 << 28)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from etude.algorithms.offline import Offline
 from etude.chat.transcripts import Transcriber
-from etude.config.algorithm import Parts
+from etude.config.algorithm import AlgorithmParts
 from etude.config.data import DataConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.grader import Grader, part_metrics
@@ -54,7 +54,7 @@ class OnlineCollector:
     actor: Actor
     grader: Grader
     data: DataConfig
-    parts: Parts
+    parts: AlgorithmParts
     ranks: Ranks = ALONE
 
     def sample(self, step: int) -> Rollouts:

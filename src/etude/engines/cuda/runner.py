@@ -160,7 +160,7 @@ class _TextRotary:
 
     def __init__(self, policy: Policy) -> None:
         body = policy.network.get_decoder()
-        kinds = list(map(architecture_of(policy.network).rotary_kind, range(len(body.layers))))
+        kinds = list(map(architecture_of(policy.network).rotary_emb_args, range(len(body.layers))))
         distinct = list(dict.fromkeys(kinds))
         self._kind_of_layer = list(map(distinct.index, kinds))
 

@@ -31,7 +31,7 @@ class SamplerWeights:
         policy.shards.gather()
         try:
             self.layers = [
-                FusedLayer(family.parts(layer), policy.ops, self._project, self._keep) for layer in body.layers
+                FusedLayer(family.describe(layer), policy.ops, self._project, self._keep) for layer in body.layers
             ]
             self.final_norm = family.norm(body.norm)._replace(gain=self._keep(body.norm.weight))
             self.head = self._joined([network.get_output_embeddings()])

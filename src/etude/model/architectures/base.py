@@ -34,7 +34,7 @@ class Norms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LayerParts:
+class LayerSpec:
     attention: AttentionSpec
     rotates: bool
     linears: Linears
@@ -79,7 +79,7 @@ class Architecture:
         """Returns whether the layer applies the rotary embedding. It pairs element i with i + head_dim / 2."""
         return True
 
-    def rotary_kind(self, index: int) -> tuple[str, ...]:
+    def rotary_emb_args(self, index: int) -> tuple[str, ...]:
         """Returns what the model's `rotary_emb` takes for the layer at `index`, after the states and the positions."""
         return ()
 
@@ -87,11 +87,11 @@ class Architecture:
         """Returns transformers' name for the MLP's activation."""
         return str(self.config.hidden_act)
 
-    def parts(self, layer: Any) -> LayerParts:
+    def describe(self, layer: Any) -> LayerSpec:
         """Gathers the answers above. They hold the present weights, so a sharded layer must be gathered first."""
         attention, config = layer.self_attn, self.config
         heads = (config.num_attention_heads, config.num_key_value_heads, attention.head_dim)
-        return LayerParts(
+        return LayerSpec(
             attention=AttentionSpec(*heads, float(attention.scaling), self.window(layer) or NO_WINDOW),
             rotates=self.rotates(layer),
             linears=self.linears(layer),

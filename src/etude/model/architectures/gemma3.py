@@ -20,7 +20,7 @@ class Gemma3(Qwen3):
             after_mlp=self.norm(layer.post_feedforward_layernorm),
         )
 
-    def rotary_kind(self, index: int) -> tuple[str, ...]:
+    def rotary_emb_args(self, index: int) -> tuple[str, ...]:
         return (self.config.layer_types[index],)
 
     def activation_name(self) -> str:

@@ -1,4 +1,4 @@
-"""One decoder layer in ten launches, which the trainer and the sampler share. Gemma's two more norms make twelve."""
+"""One decoder layer in ten launches, which the trainer and the sampler share. Gemma 3's two more norms make twelve."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from etude.kernels.inputs import AttentionSpec, Norm, Rotary
 from etude.kernels.ops import Ops
-from etude.model.architectures.base import LayerParts
+from etude.model.architectures.base import LayerSpec
 from etude.model.decoder import unchanged
 
 GELU = "gelu_pytorch_tanh"
@@ -21,7 +21,7 @@ Attend: TypeAlias = Callable[[Tensor, AttentionSpec, Rotary | None, tuple[Norm, 
 
 class FusedLayer:
     def __init__(
-        self, parts: LayerParts, ops: Ops, project: Project, keep: Callable[[Tensor], Tensor] = unchanged
+        self, parts: LayerSpec, ops: Ops, project: Project, keep: Callable[[Tensor], Tensor] = unchanged
     ) -> None:
         """`keep` is given every weight that is not a linear layer's, and returns the tensor to read in its place."""
 

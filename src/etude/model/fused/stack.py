@@ -23,7 +23,7 @@ RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
 def ops_for(network: Any, backend: Backend) -> Ops:
     """Returns the operations that work on this device at this model's sizes. They are tried once in a process."""
     config = network.config.get_text_config()
-    parts = architecture_of(network).parts(network.get_decoder().layers[0])
+    parts = architecture_of(network).describe(network.get_decoder().layers[0])
     sizes = ModelSizes(
         width=config.hidden_size,
         inner=config.intermediate_size,
@@ -39,7 +39,7 @@ def ops_for(network: Any, backend: Backend) -> Ops:
 def rotary_of_each_layer(network: Any, positions: Tensor) -> list[Rotary]:
     """Uses the model's own rotary embedding. `positions` is [rows], or [axes, rows]."""
     body, like = network.get_decoder(), positions.new_empty(0, dtype=torch.float32)
-    kinds, made = list(map(architecture_of(network).rotary_kind, range(len(body.layers)))), {}
+    kinds, made = list(map(architecture_of(network).rotary_emb_args, range(len(body.layers)))), {}
     for kind in dict.fromkeys(kinds):
         tables = body.rotary_emb(like, positions.unsqueeze(-2), *kind)
         made[kind] = Rotary(*(table[0].chunk(2, dim=1)[0].contiguous() for table in tables))

@@ -30,7 +30,7 @@ def packed_states(
         return ops.attend_packed(ops.rotate(qkv, spec, rotary, norms), spec, runs)
 
     def run_whole(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
-        layer = FusedLayer(family.parts(body.layers[index]), ops, project)
+        layer = FusedLayer(family.describe(body.layers[index]), ops, project)
         return layer(rotaries[index], attend, rows, *terms)
 
     def run(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
