@@ -47,7 +47,7 @@ def test_any_text_survives_being_saved():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TEXT + "optim:\n  lr: 1\n", "line 7.*optim already stands on line 5"),
+        (TEXT + "optim:\n  lr: 1\n", "line 7.*optim is already on line 5"),
         ("model:\n\tpath: x\n", "line 2.*spaces, not tabs"),
         ("- model\n", "must hold sections"),
         ("model:\xa0\n  path: a\n", "no-break spaces"),

@@ -1,1 +1,1 @@
-"""One frozen tree of settings, for YAML, the command line and Python alike."""
+"""Defines the frozen tree of settings that YAML files, the command line and Python all share."""

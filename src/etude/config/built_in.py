@@ -1,4 +1,4 @@
-"""The rewards, tools and environments that a config may name by one word, and where each lives."""
+"""Maps the names of the built-in rewards, tools and environments to the code that implements them."""
 
 BUILT_IN = {
     "math": "etude.rewards.mathematics:math_answer",

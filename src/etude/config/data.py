@@ -1,4 +1,4 @@
-"""Where tasks come from, and how they are shown to the model."""
+"""Defines the `data` settings: where tasks come from, and how they are shown to the model."""
 
 import os
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -11,7 +11,7 @@ from etude.config.section import Section
 LayoutName: TypeAlias = Literal["plain", "gsm8k", "verl", "messages", "alpaca", "preference"]
 
 CHAT_TEMPLATE_MODES = ("auto", "on", "off")
-"""Any other value of `data.chat_template` is a path."""
+"""These values of `data.chat_template` are modes. Any other value is the path of a Jinja file."""
 
 
 PathText: TypeAlias = Annotated[str, Field(min_length=1)]
@@ -19,18 +19,20 @@ PathText: TypeAlias = Annotated[str, Field(min_length=1)]
 
 class DataFile(Section):
     path: PathText
-    """A file, a folder or a hub id (`owner/name` or `owner/name:subset`), with an optional `@split`."""
+    """The data: a file, a folder or a hub id (`owner/name` or `owner/name:subset`), with an optional `@split`."""
     weight: float | None = Field(None, gt=0)
-    """This file's share of the draws, against the others' (1 where left out). With no weights, rows are pooled."""
+    """How often this file is drawn from, relative to the others. A missing weight counts as 1. If no file has a weight,
+    all rows are pooled.
+    """
 
 
 class ImageUrls(Section):
     allow: bool = False
     """Whether images given as HTTP or HTTPS addresses are fetched. Set it only for data that you trust."""
     max_mb: float = Field(20, gt=0)
-    """The largest download."""
+    """The size limit for one downloaded image, in megabytes."""
     timeout: float = Field(30, gt=0, le=3600)
-    """Seconds for each whole download."""
+    """The time limit for downloading one whole image, in seconds."""
 
     @property
     def limits(self) -> tuple[float, float] | None:
@@ -39,58 +41,64 @@ class ImageUrls(Section):
 
 class DataConfig(Section):
     train_files: tuple[DataFile, ...] = ()
-    """A file, folder or hub id with an optional `@split`, or `{path, weight}`, or a list of those."""
+    """The training data: a file, folder or hub id with an optional `@split`, `{path, weight}`, or a list of those."""
     val_files: tuple[DataFile, ...] = ()
-    """Tasks to evaluate on, named like `train_files`. Every row counts once."""
+    """The validation data, written like `train_files` but without weights: every row counts once."""
     val_fraction: float = Field(0.0, ge=0, lt=1)
-    """The share of the training rows to hold out, the same for every seed. Unused with `val_files`."""
+    """The fraction of the training rows to hold out for validation. Every seed holds out the same rows. Ignored if
+    `val_files` is set.
+    """
     layout: LayoutName | None = None
-    """How a row is read. Detected for each file unless given."""
+    """The layout of the rows, which says where the prompt and the answer are. null: detected for each file."""
     prompt_key: str | None = Field(None, min_length=1)
-    """The column of the prompt; `a.b` is a nested field. Detected unless given."""
+    """The column that holds the prompt; `a.b` names a nested field. null: detected."""
     answer_key: str | None = Field(None, min_length=1)
-    """The column of the answer; `a.b` is a nested field. Detected unless given."""
+    """The column that holds the answer; `a.b` names a nested field. null: detected."""
     image_key: str | None = Field(None, min_length=1)
-    """The column of the images; `a.b` is a nested field. Unless given, `images` or `image`."""
+    """The column that holds the images; `a.b` names a nested field. null: `images` or `image`."""
     image_dir: PathText | None = None
-    """Where relative paths of images are looked for, before the data file's folder and the working folder."""
+    """The folder to search first for relative image paths, before the data file's folder and the working folder."""
     image_urls: ImageUrls = ImageUrls()
     min_pixels: int | None = Field(None, ge=1, le=2**26)
-    """A picture of a smaller area is enlarged, and keeps its shape."""
+    """An image with fewer pixels than this is enlarged, and keeps its aspect ratio."""
     max_pixels: int | None = Field(None, ge=1)
-    """A picture of a larger area is shrunk, and the model's processor is kept from enlarging it past this."""
+    """An image with more pixels than this is shrunk, and the model's processor may not enlarge it past this."""
     encoding: str | None = None
-    """Of text files that are not Unicode, such as `gbk` or `cp1251`. Unless given, Windows-1252 with a warning."""
+    """The encoding of non-Unicode text files, such as `gbk` or `cp1251`. null: Windows-1252, with a warning."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    """Between the cells of CSV and TSV files. Detected unless given."""
+    """The character that separates the cells of CSV and TSV files. null: detected."""
     system_prompt: str | None = None
-    """A system message for the rows that have none."""
+    """The system message that is added to each row that has none."""
     format_prompt: PathText | None = None
-    """A Jinja file that rewrites `content`: a string prompt, or the last user message."""
+    """A Jinja file that rewrites each prompt. Its variable `content` is the string prompt, or the last user message."""
     chat_template: PathText = "auto"
-    """`auto`: the model's, if it has one. `on`: insist on it. `off`: leave string prompts bare. Or a Jinja file."""
+    """The chat template. `auto` uses the model's if it has one, `on` requires one, and `off` leaves string prompts as
+    they are. Any other value is the path of a Jinja file.
+    """
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    """Extra variables to pass to the chat template, such as `{enable_thinking: false}`."""
     max_prompt_length: int = Field(1024, ge=1)
-    """In tokens, measured after the templates, with those of the images."""
+    """The most tokens in a prompt, counted after the templates are applied and including image tokens."""
     max_reply_length: int = Field(1024, ge=1)
-    """In tokens, of a reply that an offline algorithm reads from a row."""
+    """The most tokens in a reply that an offline algorithm reads from a row."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What becomes of a longer one. `drop` keeps validation rows whole; `truncate` cuts the end of the content."""
+    """What to do with a row whose prompt or reply is too long. `drop` skips training rows but keeps validation rows
+    whole, `truncate` cuts the end of the content, and `error` stops.
+    """
     shuffle: bool = True
-    """Each epoch in an order drawn from `run.seed`. Otherwise in file order."""
+    """Whether each epoch visits the rows in a new order, drawn from `run.seed`. false keeps the file's order."""
     rollout_batch_size: int = Field(8, ge=1)
-    """Prompts per step."""
+    """The number of prompts in each training step."""
     val_batch_size: int = -1
-    """Validation prompts sampled at once. -1 is all of them, still within the memory budget."""
+    """The number of validation prompts that are sampled at once. -1 means all of them, within the memory budget."""
     generator: GeneratorConfig | None = None
-    """Makes training tasks: a kind, or `file.py:Class`."""
+    """Generates training tasks during the run. Give a built-in kind, or your own class as `file.py:Class`."""
     selection: Literal["all", "informative"] = "all"
-    """`informative` passes over most rows that were lately solved always or never."""
+    """Which rows to train on. `informative` skips most rows that were recently solved always or never."""
     explore: float = Field(0.1, ge=0.001, le=1)
-    """The chance that such a row is played all the same."""
+    """The probability that `selection: informative` still rolls out a row that it would otherwise skip."""
     solved_at: float = 1.0
-    """The reward at which a reply counts as solving its task, for selection, curricula and proposers."""
+    """The reward at or above which a reply counts as solving its task, for selection, curricula and proposers."""
 
     @model_validator(mode="after")
     def _bounds_agree(self) -> Self:
@@ -154,5 +162,5 @@ class DataConfig(Section):
 
     @property
     def splits_rows(self) -> bool:
-        """Whether validation takes some of the training files' rows."""
+        """True if the validation set is held out from the training files."""
         return bool(self.val_fraction and self.train_files and not self.val_files)

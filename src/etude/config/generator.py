@@ -1,4 +1,4 @@
-"""Tasks that are made, not read."""
+"""Defines the `data.generator` settings, for tasks that are generated instead of read from files."""
 
 import inspect
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -20,27 +20,29 @@ from etude.config.section import Section
 
 class _Generator(Section):
     share: float = Field(0.5, gt=0, le=1)
-    """Of each batch, where there are `data.train_files` too."""
+    """The fraction of each batch that is generated tasks, when `data.train_files` is set too."""
 
 
 class WithHeldOut(_Generator):
     val_size: int = Field(128, ge=0, le=10_000)
-    """Held-out tasks from all levels, never trained on and the same for every seed. Unused with `data.val_files`."""
+    """The number of validation tasks to generate. They come from all levels, are never trained on, and are the same for
+    every seed. Ignored if `data.val_files` is set.
+    """
 
 
 class Levelled(WithHeldOut):
     levels: int | None = Field(None, ge=1, le=1000)
-    """How many of the levels are used, from the easiest on. null: all."""
+    """The number of difficulty levels to use, starting from the easiest. null: all."""
     curriculum: Literal["adaptive", "uniform"] = "adaptive"
-    """`adaptive` follows the solve rate up and down. `uniform` draws from every level alike."""
+    """How levels are chosen. `adaptive` moves up and down with the solve rate. `uniform` draws them all equally."""
     start_level: int = Field(0, ge=0)
-    """Levels count from 0."""
+    """The level that the curriculum starts at. The easiest is 0."""
     raise_at: float = Field(0.7, gt=0, le=1)
-    """The solve rate at which the level goes up."""
+    """The curriculum moves up a level when the solve rate reaches this."""
     lower_at: float = Field(0.1, ge=0, lt=1)
-    """The solve rate at which it goes down."""
+    """The curriculum moves down a level when the solve rate falls to this."""
     window: int = Field(8, ge=1)
-    """The latest groups at the level, over which that rate is measured."""
+    """The number of recent groups at the current level over which the solve rate is measured."""
 
     @model_validator(mode="after")
     def _rates_are_in_order(self) -> Self:
@@ -51,9 +53,9 @@ class Levelled(WithHeldOut):
 
 class UsersCode(Section):
     path: Any
-    """`file.py:name`, `package.module:name` or, from Python, the object itself."""
+    """Your code, as `file.py:name`, `package.module:name` or, from Python, the object itself."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Keywords for the class's constructor, or for the function."""
+    """Keyword arguments for the class's constructor, or for the function."""
 
     @field_validator("path")
     @classmethod
@@ -73,38 +75,44 @@ class UsersCode(Section):
 
 class Pooled(_Generator):
     pool_size: int = Field(1024, ge=1)
-    """The most made tasks that are kept. Those played longest ago go first, unless most are still unplayed."""
+    """The most generated tasks to keep. Those rolled out longest ago are dropped first, unless most of the pool has not
+    been rolled out yet.
+    """
 
 
 class FamilyConfig(Levelled):
     kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews", "long_arithmetic"]
-    """A built-in family. Grade `strings` with `exact`, `reviews` with a classifier, and the others with `math`."""
+    """Generates tasks from a built-in family. Use the reward `exact` for `strings`, a classifier for `reviews`, and
+    `math` for the others.
+    """
 
 
 class ShapesConfig(Levelled):
     kind: Literal["shapes"]
-    """Pictures of red and blue circles, to be counted by colour."""
+    """Generates images of red and blue circles, and asks how many there are of one colour."""
     pictures: int = Field(64, ge=1)
-    """Training goes round this many at each level, as each new one costs a pass of the vision tower."""
+    """The number of different images at each level. Training cycles through them, because each new image costs a pass
+    of the vision encoder.
+    """
 
 
 class GymConfig(Levelled):
     kind: Literal["reasoning_gym"]
-    """A family of the package reasoning-gym."""
+    """Generates tasks from a data set of the reasoning-gym package."""
     name: str
-    """Its name there."""
+    """The data set's name in reasoning-gym."""
 
 
 class FunctionConfig(UsersCode, Levelled):
     kind: Literal["function"]
-    """Your function `(level, rng) -> Task`."""
+    """Generates tasks by calling your function `(level, rng) -> Task`."""
     levels: int = Field(ge=1, le=1000)
-    """How many levels it has."""
+    """The number of difficulty levels that your function accepts."""
 
 
 class CustomConfig(UsersCode, Pooled):
     kind: Literal["custom"]
-    """Your subclass of `etude.TaskGenerator`. `data.generator: file.py:Class` is short for this."""
+    """Generates tasks with your `etude.TaskGenerator` subclass. `data.generator: file.py:Class` is short for this."""
 
 
 def _keyless(url: str) -> str:
@@ -122,40 +130,44 @@ class EndpointConfig(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     url: KeylessUrl
-    """Of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
+    """The URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
     model: str
-    """The name that the server knows it by."""
+    """The model's name on that server."""
     api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key."""
+    """The name of the environment variable that holds the API key."""
     request_timeout: float = Field(60.0, gt=0)
-    """Seconds."""
+    """The timeout for each request, in seconds."""
     retries: int = Field(2, ge=0)
-    """After a failure that may pass."""
+    """How many times a request is retried after a temporary failure."""
 
 
 class ProposerConfig(Pooled, WithHeldOut):
     kind: Literal["proposer"]
-    """A model writes the tasks."""
+    """Has a model write new tasks during the run."""
     form: Literal["expressions", "variants"] = "expressions"
-    """`expressions`: arithmetic, whose answer is computed. `variants`: rewritten rows of `data.train_files`."""
+    """What the model writes: arithmetic `expressions`, whose answers are computed, or `variants`, which are rewritten
+    rows of `data.train_files`.
+    """
     label: Literal["inherit", "vote"] = "inherit"
-    """A variant keeps its row's numbers and answer, or may change them and gets the policy's commonest answer."""
+    """How a variant gets its answer. With `inherit` it must keep its row's numbers, and keeps the answer. With `vote`
+    it may change them, and gets the policy's most common answer.
+    """
     votes: int = Field(8, ge=2)
-    """Replies that vote. More than half must agree."""
+    """The number of replies that vote on a variant's answer. More than half must agree."""
     prompts: int = Field(2, ge=1)
-    """Requests for a task in each step. Each gets `rollout.group_size` proposals."""
+    """The number of requests for new tasks in each step. Each request gets `rollout.group_size` proposals."""
     examples: int = Field(3, ge=1)
-    """Recent expressions near the model's limit that each request shows."""
+    """The number of example expressions in each request. They are recent ones that the policy solved only sometimes."""
     max_new_tokens: int | None = Field(None, ge=1)
-    """Of a proposal. null: 16 for an expression, and 256 for a variant."""
+    """The most tokens in one proposal. null: 16 for an expression, and 256 for a variant."""
     train: bool = True
-    """Whether the policy learns from its own proposals too."""
+    """Whether the policy is also trained on the proposals that it writes."""
     endpoint: EndpointConfig | None = None
-    """Another model to propose, which is not trained. null: the policy."""
+    """A server whose model writes the proposals, and is not trained. null: the policy writes them."""
 
 
 def in_full(value: Any) -> Any:
-    """Opens the short forms: a kind alone, or the user's code alone."""
+    """Expands the short forms of `data.generator`, a kind alone or the user's code alone, into a dictionary."""
     if value is None or isinstance(value, Section | list | bool | int | float):
         return value
     if not isinstance(value, dict):

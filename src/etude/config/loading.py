@@ -1,4 +1,4 @@
-"""A YAML file, a recipe, a run folder or a dictionary, with `key=value` overrides, becomes a Config."""
+"""Loads a Config from a YAML file, a recipe, a run folder or a dictionary, and applies `key=value` overrides."""
 
 import logging
 import os
@@ -47,16 +47,16 @@ def load_config(
     anchor_paths(overridden(tree, overrides), folders)
     config = validate(tree)
     if is_run and config.run.dir and any(text.startswith("run.dir=") for text in overrides):
-        _say_if_weights_stay_behind(config, folders[-1])
+        _warn_if_weights_are_not_taken(config, folders[-1])
     if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
         raise UserError("Config: there are no tasks. Set data.train_files, data.generator or rollout.env.")
     return config
 
 
 def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Changes `tree` in place."""
+    """Applies `key=value` overrides to `tree` in place, and returns it."""
     changes = map(_parse_override, overrides)
-    _apply(tree, sorted(changes, key=lambda change: change[0][0] == "reward"))  # its default depends on rollout.env
+    _apply(tree, sorted(changes, key=lambda change: change[0][0] == "reward"))  # the reward's default needs rollout.env
     return tree
 
 
@@ -64,7 +64,7 @@ def parse_tree(text: str, source: str) -> dict[str, Any]:
     tree = parse_yaml(text, source) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{source} must hold sections such as `model:` and `data:`, not a list or plain text.")
-    return dict(as_tree(tree))  # aliases share objects, and an override must change only one place
+    return dict(as_tree(tree))  # YAML aliases share objects, and an override must change only one place
 
 
 def validate(tree: Mapping[str, Any]) -> Config:
@@ -75,7 +75,7 @@ def validate(tree: Mapping[str, Any]) -> Config:
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A checked copy with some dotted keys changed."""
+    """Returns a validated copy of `config` with some dotted keys changed."""
     tree = as_tree(config)
     for key, value in changes.items():
         _put(tree, key.split("."), value)
@@ -83,7 +83,7 @@ def replace(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def as_tree(value: Any) -> Any:
-    """A copy in plain dictionaries and lists. Callables stay as they are."""
+    """Returns a copy made of plain dictionaries and lists. Callables are not copied."""
     if isinstance(value, Section | Mapping):
         return {key: as_tree(inner) for key, inner in dict(value).items()}
     if isinstance(value, list | tuple):
@@ -110,33 +110,35 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def where_it_lies(saved: dict[str, Any], run: Path) -> dict[str, Any]:
-    """A run's saved config, for a folder that may have moved, and its project with it."""
+    """Returns a run's saved config with its paths updated, in case the run or its whole project has moved."""
     tree = as_tree(saved)
     if isinstance(tree.get("run"), dict) and isinstance(old := tree["run"].get("dir"), str):
         place = run.absolute()
         while place.name == STARTING_RUN:
             place = place.parent
-        if run.name == STARTING_RUN:  # the stages of a chain mostly lie side by side
+        if run.name == STARTING_RUN:  # runs that start from each other are usually in the same folder
             place = place.parent / Path(old).name
         tree = Move.of_run(old, place).followed(tree)
         if (run / STARTING_RUN).exists() and isinstance(tree.get("model"), dict):
-            tree["model"]["path"] = saved["model"].get("path")  # only a name, since the copy is what is read
+            tree["model"]["path"] = saved["model"].get("path")  # only a label: the run's own copy is loaded
     _put(tree, ["run", "dir"], str(run))
     return dict(tree)
 
 
 def forget_tuners_defaults(tree: dict[str, Any]) -> None:
-    """A run's config has its tuner's rate and rank written out, and another tuner needs its own."""
+    """Removes the old tuner's default settings from a saved config, such as its learning rate and rank, so that a new
+    tuner gets its own.
+    """
     saved = validate(tree)
     _forget_defaults(tree, "tuner", saved.tuner.kind)
     if saved.optim.lr == saved.tuner.default_lr:
         tree["optim"]["lr"] = None
 
 
-def _say_if_weights_stay_behind(config: Config, run: Path) -> None:
+def _warn_if_weights_are_not_taken(config: Config, run: Path) -> None:
     folder, model = (Path(path).resolve() for path in (config.run.dir or "", config.model.path))
     if run.resolve() not in (folder, model) and not (folder / "checkpoints").exists():
-        log.warning(f"Only the settings of {run} are taken. To start from what it has learned, add model.path={run}")
+        log.warning(f"Only the settings of {run} are used, not its weights. To start from them, add model.path={run}")
 
 
 def _forget_defaults(tree: dict[str, Any], key: str, default_kind: str) -> None:
@@ -157,20 +159,22 @@ def _apply(tree: dict[str, Any], changes: list[_Change]) -> None:
     done: list[_Change] = []
     for keys, value in changes:
         _override(tree, keys, as_tree(value))
-        _apply(tree, again := _outlasting(done, keys, value))
+        _apply(tree, again := _overrides_to_reapply(done, keys, value))
         done = [*(change for change in done if change not in again), (keys, value), *again]
 
 
-def _outlasting(earlier: list[_Change], keys: list[str], value: Any) -> list[_Change]:
-    """A new kind drops the old one's settings, which must not take those just typed for it with them."""
+def _overrides_to_reapply(earlier: list[_Change], keys: list[str], value: Any) -> list[_Change]:
+    """Returns the earlier overrides that must be applied again after this one. Choosing a kind drops the old kind's
+    settings, but must not drop those just typed for the new kind.
+    """
     if not isinstance(value, str):
         return []
     section = keys[:-1] if keys[-1] == "kind" else keys
-    # After `tuner=full`, what it lacks goes. After `tuner.kind=full`, that stays and is refused.
+    # An override that the new kind does not have is dropped by `tuner=full`, but kept and refused by `tuner.kind=full`.
     variants = locate(section if keys[-1] == "kind" else [*section, value])[1]
     names = {name for variant in variants for name in variant.model_fields} - {"kind", "path"}
     chosen = [own for place, own in earlier if place in (section, [*section, "kind"], [*section, "path"])]
-    if keys[-1] != "kind" and chosen and chosen[-1] != value:  # they were typed for that one
+    if keys[-1] != "kind" and chosen and chosen[-1] != value:  # the overrides were meant for the earlier kind
         return []
     kept: list[_Change] = []
     for change in earlier:
@@ -182,7 +186,8 @@ def _outlasting(earlier: list[_Change], keys: list[str], value: Any) -> list[_Ch
 
 
 def _override(tree: dict[str, Any], keys: list[str], value: Any) -> None:
-    if keys == ["algorithm", "kind"]:  # a saved config has them written out, and another's `beta` is another thing
+    if keys == ["algorithm", "kind"]:
+        # A saved config spells out its defaults, and a key such as `beta` means something else to another algorithm.
         _forget_defaults(tree, "algorithm", "grpo")
     section = _put(tree, keys, value)
     if keys == ["run", "steps"]:
@@ -194,7 +199,7 @@ def _override(tree: dict[str, Any], keys: list[str], value: Any) -> None:
 
 
 def _put(tree: dict[str, Any], keys: list[str], value: Any) -> Any:
-    """Sets a value, opening short forms such as `reward: math` on the way. Returns what holds the value."""
+    """Sets the value at `keys`, expanding short forms such as `reward: math`, and returns its container."""
     holder: Any = tree
     for depth, key in enumerate(keys):
         place: Any = key

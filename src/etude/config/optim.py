@@ -1,4 +1,4 @@
-"""The optimiser and its learning rate."""
+"""Defines the `optim` settings: the optimiser and its learning rate schedule."""
 
 from typing import Annotated, Literal, Self, TypeAlias
 
@@ -12,9 +12,9 @@ Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 class WarmupConfig(Section):
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the rate rises in a line. The step after them is the first at the base rate."""
+    """The number of steps over which the learning rate rises linearly. The next step is the first at the base rate."""
     warmup_lr_init: float = Field(0.0, ge=0)
-    """The rate of the first warm-up step."""
+    """The learning rate of the first warm-up step."""
 
 
 class ConstantConfig(WarmupConfig):
@@ -24,35 +24,39 @@ class ConstantConfig(WarmupConfig):
 class DecayConfig(WarmupConfig):
     kind: Literal["linear", "cosine"]
     lr_min: float = Field(0.0, ge=0)
-    """The rate that is reached when the run ends."""
+    """The learning rate that the decay reaches when the run ends."""
 
 
 class PlateauConfig(WarmupConfig):
     kind: Literal["plateau"] = "plateau"
     metric: str = "val/reward"
-    """Read every `run.eval_every` steps. Offline, the default stands for the lowest `val/loss`."""
+    """The metric to watch, read every `run.eval_every` steps. For an offline algorithm, the default means the lowest
+    `val/loss`.
+    """
     mode: Mode = "max"
-    """Whether higher or lower is better. In a run, for a loss it is always `min`."""
+    """Whether a higher or a lower value of the metric is better. In a run, a loss always uses `min`."""
     decay_rate: float = Field(0.1, gt=0, lt=1)
-    """Each cut multiplies the rate by this."""
+    """Each reduction multiplies the learning rate by this."""
     patience: int = Field(10, ge=0)
-    """The rate is cut after more than this many evaluations without improvement."""
+    """The learning rate is reduced after more than this many evaluations without improvement."""
     threshold: float = Field(1e-4, ge=0)
-    """An improvement must beat the best value by this share of its size."""
+    """A value counts as an improvement only if it beats the best one by this fraction of the best one's size."""
     cooldown: int = Field(0, ge=0)
-    """Evaluations after a cut that do not count against the patience."""
+    """The number of evaluations after a reduction that do not count towards `patience`."""
     lr_min: float = Field(0.0, ge=0)
-    """Neither cuts nor noise take the rate below this."""
+    """The lowest learning rate that reductions and noise can reach."""
     noise_range: NonNegativeInt | tuple[NonNegativeInt, NonNegativeInt] | None = None
-    """Noise applies once this many steps are done, or for [start, end) steps done. null: never."""
+    """When to add noise to the learning rate: once this many steps are done, or while the number of steps done is in
+    [start, end). null: never.
+    """
     noise_type: Literal["normal", "uniform"] = "normal"
-    """The noise's distribution."""
+    """The distribution that the learning rate's noise is drawn from."""
     noise_pct: float = Field(0.67, ge=0, le=1)
-    """The rate is multiplied by 1 + n, with |n| below this."""
+    """The bound on the noise n: the learning rate is multiplied by 1 + n, and the size of n stays below this."""
     noise_std: float = Field(1.0, ge=0)
-    """Of normal noise, before it is bounded."""
+    """The standard deviation of normal noise, before `noise_pct` bounds it."""
     noise_seed: int = 42
-    """With the evaluation's index, it decides the noise."""
+    """The seed of the noise. Each draw depends only on this and the evaluation's index."""
 
     @model_validator(mode="after")
     def _range_is_not_empty(self) -> Self:
@@ -68,16 +72,19 @@ ScheduleConfig: TypeAlias = Annotated[
 
 class OptimConfig(Section):
     lr: float | None = Field(None, gt=0)
-    """AdamW's base rate. null: the tuner's own."""
+    """AdamW's base learning rate. null: the tuner's default."""
     schedule: ScheduleConfig = ConstantConfig()
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates for the gradient's mean and square."""
+    """AdamW's decay rates for the running means of the gradient and of its square."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's decoupled decay."""
+    """AdamW's decoupled weight decay."""
     max_grad_norm: float | None = Field(1.0, gt=0)
-    """Gradients are clipped to this norm. null: never."""
+    """Gradients are clipped to this norm. null: no clipping."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward and backward pass. It sets memory, not the gradient. null: chosen for the device."""
+    """The number of tokens in one forward and backward pass. It changes memory use, but not the gradient. null: chosen
+    for the device.
+    """
     activation_checkpointing: bool | None = None
-    """Computes each layer again in the backward pass: far less memory, for about half as much time again.
-    null: only on a GPU that would otherwise lack the memory."""
+    """Whether to recompute each layer in the backward pass, which takes far less memory and about 50% more time. null:
+    only on a GPU that would otherwise lack the memory.
+    """

@@ -14,7 +14,7 @@ from etude.config.generator import in_full
 from etude.errors import UserError
 
 STARTING_RUN = "starting-run"
-"""Within a run's folder, its copy of the run that it started from."""
+"""A run keeps its copy of the run that it started from in a subfolder of this name."""
 
 _WITH_SPLIT = r"(.*)(@[^@/\\]+)"
 _WITH_NAME = r"(.*\.py)(:[\w.]+|)"
@@ -30,7 +30,9 @@ _PATH_KEYS = [
 
 
 def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
-    """Looks for each relative path in `folders`, in order. What is found nowhere may be a hub id, and is left."""
+    """Makes each relative path absolute by searching `folders` in order. A path that is found nowhere may be a hub id,
+    and is left as it is.
+    """
     for section, key in _PATH_KEYS:
         if isinstance(tree.get(section), dict) and key in tree[section]:
             names = CHAT_TEMPLATE_MODES if key == "chat_template" else ()
@@ -51,14 +53,14 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
                 for name, value in given.items()
             }
     if isinstance(data := tree.get("data"), dict) and data.get("generator"):
-        with suppress(ValueError):  # which validation reports
+        with suppress(ValueError):  # validation reports this error later
             data["generator"] = _anchor(in_full(data["generator"]), folders, _WITH_NAME, whole=False)
     if isinstance(tree.get("run"), dict) and isinstance(folder := tree["run"].get("dir"), str) and folder:
         tree["run"]["dir"] = _absolute(Path(folder).expanduser())
 
 
 def _split_off_adapter(model: dict[str, Any], folders: list[Path]) -> None:
-    """An adapter's folder given as the model stands for its base and itself."""
+    """If `model.path` is an adapter's folder, moves it to `model.adapter` and sets the path to its base model."""
     file = Path(str(model.get("path"))) / "adapter_config.json"
     if not os.path.isfile(file) or file.with_name("config.json").exists():  # noqa: PTH113 - takes long names
         return
@@ -72,7 +74,9 @@ def _split_off_adapter(model: dict[str, Any], folders: list[Path]) -> None:
 
 
 def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool, names: Container[str] = ()) -> Any:
-    """`pattern` splits a path from its suffix. With `whole`, text that has none is a path too, unless in `names`."""
+    """Returns `value` with its paths made absolute. `pattern` splits a path from its suffix. With `whole`, text without
+    a suffix is a path too, unless it is in `names`.
+    """
     if isinstance(value, list):
         return [_anchor(item, folders, pattern, whole=whole, names=names) for item in value]
     if isinstance(value, dict) and "path" in value:

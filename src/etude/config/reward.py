@@ -1,4 +1,4 @@
-"""What scores a reply."""
+"""Defines the `reward` settings, which say how a reply is scored."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -23,27 +23,35 @@ from etude.system.user_code import name_of, named_file, qualified_name
 
 
 class RewardConfig(Section):
-    # A refused setting may hold a secret.
+    # Errors must not quote the input, because a refused setting may hold a secret.
     model_config = ConfigDict(hide_input_in_errors=True)
 
     path: str | SkipJsonSchema[Callable[..., Any]]
-    """A built-in name, `file.py:function`, `file.py`, `package.module:function`, a reward model, or a callable."""
+    """The reward: a built-in name, `file.py:function`, `file.py`, `package.module:function`, a reward model, or a
+    callable.
+    """
     name: str | None = Field(None, min_length=1)
-    """What the reward is logged as. Null: the name of the built-in, function or file."""
+    """The name that the reward is logged under. null: the name of the built-in, function or file."""
     weight: float = 1.0
-    """An episode's reward is the weighted sum of the rewards listed."""
+    """The weight of this reward. An episode's reward is the weighted sum of all the rewards listed."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra keywords for the function, or for the constructor of a class."""
+    """Extra keyword arguments for the function, or for the constructor of a class."""
     convention: Literal["auto", "etude", "verl", "easyr1", "trl", "swift"] = "auto"
-    """How the function is called. `auto` tells from its signature."""
+    """The calling convention of the function. `auto` detects it from the signature."""
     timeout: float | None = Field(None, gt=0)
-    """Seconds that one call may take. Null: 30, and 1 more for each further reply in a batch; 300 if async."""
+    """The time limit for one call, in seconds. null: 30, or 300 for an async function, plus 1 for each further reply in
+    a batch.
+    """
     concurrency: int | None = Field(None, ge=1, le=1024)
-    """Calls at once. Null: 1 for a plain function, where each takes a process, and 32 for an async one."""
+    """The number of calls that run at once. null: 1 for a plain function, which needs a process for each, and 32 for an
+    async one.
+    """
     in_process: bool = False
-    """Run in the trainer's process, for a reward that holds a model or changes shared state. It cannot be killed."""
+    """Whether to run the reward in the trainer's process, as one that holds a model or changes shared state needs. It
+    then cannot be killed if it hangs.
+    """
     as_messages: bool = False
-    """Give a TRL reward message lists even where the data's prompts are strings."""
+    """Whether a TRL reward gets lists of messages even when the data's prompts are strings."""
 
     @property
     def file(self) -> Path | None:
@@ -51,7 +59,7 @@ class RewardConfig(Section):
 
     @property
     def is_model(self) -> bool:
-        """A hub id or a folder."""
+        """True if `path` names a reward model, by its hub id or folder."""
         return isinstance(self.path, str) and ("/" in self.path or os.sep in self.path) and not self.file
 
     @property
@@ -82,7 +90,7 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _keep_secrets_out(self) -> Self:
-        """The config is saved with the run, so a key is refused before it can be written."""
+        """Refuses an API key in the judge's settings, because the config is saved with the run."""
         if self.path == "judge" and ("api_key" in self.kwargs or "@" in urlsplit(str(self.kwargs.get("url"))).netloc):
             raise ValueError("the judge takes its key from the environment: set OPENAI_API_KEY or kwargs.api_key_env")
         return self
@@ -105,7 +113,7 @@ def kwargs_as_json(kwargs: dict[str, Any]) -> Any:
 
 
 def _sets_sorted(value: Any) -> Any:
-    """A set's own order differs between processes, which a resume would take for a change."""
+    """Sorts every set, because a set's order differs between processes and a resume would take that for a change."""
     if isinstance(value, dict):
         return {key: _sets_sorted(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""How episodes are played."""
+"""Defines the `rollout` settings, which say how episodes are sampled."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ class NativeConfig(Section):
     kind: Literal["native"] = "native"
     """Samples in the trainer's own process."""
     cache_gb: float | None = Field(None, gt=0)
-    """The most memory for keys and values while sampling. null: chosen for the device."""
+    """The most memory for the KV cache while sampling, in GB. null: chosen for the device."""
     max_batch: int | None = Field(None, ge=1)
     """The most replies that are decoded together. null: 256, or 1,024 on a GPU of 40 GB or more."""
 
@@ -26,24 +26,28 @@ class VllmConfig(Section):
     kind: Literal["vllm"] = "vllm"
     """Samples from [vLLM servers](scaling.md#vllm)."""
     url: Annotated[tuple[KeylessUrl, ...], one_or_many] = Field(min_length=1)
-    """Such as http://127.0.0.1:8000, or a list of them."""
+    """The server's URL, such as http://127.0.0.1:8000, or a list of URLs."""
     api_key_env: str = "VLLM_API_KEY"
-    """The environment variable that holds the key, if the servers want one."""
+    """The name of the environment variable that holds the API key, if the servers need one."""
     timeout: float = Field(1200, gt=0)
-    """Seconds for a group's replies, or for loading weights."""
+    """The timeout for sampling one group's replies, or for loading weights, in seconds."""
     retries: int = Field(15, ge=0)
-    """After a failure that may pass. Pauses double from half a second to 30, so 15 outlast a five-minute restart."""
+    """How many times a request is retried after a temporary failure. The pause doubles from 0.5 s up to 30 s, so 15
+    retries outlast a five-minute restart.
+    """
     concurrency: int = Field(64, ge=1, le=4096)
-    """Groups that each process has in flight, for each server."""
+    """The number of groups that each training process has in flight on each server."""
 
 
 class EnvConfig(UsersCode):
     path: Any
-    """Your subclass of `etude.Env`, as `file.py:Class` or from Python; or `gymnasium` or `guessing`."""
+    """The environment: your subclass of `etude.Env`, as `file.py:Class` or from Python, or the built-in `gymnasium` or
+    `guessing`.
+    """
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Keywords for its constructor."""
+    """Keyword arguments for the environment's constructor."""
     val_size: int = Field(64, ge=0, le=10_000)
-    """Held-out starts, where there is no data."""
+    """The number of held-out starting states to validate on, when the run has no data."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,37 +61,47 @@ def _as_list(tools: Any) -> Any:
 
 class RolloutConfig(Section):
     group_size: int = Field(8, ge=1)
-    """Replies to each prompt. Most algorithms compare them with each other, and so need two or more."""
+    """The number of replies sampled for each prompt. Most algorithms compare them, and so need two or more."""
     max_new_tokens: int = Field(256, ge=1)
-    """A reply, or each turn of one, is cut off at this length."""
+    """The most tokens in a reply, or in each turn of a multi-turn episode. A longer one is cut off."""
     temperature: float = Field(1.0, gt=0)
-    """For training. Validation is greedy."""
+    """The sampling temperature for training. Validation is greedy."""
     top_k: int | None = Field(None, ge=1)
-    """Sample from only this many likeliest tokens."""
+    """Samples only from this many of the most likely tokens. null: no limit."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from only the likeliest tokens that together hold this probability."""
+    """Samples only from the most likely tokens whose probabilities add up to this."""
     min_p: float = Field(0.0, ge=0, le=1)
-    """Sample from only the tokens whose probability is at least this share of the likeliest one's."""
+    """Samples only from tokens whose probability is at least this fraction of the most likely token's."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], one_or_many] = ()
-    """Strings that end a reply, and stay in it."""
+    """A reply ends at any of these strings, and includes it."""
     max_logprob_gap: float = Field(0.5, gt=0)
-    """The run stops if `sampler/logprob_gap` passes this. About 0.03 is normal in bfloat16."""
+    """The run stops if `sampler/logprob_gap`, the gap between the sampler's and the trainer's log-probs, exceeds this.
+    About 0.03 is normal in bfloat16.
+    """
     tools: Annotated[tuple[str | SkipJsonSchema[Callable[..., Any]], ...], BeforeValidator(_as_list)] = ()
-    """Typed functions that the model may call: `file.py:function`, `calculator` or, from Python, the function."""
+    """The tools that the model may call, each a function with type hints: `file.py:function`, `calculator` or, from
+    Python, the function itself.
+    """
     env: EnvConfig | None = None
-    """What answers each turn that calls no tool."""
+    """The environment, which responds to each turn that calls no tool."""
     max_turns: int = Field(4, ge=1)
-    """Of the model's, in an episode with tools or an environment."""
+    """The most turns that the model takes in an episode with tools or an environment."""
     max_episode_tokens: int | None = Field(None, ge=2)
-    """The most in such an episode's context, prompt included. null: what the model and the cache hold."""
+    """The most tokens in a multi-turn episode's context, including the prompt. null: as many as the model and the KV
+    cache hold.
+    """
     turn_timeout: float = Field(30, gt=0)
-    """Seconds for a tool's call or an environment's step."""
+    """The time limit for one tool call or one environment step, in seconds."""
     max_result_chars: int = Field(2000, ge=1)
-    """A tool's result is cut at this length."""
+    """A tool's result is cut off after this many characters."""
     advance: Literal["together", "alone"] = "together"
-    """`alone` lets an episode go on once its own tools have answered. It gives up exact resume."""
+    """When an episode starts its next turn. `together` waits for the other episodes. `alone` goes on as soon as its own
+    tools have answered, which gives up exact resume.
+    """
     max_lag: int = Field(0, ge=0, le=8)
-    """This many later batches are [sampled beside the one that the update waits for](scaling.md#sampling-ahead)."""
+    """The number of later batches that are [sampled alongside the one that the update waits
+    for](scaling.md#sampling-ahead).
+    """
     engine: Annotated[NativeConfig | VllmConfig, Field(discriminator="kind"), default_kind("native")] = NativeConfig()
 
     @property

@@ -1,4 +1,4 @@
-"""Looks keys up in the config tree, and explains in its terms what pydantic refused."""
+"""Looks up keys in the config tree, and turns pydantic's errors into messages that name the setting."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
@@ -11,7 +11,7 @@ from etude.config.tree import Config
 from etude.errors import UserError, did_you_mean
 
 _MOST_SHOWN = 10
-# What other trainers call a setting, where that is nothing like our name.
+# Maps other trainers' names for a setting to Etude's, where the two are too different for a spelling hint.
 _ELSEWHERE = {
     "beta": "algorithm.kl_coef",
     "learning_rate": "optim.lr",
@@ -47,7 +47,7 @@ class ConfigError(UserError):
 
 
 def sections_in(annotation: Any) -> list[type[Section]]:
-    """The sections that a field of this type can hold."""
+    """Returns the section classes that a field of this type can hold."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
     return [section for inner in get_args(annotation) for section in sections_in(inner)]
@@ -59,7 +59,7 @@ def kinds_of(section: type[Section]) -> tuple[str, ...]:
 
 
 def choices_in(annotation: Any) -> list[str]:
-    """The words that a field of this type can be."""
+    """Returns the literal strings that a field of this type accepts."""
     return [one for part in get_args(annotation) for one in ([part] if isinstance(part, str) else choices_in(part))]
 
 
@@ -71,7 +71,9 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]
 
 
 def locate(place: Sequence[str | int]) -> tuple[list[str], list[type[Section]]]:
-    """The keys in one of pydantic's locations, without its labels for variants, and the sections that they reach."""
+    """Returns the config keys in a pydantic error location, and the section classes that they lead to. The labels that
+    pydantic adds for the variants of a union are left out.
+    """
     keys: list[str] = []
     sections: list[type[Section]] = [Config]
     for part in place:
@@ -86,7 +88,7 @@ def locate(place: Sequence[str | int]) -> tuple[list[str], list[type[Section]]]:
 
 
 def explain(error: ValidationError) -> ConfigError:
-    """A line for each key at fault."""
+    """Returns an error whose message has one line for each invalid key."""
     by_key: dict[str, str] = {}
     for detail in error.errors():
         key, message = _explain_one(detail)

@@ -1,4 +1,4 @@
-"""What every part of the config tree has in common."""
+"""Defines the base class of all config sections, and the validators that they share."""
 
 import os
 from typing import Any
@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 
 class Section(BaseModel):
-    """Frozen and closed to unknown keys. The docstring under a field is its text in the reference page."""
+    """Sections are frozen and refuse unknown keys. The docstring under a field is its text in docs/settings.md."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
@@ -22,7 +22,7 @@ class Section(BaseModel):
 
 
 def default_kind(kind: str) -> BeforeValidator:
-    """Lets a choice of variants be written without its `kind`, or as the kind alone."""
+    """Returns a validator that lets a section be written without its `kind`, or as the kind alone."""
 
     def complete(value: Any) -> Any:
         if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""The root of the config, and its smaller sections."""
+"""Defines the root of the config, and its `model` and `run` sections."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -15,26 +15,32 @@ from etude.config.tuner import LoraConfig, Targeted, TunerConfig, WithDropout
 
 class ModelConfig(Section):
     path: str = Field(min_length=1)
-    """A hub id, a model's folder, a run folder, or a PEFT adapter's folder."""
+    """The model to train: a hub id, a model's folder, a run folder, or a PEFT adapter's folder."""
     adapter: str | None = Field(None, min_length=1)
-    """A PEFT adapter of that model. With no `tuner`, it goes on training. With one, it is first merged in."""
+    """A PEFT adapter for that model. Without a `tuner`, training continues on the adapter. With one, the adapter is
+    first merged into the model.
+    """
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of frozen weights and activations. auto: bfloat16 where the hardware is fast at it. What trains is float32."""
+    """The dtype of frozen weights and activations. `auto` picks bfloat16 where the hardware is fast at it. Trainable
+    weights are always float32.
+    """
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """auto: the first of the others that is present."""
+    """The device to run on. `auto` picks the first available of `cuda`, `mps` and `cpu`."""
     fast_path: bool = True
-    """false runs the model's own code on padded batches, as is done for a model that the fast path does not fit."""
+    """Whether to use Etude's own forward pass. false runs the model's own code on padded batches, as happens anyway for
+    a model that the fast path does not support.
+    """
     image_cache_gb: float = Field(1.0, ge=0)
-    """The most memory for what a frozen vision tower has made of pictures. It changes speed, and never a result."""
+    """The most memory for caching a frozen vision encoder's outputs, in GB. It changes speed, but never a result."""
 
 
 class RayConfig(Section):
     address: str = Field(min_length=1)
-    """Of a running cluster. `auto` is the one that this machine is part of."""
+    """The address of a running Ray cluster. `auto` means the cluster that this machine belongs to."""
     cpus: int = Field(1, ge=1)
-    """For each process."""
+    """The number of CPUs to reserve for each process."""
     restarts: int = Field(3, ge=0)
-    """How often the run starts again from its last checkpoint when a worker is lost."""
+    """How many times the run may restart from its last checkpoint after losing a worker."""
 
     @field_validator("address")
     @classmethod
@@ -46,33 +52,37 @@ class RayConfig(Section):
 
 class RunConfig(Section):
     dir: str | None = Field(None, min_length=1)
-    """The run folder. One that holds a run is resumed. null: a new folder under `runs/`."""
+    """The run folder. If it already holds a run, that run is resumed. null: a new folder under `runs/`."""
     steps: int = Field(100, ge=1)
-    """Batches to learn from."""
+    """The number of training steps. Each step learns from one batch."""
     epochs: float | None = Field(None, gt=0)
-    """Passes over the training rows. When set, it decides `steps`."""
+    """The number of passes over the training rows. If set, it decides `steps`."""
     seed: int = 0
-    """Every random draw derives from it."""
+    """The seed that every random draw in the run derives from."""
     eval_every: int = Field(10, ge=1)
-    """Steps between evaluations. The start and the last step are evaluated too."""
+    """The number of steps between evaluations. The model is also evaluated at the start and after the last step."""
     save_every: int = Field(10, ge=1)
-    """Steps between checkpoints. The last step and each new best are saved too."""
+    """The number of steps between checkpoints. The last step and each new best are saved too."""
     keep_last: int = Field(2, ge=1)
-    """Checkpoints to keep, beside the best."""
+    """The number of recent checkpoints to keep, in addition to the best one."""
     best_metric: str = "val/reward"
-    """Picks the best checkpoint, and drives early stopping. Offline, the default stands for the lowest `val/loss`."""
+    """The metric that picks the best checkpoint and drives early stopping. For an offline algorithm, the default means
+    the lowest `val/loss`.
+    """
     best_mode: Mode = "max"
-    """Whether higher or lower is better. For a loss it is always `min`."""
+    """Whether a higher or a lower `best_metric` is better. A loss always uses `min`."""
     early_stop_patience: int | None = Field(None, ge=1)
-    """End after this many evaluations in a row without a new best. null: never."""
+    """The run ends after this many evaluations in a row without a new best. null: no early stopping."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], one_or_many] = ()
-    """Where metrics go beside metrics.jsonl."""
+    """The trackers that metrics are logged to, in addition to metrics.jsonl."""
     processes: int = Field(1, ge=1)
-    """That [share the work](scaling.md), each with a GPU if there are any. Under torchrun, its number holds."""
+    """The number of processes that [share the work](scaling.md), each with its own GPU if there are any. Under
+    torchrun, torchrun's number is used.
+    """
     shard: bool = False
-    """Splits the weights and the training state among the processes, with FSDP2."""
+    """Whether to shard the weights and the training state across the processes, with FSDP2."""
     ray: RayConfig | None = None
-    """Starts the processes on a Ray cluster."""
+    """The Ray cluster to start the processes on. null: Ray is not used."""
 
 
 def default_reward(tree: dict[str, Any]) -> str:
@@ -82,7 +92,7 @@ def default_reward(tree: dict[str, Any]) -> str:
 
 
 class Config(Section):
-    """Everything that defines a run."""
+    """Holds all the settings that define a run."""
 
     model: ModelConfig
     tuner: TunerConfig = LoraConfig()
@@ -90,8 +100,9 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: Rewards = Field("math", validate_default=True)
-    """A built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of them.
-    With `rollout.env` the default is `env`."""
+    """The reward: a built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of those.
+    With `rollout.env`, the default is `env`.
+    """
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
 
@@ -114,9 +125,9 @@ class Config(Section):
         if self.rollout.tools and self.rollout.max_turns == 1:
             raise ValueError("rollout.max_turns is 1, so no tool's result would ever be read. Raise it")
         if not self.rollout.env and any(reward.path == "env" for reward in self.reward):
-            raise ValueError("the reward env is an environment's own, and there is no rollout.env")
+            raise ValueError("the reward env is the sum of an environment's rewards, but there is no rollout.env")
         if self.tuner.kind == "peft" and not self.model.adapter:
-            raise ValueError("tuner.kind peft goes on training an existing adapter. Name it with model.adapter")
+            raise ValueError("tuner.kind peft continues training an existing adapter. Name it with model.adapter")
         pruning_waits = self.tuner.tinit + self.tuner.tfinal if self.tuner.kind == "adalora" else 0
         if pruning_waits >= self.run.steps and not self.run.epochs:
             raise ValueError("tuner.tinit and tuner.tfinal leave none of run.steps for pruning. Lower them")
@@ -136,7 +147,7 @@ class Config(Section):
 
     @property
     def user_code(self) -> list[Any]:
-        """Each setting that may name code of the user's, or hold it."""
+        """Returns the value of every setting that may name or hold the user's code."""
         env = self.rollout.env
         return [
             *(reward.path for reward in self.reward),
@@ -194,13 +205,13 @@ class Config(Section):
         for key, given in (("generator", self.data.generator), ("selection", self.data.selection != "all")):
             if given:
                 raise ValueError(
-                    f"data.{key} goes by the rewards of the model's own replies, and {kind} samples none: it learns "
+                    f"data.{key} needs the rewards of the model's own replies, and {kind} samples none: it learns "
                     "the replies in data.train_files. Remove it"
                 )
         if self.rollout.max_lag:
             raise ValueError(f"rollout.max_lag samples later batches ahead, and {kind} samples nothing")
         if self.rollout.env:
-            raise ValueError(f"rollout.env answers the model's own replies, and {kind} samples none. Remove it")
+            raise ValueError(f"rollout.env responds to the model's own replies, and {kind} samples none. Remove it")
         if kind == "kto" and self.data.rollout_batch_size == 1:
             raise ValueError(
                 "kto finds its baseline by giving each prompt another's reply. Raise data.rollout_batch_size"

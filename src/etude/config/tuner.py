@@ -1,4 +1,6 @@
-"""Which weights train. Each kind's `default_lr` is the rate used when `optim.lr` is null."""
+"""Defines the `tuner` settings, which say which weights train. Each kind's `default_lr` is the learning rate used when
+`optim.lr` is null.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -18,11 +20,11 @@ ModuleNames: TypeAlias = Annotated[
 
 class ByPart(Section):
     freeze_llm: bool = False
-    """Leaves the language model of a vision-language model alone."""
+    """Whether to freeze the language model of a vision-language model."""
     freeze_vit: bool = True
-    """Leaves its vision tower alone, which then runs only once for each picture."""
+    """Whether to freeze the vision encoder. A frozen one runs only once for each image."""
     freeze_aligner: bool = True
-    """Leaves the layers between the two alone."""
+    """Whether to freeze the layers that connect the vision encoder to the language model."""
 
     @property
     def trained_parts(self) -> set[str]:
@@ -37,11 +39,11 @@ class ByPart(Section):
 
 class Targeted(ByPart):
     target_modules: ModuleNames = Field((ALL_LINEAR,), min_length=1)
-    """Linear layers to adapt, each by the end of its name. `all-linear` is every one but the head."""
+    """The linear layers to adapt, each given by the end of its name. `all-linear` means all but the output head."""
     target_regex: str | None = None
-    """Instead of `target_modules`: a regular expression that a layer's whole name must match."""
+    """A regular expression that a layer's whole name must match to be adapted. Use it instead of `target_modules`."""
     modules_to_save: ModuleNames = ()
-    """Modules that train in full beside the adapter, each by the end of its name."""
+    """The modules to train in full along with the adapter, each given by the end of its name."""
 
     @model_validator(mode="after")
     def _targets_are_chosen_one_way(self) -> Self:
@@ -57,7 +59,9 @@ class Targeted(ByPart):
 
 class WithDropout(Targeted):
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Within the adapter. Only for offline algorithms: with it, what trains is not what sampled."""
+    """The dropout probability inside the adapter. Only offline algorithms allow it, because the policy that trains
+    would differ from the one that sampled.
+    """
 
 
 class FullConfig(ByPart):
@@ -71,28 +75,30 @@ class FullConfig(ByPart):
 
 class LowRankConfig(WithDropout):
     rank: int = Field(8, ge=1)
-    """Of the update to each layer."""
+    """The rank of the update to each layer."""
     alpha: float = Field(32, gt=0)
     """The update is scaled by alpha / rank."""
     use_rslora: bool = False
-    """Scales by alpha / sqrt(rank) instead."""
+    """Whether to scale the update by alpha / sqrt(rank) instead of alpha / rank (rsLoRA)."""
     use_dora: bool = False
-    """Learns the length of each row of the weight apart from its direction."""
+    """Whether to learn the magnitude of each row of the weight separately from its direction (DoRA)."""
 
     @property
     def multiplier(self) -> float:
         return float(self.alpha / (self.rank**0.5 if self.use_rslora else self.rank))
 
     def _for_scaling(self, rate: float) -> float:
-        """rsLoRA's larger multiplier would make each step that much larger."""
+        """Returns the learning rate, lowered under rsLoRA, whose larger multiplier would enlarge each step."""
         return float(f"{rate / self.rank**0.5:.1g}") if self.use_rslora else rate
 
 
 class LoraConfig(LowRankConfig):
     kind: Literal["lora"] = "lora"
-    """Adds a low-rank update to each linear layer. The one to start with."""
+    """Adds a low-rank update to each linear layer. Start with this tuner."""
     init: Literal["default", "gaussian", "pissa", "olora"] = "default"
-    """How the factors start: at random, or from the weight's SVD (`pissa`) or QR decomposition (`olora`)."""
+    """How the LoRA factors are initialised: at random, or from the weight's SVD (`pissa`) or QR decomposition
+    (`olora`).
+    """
 
     @property
     def default_lr(self) -> float:
@@ -101,19 +107,19 @@ class LoraConfig(LowRankConfig):
 
 class LoraGaConfig(LowRankConfig):
     kind: Literal["lora_ga"] = "lora_ga"
-    """LoRA whose factors start from the first batch's gradient."""
+    """Trains LoRA factors that are initialised from the first batch's gradient."""
     batch_size: int = Field(2, ge=1)
-    """Groups in each pass that estimates the gradient."""
+    """The number of groups in each pass that estimates the gradient."""
     iters: int = Field(2, ge=1)
-    """The most such passes, over the first batch that has unequal rewards."""
+    """The most passes used to estimate the gradient, over the first batch that has unequal rewards."""
     max_length: int = Field(2048, ge=2)
-    """Tokens past this position stay out of the estimate."""
+    """Tokens past this position are left out of the gradient estimate."""
     direction: Literal["ArB2r", "A2rBr", "ArBr", "random"] = "ArB2r"
-    """How A and B share the gradient's first 2 x rank singular directions."""
+    """How the factors A and B divide up the gradient's first 2 x rank singular directions."""
     scale: Literal["stable", "gd", "unit", "weights"] = "stable"
-    """How large the factors start."""
+    """How the factors are scaled at initialisation."""
     stable_gamma: float = Field(16, gt=0)
-    """`stable` multiplies them by outputs^(1/4) / sqrt(this)."""
+    """With `scale: stable`, the factors are multiplied by outputs^(1/4) / sqrt(stable_gamma)."""
 
     @property
     def default_lr(self) -> float:
@@ -122,25 +128,25 @@ class LoraGaConfig(LowRankConfig):
 
 class AdaLoraConfig(Targeted):
     kind: Literal["adalora"] = "adalora"
-    """LoRA that moves its rank to the layers that need it."""
+    """Trains LoRA while moving rank to the layers that need it most."""
     target_r: int = Field(8, ge=1)
-    """The mean rank to end with."""
+    """The mean rank of the layers at the end of pruning."""
     init_r: int = Field(12, ge=1)
-    """Each layer's rank at the start."""
+    """The rank of each layer at the start."""
     alpha: float = Field(32, gt=0)
     """The update is scaled by alpha / init_r."""
     tinit: int = Field(0, ge=0)
-    """Steps before pruning begins."""
+    """The number of steps before pruning begins."""
     tfinal: int = Field(0, ge=0)
-    """Steps at the end of the run in which the ranks are fixed."""
+    """The number of steps at the end of the run during which the ranks stay fixed."""
     delta_t: int = Field(1, ge=1)
-    """Steps between prunings."""
+    """The number of steps between one pruning and the next."""
     beta1: float = Field(0.85, gt=0, lt=1)
-    """Decay of the running mean of each weight's sensitivity."""
+    """The decay rate of the running mean of each weight's sensitivity."""
     beta2: float = Field(0.85, ge=0, lt=1)
-    """Decay of the running mean of its uncertainty."""
+    """The decay rate of the running mean of the uncertainty in each weight's sensitivity."""
     orth_reg_weight: float = Field(0.5, ge=0)
-    """Of the penalty that keeps the factors orthonormal."""
+    """The weight of the penalty that keeps the factors orthonormal."""
 
     @property
     def default_lr(self) -> float:
@@ -155,13 +161,13 @@ class AdaLoraConfig(Targeted):
 
 class VeraConfig(WithDropout):
     kind: Literal["vera"] = "vera"
-    """Trains only scales on frozen random projections, for a very small checkpoint."""
+    """Trains only scaling vectors on frozen random projections, which makes a very small checkpoint."""
     rank: int = Field(256, ge=1)
-    """Of the frozen random projections that all layers share."""
+    """The rank of the frozen random projections that all layers share."""
     projection_prng_key: int = Field(0, ge=0, lt=2**63)
-    """Their seed."""
+    """The seed of the random projections."""
     d_initial: float = Field(0.1, gt=0)
-    """Where the scales between the projections start."""
+    """The initial value of the scaling vector between the two projections."""
 
     @property
     def default_lr(self) -> float:
@@ -170,11 +176,11 @@ class VeraConfig(WithDropout):
 
 class BoftConfig(WithDropout):
     kind: Literal["boft"] = "boft"
-    """Rotates each layer's inputs, in small blocks."""
+    """Learns a rotation of each layer's inputs, in small blocks."""
     block_size: int | None = Field(None, ge=2)
-    """Inputs that each rotation mixes. null: 4, unless `block_num` is set."""
+    """The number of inputs that each rotation block mixes. null: 4, unless `block_num` is set."""
     block_num: int | None = Field(None, ge=1)
-    """Instead of `block_size`: rotations in each layer."""
+    """The number of rotation blocks in each layer. Use it instead of `block_size`."""
 
     @property
     def default_lr(self) -> float:
@@ -189,11 +195,11 @@ class BoftConfig(WithDropout):
 
 class FourierFtConfig(Targeted):
     kind: Literal["fourierft"] = "fourierft"
-    """Trains a few frequencies of each layer's update."""
+    """Trains a few Fourier coefficients of each layer's update."""
     n_frequency: int = Field(2000, ge=1)
-    """Coefficients that train in each layer's spectrum."""
+    """The number of Fourier coefficients that train in each layer."""
     scaling: float = Field(300, gt=0)
-    """Multiplies the update."""
+    """The factor that the update is multiplied by."""
 
     @property
     def default_lr(self) -> float:
@@ -202,13 +208,13 @@ class FourierFtConfig(Targeted):
 
 class ReftConfig(Section):
     kind: Literal["reft"] = "reft"
-    """Edits hidden states, and leaves the weights alone. It cannot be exported."""
+    """Learns edits to the hidden states, and leaves the weights frozen. The result cannot be exported."""
     layers: Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = "all"
-    """The blocks whose outputs are edited, counted from 0."""
+    """The transformer blocks whose outputs are edited, counted from 0."""
     rank: int = Field(4, ge=1)
-    """Of the subspace that is edited."""
+    """The rank of the subspace that is edited."""
     intervention: Intervention = "loreft"
-    """The form of the edit."""
+    """The kind of edit that is applied to the hidden states."""
 
     @property
     def default_lr(self) -> float:
@@ -224,11 +230,11 @@ class ReftConfig(Section):
 
 class LisaConfig(Section):
     kind: Literal["lisa"] = "lisa"
-    """Trains a few whole blocks at a time, drawn anew every so often."""
+    """Trains a few whole transformer blocks at a time, and picks new ones at random at regular intervals."""
     activated_layers: int = Field(2, ge=1)
-    """Blocks that train at a time."""
+    """The number of blocks that train at a time."""
     step_interval: int = Field(20, ge=1)
-    """Steps between draws of those blocks."""
+    """The number of steps before new blocks are picked."""
 
     @property
     def default_lr(self) -> float:
@@ -237,11 +243,11 @@ class LisaConfig(Section):
 
 class LlamaProConfig(Section):
     kind: Literal["llama_pro"] = "llama_pro"
-    """Adds new blocks, and trains only those."""
+    """Adds new transformer blocks, and trains only those."""
     num_new_blocks: int = Field(4, ge=1)
-    """Blocks to add. Only they train."""
+    """The number of blocks to add. Only they train."""
     num_groups: int | None = Field(None, ge=1)
-    """Evenly spaced places that they are shared among. null: one for each new block."""
+    """The number of evenly spaced positions that the new blocks are divided among. null: one for each new block."""
 
     @property
     def default_lr(self) -> float:
@@ -256,7 +262,7 @@ class LlamaProConfig(Section):
 
 class PeftConfig(Section):
     kind: Literal["peft"] = "peft"
-    """Goes on training the PEFT adapter at `model.adapter`, with the settings that it was saved with."""
+    """Continues training the PEFT adapter at `model.adapter`, with the settings that it was saved with."""
 
     @property
     def default_lr(self) -> float:

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-5` is a number, `007` and `no` are text, and a repeated key is a mistake."""
+"""Reads and writes YAML so that `1e-5` is a number, `007` and `no` are text, and a repeated key is an error."""
 
 import json
 import re
@@ -52,7 +52,7 @@ for _tag, _pattern in _SCALARS.items():
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """`source` names the text in error messages."""
+    """Parses YAML text, or raises `UserError`. `source` names the text in error messages."""
     try:
         if len(text) > MAX_CHARACTERS:
             raise yaml.YAMLError(f"it is longer than {MAX_CHARACTERS:,} characters")
@@ -73,14 +73,14 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def parse_value(text: str, source: str) -> Any:
-    """The right side of `key=value`. Bare text stays as typed, colons and hashes included."""
+    """Parses the value in `key=value`. Unquoted text stays as typed, including colons and hashes."""
     structured = text.startswith(("[", "{")) or (len(text) > 1 and text[0] == text[-1] and text[0] in "'\"")
     scalar = any(re.fullmatch(pattern, text) for tag, pattern in _SCALARS.items() if tag != "merge")
     return parse_yaml(text, source) if structured or scalar else text
 
 
 def value_as_text(value: Any) -> str:
-    """One line that `parse_value` reads back as `value`."""
+    """Returns one line of text that `parse_value` reads back as `value`."""
     if isinstance(value, str) and value.isprintable() and value == value.strip():
         with suppress(UserError):
             if parse_value(value, "") == value:
@@ -93,7 +93,7 @@ def dump_yaml(tree: Any) -> str:
 
 
 def _check_tree(root: yaml.Node) -> None:
-    """Walks the tree as aliases would expand it, so that a bomb or a cycle is refused before it is built."""
+    """Refuses repeated keys, and aliases that form a cycle or expand too far, before any value is built."""
     pending, seen = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
@@ -108,7 +108,7 @@ def _check_tree(root: yaml.Node) -> None:
                 if not isinstance(key, yaml.ScalarNode):
                     raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
                 if key.value in lines:
-                    problem = f"the key {key.value} already stands on line {lines[key.value]}. Keep one"
+                    problem = f"the key {key.value} is already on line {lines[key.value]}. Keep one"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
                 pending.append((child, depth + 1))
