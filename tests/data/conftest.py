@@ -25,5 +25,5 @@ def load():
 
 @pytest.fixture(scope="session")
 def pairs(load):
-    """The prompt and answer of each kept training row."""
+    """Returns a function that loads data and lists the prompt and answer of each kept training row."""
     return lambda *files, **settings: [(task.prompt, task.answer) for task in load(*files, **settings).rows]

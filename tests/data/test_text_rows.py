@@ -103,7 +103,7 @@ def test_ids_name_the_line_that_a_row_starts_on(write, load):
         ('{"question": "a",}', "comma follows"),
         ("{'question': 'a'}", "double quotes"),
         ('{"question": "\\sqrt"}', "backslash"),
-        ('{"question": "a", "question": "b"}', "stands twice"),
+        ('{"question": "a", "question": "b"}', "appears twice"),
         ('"just text"', "expected a JSON object"),
         ('{"answer": 1}', "has no question"),
         ('{"question": ["a", "b"]}', "should hold text or messages"),

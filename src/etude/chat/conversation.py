@@ -1,10 +1,10 @@
-"""An episode's tokens as its turns add up. What was sampled stays as it was, and only what follows is tokenized.
+"""Builds an episode's tokens turn by turn. Sampled tokens are kept as they are, and only new text is tokenized.
 
     prompt | reply <end> | results, and the cue for the next | reply <end> ...
              ^^^^^^^^^^^                                       ^^^^^^^^^^^ actions
 
-Where the template writes the past differently once more follows, the model is shown the template's version, and that
-begins a new trajectory.
+Some templates rewrite earlier turns once more turns follow. The model is then shown the template's version, which
+starts a new trajectory.
 """
 
 import re
@@ -15,7 +15,8 @@ from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
 from etude.system.text import HALF_CHARACTER
 from etude.types import Message, Task, Trajectory
 
-# A noncharacter. Text is tokenized in pieces between these, so a token's spelling with one inside is only text.
+# This Unicode noncharacter splits text into pieces that are tokenized separately. Putting it inside the spelling of a
+# special token makes that spelling tokenize as plain text.
 _BREAK = "\ufdd0"
 
 
@@ -23,16 +24,16 @@ class Conversation:
     def __init__(self, renderer: PromptRenderer, task: Task, prompt: Prompt) -> None:
         self._renderer, self._task = renderer, task
         self.prompt = prompt
-        """Of the turn in hand."""
+        """This is the prompt for the current turn."""
         self.trajectories: list[Trajectory] = []
         self.messages = list(prompt.messages)
         self.goes_on = False
-        """Whether that prompt begins with all of the last trajectory."""
+        """True if the current prompt begins with the whole of the last trajectory."""
         self._guarded = list(prompt.messages)
         self._written = self._end = ""
 
     def add_reply(self, turn: Trajectory, reply: str, end: str) -> None:
-        """`end` spells the end token that it was stopped by, if it was."""
+        """Appends a sampled turn. `end` is the text of the end token that stopped it, or empty if none did."""
         if self.goes_on:
             past = self.trajectories.pop()
             turn = replace(
@@ -41,7 +42,7 @@ class Conversation:
                 sampler_logprobs=past.sampler_logprobs + turn.sampler_logprobs,
             )
         self.trajectories.append(turn)
-        if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply holds
+        if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply already includes
             del self.messages[-1], self._guarded[-1]
         guarded = _guard(reply, self._renderer.special_tokens)
         self.messages.append({"role": "assistant", "content": reply})
@@ -49,6 +50,7 @@ class Conversation:
         self._written, self._end = guarded.removeprefix(self.prompt.prefill), end
 
     def add_messages(self, messages: Sequence[Message]) -> None:
+        """Appends messages from tools or the environment. A role that the template would not show becomes `user`."""
         for message in messages:
             content = HALF_CHARACTER.sub("\ufffd", message["content"])
             role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
@@ -61,6 +63,7 @@ class Conversation:
             self._guarded.append(self.messages[-1] | guarded)
 
     def prepare_turn(self) -> None:
+        """Sets `prompt` for the next turn, extending the last trajectory's tokens where the template allows."""
         renderer, task = self._renderer, self._task
         text, before = renderer.text(task, self._guarded), self.prompt.text + self._written
         gap, usual_end = renderer.closing(task)
@@ -78,4 +81,5 @@ class Conversation:
 
 
 def _guard(text: str, tokens: re.Pattern[str]) -> str:
+    """Inserts a break into each spelling of these tokens, so that it is tokenized as plain text."""
     return tokens.sub(lambda found: found[0] + _BREAK, text.replace(_BREAK, ""))

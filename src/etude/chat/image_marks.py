@@ -1,4 +1,4 @@
-"""`<image>` marks where a picture stands in a message. This puts the marks in order, and in a template's terms."""
+"""Checks the `<image>` marks that say where images go in messages, and converts them for chat templates."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -10,14 +10,14 @@ MARK = "<image>"
 
 
 class ImageSpelling(Protocol):
-    """How a vision-language model writes an image into a prompt."""
+    """Describes how a vision-language model writes an image into a prompt."""
 
     token: str
-    """What the chat template gives for each."""
+    """The chat template writes this placeholder token once for each image."""
     fenced_token: str
-    """That, with any tokens that a template would put round it."""
+    """This is the placeholder token with any start and end tokens that a template would put around it."""
     reserved: tuple[str, ...]
-    """Text that may stand only where there is one."""
+    """These strings may appear in a prompt only where there is an image."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -26,7 +26,10 @@ class ImageSpelling(Protocol):
 
 
 def placed(messages: list[Message], count: int, reserved: Sequence[str]) -> list[Message]:
-    """With a mark for each of `count` images. Where there is none, they go first. Raises `ValueError`."""
+    """Returns the messages with one mark for each of `count` images, or raises `ValueError`.
+
+    If there are no marks, they are put at the start of the first user message.
+    """
     for message in messages:
         if held := next((token for token in reserved if token != MARK and token in message["content"]), None):
             raise ValueError(f"the text holds {held}, which the model keeps for images. Write {MARK} in its place.")
@@ -49,7 +52,7 @@ def as_parts(text: str, *, marked: bool) -> list[dict[str, Any]]:
 
 
 def cut_around_marks(text: str, size: int) -> str:
-    """The first `size` characters, not counting marks, and every mark."""
+    """Truncates text to `size` characters, not counting image marks, and keeps every mark."""
     pieces = []
     for piece in text.split(MARK):
         pieces.append(piece[:size])

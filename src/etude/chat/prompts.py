@@ -37,14 +37,17 @@ TEXT_ONLY = "The model at model.path reads text only. Choose a vision-language m
 @dataclass(frozen=True)
 class Prompt:
     messages: tuple[Message, ...]
-    """After the system prompt, `format_prompt` and any truncation."""
+    """These are the messages after the system prompt, `format_prompt` and any truncation are applied."""
     text: str
     tokens: tuple[int, ...]
-    """Of `text`, after one BOS where the model uses one. Never empty."""
+    """These are the tokens of `text`, after one BOS if the model uses one. They are never empty."""
     prefill: str
-    """The start of the reply, where the prompt holds it: an open thinking tag, or an assistant message to continue."""
+    """The prompt may end with this start of the reply: an open thinking tag, or an assistant message to continue."""
     images: tuple[ImageRef, ...] = ()
-    """Within the pixel bounds. `text` has one token for each, and `tokens` all that the model makes of that."""
+    """The images are resized to the pixel bounds.
+
+    `text` has one placeholder for each, which `tokens` expands in full.
+    """
 
 
 class PromptRenderer:
@@ -55,7 +58,10 @@ class PromptRenderer:
         images: ImageSpelling | str = TEXT_ONLY,
         tools: Sequence[dict[str, Any]] = (),
     ) -> None:
-        """As text, `images` is why the model cannot be shown any. `tools` are schemas."""
+        """Sets up rendering for a model.
+
+        If the model takes no images, `images` is a message that says why. `tools` are JSON schemas.
+        """
         self._spelling = None if isinstance(images, str) else images
         self._why_no_images = images if isinstance(images, str) else ""
         self._tokenizer = tokenizer
@@ -75,7 +81,7 @@ class PromptRenderer:
         self._bos = _bos_in_use(tokenizer)
 
     def render(self, task: Task) -> Prompt:
-        """Under `overlong: drop` a long prompt comes back whole: dropping it is up to the caller."""
+        """Returns the task's prompt. Under `overlong: drop`, a long one is returned whole for the caller to drop."""
         prompt = self._prompt(task, _messages_of(task))
         limit = self._config.max_prompt_length
         if len(prompt.tokens) <= limit or self._config.overlong == "drop":
@@ -85,16 +91,16 @@ class PromptRenderer:
         raise self.overlong_error(task, len(prompt.tokens))
 
     def up_to(self, task: Task, messages: list[Message], whole: Prompt) -> Prompt:
-        """The prompt for an earlier or later turn of a conversation that was rendered as `whole`."""
-        pictures = whole.images[: sum(message["content"].count(MARK) for message in messages)]
-        return self._tokenized(task, messages, pictures)
+        """Returns the prompt for an earlier or later turn of a conversation that was rendered as `whole`."""
+        images = whole.images[: sum(message["content"].count(MARK) for message in messages)]
+        return self._tokenized(task, messages, images)
 
-    def tokens(self, task: Task, text: str, pictures: Sequence[ImageRef]) -> tuple[int, ...]:
-        """Of a whole rendered text."""
-        return tuple(self._encode([self._spelled_out(task, text, pictures)])[0])
+    def tokens(self, task: Task, text: str, images: Sequence[ImageRef]) -> tuple[int, ...]:
+        """Tokenizes a whole rendered prompt, with its image placeholders expanded."""
+        return tuple(self._encode([self._with_images_expanded(task, text, images)])[0])
 
     def tokens_after(self, before: str, text: str) -> tuple[int, ...]:
-        """Of text that follows other text, since many tokenizers put a space before a first word."""
+        """Tokenizes `text` as a continuation of `before`, since many tokenizers add a space before a first word."""
         start, joined, alone = self._plain_tokens([before[-32:], before[-32:] + text, text])
         return tuple(joined[len(start) :] if joined[: len(start)] == start else alone)
 
@@ -102,12 +108,12 @@ class PromptRenderer:
         return self._template.shows_later(role)
 
     def closing(self, task: Task) -> tuple[str, str]:
-        """What stands between a reply's last word and the token that ends it, and that token."""
+        """Returns the text between a reply's last word and its end token, and that token."""
         return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self._template.closing
 
     @property
     def own_sources(self) -> tuple[str | None, str | None]:
-        """The texts of `data.chat_template` and `data.format_prompt`."""
+        """Returns the contents of the files that `data.chat_template` and `data.format_prompt` name."""
         return self._own_template, self._format_source
 
     @property
@@ -116,12 +122,12 @@ class PromptRenderer:
 
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:
-        """Finds the first character of any spelling of one."""
+        """Returns a pattern that matches the first character of any special token's text."""
         return self._finder(token for token in self._tokenizer.added_tokens_decoder.values() if token.special)
 
     @cached_property
     def added_tokens(self) -> re.Pattern[str]:
-        """The same with those that a model writes as text, such as the tags round a tool's result."""
+        """Returns a pattern like `special_tokens` that also covers ordinary added tokens, such as tool result tags."""
         return self._finder(self._tokenizer.added_tokens_decoder.values())
 
     def _finder(self, tokens: Iterable[Any]) -> re.Pattern[str]:
@@ -130,7 +136,7 @@ class PromptRenderer:
         return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
 
     def without_format_prompt(self) -> "PromptRenderer":
-        """For prompts that are not the run's tasks, and so get neither its `format_prompt` nor its limit."""
+        """Returns a renderer with no `format_prompt` and no length limit, for prompts that are not the run's tasks."""
         config = self._config.model_copy(update={"format_prompt": None, "overlong": "drop"})
         return PromptRenderer(self._tokenizer, config, self._spelling or self._why_no_images)
 
@@ -150,11 +156,13 @@ class PromptRenderer:
         )
 
     def whole_text(self, task: Task) -> str:
-        """What is tokenized, before any truncation."""
-        return self._spelled_out(task, self.text(task, self._dress(task, _messages_of(task))), self._pictures(task))
+        """Returns the full text that would be tokenized for the task, before any truncation."""
+        return self._with_images_expanded(
+            task, self.text(task, self._formatted(task, _messages_of(task))), self._image_refs(task)
+        )
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        """The length of each rendered text. For one that is far beyond the limit, a lower bound."""
+        """Returns the number of tokens in each rendered text, or a lower bound for one far beyond the limit."""
         limit = self._config.max_prompt_length
         bound = max(limit, 1024) * _CHARACTERS_PER_TOKEN_BOUND
         encoded = self._encode([text[:bound] for text in texts])
@@ -164,7 +172,7 @@ class PromptRenderer:
         ]
 
     def truncate(self, task: Task) -> Prompt:
-        """Cut the ends off the longest messages until the prompt fits. The templates' own text stays whole."""
+        """Cuts the ends off the longest messages until the prompt fits. The templates' own text stays whole."""
         messages = _messages_of(task)
         limit = self._config.max_prompt_length
         longest = max(len(message["content"]) for message in messages)
@@ -190,7 +198,7 @@ class PromptRenderer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all that decides the tokens of a prompt."""
+        """Returns a hash of everything that decides the tokens of a prompt."""
         tokenizer, config = self._tokenizer, self._config
         backend = getattr(tokenizer, "backend_tokenizer", None)
         parts = [
@@ -208,41 +216,41 @@ class PromptRenderer:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def _prompt(self, task: Task, own_messages: list[Message]) -> Prompt:
-        return self._tokenized(task, self._dress(task, own_messages), self._pictures(task))
+        return self._tokenized(task, self._formatted(task, own_messages), self._image_refs(task))
 
-    def _tokenized(self, task: Task, messages: list[Message], pictures: tuple[ImageRef, ...]) -> Prompt:
+    def _tokenized(self, task: Task, messages: list[Message], images: tuple[ImageRef, ...]) -> Prompt:
         text = self.text(task, messages)
-        return Prompt(tuple(messages), text, self.tokens(task, text, pictures), prefill_of(messages, text), pictures)
+        return Prompt(tuple(messages), text, self.tokens(task, text, images), prefill_of(messages, text), images)
 
-    def _pictures(self, task: Task) -> tuple[ImageRef, ...]:
+    def _image_refs(self, task: Task) -> tuple[ImageRef, ...]:
         try:
-            pictures = pictures_of(task.images) if task.images else ()
+            images = pictures_of(task.images) if task.images else ()
         except BadImage as error:
             raise _task_error(task, str(error)) from None
-        return tuple(picture.bounded(self._config.min_pixels, self._config.max_pixels) for picture in pictures)
+        return tuple(image.bounded(self._config.min_pixels, self._config.max_pixels) for image in images)
 
-    def _spelled_out(self, task: Task, text: str, pictures: Sequence[ImageRef]) -> str:
+    def _with_images_expanded(self, task: Task, text: str, images: Sequence[ImageRef]) -> str:
         if self._spelling is None:
             return text
         first, *rest = text.split(self._spelling.token)
-        if len(rest) != len(pictures):
-            problem = f"the chat template gave {len(rest)} places for images, and the task has {len(pictures)}."
+        if len(rest) != len(images):
+            problem = f"the chat template gave {len(rest)} image placeholders, but the task has {len(images)}."
             raise _task_error(task, f"{problem} Put {MARK} in a user's message, and check data.chat_template.")
         try:
-            spellings = self._spelling.spell([picture.size for picture in pictures]) if pictures else []
+            spellings = self._spelling.spell([image.size for image in images]) if images else []
         except ValueError as error:
             raise _task_error(task, f"the model's processor refuses an image: {error}") from None
         return first + "".join(spelling + after for spelling, after in zip(spellings, rest, strict=True))
 
-    def _dress(self, task: Task, own_messages: list[Message]) -> list[Message]:
-        """Apply `format_prompt` and the system prompt, and mark where the images go."""
+    def _formatted(self, task: Task, own_messages: list[Message]) -> list[Message]:
+        """Applies `format_prompt` and the system prompt, and marks where the images go."""
         messages = list(own_messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if self._format and users:
             try:
                 content = self._format.render(content=messages[users[-1]]["content"])
             except Exception as error:  # A template is the user's code, and can raise anything.
-                raise _task_error(task, f"data.format_prompt failed: {error}. Mend the template.") from None
+                raise _task_error(task, f"data.format_prompt failed: {error}. Fix the template.") from None
             messages[users[-1]] = {**messages[users[-1]], "content": content}
         if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
@@ -256,6 +264,7 @@ class PromptRenderer:
             raise _task_error(task, str(error)) from None
 
     def is_bare(self, task: Task) -> bool:
+        """True if the task's prompt is given to the model as plain text, without a chat template."""
         return not self.has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
 
     def text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
@@ -332,7 +341,10 @@ def _read_setting(key: str, path: str) -> str:
 
 
 def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
-    """Many tokenizers name a BOS that their model never sees. One is in use if the tokenizer or template adds it."""
+    """Returns the BOS token if the tokenizer or the template adds it, and otherwise None.
+
+    Many tokenizers define a BOS that their model never sees.
+    """
     bos: int | None = tokenizer.bos_token_id
     adds_it = tokenizer("a", add_special_tokens=True)["input_ids"][:1] == [bos]
     return bos if adds_it or "bos_token" in str(tokenizer.chat_template) else None
@@ -349,11 +361,12 @@ def _messages_of(task: Task) -> list[Message]:
 
 
 def composed(messages: Sequence[Message]) -> list[Message]:
-    """With accents composed, since a model reads the separate ones that macOS writes as other tokens."""
+    """Returns the messages in Unicode NFC. macOS writes accents as separate characters, which tokenize differently."""
     return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
 
 
 def prefill_of(messages: list[Message], text: str) -> str:
+    """Returns the start of the reply that the prompt `text` already holds."""
     begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     if not text.endswith(begun):  # The template trimmed it.
         begun = begun.strip()

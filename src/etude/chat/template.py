@@ -1,4 +1,4 @@
-"""Messages become text, by the model's chat template or the user's."""
+"""Renders messages as text with the model's chat template, or the user's."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -11,8 +11,8 @@ from etude.chat.tool_prompt import in_plain_messages
 from etude.config.data import DataConfig
 from etude.types import Message
 
-# Some templates write today's date, which would change every prompt at midnight. They can be handed no function, so
-# a macro hides theirs.
+# Some templates write today's date, which would change every prompt at midnight. A template cannot be passed a
+# replacement function, so a macro that gives a fixed date shadows `strftime_now`.
 _DIRECTIVES = [f"%{letter}" for letter in "aAbBdHIjmMpSyY"]
 _FIXED = {name: datetime(2025, 1, 1).strftime(name) for name in _DIRECTIVES}
 _FIXED |= {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2025-01-01", "%T": "00:00:00"}
@@ -31,12 +31,15 @@ class ChatTemplate:
 
     @cached_property
     def takes_parts(self) -> bool:
-        """Whether a message's content may be a list of texts and images. A template for text would print the list."""
+        """True if the template accepts content as a list of text and image parts.
+
+        A text-only one would print the list.
+        """
         return self._shows([{"type": "text", "text": _PROBE}])
 
     @cached_property
     def needs_parts(self) -> bool:
-        """LLaVA's would leave plain text out."""
+        """True if the template shows content only as a list of parts. LLaVA's leaves plain text out."""
         return not self._shows(_PROBE) and self.takes_parts
 
     def _shows(self, content: object) -> bool:
@@ -48,7 +51,7 @@ class ChatTemplate:
 
     @cached_property
     def closing(self) -> tuple[str, str]:
-        """What stands between a reply's last word and the token that ends its turn, and that token."""
+        """Returns the text between a reply's last word and the token that ends its turn, and that token."""
         after = self._applied(self._probe("user", "assistant"), finished=True).rpartition(_PROBE)[2]
         special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         if found := sorted((after.index(token), token) for token in special if token in after):
@@ -57,7 +60,10 @@ class ChatTemplate:
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """A base model's own may lack the one that ends a turn, which SFT teaches it."""
+        """Returns the token that ends a turn.
+
+        SFT teaches a base model this token, but its own stop tokens may lack it.
+        """
         try:
             end = self.closing[1]
         except Exception:  # there is no template, or it takes no such conversation
@@ -65,7 +71,7 @@ class ChatTemplate:
         return frozenset([self._tokenizer.convert_tokens_to_ids(end)] if end else [])
 
     def render(self, messages: list[Message], *, finished: bool = False) -> str:
-        """Ready for a reply, unless `finished`. Raises whatever the template does."""
+        """Renders the messages, with the generation prompt unless `finished`. Raises whatever the template raises."""
         if self.tools and not self.takes_tools:
             return self._applied(
                 in_plain_messages(messages, self.tools, has_system=self._takes_system), finished=finished
@@ -74,7 +80,9 @@ class ChatTemplate:
 
     @cached_property
     def takes_tools(self) -> bool:
-        """Whether it lists them, shows a result after a reply's raw text, and writes calls that can be read."""
+        """True if the template lists the tools, shows a tool result after a reply, and writes calls that Etude can
+        parse.
+        """
         exchange = self._probe("user", "assistant", "tool")
         text, name = self._tried(exchange, self.tools), self.tools[0]["function"]["name"]
         if text.count(_PROBE) != 3 or name not in text or text == self._tried(exchange):
@@ -84,11 +92,11 @@ class ChatTemplate:
         asked, whole = self._tried(calling[:1], self.tools), self._tried(calling, self.tools, finished=True)
         written = whole[len(commonprefix([asked, whole])) :]  # noqa: RUF071 - these are not paths
         for token in self._tokenizer.added_tokens_decoder.values():
-            written = written.replace(token.content, "") if token.special else written  # as they are from a reply
+            written = written.replace(token.content, "") if token.special else written  # replies lack them too
         return find_calls(written, [name]) == [ToolCall(name, {"x": "y"})]
 
     def shows_later(self, role: str) -> bool:
-        """Whether a message of this role is shown after a reply. Many templates pass over some in silence."""
+        """True if the template shows a message of this role after a reply. Many silently skip some roles."""
         if role not in self._roles_shown:
             made_plain = role == "tool" and bool(self.tools)
             self._roles_shown[role] = (
@@ -107,7 +115,7 @@ class ChatTemplate:
     def _tried(self, messages: list[Message], tools: Sequence[dict[str, Any]] = (), *, finished: bool = False) -> str:
         try:
             return self._applied(messages, tools, finished=finished)
-        except Exception:  # templates raise whatever they like
+        except Exception:  # a template can raise any exception
             return ""
 
     def _applied(self, messages: list[Message], tools: Sequence[dict[str, Any]] = (), *, finished: bool = False) -> str:

@@ -27,7 +27,10 @@ class ToolCall:
 
 
 def find_calls(reply: str, tools: Container[str]) -> list[ToolCall]:
-    """In tags anywhere after its thinking, or as the whole reply. Untagged text that is no call is an answer."""
+    """Returns the tool calls in a reply: those in tags after its thinking, or the whole reply if it is a call.
+
+    Untagged text that is not a call is a final answer, and gives an empty list.
+    """
     text = reply.rpartition("</think>")[2]
     blocks = _TAGGED.findall(text) or [found[0] for found in _FUNCTION.finditer(text)]
     if blocks:
@@ -39,7 +42,7 @@ def find_calls(reply: str, tools: Container[str]) -> list[ToolCall]:
 
 
 def _read(text: str) -> list[ToolCall]:
-    """Empty unless all of it is calls."""
+    """Parses text that consists only of tool calls. Returns an empty list for any other text."""
     if found := _FUNCTION.fullmatch(text):
         named = dict(_PARAMETER.findall(found[2]))
         arguments = named or unpack(found[2].strip() or "{}")

@@ -1,4 +1,4 @@
-"""Tools in plain messages, for a chat template that knows nothing of them."""
+"""Writes tools, calls and results as plain messages, for a chat template that does not support tools."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _HOW_TO_CALL = 'To use a tool, write <tool_call>name(argument="value")</tool_cal
 
 
 def in_plain_messages(messages: list[Message], tools: Sequence[dict[str, Any]], *, has_system: bool) -> list[Message]:
-    """Calls become text, and results a user's message. The tools are listed in the first message."""
+    """Returns the messages with calls as text, results as user messages, and the tools listed in the first message."""
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] != "tool":
@@ -31,7 +31,7 @@ def in_plain_messages(messages: list[Message], tools: Sequence[dict[str, Any]], 
 
 
 def _joined(first: Any, second: Any, gap: str = "") -> Any:
-    """Either may be text, or a list of parts."""
+    """Joins two message contents, each of which may be text or a list of parts."""
     if isinstance(first, str) and isinstance(second, str):
         return gap.join(filter(None, (first, second)))
     sides = (first, gap if first and second else "", second)

@@ -1,4 +1,4 @@
-"""A row's replies become episodes, with the tokens that the model would have had to sample to write them."""
+"""Turns a row's replies into episodes, with the tokens that the model would have had to sample to write them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +11,18 @@ from etude.errors import UnusableRow, UserError
 from etude.types import Episode, Group, Message, ReplyForm, Task, Trajectory
 
 REPLIES = "etude/replies"
-"""In a task's `extra`: for each reply its `turns`, and its `reward` and `margin` where it has them."""
+"""This key of a task's `extra` lists its replies. Each has `turns`, and may have a `reward` and a `margin`."""
 
 
 @dataclass(frozen=True)
 class ReplySettings:
-    """What an algorithm wants of a row."""
+    """Describes how an offline algorithm reads a row's replies."""
 
     form: ReplyForm
     earlier_turns: bool = False
-    """The assistant's turns within the prompt are learned too."""
+    """True if the assistant's turns inside the prompt are trained on too."""
     scored: bool = False
-    """A reply is read to its end and scored, not predicted."""
+    """True if each reply is scored as a whole, as by a reward model, instead of predicted token by token."""
 
 
 class Transcriber:
@@ -30,12 +30,15 @@ class Transcriber:
         self._renderer, self._config, self.reading = renderer, config, reading
 
     def group(self, task: Task) -> Group:
-        """Under `overlong: drop` a long reply comes back whole: dropping it is up to the caller."""
+        """Returns the task's replies as a group.
+
+        Under `overlong: drop`, a long one is returned whole for the caller to drop.
+        """
         prompt = self._renderer.render(task)
         return Group(task, tuple(self._episode(task, prompt, reply) for reply in task.extra[REPLIES]))
 
     def reply_length(self, task: Task) -> int:
-        """Of the longest, before any truncation. Raises `UnusableRow`."""
+        """Returns the number of tokens in the longest reply, before any truncation. Raises `UnusableRow`."""
         prompt = self._renderer.render(task)
         sides = [self._trajectories(task, prompt, composed(reply["turns"])) for reply in task.extra[REPLIES]]
         if len(sides) == 2 and self._fitted(sides[0], prompt) == self._fitted(sides[1], prompt):
@@ -61,13 +64,13 @@ class Transcriber:
         return [path for path in map(cut, paths) if path.actions] if self._config.overlong == "truncate" else paths
 
     def _trajectories(self, task: Task, prompt: Prompt, turns: list[Message]) -> list[Trajectory]:
-        """One for the whole conversation, and more only where the template rewrites a turn once it is past."""
+        """Returns one trajectory for the whole conversation, or several if the template rewrites earlier turns."""
         self._check_reply(task, turns)
         if self.reading.scored:
             tokens = self._finished(task, prompt, turns)
             return [Trajectory((*tokens, tokens[-1]), (len(tokens),), (), prompt.images)]
         messages, paths = [*prompt.messages, *turns], list[Trajectory]()
-        for index in self._taught(task, prompt, messages):
+        for index in self._trained_turns(task, prompt, messages):
             asked = prompt if index == len(prompt.messages) else self._renderer.up_to(task, messages[:index], prompt)
             tokens = asked.tokens + self._reply_tokens(task, asked, messages[index])
             actions = tuple(range(len(asked.tokens), len(tokens)))
@@ -79,7 +82,7 @@ class Transcriber:
         return paths
 
     def _reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
-        """What the model would have to sample after `prompt` to write `reply`, up to the token that stops it."""
+        """Returns the tokens that the model would sample after `prompt` to write `reply`, including the stop token."""
 
         def as_templated(turn: Message) -> str:
             if self._renderer.is_bare(task) or prompt.messages[-1]["role"] == "assistant":
@@ -94,11 +97,11 @@ class Transcriber:
         if text and (calls or reply["content"].strip() in text):
             text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
         else:  # the template opens a thought for a new reply, or drops that of a finished one
-            text = _going_on(prompt, reply) + gap + end
+            text = _continuation(prompt, reply) + gap + end
         return self._renderer.tokens_after(prompt.text, text)
 
     def _finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
-        """The tokens of a whole exchange, as a classifier is shown it."""
+        """Returns the tokens of a whole exchange, as a classifier sees it."""
         if self._renderer.is_bare(task):
             text = prompt.text + "".join(turn["content"] for turn in turns)
         else:
@@ -116,24 +119,25 @@ class Transcriber:
                 f"{task.id}: a reply holds {held}, which the model keeps for the prompt's images. Remove it."
             )
 
-    def _taught(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
+    def _trained_turns(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
+        """Returns the indices of the assistant messages to train on."""
         first = len(prompt.messages)
         earlier: list[int] = []
         if self.reading.earlier_turns and not isinstance(task.prompt, str):
             uncut = {message["content"] for message in composed(task.prompt)}
             asked = next((index for index, message in enumerate(messages) if message["role"] == "user"), first)
-            # A last one is a prefill, which the reply goes on from.
+            # An assistant turn at the very end of the prompt is a prefill, which the reply continues.
             earlier = [index for index in range(asked, first - 1) if messages[index]["content"] in uncut]
         return [
             index
             for index in (*earlier, *range(first, len(messages)))
             if messages[index]["role"] == "assistant"
-            and 0 not in (messages[index].get("weight"), messages[index].get("loss"))  # OpenAI's and ms-swift's
+            and 0 not in (messages[index].get("weight"), messages[index].get("loss"))  # OpenAI's key, ms-swift's key
         ]
 
 
-def _going_on(prompt: Prompt, reply: Message) -> str:
-    """A reply's text after its prompt, which may have opened a thought that must then be closed."""
+def _continuation(prompt: Prompt, reply: Message) -> str:
+    """Returns the reply's text as it follows the prompt, closing any thinking tag that the prompt opened."""
     content: str = reply["content"]
     opened = prompt.prefill.strip()
     if not opened or prompt.messages[-1]["role"] == "assistant":

@@ -1,1 +1,1 @@
-"""Reads and makes the tasks that a run trains on."""
+"""Reads and generates the tasks that a run trains on."""

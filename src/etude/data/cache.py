@@ -1,4 +1,4 @@
-"""The folder where stores wait for the next run. It is only ever a shortcut: any fault means building again."""
+"""Caches prepared rows on disk for later runs. The cache only saves time: after any fault, the rows are rebuilt."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ MAX_IDLE_SECONDS = 30 * 24 * 3600
 
 
 def cached_store(key: str, build: Callable[[StoreWriter], None], is_current: Callable[[Store], bool]) -> Store:
-    """The store under `key`, from the cache or else from `build`. Processes that race each build their own."""
+    """Returns the store for `key` from the cache, or builds it. Processes that race each build their own."""
     with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder.
         path = cache_folder() / "data" / f"{key}.rows"
         with suppress(FileNotFoundError, DamagedStore):
@@ -41,7 +41,7 @@ def cached_store(key: str, build: Callable[[StoreWriter], None], is_current: Cal
 
 
 def _build(build: Callable[[StoreWriter], None], folder: Path | None) -> IO[bytes]:
-    """Into a file without a name, so that a process that is killed leaves nothing behind."""
+    """Builds a store in an unnamed temporary file, so that a killed process leaves nothing behind."""
     with ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
         build(StoreWriter(file))
@@ -50,7 +50,7 @@ def _build(build: Callable[[StoreWriter], None], folder: Path | None) -> IO[byte
 
 
 def _publish(file: IO[bytes], path: Path) -> None:
-    # No sync: the checksum catches what a power cut leaves.
+    # There is no fsync, because the checksum detects a file that a power cut has damaged.
     descriptor, name = tempfile.mkstemp(suffix=".partial", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as copy:
@@ -62,7 +62,7 @@ def _publish(file: IO[bytes], path: Path) -> None:
 
 
 def _prune(newest: Path) -> None:
-    """Remove what has long been idle, and the least recently used of what is over the bound."""
+    """Removes entries that have long been unused, and the least recently used ones beyond the size limit."""
     entries = [(path.stat(), path) for path in newest.parent.iterdir() if path.suffix in (".rows", ".partial")]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):

@@ -1,4 +1,4 @@
-"""The column names that other trainers use, and how a name finds its value in a row."""
+"""Lists the column names that other trainers use, and looks up a column's value in a row."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from typing import Any, Final
 
 from etude.system.literals import unpack
 
-# Each in order of preference.
+# Each tuple is in order of preference.
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", *CONVERSATION_COLUMNS, "problem", "question", "instruction", "query")
 FALLBACK_PROMPT_COLUMNS = ("input", "text")
-"""These often hold something else, so they count only where no other does."""
+"""These columns often hold something else, so they are used only if there is no other prompt column."""
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
 REPLY_COLUMNS = ("completion", "response", "output", "chosen")
-"""A whole reference reply, which is the answer where there is no other."""
+"""These columns hold a whole reference reply, which serves as the answer if there is no answer column."""
 REJECTED_COLUMNS = ("rejected", "rejected_response", "rejected_messages")
 IMAGE_COLUMNS = ("images", "image")
 UNREAD_MEDIA_COLUMNS = ("videos", "video", "audios", "audio")
@@ -24,7 +24,7 @@ MISSING: Final = object()
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """`Ground Truth ` and `ground_truth` are one name."""
+    """Normalizes a column name, so that `Ground Truth ` and `ground_truth` are equal."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -34,12 +34,12 @@ def _by_folded_name(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def spelling(columns: Mapping[str, Any], name: str) -> str | None:
-    """How `columns` spells `name`, if it has it."""
+    """Returns the key of `columns` that matches `name` after normalizing, or None."""
     return name if name in columns else _by_folded_name(tuple(columns)).get(fold(name))
 
 
 def look_up(columns: Mapping[str, Any], key: str) -> Any:
-    """The value of a column, or of a nested field such as `extra_info.answer` or `answers.0`. Else `MISSING`."""
+    """Returns the value of a column, or of a nested field such as `extra_info.answer` or `answers.0`, or `MISSING`."""
     if (name := spelling(columns, key)) is not None:
         return columns[name]
     if "." not in key:
@@ -59,7 +59,7 @@ def look_up(columns: Mapping[str, Any], key: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell is empty in any of the ways that tables write that. 0 and false are values."""
+    """True if a cell is empty, in any of the ways that tables write that. 0 and false are not empty."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value is MISSING or value != value or value == []

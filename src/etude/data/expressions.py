@@ -1,4 +1,4 @@
-"""Reads and computes small arithmetic expressions. A model writes them, so nothing here runs code or grows large."""
+"""Parses and evaluates small arithmetic expressions. A model writes them, so no code is run and sizes are bounded."""
 
 import re
 from fractions import Fraction
@@ -11,7 +11,10 @@ _SIGNS = str.maketrans({"×": "*", "x": "*", "·": "*", "÷": "/", "−": "-"})
 
 
 def expression_task(text: str) -> Task:
-    """Spaced evenly, so that two spellings are one task. Raises `ValueError` unless the value is a whole number."""
+    """Returns the task of evaluating an expression, or raises `ValueError` if its value is not a whole number.
+
+    Spacing is normalized, so that two spellings give the same task.
+    """
     value, tokens = value_of(text), _tokens(text)
     if value.denominator != 1 or abs(value) > MAX_ANSWER:
         raise ValueError("its value is not a whole number of a usable size")
@@ -20,7 +23,7 @@ def expression_task(text: str) -> Task:
 
 
 def value_of(text: str) -> Fraction:
-    """Of whole numbers joined by + - * / and brackets, with at least one operator. Raises `ValueError`."""
+    """Evaluates whole numbers joined by + - * / and brackets, with at least one operator. Raises `ValueError`."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError("it is too long")
     rest = _tokens(text)[::-1]

@@ -1,4 +1,4 @@
-"""When two tasks ask the same."""
+"""Decides whether two tasks ask the same question."""
 
 import hashlib
 import unicodedata
@@ -9,11 +9,11 @@ from etude.types import Task
 
 
 def prompt_hash(task: Task) -> int:
-    """Equal for prompts that differ only in spacing, in the system message, or in being messages or a string."""
+    """Hashes a task's prompt, ignoring spacing, the system message, and whether it is messages or a string."""
     prompt = task.prompt
     if not isinstance(prompt, str):
         prompt = " ".join(message["content"] for message in prompt if message["role"] != "system") or str(prompt)
     words = " ".join(unicodedata.normalize("NFC", prompt).split())
     if task.images:
-        words = words.replace(MARK, "").strip() + "".join(picture.digest for picture in pictures_of(task.images))
+        words = words.replace(MARK, "").strip() + "".join(ref.digest for ref in pictures_of(task.images))
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())

@@ -1,4 +1,4 @@
-"""A sequence of tasks that are read when they are asked for."""
+"""Defines a sequence of tasks that reads each one only when it is accessed."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from etude.types import Task
 class LazyTasks(Sequence[Task]):
     @abstractmethod
     def read(self, place: int) -> Task:
-        """`place` is within the length, and not negative."""
+        """Returns the task at `place`, which is in range and not negative."""
 
     @overload
     def __getitem__(self, index: int) -> Task: ...

@@ -1,4 +1,4 @@
-"""From the `data` settings to training and validation tasks, with an account of what was read.
+"""Loads the training and validation tasks that the `data` settings name, and reports what was read.
 
 entry -> locations -> readers -> layouts, conversion -> preparation -> store, cache -> mixing
 """
@@ -29,7 +29,7 @@ from etude.types import Task, TaskSource
 
 @dataclass(frozen=True)
 class _Selection:
-    """Some rows of one file."""
+    """Selects some of the rows of one file."""
 
     name: str
     store: Store
@@ -41,7 +41,7 @@ class _Selection:
 
 
 class _Tasks(LazyTasks):
-    """Selections end to end. A task is read from disk when it is asked for."""
+    """Concatenates selections. Each task is read from disk when it is accessed."""
 
     def __init__(self, selections: Sequence[_Selection]) -> None:
         self._selections = selections
@@ -62,19 +62,19 @@ class Data:
         self._seed = seed
         self._train = train
         self.rows: Sequence[Task] = _Tasks(train)
-        """The kept training rows, in file order."""
+        """These are the training rows that were kept, in file order."""
         self.train_count = len(self.rows)
         self.train_hashes, self.validation_hashes = _hashes(train), _hashes(validation)
         self.validation: Sequence[Task] = _Tasks(validation)
         self.fingerprint = _fingerprint(train, validation)
-        """Of the tasks' content: the same wherever the files lie."""
+        """This hash covers the tasks' content, so it stays the same if the files move."""
         self.longest_prompt = int(_lengths(train + validation).max(initial=0))
         self.has_images = any(file.store.has_images for file in train + validation)
         self.report: list[str] = []
         self.warnings: list[str] = []
 
     def source(self, group_size: int = 8) -> TaskSource:
-        """A new source, at the start of its first epoch."""
+        """Returns a new source of training tasks, at the start of its first epoch."""
         if not self._train:
             raise UserError("There is nothing to train on. Set data.train_files or data.generator.")
         weights = _weights(self._config)
@@ -117,7 +117,10 @@ def _weights(config: DataConfig) -> list[float] | None:
 
 
 def _hold_out(files: list[_Selection], fraction: float) -> tuple[list[_Selection], list[_Selection]]:
-    """Take the prompts with the lowest hashes from each file, so that no prompt ends up on both sides."""
+    """Splits the rows into training and validation.
+
+    Each file's lowest prompt hashes are held out, so that no prompt ends up on both sides.
+    """
     chosen = []
     for file in files:
         count = min(max(1, round(fraction * len(file.indices))), len(file.indices) - 1)
@@ -147,7 +150,7 @@ def _overlaps(train: list[_Selection], validation: list[_Selection]) -> list[str
             warnings.append(
                 f"{file.name}: the training data also holds {len(shared):,} of its "
                 f"{count_of(len(file.indices), 'validation prompt')} (first: "
-                f"{file.store.task(int(shared[0]), file.name).id}), so the score will flatter the model."
+                f"{file.store.task(int(shared[0]), file.name).id}), so the validation score will be too high."
             )
     return warnings
 

@@ -1,4 +1,4 @@
-"""Prepares one file: each row becomes a task, is measured, and is stored or counted as dropped."""
+"""Prepares one file: converts each row to a task, counts its tokens, and stores it or counts it as dropped."""
 
 import hashlib
 import json
@@ -35,7 +35,10 @@ _READING_SETTINGS |= {"image_key", "image_dir", "image_urls"}
 def prepare(
     source: RowSource, config: DataConfig, renderer: PromptRenderer, validation: bool, transcriber: Transcriber | None
 ) -> Store:
-    """With a `transcriber`, a row must hold replies too, and its length includes the longest."""
+    """Returns the source's prepared rows, from the cache if possible.
+
+    With a `transcriber`, each row must also hold replies, and its length includes the longest one.
+    """
     parts = [
         _code_hash(),
         source.digest,
@@ -61,7 +64,7 @@ def reading_code() -> list[Path]:
 
 @cache
 def _code_hash() -> str:
-    """Stands in for a version number, which someone would forget to raise when a rule of reading changes."""
+    """Hashes the code that reads rows. This replaces a version number, which someone would forget to raise."""
     return hashlib.sha256(b"".join(file.read_bytes() for file in reading_code())).hexdigest()
 
 
@@ -144,7 +147,10 @@ class _Preparation:
                 raise UserError(f"{where}: {error}") from None
 
     def _measured(self, tasks: Iterator[tuple[Row, Task]]) -> Iterator[tuple[tuple[Row, Task], int]]:
-        """A fast tokenizer releases the GIL, so one batch is counted while the next is read and rendered."""
+        """Yields each task with its token count.
+
+        A fast tokenizer releases the GIL, so one batch is counted while the next is read and rendered.
+        """
         batch: list[tuple[Row, Task]] = []
         texts: list[str] = []
         with ThreadPoolExecutor(1) as thread:
@@ -159,7 +165,7 @@ class _Preparation:
                     return
 
     def _fit(self, row: Row, task: Task, length: int) -> int | None:
-        """The length at which the task is kept, or None where it is dropped."""
+        """Returns the prompt's length after any truncation, or None if the task is dropped."""
         limit, overlong = self._config.max_prompt_length, self._config.overlong
         if length <= limit:
             return length
@@ -187,7 +193,7 @@ class _Preparation:
         return limit if overlong == "truncate" else length
 
     def _keeps(self, row: Row, too_long: str, remedy: str) -> bool:
-        """Notes what becomes of an overlong row."""
+        """True if an overlong row is kept. Records a warning either way."""
         if self._config.overlong == "truncate":
             kept, note = True, f"truncated {{rows}}: {too_long}."
         elif self._validation:

@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that they share."""
+"""Defines the rows that every reader yields, and the limits that all readers share."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,13 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the
 class Row:
     columns: dict[str, Any]
     key: str
-    """Unique in its file: the line, or the row's number where there are no lines."""
+    """The key is unique in the file: the line number, or the row number in a format without lines."""
     place: str
-    """For people: `line 12`."""
+    """Messages show this location, such as `line 12`."""
     part: str = ""
-    """Which file of a folder."""
+    """This names the row's file when the data is a folder."""
     untyped: bool = False
-    """From a table of text, where a number and its spelling cannot be told apart."""
+    """True for a row from CSV or TSV, where a number cannot be told from text that spells it."""
 
     @property
     def where(self) -> str:
@@ -28,12 +28,12 @@ class Row:
 
 
 class RowError(Exception):
-    """A row is broken. Whoever catches this adds the file and the line."""
+    """Raised for a broken row. The code that catches it adds the file and the line to the message."""
 
 
 @dataclass
 class RowCounts:
-    """Counts the rows that something is true of, and remembers the first. Descriptions hold `{rows}`."""
+    """Counts the rows that each description applies to, and remembers the first. Descriptions contain `{rows}`."""
 
     entries: dict[str, tuple[int, str]] = field(default_factory=dict)
 
@@ -50,7 +50,10 @@ class RowCounts:
 
 @dataclass
 class Findings:
-    """What the user should hear about one file. No line names the file, since a cached copy may serve another."""
+    """Collects the notes and warnings about one file.
+
+    None of them names the file, because the cached result may be reused for a copy under another name.
+    """
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -42,7 +42,8 @@ def _by_fields(kind: Any) -> tuple[type, Callable[[Any], Any], Callable[[Any], A
     return kind, lambda value: [getattr(value, one.name) for one in fields(kind)], lambda saved: kind(*saved)
 
 
-# By name: the type, what is written for it, and how that is read. A subclass comes before its base.
+# Maps each stored tag to its type, its writer and its reader. A subclass comes before its base. Checkpoints hold these
+# tags and the order of the fields, so neither may change.
 _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
     "decimal": (Decimal, str, Decimal),
@@ -63,14 +64,14 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "random": (random.Random, random.Random.getstate, _random),
     "numpy random": (np.random.Generator, lambda value: value.bit_generator.state, _numpy_random),
     "array": (np.ndarray, lambda value: [value.tolist(), value.dtype.str], lambda saved: np.array(*saved)),
-    "pictures": (ImageRefs, lambda value: list(value.pictures), ImageRefs),
+    "pictures": (ImageRefs, lambda value: list(value.refs), ImageRefs),
     "picture": (ImageRef, lambda value: list(astuple(value)), lambda saved: ImageRef(*saved)),
     **{kind.__name__.lower(): _by_fields(kind) for kind in (Task, Trajectory, Episode, Group)},
 }
 
 
 def tagged(value: Any) -> Any:
-    """Only JSON's own types. Raises `TypeError` for a value that has no such form."""
+    """Converts a value to JSON's own types, tagging all others. Raises `TypeError` for a value that cannot be saved."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (str, int, float, bool):  # an enum would come back as its value

@@ -1,4 +1,4 @@
-"""Keeps a file's tasks on disk, so that memory holds a few numbers a row, and a second run need not read it again.
+"""Keeps a file's tasks on disk, so that memory holds only a few numbers per row and a second run reads nothing again.
 
 A store is one file: a JSON line per task, the index, a JSON summary, the sizes of the first two, and a checksum.
 """
@@ -28,7 +28,7 @@ _CHECKSUM_BYTES = 32
 
 
 def _tag(value: Any) -> Any:
-    """Parquet can hold what JSON cannot."""
+    """Converts a value that Parquet can hold but JSON cannot, falling back on its text."""
     try:
         return tagged(value)
     except TypeError:
@@ -38,7 +38,7 @@ def _tag(value: Any) -> Any:
 _encode = json.JSONEncoder(default=_tag, separators=(",", ":"), check_circular=False).encode
 
 
-def _stamps(pictures: Iterable[ImageRef]) -> bytes:
+def _stamps(refs: Iterable[ImageRef]) -> bytes:
     def stamp(path: str) -> object:
         try:
             status = os.stat(path)  # noqa: PTH116
@@ -46,7 +46,7 @@ def _stamps(pictures: Iterable[ImageRef]) -> bytes:
             return None
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    return "".join(str(stamp(one.source)) for one in pictures if isinstance(one.source, str)).encode()
+    return "".join(str(stamp(one.source)) for one in refs if isinstance(one.source, str)).encode()
 
 
 class DamagedStore(Exception):
@@ -65,21 +65,27 @@ class StoreWriter:
         self.rows_with_images = 0
 
     def add(self, task: Task, key: str, length: int, prompt_hash: int) -> None:
-        """`key` follows the file's name in the task's id. It is no part of the content, as lines may move."""
+        """Appends a task.
+
+        `key` follows the file's name in the task's id, and is left out of the content hash because lines may move.
+        """
         content = _encode([task.prompt, task.answer, task.extra]).encode()
         self._content.update(content)
         images = b"[]"
-        if pictures := pictures_of(task.images):
-            images = _encode([astuple(picture) for picture in pictures]).encode()
-            self._content.update("".join(picture.digest for picture in pictures).encode())
-            self._stamps.update(stamps := _stamps(pictures))
+        if refs := pictures_of(task.images):
+            images = _encode([astuple(ref) for ref in refs]).encode()
+            self._content.update("".join(ref.digest for ref in refs).encode())
+            self._stamps.update(stamps := _stamps(refs))
             self._names_files |= bool(stamps)
             self.rows_with_images += 1
         self._write(b"[%b,%b,%b]\n" % (_encode(key).encode(), content, images))
         self._index.extend((self._size, length, prompt_hash))
 
     def finish(self, notes: list[str], warnings: list[str], anchors: list[str]) -> None:
-        """`anchors` are the folders that relative paths of images were read from."""
+        """Writes the index, summary and checksum.
+
+        `anchors` are the folders that relative image paths were resolved in.
+        """
         body_size = self._size
         self._write(np.asarray(self._index, dtype="<u8").tobytes())
         index_size = self._size - body_size
@@ -97,7 +103,10 @@ class StoreWriter:
 
 
 class Store:
-    """Owns `file` and keeps it open, so it outlives the removal or replacement of its name in the cache."""
+    """Reads tasks from a store.
+
+    It keeps `file` open, so it still works after the cache entry is removed or replaced.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -120,15 +129,15 @@ class Store:
         return len(self._ends)
 
     def task(self, index: int, name: str) -> Task:
-        """A fresh copy, as a row of the file called `name`."""
+        """Returns a fresh copy of a task, with an id that places it in the file called `name`."""
         line = self._read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
         key, (prompt, answer, extra), images = from_json(line.decode())
         source = look_up(extra, "data_source")
-        pictures = ImageRefs(ImageRef(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
-        return Task(prompt, answer, pictures, extra, name + key, origin=name if is_blank(source) else str(source))
+        refs = ImageRefs(ImageRef(digest, tuple(size), *rest) for digest, size, *rest in images) if images else ()
+        return Task(prompt, answer, refs, extra, name + key, origin=name if is_blank(source) else str(source))
 
     def sees_the_same_files(self, anchors: list[str]) -> bool:
-        """The data file's content does not cover the image files that it names."""
+        """True if the image files that the rows name are unchanged. The data file's hash does not cover them."""
         if self._files is None:
             return True
         stamps = hashlib.sha256()
@@ -143,7 +152,7 @@ class Store:
 
 
 def _verify(file: IO[bytes]) -> int:
-    """The size of all that the checksum covers."""
+    """Returns the number of bytes that the checksum covers, or raises `DamagedStore` if it does not match."""
     size = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
     file.seek(0)
     checksum = hashlib.sha256()

@@ -1,1 +1,1 @@
-"""What answers a model's turn: tools, and environments."""
+"""Runs the tools and environments that respond to a model's turns."""

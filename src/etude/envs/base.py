@@ -1,4 +1,4 @@
-"""The base class for a user's environment, and the adapter for Gymnasium's."""
+"""Defines the base class for a user's environment, and the adapter for Gymnasium environments."""
 
 import random
 from collections.abc import Callable
@@ -10,23 +10,26 @@ from etude.types import Message, Task
 
 
 class Env:
-    """One is made for each episode, from the config's `kwargs`. Either method may be async."""
+    """Subclass this to write an environment.
+
+    Each episode gets its own instance, built from the config's `kwargs`. `start` and `step` may be async.
+    """
 
     task: Task
-    """The row or the made task that is being played. Without data, a blank one."""
+    """This is the row or generated task that is being rolled out. In a run without data it is a blank task."""
     rng: random.Random
-    """Seeded by the task, so that all the episodes of a group start alike."""
+    """This generator is seeded from the task, so that all the episodes of a group start alike."""
 
     def start(self) -> str | list[Message]:
-        """The prompt. By default the task's."""
+        """Returns the episode's first prompt. By default, that is the task's prompt."""
         return self.task.prompt
 
     def step(self, reply: str) -> tuple[str | list[Message], float, bool]:
-        """What the model is told next, this turn's reward, and whether the episode is over."""
+        """Returns what the model is told next, this turn's reward, and whether the episode is over."""
         raise NotImplementedError(f"{type(self).__name__} defines no step(self, reply)")
 
     def close(self) -> Any:
-        """Called once, however the episode ends."""
+        """Releases the environment's resources. It is called once, however the episode ends."""
 
 
 class GymEnv(Env):

@@ -1,4 +1,4 @@
-"""The tool and the game that the recipes use. Neither runs anything that a model wrote as code."""
+"""Defines the tool and the game that the recipes use. Neither runs a model's text as code."""
 
 import re
 

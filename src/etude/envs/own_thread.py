@@ -1,4 +1,4 @@
-"""One thread and one event loop for all the calls to an environment, since connections are often tied to both."""
+"""Runs all the calls to an environment on one thread and one event loop, since connections are often tied to both."""
 
 import asyncio
 import inspect
@@ -16,11 +16,14 @@ T = TypeVar("T")
 
 
 class EnvFailed(Exception):
-    """The message is for the user."""
+    """Raised when an environment fails. The message is written for the user."""
 
 
 class OwnThread:
-    """A thread cannot be ended, so one that hangs is left behind, and does not hold up the exit."""
+    """Runs jobs in order on a daemon thread.
+
+    A thread cannot be killed, so one that hangs is abandoned and does not block the exit.
+    """
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -29,7 +32,7 @@ class OwnThread:
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, job: Callable[[], T], timeout: float | None = None) -> Future[T]:
-        """The future's only exception is `EnvFailed`."""
+        """Queues a job and returns its future, whose only possible exception is `EnvFailed`."""
         future: Future[T] = Future()
 
         def give_up() -> None:
@@ -46,7 +49,7 @@ class OwnThread:
         return future
 
     def finished(self, result: Any) -> Any:
-        """For a job: what an async method gives in the end."""
+        """Awaits `result` if it is a coroutine, and otherwise returns it. Call this only from inside a job."""
         return self._runner.run(result) if inspect.iscoroutine(result) else result
 
     def end(self) -> None:

@@ -1,4 +1,4 @@
-"""The program that runs tools. Each call gets a process, so that many run at once, and one can be killed alone.
+"""Serves tool calls. Each call gets its own process, so that many run at once and one can be killed alone.
 
 trainer -> server     the pickled tools                       server -> trainer     None, or why they do not load
                       (number, call, seed, timeout), ...                            (number, outcome) as each ends
@@ -28,7 +28,7 @@ _MOST_AT_ONCE = 128
 @dataclass(frozen=True)
 class Outcome:
     text: str
-    """For the model."""
+    """The model is shown this text."""
     fault: Literal["malformed", "unknown", "bad_arguments", "raised", "timed_out", "crashed"] | None = None
     traceback: str = ""
 
@@ -57,7 +57,7 @@ def _run_calls(tools: dict[str, Tool], trainer: Connection) -> None:
         for pipe, (number, child, deadline) in list(running.items()):
             if pipe in ready or time.monotonic() >= deadline:
                 outcome = _received(pipe) if pipe in ready else Outcome("it took too long", "timed_out")
-                _kill(child, with_its_own=outcome.fault == "timed_out")
+                _kill(child, with_descendants=outcome.fault == "timed_out")
                 pipe.close()
                 del running[pipe]
                 trainer.send((number, outcome))
@@ -74,17 +74,20 @@ def _run_calls(tools: dict[str, Tool], trainer: Connection) -> None:
 
 def _most_at_once() -> int:
     if sys.platform == "win32":
-        return 60  # it waits on no more handles than about that
+        return 60  # Windows can wait on only about this many handles
     import resource
 
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST_AT_ONCE if descriptors < 0 else max(1, min(_MOST_AT_ONCE, descriptors // 8))
 
 
-def _kill(child: Any, *, with_its_own: bool) -> None:
-    """All stay in the server's process group, which is what ends them if the trainer dies."""
+def _kill(child: Any, *, with_descendants: bool) -> None:
+    """Kills a call's process, and its descendants if asked.
+
+    All of them stay in the server's process group, so that they are killed if the trainer dies.
+    """
     with suppress(psutil.Error):
-        for process in psutil.Process(child.pid).children(recursive=True) if with_its_own else ():
+        for process in psutil.Process(child.pid).children(recursive=True) if with_descendants else ():
             with suppress(psutil.Error):
                 process.kill()
     child.kill()

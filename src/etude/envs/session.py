@@ -1,4 +1,4 @@
-"""What one episode talks to: the run's tools, and an environment of its own. Each answer comes from a thread."""
+"""Connects one episode to the run's tools and to its own environment. Each response is computed on a thread."""
 
 import inspect
 import logging
@@ -28,14 +28,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Answer:
+    """Holds the response of the tools or the environment to one turn."""
+
     messages: tuple[Message, ...] = ()
     reward: float = 0.0
     done: bool = False
     events: tuple[str, ...] = ()
-    """What is counted."""
+    """These events, such as `tools/calls`, are counted in the metrics."""
 
 
 class EnvSetup:
+    """Holds what all episodes share: the tools, the environment's class, and the warnings already given."""
+
     def __init__(self, config: RolloutConfig) -> None:
         self.config = config
         self.env_class = _env_class(config.env) if config.env else None
@@ -61,17 +65,22 @@ class EnvSession:
         return self._thread.submit(self._start, self._config.turn_timeout)
 
     def answer(self, reply: str, seed: int, *, cut_off: bool, last: bool) -> Future[Answer] | None:
-        """None where nothing answers it. After the `last` turn only an environment does, for its reward."""
+        """Starts computing the response to a turn, or returns None if nothing responds to it.
+
+        After the `last` turn no tool runs, but an environment still steps, to give its reward.
+        """
         calls = find_calls(reply, self._toolbox.names) if self._toolbox and not cut_off else []
         if calls:
-            return _known(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
+            return _completed_future(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
         return self._thread.submit(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
 
     def close(self) -> Future[Any]:
         def close_env() -> None:
             self._thread.finished(self._env.close() if self._env else None)
 
-        closing = _known(None) if self._thread.stuck else self._thread.submit(close_env, self._config.turn_timeout)
+        closing = (
+            _completed_future(None) if self._thread.stuck else self._thread.submit(close_env, self._config.turn_timeout)
+        )
         self._thread.end()
         return closing
 
@@ -82,10 +91,10 @@ class EnvSession:
         place = self._task.id.rpartition(":")[2]  # not its file's name, which may change
         env.task, env.rng = self._task, random.Random(derive_seed("env", prompt_hash(self._task), place))
         self._env = env
-        opening = self._thread.finished(env.start())
-        if not _as_messages(opening, "start"):
+        prompt = self._thread.finished(env.start())
+        if not _as_messages(prompt, "start"):
             raise EnvFailed("start returned no prompt.")
-        return opening if isinstance(opening, str) else list(opening)
+        return prompt if isinstance(prompt, str) else list(prompt)
 
     def _step(self, reply: str) -> Answer:
         assert self._env is not None
@@ -114,7 +123,7 @@ class EnvSession:
         return text if len(text) <= limit else f"{text[:limit]}\n[cut at {limit} characters]"
 
 
-def _known(value: T) -> Future[T]:
+def _completed_future(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(value)
     return future

@@ -1,4 +1,4 @@
-"""The trainer's side of the process that runs tools."""
+"""Sends tool calls from the trainer to the tool server process."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ MOST_CALLS = 16
 
 
 class Toolbox:
-    """Any thread may use it. A server that dies fails the calls that it held, and another is started."""
+    """Runs tool calls for any thread. If the server dies, its calls in flight fail and a new server is started."""
 
     def __init__(self, sources: Sequence[str | Callable[..., Any]], timeout: float) -> None:
         self.names = list(load_tools(sources))
@@ -36,7 +36,7 @@ class Toolbox:
         self._start()
 
     def run(self, calls: Sequence[ToolCall], seed: int) -> list[Outcome]:
-        """All at once."""
+        """Runs the calls concurrently, and returns their outcomes in order."""
         started = [self._begin(call, derive_seed(seed, index)) for index, call in enumerate(calls[:MOST_CALLS])]
         excess = [Outcome(f"only {MOST_CALLS} calls are made in a turn", "malformed")] * (len(calls) > MOST_CALLS)
         return [one if isinstance(one, Outcome) else one.result() for one in started] + excess
@@ -68,8 +68,8 @@ class Toolbox:
             problem = f"it ended with {self._server.stop()}"
         if problem:
             self._ended.set()
-            raise UserError(f"rollout.tools did not load in their own process: {problem}")
-        # It holds no reference to the server, which therefore ends with this object.
+            raise UserError(f"rollout.tools failed to load in the tool process: {problem}")
+        # The thread holds no reference to the server, so the server stops when this object is garbage collected.
         threading.Thread(
             target=_listen, args=(self._server.connection, self._awaited, self._ended), daemon=True
         ).start()

@@ -1,4 +1,4 @@
-"""A typed function becomes a tool: a schema for the model, and a check of the arguments that it gives."""
+"""Turns a typed function into a tool, with a schema for the model and validation of the model's arguments."""
 
 import asyncio
 import inspect
@@ -42,11 +42,11 @@ class Tool:
             raise UserError(f"rollout.tools: {self.name} takes a type that JSON cannot hold: {cause}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a system that cannot fork, where each call's process loads it again."""
+        """Pickles the tool by its source, for systems without fork, where each call's process loads it again."""
         return _rebuilt, (cloudpickle.dumps(self._source),)
 
     def bind(self, call: ToolCall) -> dict[str, Any]:
-        """Raises `ValueError`, in words for the model."""
+        """Returns the call's validated arguments by name, or raises `ValueError` with a message for the model."""
         names = list(self._signature.parameters)
         if len(call.positional) > len(names) or not call.arguments.keys().isdisjoint(names[: len(call.positional)]):
             raise ValueError(f"{self.name} takes {', '.join(names) or 'no arguments'}")
@@ -75,7 +75,7 @@ class Tool:
         return dict(self._signature.parameters)
 
     def _described(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """In OpenAI's form, which chat templates read."""
+        """Returns the tool's schema in OpenAI's format, which chat templates read."""
         text = inspect.getdoc(getattr(self._function, "func", self._function)) or ""
         summary = _SECTION.split(text)[0]
         for name, one in parameters["properties"].items():

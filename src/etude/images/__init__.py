@@ -1,1 +1,1 @@
-"""Images as files: finding them, checking them, and decoding them as a person sees them. No torch."""
+"""Finds, checks and decodes image files, without importing torch."""

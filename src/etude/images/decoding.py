@@ -1,4 +1,4 @@
-"""An image file's bytes become upright, opaque RGB."""
+"""Decodes an image file's bytes to upright, opaque RGB."""
 
 import io
 import warnings
@@ -9,21 +9,24 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 120_000_000
-# Not all that Pillow reads: for some formats it would start another program.
+# Pillow reads more formats than these, but for some of them it would start another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink it"
 
 
 class BadImage(Exception):
-    """The message continues a sentence that begins with the image's name."""
+    """Raised for an image that cannot be used. The message continues a sentence that begins with the image's name."""
 
 
 def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
-    """The upright size, and whether it is a photograph's format. Reads to the end, to find a file that was cut off."""
+    """Returns the image's upright size, and whether its format is a lossy one for photographs.
+
+    It reads the whole file, in order to notice one that was cut off.
+    """
     with _opened(data) as image:
         size, lossy = image.size, image.format in ("JPEG", "MPO", "AVIF")
-        if image.format == "TIFF":  # Pillow turns these itself
+        if image.format == "TIFF":  # Pillow rotates a TIFF itself
             return decode(data).size, lossy
         image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
         image.load()
@@ -37,7 +40,7 @@ def decode(data: bytes) -> Image.Image:
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """A copy, without metadata."""
+    """Returns an upright, opaque RGB copy of the image, without metadata."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = _in_eight_bits(image)
@@ -62,7 +65,10 @@ def encode(image: Image.Image, *, lossy: bool = False) -> bytes:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit picture white."""
+    """Scales a 16-bit or float image to 8 bits.
+
+    Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white.
+    """
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
     white = next((level for level in whites if values.max() <= level), values.max())

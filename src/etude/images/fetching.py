@@ -10,7 +10,11 @@ from etude.images.decoding import BadImage
 
 
 def fetch(url: str, max_megabytes: float, seconds: float) -> bytes:
-    """In a thread, since a socket's timeout starts again with every byte that a slow server sends."""
+    """Returns the bytes at a URL, or raises `BadImage`.
+
+    The download runs in a thread so that the time limit covers all of it: a socket's timeout restarts with every byte
+    that a slow server sends.
+    """
     result: Future[bytes] = Future()
 
     def download() -> None:
@@ -49,7 +53,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 
 def _opener() -> urllib.request.OpenerDirector:
-    """For HTTP and HTTPS alone, so that no redirect leads to a file or to FTP."""
+    """Returns an opener for HTTP and HTTPS only, so that no redirect can lead to a local file or to FTP."""
     request, opener = urllib.request, urllib.request.OpenerDirector()
     transports = (request.ProxyHandler, request.HTTPHandler, request.HTTPSHandler, request.UnknownHandler)
     for handler in (*transports, _Redirects, request.HTTPDefaultErrorHandler, request.HTTPErrorProcessor):

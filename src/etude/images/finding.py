@@ -1,4 +1,4 @@
-"""Each way of writing an image into a row becomes a `ImageRef`."""
+"""Turns any of the ways of writing an image in a row into an `ImageRef`."""
 
 import base64
 import binascii
@@ -26,13 +26,15 @@ _SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url", "base64", "src")
 
 @dataclass(frozen=True)
 class Finder:
+    """Resolves paths, URLs, bytes, base64 and PIL images to `ImageRef`s."""
+
     folders: Sequence[Path] = (Path(),)
-    """Where a relative path is looked for, in order."""
+    """Relative paths are searched for in these folders, in order."""
     url_limits: tuple[float, float] | None = None
-    """Megabytes and seconds. None: no URL is fetched."""
+    """The limits on a download are (megabytes, seconds). With None, no URL is fetched."""
 
     def picture(self, value: Any) -> ImageRef:
-        """Raises `BadImage`, whose message here is a whole sentence."""
+        """Returns a checked reference to the image, or raises `BadImage` with a whole sentence as its message."""
         value = _unwrapped(value)
         try:
             return ImageRef.of(self._source(value))
@@ -59,10 +61,10 @@ class Finder:
         if _is_base64(text):
             return _from_base64(text)
         places = "" if os.path.isabs(text) else f" from {' and '.join(str(f.absolute()) for f in self.folders)}"  # noqa: PTH117
-        raise BadImage(f"is missing{places}. Mend the path, or name its folder in data.image_dir")
+        raise BadImage(f"is missing{places}. Fix the path, or name its folder in data.image_dir")
 
     def find(self, value: Any) -> Path | None:
-        """The file that a path names."""
+        """Returns the existing file that a path names, or None."""
         text = os.fspath(_unwrapped(value)).strip()
         name = url2pathname(urlsplit(text).path) if text.lower().startswith("file:") else os.path.expanduser(text)  # noqa: PTH111
         paths = (folder / spelling for spelling in (name, name.replace("\\", "/")) for folder in self.folders)
@@ -70,13 +72,13 @@ class Finder:
 
 
 def source_in(holder: Mapping[str, Any]) -> Any:
-    """What `{bytes, path}` or a message's image part holds, or None."""
+    """Returns the image source inside `{bytes, path}` or a message's image part, or None."""
     return next((holder[key] for key in _SOURCE_KEYS if holder.get(key) not in (None, "", b"")), None)
 
 
 def pictures_of(images: Sequence[Any]) -> tuple[ImageRef, ...]:
-    """A task's images, which a task made in Python may give in any form."""
-    return images.pictures if isinstance(images, ImageRefs) else tuple(map(Finder().picture, images))
+    """Returns a task's images as `ImageRef`s. A task made in Python may give them in any form."""
+    return images.refs if isinstance(images, ImageRefs) else tuple(map(Finder().picture, images))
 
 
 def _unwrapped(value: Any) -> Any:
@@ -97,7 +99,7 @@ def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode("".join(unquote(text).split()).rstrip("=") + "==", altchars=b"-_")
     except (binascii.Error, ValueError):
-        raise BadImage("is not whole base64") from None
+        raise BadImage("is not valid base64, or is cut off") from None
 
 
 def _name(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""An image that has been checked, and is decoded only when its pixels are needed."""
+"""Defines references to images that have been checked, but are decoded only when their pixels are needed."""
 
 import hashlib
 import math
@@ -17,30 +17,36 @@ MAX_FILE_BYTES = 1 << 29
 
 @dataclass(frozen=True)
 class ImageRef:
-    """Two are equal when the model would see the same, wherever they came from."""
+    """Refers to a checked image.
+
+    Two references are equal if the model would see the same pixels, whatever their source.
+    """
 
     digest: str
-    """Of the file's bytes."""
+    """This is a hash of the file's bytes."""
     size: tuple[int, int]
-    """The width and height that `load` gives."""
+    """`load` returns an image of this width and height."""
     source: str | bytes = field(compare=False, repr=False)
-    """An absolute path, or the file's bytes."""
+    """The source is an absolute path, or the file's bytes."""
     lossy: bool = field(default=False, compare=False)
 
     @property
     def key(self) -> tuple[str, tuple[int, int]]:
-        """To remember it by, without holding on to its bytes."""
+        """Returns a cache key for the image, which does not keep its bytes in memory."""
         return self.digest, self.size
 
     @classmethod
     def of(cls, source: Path | bytes) -> Self:
-        """Raises `BadImage`."""
+        """Checks an image file or its bytes and returns a reference to it, or raises `BadImage`."""
         data = _read(source) if isinstance(source, Path) else source
         size, lossy = inspect(data)
         return cls(_digest(data), size, str(source.absolute()) if isinstance(source, Path) else source, lossy)
 
     def bounded(self, min_pixels: int | None, max_pixels: int | None) -> Self:
-        """With its area within the bounds, and its shape kept. Where rounding allows only one, the upper holds."""
+        """Returns a reference resized to within the pixel bounds, with the same aspect ratio.
+
+        If rounding allows only one bound to hold, it is `max_pixels`.
+        """
         width, height = self.size
         if min_pixels and width * height < min_pixels:
             factor = math.sqrt(min_pixels / (width * height))
@@ -62,29 +68,29 @@ class ImageRef:
 
 
 class ImageRefs(Sequence[Image.Image]):
-    """A task's `images`. A reward finds PIL images in it, and pays for decoding only if it looks."""
+    """Holds a task's `images`. A reward sees a sequence of PIL images, each decoded only when it is accessed."""
 
-    def __init__(self, pictures: Iterable[ImageRef]) -> None:
-        self.pictures = tuple(pictures)
+    def __init__(self, refs: Iterable[ImageRef]) -> None:
+        self.refs = tuple(refs)
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.refs)
 
     @overload
     def __getitem__(self, index: int) -> Image.Image: ...
     @overload
     def __getitem__(self, index: slice) -> "ImageRefs": ...
     def __getitem__(self, index: int | slice) -> "Image.Image | ImageRefs":
-        return ImageRefs(self.pictures[index]) if isinstance(index, slice) else self.pictures[index].load()
+        return ImageRefs(self.refs[index]) if isinstance(index, slice) else self.refs[index].load()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ImageRefs) and other.pictures == self.pictures
+        return isinstance(other, ImageRefs) and other.refs == self.refs
 
     def __hash__(self) -> int:
-        return hash(self.pictures)
+        return hash(self.refs)
 
     def __repr__(self) -> str:
-        return f"ImageRefs({list(self.pictures)})"
+        return f"ImageRefs({list(self.refs)})"
 
 
 def _digest(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The values that pass between the grader and whatever runs a reward. Workers import nothing heavier."""
+"""Defines the values that pass between the grader and the runners of rewards. Workers import nothing heavier."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from etude.types import StopReason, Task
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """A reward's settings, under a name that no other reward of the run has."""
+    """Holds a reward's settings, under a name that is unique in the run."""
 
     name: str
     source: str | Callable[..., Any]
@@ -18,12 +18,12 @@ class RewardSpec:
     concurrency: int | None
     as_messages: bool
     declared_type: str | None
-    """The `REWARD_TYPE` beside a callable, which pickling would leave behind."""
+    """This is the `REWARD_TYPE` of the callable's module, which pickling the callable would lose."""
 
 
 @dataclass(frozen=True)
 class Style:
-    """How a reward is called, which is known once it has loaded."""
+    """Describes how a reward is called, which is known once it has loaded."""
 
     convention: str
     batched: bool
@@ -32,7 +32,7 @@ class Style:
 
 @dataclass(frozen=True)
 class Sample:
-    """What a reward may know about one episode."""
+    """Holds everything that a reward may know about one episode."""
 
     task: Task
     reply: str
@@ -50,7 +50,7 @@ class Progress:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of one reward: on a single sample, unless its style is batched."""
+    """Describes one call of one reward. It has a single sample, unless the reward is batched."""
 
     reward: str
     samples: Sequence[Sample]
@@ -60,7 +60,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Verdict:
-    """One reward's word on one sample. With neither a score nor an error, it abstained."""
+    """Holds one reward's result for one sample. If it has neither a score nor an error, the reward abstained."""
 
     score: float | None = None
     details: Mapping[str, float] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Failure:
-    """A whole call that raised, crashed or ran out of time."""
+    """Records that a whole call raised, crashed or timed out."""
 
     error: str
 
@@ -82,7 +82,7 @@ Outcome = list[Verdict] | Failure
 
 
 class Runner(Protocol):
-    """Runs calls, here or in other processes."""
+    """Runs reward calls, in this process or in others."""
 
     styles: dict[str, Style]
 

@@ -1,4 +1,4 @@
-"""The five ways of calling a reward: telling them apart, building the arguments, and reading what comes back."""
+"""Implements the five calling conventions of rewards: detects them, builds the arguments, and reads the results."""
 
 import inspect
 import math
@@ -29,12 +29,12 @@ _TOTAL_KEYS = {"easyr1": ("overall", "score"), "verl": ("score", "overall")}
 
 
 class Parameters:
-    """What a callable takes, apart from the keywords that the config gives it."""
+    """Describes a callable's parameters, apart from the keywords that the config gives it."""
 
     def __init__(self, function: Callable[..., Any], given: Iterable[str] = ()) -> None:
         try:
             self.signature = inspect.signature(function)
-        except ValueError:  # Some callables written in C publish none.
+        except ValueError:  # Some callables written in C have no signature.
             self.signature = inspect.signature(lambda *args, **kwargs: None)
         every = self.signature.parameters.values()
         named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
@@ -50,10 +50,10 @@ class Parameters:
 
 
 def detect(function: Callable[..., Any], parameters: Parameters) -> str | None:
-    """The convention that a signature belongs to, if it belongs to just one."""
+    """Returns the calling convention that a signature belongs to, or None if it is ambiguous."""
     names, positional = set(parameters.names), parameters.positional
     if names & {"completions", "completion_ids", "prompts"}:
-        # Objects are ms-swift's form. TRL's own have a name, or ask for what only TRL passes.
+        # A callable object is taken for ms-swift's, unless it has a name or asks for what only TRL passes.
         from_trl = hasattr(function, "__name__") or type(function).__module__.startswith(("trl.", "functools"))
         return "trl" if from_trl or names & {"prompts", "completion_ids"} else "swift"
     if names & {"solution_str", "solution_strs", "data_source"} or positional[1:2] == ["ground_truth"]:
@@ -73,7 +73,7 @@ def detect(function: Callable[..., Any], parameters: Parameters) -> str | None:
 
 @dataclass(frozen=True)
 class Reward:
-    """A loaded function, with what it takes to call it."""
+    """Holds a loaded reward function and everything needed to call it."""
 
     function: Callable[..., Any]
     kwargs: Mapping[str, Any]
@@ -85,7 +85,7 @@ class Reward:
         return Parameters(self.function, self.kwargs)
 
     def check_signature(self) -> None:
-        """Refuses what is sure to fail. Which columns there are is not known until there is a task."""
+        """Raises `UserError` for a signature that is sure to fail. Columns are checked later, once there is a task."""
         parameters, convention = self.parameters, self.style.convention
         by_position = parameters.names[: self._positional_count]
         for keyword in self.kwargs:
@@ -114,17 +114,20 @@ class Reward:
             takes_task = positional[1:2] == ["task"] or (len(positional) > 1 and positional[1] in parameters.required)
             return 2 if takes_task or parameters.takes_more_positions else len(positional[:1])
         if self.style.convention == "easyr1":
-            # Its first releases passed replies and answers as two lists.
+            # EasyR1's first releases passed replies and answers as two lists.
             return 2 if positional[1:2] == ["ground_truths"] else len(positional[:1]) or parameters.takes_more_positions
         if self.style.convention == "verl":
-            # Its scorers for single data sets take the reply first, under any name.
+            # verl's scorers for single data sets take the reply first, under any name.
             return int(positional[1:2] == ["ground_truth"] and positional[0] not in _VERL_NAMES)
         if self.style.convention == "swift":
             return int(bool(positional) and "completions" not in parameters.names)
         return 0
 
     def invoke(self, call: Call, logged: dict[str, float]) -> Any:
-        """What the function returns, which may be awaitable. Whatever it logs through TRL's hook goes to `logged`."""
+        """Calls the function and returns its result, which may be awaitable.
+
+        Metrics that it logs through TRL's `log_metric` go into `logged`.
+        """
         samples, count = call.samples, self._positional_count
         task, reply = samples[0].task, samples[0].reply
         if self.style.convention == "etude":
@@ -180,7 +183,7 @@ class Reward:
         }
 
     def read(self, returned: Any, count: int, logged: Mapping[str, float]) -> list[Verdict]:
-        """A verdict for each of `count` samples."""
+        """Converts the function's result into a verdict for each of `count` samples."""
         if not self.style.batched:
             return [self._verdict(returned)]
         returned = _plain(returned)
@@ -209,7 +212,7 @@ class Reward:
             else:
                 value = sum(details.values()) if details else None
         elif convention == "verl" and isinstance(value, tuple | list) and value:
-            value = value[0]  # Its code scorers return (score, notes).
+            value = value[0]  # verl's code scorers return (score, notes).
         if value is None:
             return Verdict(None, details)
         if (score := _finite(value)) is None:
@@ -218,7 +221,7 @@ class Reward:
 
 
 def _plain(value: Any) -> Any:
-    """Python's own numbers and lists in place of NumPy's and torch's."""
+    """Converts NumPy and torch values to Python's own numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -33,14 +33,17 @@ _STATEMENT_LIMIT = 1000
 
 @dataclass(frozen=True)
 class Statement:
-    """The text that holds a reply's answer: several texts, where several answers are offered at once."""
+    """Holds the text that states a reply's answer, or several texts if the reply offers several answers at once."""
 
     texts: tuple[str, ...]
     mark: Literal["box", "tags", "hashes", "phrase", "none"]
 
 
 def find_statement(reply: str) -> Statement:
-    """From the first of these that the reply has: boxes or answer tags, `####`, a phrase; or else all of it."""
+    """Returns the reply's stated answer, from the first that it has of: answer tags, boxes, `####`, a phrase.
+
+    If it has none of them, the whole reply is the statement.
+    """
     text = after_thinking(reply)
     tagged = [(match.start(), match.end(), match[1].strip()) for match in _TAGGED.finditer(text) if match[1].strip()]
     if tagged:
@@ -59,13 +62,13 @@ def find_statement(reply: str) -> Statement:
 
 
 def after_thinking(reply: str) -> str:
-    """What was tried while thinking is not the answer, unless nothing follows it."""
+    """Returns the text after `</think>`, or the thinking itself if nothing follows it."""
     conclusion = reply.rpartition("</think>")[2]
     return conclusion if conclusion.strip() else reply.replace("</think>", "")
 
 
 def gold_answer(task: Task) -> str:
-    """The task's answer, taken out of its box or tags where the data gives a whole solution."""
+    """Returns the task's answer, taken out of its box or tags if the data gives a whole solution."""
     answer = "" if task.answer is None else str(task.answer).strip()
     if not answer:
         raise UserError(
@@ -86,7 +89,7 @@ def closing_brace(text: str, opening: int) -> int | None:
 
 
 def _boxes(text: str) -> list[tuple[int, int, str]]:
-    """The start, end and content of each box that is closed and not empty."""
+    """Returns the start, end and content of each box that is closed and not empty."""
     boxes = []
     openings = list(_BOX.finditer(text))
     # A box is closed before the next one opens, or else the inner one counts. That also keeps the search linear.
@@ -101,7 +104,7 @@ def _boxes(text: str) -> list[tuple[int, int, str]]:
 
 
 def _standing(text: str, marks: list[tuple[int, int, str]]) -> tuple[str, ...]:
-    """The last marked answer, and those offered along with it. One that further working replaces does not count."""
+    """Returns the last marked answer and any offered along with it, but none that later working replaces."""
     first = len(marks) - 1
     while first > 0:
         between = text[marks[first - 1][1] : marks[first][0]]
@@ -112,7 +115,7 @@ def _standing(text: str, marks: list[tuple[int, int, str]]) -> tuple[str, ...]:
 
 
 def _after_hashes(text: str) -> str | None:
-    """The line after the last `####` that is not a Markdown heading."""
+    """Returns the text after the last `####` that is not a Markdown heading, or None."""
     for match in reversed(list(_HASHES.finditer(text))):
         line = match[1].strip()
         if not line or _PHRASE.search(f"{line}\n"):

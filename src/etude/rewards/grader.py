@@ -33,7 +33,8 @@ class Grader:
     def grade(
         self, groups: Sequence[Group], step: int, *, validation: bool = False, first: int = 0
     ) -> tuple[list[Group], Metrics]:
-        """The groups with `reward` and `scores` filled in, and their metrics. Raises `RunError` if errors persist.
+        """Returns the groups with `reward` and `scores` filled in, and their metrics. Raises `RunError` if errors
+        persist.
 
         Training step 1 is graded before the first update, and validation at step 1 after it. Seeds go by an episode's
         place in its step, counted from `first`.
@@ -41,7 +42,7 @@ class Grader:
         episodes = [(index, group.task, episode) for index, group in enumerate(groups) for episode in group.episodes]
         samples = [
             Sample(
-                task=_as_played(task, episode),
+                task=_with_transcript(task, episode),
                 reply=episode.reply,
                 token_ids=[turn.tokens[action] for turn in episode.trajectories for action in turn.actions],
                 stop=episode.stop,
@@ -66,7 +67,10 @@ class Grader:
         return groups, {"reward/errors": float(sum(map(bool, errors)))} | part_metrics(groups)
 
     def _judge(self, samples: list[Sample], progress: Progress) -> list[dict[str, Verdict]]:
-        """Each rank takes whole groups, since a reward may compare a group's replies."""
+        """Scores the samples across all ranks.
+
+        Each rank takes whole groups, since a reward may compare a group's replies.
+        """
         groups = [list(own) for _, own in groupby(samples, key=lambda sample: sample.group)]
         sizes = list(map(len, groups))
 
@@ -79,7 +83,7 @@ class Grader:
         return [row for rows in self._ranks.joined(sizes, judge_share) for row in rows]
 
     def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
-        """Lines that show the rewards on a gold answer to `task` and on a wrong one. Leaves the counters alone."""
+        """Returns lines that show the rewards for a right and a wrong answer to `task`. No error counter changes."""
         return probe(self._reward_set, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,7 +102,8 @@ class Grader:
         self.close()
 
 
-def _as_played(task: Task, episode: Episode) -> Task:
+def _with_transcript(task: Task, episode: Episode) -> Task:
+    """Returns the task with a multi-turn episode's transcript and environment reward added as columns."""
     if not episode.events:
         return task
     return replace(task, extra={**task.extra, "transcript": list(episode.messages), "env_reward": episode.env_reward})
@@ -111,7 +116,7 @@ def part_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def _scores(verdicts: Mapping[str, Verdict]) -> dict[str, float]:
-    """Unweighted scores by part. The details of a lone reward need no prefix."""
+    """Maps each reward and each of its details to its unweighted score. A lone reward's details get no prefix."""
     scores = {}
     for name, verdict in verdicts.items():
         if verdict.score is not None:

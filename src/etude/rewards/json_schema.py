@@ -1,4 +1,4 @@
-"""The `json_schema` reward."""
+"""Implements the `json_schema` reward."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""The `judge` reward: asks a model behind an OpenAI-compatible endpoint."""
+"""Implements the `judge` reward, which asks a model behind an OpenAI-compatible endpoint."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""Turns a reward's settings into something that can be called."""
+"""Loads the callable that a reward's settings name."""
 
 import functools
 import inspect
@@ -23,13 +23,13 @@ def load_reward(spec: RewardSpec) -> Reward:
 
 
 def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function under any partials and decorators."""
+    """Returns the function inside any partials and decorators."""
     function = inspect.unwrap(function)
     return innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def declared_type(function: Callable[..., Any]) -> str | None:
-    """EasyR1's `REWARD_TYPE`, from the module that defines `function`."""
+    """Returns EasyR1's `REWARD_TYPE` from the module that defines `function`, or None."""
     declared: str | None = getattr(innermost(function), "__globals__", {}).get("REWARD_TYPE")
     return declared
 
@@ -38,7 +38,7 @@ def _load(spec: RewardSpec) -> Reward:
     for value in (spec.source, *spec.kwargs.values()):
         if was_an_object(value):
             raise UserError(
-                f"{value} stands for what a saved config cannot hold. "
+                f"{value} was a Python object, which a saved config cannot hold. "
                 "Pass it again from Python, or set reward=file.py:function."
             )
     function = _find(spec.source) if isinstance(spec.source, str) else spec.source
@@ -106,14 +106,14 @@ def _looks_like_reward(value: Callable[..., Any]) -> bool:
 
 
 def _is_factory(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether this is a `get_..._reward(settings)` that returns the reward, as TRL and Open R1 have."""
+    """True for a `get_..._reward(settings)` function that returns the reward, as TRL and Open R1 have."""
     if not getattr(function, "__name__", "").startswith(_FACTORY_PREFIXES):
         return False
     return not Parameters(function, kwargs).required and not _looks_like_reward(function)
 
 
 def _build(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The reward that a class or factory makes, and the keywords that are left for its calls."""
+    """Returns the reward that a class or factory builds, and the keywords that are left for its calls."""
     parameters = Parameters(maker, kwargs)
     taken = {name: value for name, value in kwargs.items() if parameters.takes(name)}
     left = {name: value for name, value in kwargs.items() if name not in taken}
@@ -127,7 +127,7 @@ def _build(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> tuple[Callab
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"it failed as it was built:\n{user_traceback(error)}") from error
+        raise UserError(f"building it raised an error:\n{user_traceback(error)}") from error
     if not callable(made):
         raise UserError(f"{maker.__name__}() gives an object that cannot be called. A class needs a __call__ method.")
     return made, left

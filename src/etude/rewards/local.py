@@ -1,4 +1,4 @@
-"""Runs rewards in this process, which is a worker unless a reward asks for the trainer's."""
+"""Runs rewards in the current process, which is a worker unless the reward sets `in_process`."""
 
 import asyncio
 import inspect
@@ -14,7 +14,7 @@ from etude.system.user_code import generators_restored, seed_generators, user_tr
 _ASYNC_CONCURRENCY = 32
 _Result = TypeVar("_Result")
 Report = Callable[[int, Outcome | None], None]
-"""Hears a call's index: with None as it starts, and with its outcome as it ends."""
+"""A report is called with a call's index: with None as the call starts, and with its outcome as it ends."""
 
 
 class LocalRunner:

@@ -17,16 +17,22 @@ _CONSTANT_BATCHES = 3
 @dataclass
 class Monitor:
     first_errors: dict[str, str] = field(default_factory=dict)
-    """By reward."""
+    """Maps each reward's name to its first error."""
     batches: dict[str, int] = field(default_factory=dict)
-    """By phase. Training and validation are counted apart, so that a sound one cannot hide a broken one."""
+    """Maps each phase to its batch count.
+
+    Training and validation are separate, so that one cannot hide the other's errors.
+    """
     failing_streaks: dict[str, list[str]] = field(default_factory=dict)
-    """By phase, the first error of each batch in the present run of failing batches."""
+    """Maps each phase to the first error of each batch in its current streak of failing batches."""
     values: dict[str, list[float]] = field(default_factory=dict)
-    """By part, its first two different scores."""
+    """Maps each reward part to its first two different scores."""
 
     def record_errors(self, errors: Sequence[Mapping[str, str]], phase: str) -> None:
-        """Takes each episode's errors by reward. Shows a reward's first, and raises if they persist."""
+        """Records each episode's errors, keyed by reward.
+
+        Logs each reward's first error, and raises if errors persist.
+        """
         failed = [by_reward for by_reward in errors if by_reward]
         self.batches[phase] = self.batches.get(phase, 0) + 1
         streak = self.failing_streaks.setdefault(phase, [])
@@ -39,7 +45,7 @@ class Monitor:
             raise RunError(f"The reward failed on every episode of the first {phase} batch. {streak[0]}")
         if len(streak) >= _FAILING_BATCHES:
             first = streak[0]
-            streak.clear()  # a failed evaluation is saved with this record, and the mended run should start clean
+            streak.clear()  # a failed evaluation is saved with this record, and the fixed run should start clean
             raise RunError(
                 f"The reward failed on half or more episodes of {_FAILING_BATCHES} {phase} batches in a row. {first}"
             )
@@ -55,7 +61,7 @@ class Monitor:
                     )
 
     def record_scores(self, scores: Sequence[Mapping[str, float]], rewards: Sequence[str]) -> None:
-        """Takes the scores of a training batch's episodes. Says once which parts have not varied."""
+        """Records the scores of a training batch's episodes, and warns once about each part that has not varied."""
         if self.batches["training"] > _CONSTANT_BATCHES:
             return
         for name in rewards:

@@ -18,53 +18,53 @@ from etude.system.worker_process import WorkerProcess
 _LOAD_TIMEOUT = 600.0
 _POLL_INTERVAL = 0.05
 _CANCEL_GRACE = 1.0
-"""An async call is cancelled inside its worker. The worker is killed only if that has not worked by this much later."""
+"""An async call is cancelled inside its worker. The worker is killed if it is still busy this many seconds later."""
 _HOPELESS_AFTER = 8
-"""Workers lost to one reward, with not one call finished, before the rest of its calls in the batch are given up."""
+"""Once a reward has lost this many workers without finishing a call, its other calls in the batch fail at once."""
 
 
 class WorkerPool:
     def __init__(self, specs: Sequence[RewardSpec], seed: int) -> None:
         packed = {spec.name: _pack(spec) for spec in specs}
-        self._lanes = [_Lane(packed, seed)]
+        self._slots = [_WorkerSlot(packed, seed)]
         try:
-            self.styles = self._lanes[0].start()
+            self.styles = self._slots[0].start()
         except BaseException:
-            self._lanes[0].kill()
+            self._slots[0].kill()
             raise
         self._widths = {spec.name: 1 if self.styles[spec.name].is_async else spec.concurrency or 1 for spec in specs}
         for index in range(1, max(self._widths.values())):
-            self._lanes.append(_Lane({name: packed[name] for name in packed if self._widths[name] > index}, seed))
+            self._slots.append(_WorkerSlot({name: packed[name] for name in packed if self._widths[name] > index}, seed))
 
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
-        # Calls are dealt out in advance, so which worker's state a call meets does not depend on timing.
+        # Calls are assigned to workers in advance, so that the worker state that a call sees does not depend on timing.
         dealt: Counter[str] = Counter()
         for call in calls:
-            self._lanes[dealt[call.reward] % self._widths[call.reward]].waiting.append(call)
+            self._slots[dealt[call.reward] % self._widths[call.reward]].waiting.append(call)
             dealt[call.reward] += 1
-        ledger = _Ledger()
+        results = _BatchResults()
         try:
-            while busy := [lane for lane in self._lanes if lane.busy]:
-                for lane in busy:
-                    lane.advance(ledger)
-                if connections := [lane.process.connection for lane in busy if lane.process and lane.sent]:
+            while busy := [slot for slot in self._slots if slot.busy]:
+                for slot in busy:
+                    slot.advance(results)
+                if connections := [slot.process.connection for slot in busy if slot.process and slot.sent]:
                     wait(connections, _POLL_INTERVAL)
         except BaseException:
-            for lane in self._lanes:
-                lane.kill()
-                lane.waiting, lane.suspects = [], []
+            for slot in self._slots:
+                slot.kill()
+                slot.waiting, slot.suspects = [], []
             raise
-        return [ledger.outcomes[call] for call in calls]
+        return [results.outcomes[call] for call in calls]
 
     def close(self) -> None:
-        for lane in self._lanes:
-            if lane.process is not None:
-                lane.process.stop()
-            lane.kill()
+        for slot in self._slots:
+            if slot.process is not None:
+                slot.process.stop()
+            slot.kill()
 
 
-class _Ledger:
-    """The outcomes of one batch so far."""
+class _BatchResults:
+    """Collects the outcomes of one batch of calls."""
 
     def __init__(self) -> None:
         self.outcomes: dict[Call, Outcome] = {}
@@ -80,7 +80,7 @@ class _Ledger:
         self._losses.setdefault(call.reward, []).append(failure)
 
     def worth_trying(self, calls: Sequence[Call]) -> list[Call]:
-        """Fails the calls of a reward that always hangs, rather than wait out a deadline for each."""
+        """Returns the calls to run. Those of a reward that always hangs fail at once, instead of each timing out."""
         for call in calls:
             losses = self._losses.get(call.reward, [])
             if len(losses) >= _HOPELESS_AFTER and call.reward not in self._working:
@@ -88,8 +88,8 @@ class _Ledger:
         return [call for call in calls if call not in self.outcomes]
 
 
-class _Lane:
-    """A queue of calls, and the succession of workers that serves it."""
+class _WorkerSlot:
+    """Feeds a queue of calls to one worker, and replaces the worker when it is lost."""
 
     def __init__(self, packed: Mapping[str, bytes], seed: int) -> None:
         self._packed, self._seed, self._folder = packed, seed, Path.cwd()
@@ -97,7 +97,7 @@ class _Lane:
         self.process: WorkerProcess | None = None
         self.waiting: list[Call] = []
         self.suspects: list[Call] = []
-        """Async calls that were running together when a worker was lost. Each runs again alone."""
+        """These async calls were running together when a worker was lost. Each is run again alone."""
         self.sent: dict[int, Call] = {}
         self._running: set[int] = set()
         self._last_heard = 0.0
@@ -126,27 +126,27 @@ class _Lane:
             self.process.kill()
         self.process, self.sent, self._running = None, {}, set()
 
-    def advance(self, ledger: _Ledger) -> None:
-        """Sends what is waiting, takes in what has come back, and deals with a worker that is dead or overdue."""
+    def advance(self, results: _BatchResults) -> None:
+        """Sends waiting calls, receives finished ones, and replaces a worker that is dead or overdue."""
         try:
             if not self.sent:
-                self._send(ledger)
+                self._send(results)
             if self.process is None or not self.sent:
                 return
-            alive = self.process.alive  # Asked first, so that a worker's last words are not missed.
-            self._receive(self.process, ledger)
+            alive = self.process.alive  # Checked before receiving, so that a dead worker's last results are read.
+            self._receive(self.process, results)
         except (EOFError, ConnectionError):
             alive = False
         if self.process is not None and self.sent and not alive:
-            self._replace(ledger, Failure(f"The reward's process died: {self.process.stop()}."))
-        elif self.sent and time.monotonic() - self._last_heard > self._patience():
-            self._replace(ledger, None)
+            self._replace(results, Failure(f"The reward's process died: {self.process.stop()}."))
+        elif self.sent and time.monotonic() - self._last_heard > self._current_timeout():
+            self._replace(results, None)
 
-    def _send(self, ledger: _Ledger) -> None:
+    def _send(self, results: _BatchResults) -> None:
         if self.suspects:
-            calls = ledger.worth_trying([self.suspects.pop(0)])
+            calls = results.worth_trying([self.suspects.pop(0)])
         else:
-            calls, self.waiting = ledger.worth_trying(self.waiting), []
+            calls, self.waiting = results.worth_trying(self.waiting), []
         if not calls:
             return
         if self.process is None or not self.process.alive:
@@ -160,7 +160,7 @@ class _Lane:
         self.process.connection.send_bytes(cloudpickle.dumps(calls))
         self._last_heard = time.monotonic()
 
-    def _receive(self, process: WorkerProcess, ledger: _Ledger) -> None:
+    def _receive(self, process: WorkerProcess, results: _BatchResults) -> None:
         while self.sent and process.connection.poll():
             index, outcome = process.connection.recv()
             self._last_heard = time.monotonic()
@@ -168,18 +168,18 @@ class _Lane:
                 self._running.add(index)
             else:
                 self._running.remove(index)
-                ledger.finished(self.sent.pop(index), outcome)
+                results.finished(self.sent.pop(index), outcome)
 
-    def _patience(self) -> float:
+    def _current_timeout(self) -> float:
         running = [self.sent[index] for index in self._running]
         limits = (call.timeout + _CANCEL_GRACE * self._styles[call.reward].is_async for call in running)
         return max(limits, default=_LOAD_TIMEOUT)
 
-    def _replace(self, ledger: _Ledger, crash: Failure | None) -> None:
+    def _replace(self, results: _BatchResults, crash: Failure | None) -> None:
         # A worker lost between calls is charged to the next one, so that every loss shortens the queue.
         blamed = [self.sent.pop(index) for index in sorted(self._running) or [min(self.sent)]]
         if len(blamed) == 1:
-            ledger.lost(blamed[0], crash or Failure.timed_out(blamed[0]))
+            results.lost(blamed[0], crash or Failure.timed_out(blamed[0]))
         else:
             self.suspects += blamed
         # Sorting by seed shuffles, so that one group of bad replies does not make the reward look hopeless.
@@ -201,7 +201,7 @@ def _pack(spec: RewardSpec) -> bytes:
 
 @contextlib.contextmanager
 def _pickled_by_value(module_name: str) -> Iterator[None]:
-    """Sends a user's function itself, not its name: importing its module might load torch, or start training again."""
+    """Pickles a user's functions by value, because importing their module might load torch or start training again."""
     module = sys.modules[module_name]
     installed = module_name.partition(".")[0] == "etude" or "-packages" in (module.__file__ or "")
     if installed or module_name in cloudpickle.list_registry_pickle_by_value():

@@ -73,7 +73,7 @@ def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solv
 
 
 def _wrong_answer(gold: str) -> str:
-    """Of the same kind as `gold`, so that a reward which parses it does not raise."""
+    """Returns a wrong answer of the same kind as `gold`, so that a reward which parses it does not raise."""
     if re.fullmatch(r"[A-Za-z]", gold):
         return {"A": "B", "a": "b"}.get(gold, "A" if gold.isupper() else "a")
     if re.search(r"[0-9]", gold):

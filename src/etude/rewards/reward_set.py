@@ -1,4 +1,4 @@
-"""The rewards of a run, each with a verdict on every sample."""
+"""Runs all of a run's rewards on a batch of samples, and adds up their scores."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from etude.system.seeds import derive_seed
 log = logging.getLogger("etude")
 
 RESERVED_NAMES = ("mean", "errors")
-"""Metrics of these names stand beside the rewards' own."""
+"""A reward cannot have one of these names, because `reward/mean` and `reward/errors` are metrics already."""
 _TIMEOUT, _TIMEOUT_PER_FURTHER_REPLY, _ASYNC_TIMEOUT = 30.0, 1.0, 300.0
 
 
@@ -33,7 +33,7 @@ class RewardSet:
         self._warned_of_splitting: set[str] = set()
 
     def judge(self, samples: Sequence[Sample], progress: Progress) -> list[dict[str, Verdict]]:
-        """For each sample, the verdicts by reward."""
+        """Returns, for each sample, a mapping from each reward's name to its verdict."""
         calls = []
         for name, config in self.configs.items():
             own = [_sample_for(name, config, sample) for sample in samples]
@@ -45,7 +45,9 @@ class RewardSet:
         return [dict(zip(verdicts, row, strict=True)) for row in zip(*verdicts.values(), strict=True)]
 
     def total(self, verdicts: Mapping[str, Verdict]) -> float | None:
-        """The weighted sum. None if any reward failed, since the rest of the sum would pass for a low score."""
+        """Returns the weighted sum of the scores, or None if any reward failed: a partial sum would look like a low
+        score.
+        """
         if any(verdict.error is not None for verdict in verdicts.values()):
             return None
         parts = [self.configs[name].weight * one.score for name, one in verdicts.items() if one.score is not None]
@@ -127,7 +129,7 @@ def _spec(name: str, config: RewardConfig) -> RewardSpec:
 
 
 def _sample_for(name: str, config: RewardConfig, sample: Sample) -> Sample:
-    """With a seed of the reward's own, and without images where they would be sent for nothing."""
+    """Returns the sample with a seed for this reward. Its images are removed for a built-in, which reads none."""
     blind = sample.task.images and isinstance(config.path, str) and config.path in BUILT_IN
     task = replace(sample.task, images=()) if blind else sample.task
     return replace(sample, task=task, seed=derive_seed(sample.seed, name))

@@ -1,4 +1,4 @@
-"""Built-in rewards that read a reply as text."""
+"""Implements the built-in rewards that read a reply as text."""
 
 import re
 from collections.abc import Mapping, Sequence

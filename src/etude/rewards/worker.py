@@ -1,4 +1,4 @@
-"""The program that a worker process runs.
+"""Loads the rewards in a worker process, and serves the trainer's calls.
 
 trainer -> worker     a seed, then the pickled rewards       worker -> trainer     their styles, or why one failed
                       a list of calls                                              (index, None) as each starts

@@ -1,1 +1,1 @@
-"""Processes, the user's code, text files, HTTP, the hub, folders and seeds."""
+"""Provides worker processes, loading of the user's code, text files, HTTP, the hub, folders and seeds."""

@@ -1,4 +1,4 @@
-"""Talks JSON to a model's server, such as an OpenAI-compatible one. The key is never written anywhere."""
+"""Sends JSON requests to a model server, such as an OpenAI-compatible one. The API key is never written anywhere."""
 
 import json
 import os
@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 
 from etude.errors import UserError
 
-_PASSING_STATUSES = {408, 409, 425, 429}
+_RETRYABLE_STATUSES = {408, 409, 425, 429}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 class PassingError(Exception):
-    """A failure that another try may not meet."""
+    """Raised for a temporary failure, after which a retry may succeed."""
 
     def __init__(self, message: str, pause: float = 0.0) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class PassingError(Exception):
 
 
 class Refusal(Exception):
-    """One that it would."""
+    """Raised when the server refuses a request, so that a retry would fail too."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -33,13 +33,14 @@ class Refusal(Exception):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the key to another address."""
+    """Refuses redirects, which would carry the API key to another address."""
 
     def redirect_request(self, *args: Any, **kwargs: Any) -> None:
         return None
 
 
 def pause_after(tries: int, asked: float = 0.0) -> float:
+    """Returns the seconds to wait after `tries` failures: exponential backoff, or what the server `asked`, up to 30."""
     return min(max(asked, _FIRST_PAUSE * 2.0 ** min(tries - 1, 16)), _LONGEST_PAUSE)
 
 
@@ -58,7 +59,7 @@ class JsonServer:
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if is_local else None))
 
     def call(self, route: str, body: Any = None) -> Any:
-        """A POST, or without a body a GET. An answer that is not JSON is returned as text."""
+        """Sends a POST, or a GET if there is no body. Returns the response's JSON, or its text if it is not JSON."""
         headers = {"Content-Type": "application/json", "User-Agent": "etude"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
@@ -81,27 +82,27 @@ class JsonServer:
             f"answered HTTP {response.status}: {self.quoted(text)}",
             response.headers.get("Retry-After", ""),
         )
-        if response.status >= 500 or response.status in _PASSING_STATUSES:
+        if response.status >= 500 or response.status in _RETRYABLE_STATUSES:
             raise PassingError(message, float(pause) if pause.isdecimal() else 0.0)
         raise Refusal(message, response.status)
 
     def quoted(self, text: str) -> str:
-        """Short, and without the key, which some servers echo."""
+        """Quotes a server's text for an error message, shortened and without the API key, which some servers echo."""
         return repr((text.replace(self._key, "[key]") if self._key else text).strip()[:300])
 
 
 class Endpoint(JsonServer):
-    """Of chat completions, with bounded retries."""
+    """Requests chat completions from an OpenAI-compatible server, with a bounded number of retries."""
 
     def __init__(self, role: str, url: str, model: str, api_key_env: str, request_timeout: float, retries: int) -> None:
-        """`role` is what errors call it."""
+        """Creates a client. Error messages call the server by its `role`, such as "judge"."""
         address = urlsplit(url)
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         super().__init__(address._replace(path=f"{path}/chat/completions").geturl(), api_key_env, request_timeout)
         self._role, self._model, self._retries = role, model, retries
 
     def ask(self, messages: object, **settings: Any) -> tuple[str, bool]:
-        """The reply, and whether it was cut off."""
+        """Returns the model's reply, and whether it was cut off."""
         body, tries = {"model": self._model, **settings, "stream": False, "messages": messages}, 0
         while True:
             tries += 1

@@ -1,4 +1,4 @@
-"""Falls back on the hub's cache at once when there is no network. Its client would retry each file for minutes."""
+"""Uses the hub's cache at once when there is no network, where the hub client would retry each file for minutes."""
 
 import logging
 from collections.abc import Iterator
@@ -11,24 +11,30 @@ from huggingface_hub import constants, get_session, hf_hub_url, try_to_load_from
 log = logging.getLogger("etude")
 
 _FIRST_FILES = ("config.json", "adapter_config.json")
-_PATIENCE = 10
+_TIMEOUT_SECONDS = 10
 
 
 @contextmanager
 def from_cache_if_offline(path: str) -> Iterator[None]:
-    if constants.HF_HUB_OFFLINE or Path(path).is_dir() or not _cached_and_out_of_reach(path):
+    """Puts the hub client in offline mode for the block, if `path` is cached and the hub cannot be reached."""
+    if constants.HF_HUB_OFFLINE or Path(path).is_dir() or not _cached_and_unreachable(path):
         yield
         return
     try:
         with offline():
             yield
-    except OSError:  # the copy lacks a file, so ask again next time: the network may be back
-        _cached_and_out_of_reach.cache_clear()
+    except OSError:  # the cached copy lacks a file, so ask again next time: the network may be back
+        _cached_and_unreachable.cache_clear()
         raise
 
 
 @contextmanager
 def offline() -> Iterator[None]:
+    """Puts the hub client in offline mode for the block.
+
+    The client reads HF_HUB_OFFLINE only once, at import, and `datasets.load_dataset` takes no `local_files_only`, so
+    this sets the client's global.
+    """
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
@@ -37,16 +43,16 @@ def offline() -> Iterator[None]:
 
 
 def answers(hub_id: str, file: str, repo_type: str | None = None) -> bool:
-    """After one try. A refusal is an answer too."""
+    """True if the hub responds to a single request. An HTTP error counts as a response."""
     try:
-        get_session().head(hf_hub_url(hub_id, file, repo_type=repo_type), timeout=_PATIENCE)
+        get_session().head(hf_hub_url(hub_id, file, repo_type=repo_type), timeout=_TIMEOUT_SECONDS)
     except Exception:  # which HTTP library's errors these are depends on the client's version
         return False
     return True
 
 
 @cache
-def _cached_and_out_of_reach(hub_id: str) -> bool:
+def _cached_and_unreachable(hub_id: str) -> bool:
     name = next((name for name in _FIRST_FILES if isinstance(try_to_load_from_cache(hub_id, name), str)), None)
     if name is None or answers(hub_id, name):
         return False

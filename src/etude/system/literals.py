@@ -1,4 +1,4 @@
-"""Reads a list or an object that is held as text. Only literals are read, and nothing is run."""
+"""Parses a list or an object that is stored as text. Only literals are read, and no code is run."""
 
 import ast
 import json
@@ -9,7 +9,10 @@ _LONGEST_LITERAL = 1 << 20  # Python's parser needs hundreds of bytes for each c
 
 
 def unpack(value: Any) -> Any:
-    """The list or object that a cell holds as text, in JSON or as pandas writes it. Anything else is unchanged."""
+    """Returns the list or object that a string spells out, in JSON or as pandas writes it.
+
+    Any other value is returned unchanged.
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

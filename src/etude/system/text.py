@@ -29,12 +29,12 @@ HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 @dataclass(frozen=True)
 class Encoding:
     name: str
-    """For `open`, whose default handling of line ends does the rest."""
+    """This is the codec to pass to `open`, whose default newline handling then reads any line ends."""
     guessed: bool = False
 
 
 def read_text(path: Path) -> str:
-    """The whole file, without a byte-order mark and with every line ending in a line feed."""
+    """Returns the whole file's text, without a byte-order mark and with every line ending in a line feed."""
     try:
         return path.read_text(detect_encoding(path).name)
     except OSError as error:
@@ -48,7 +48,10 @@ def unreadable(path: Path, error: OSError) -> UserError:
 
 
 def detect_encoding(path: Path, legacy: str | None = None, remedy: str = "Save it as UTF-8.") -> Encoding:
-    """An encoding in which the whole file decodes. `legacy` is that of a file that turns out not to be Unicode."""
+    """Returns an encoding in which the whole file decodes, or raises `UserError` naming the first bad line.
+
+    `legacy` is the encoding to use if the file is not Unicode.
+    """
     with path.open("rb") as file:
         head = file.read(4096)
     for magic, description in _NOT_TEXT.items():
@@ -83,7 +86,7 @@ def _declared_encoding(head: bytes) -> str | None:
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
-    """Pieces of the file that end with a line, unless the line is very long."""
+    """Yields the file in chunks that end at a line's end, unless the line is very long."""
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk + file.readline(_CHUNK_BYTES)
@@ -104,7 +107,10 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
 
 
 def _looks_western(path: Path) -> bool:
-    """Windows-1252 decodes nearly anything, so rule out other scripts and files that are partly UTF-8."""
+    """True if the file looks like Western European text.
+
+    Windows-1252 decodes nearly anything, so other scripts and files that are partly UTF-8 must be ruled out.
+    """
     high = in_runs = 0
     for chunk in _chunks(path):
         for line in chunk.splitlines():

@@ -22,7 +22,7 @@ from etude.errors import UserError, did_you_mean
 _FRAMEWORKS = {"verl": "verl or EasyR1", "swift": "ms-swift", "trl": "TRL", "open_r1": "Open R1"}
 _SWIFT_SCAFFOLDING = {"ORM", "AsyncORM", "orms"}
 
-# A file runs as etude.system.user_code._<its folder, in hex>.<its stem>@<a digest of its text>. The name shadows
+# A file runs as etude.system.user_code._<its folder, in hex>.<its file name>@<a digest of its text>. The name shadows
 # nothing and makes relative imports work. It also says where the file is, so that a process pool which the file
 # starts can import it.
 __path__: list[str] = []
@@ -49,18 +49,18 @@ sys.meta_path.append(_UserFileFinder)
 
 
 def named_file(spec: str) -> Path | None:
-    """The file in `file.py` or `file.py:name`."""
+    """Returns the file named in `file.py` or `file.py:name`, or None if `spec` names no file."""
     source = spec if spec.endswith(".py") else spec.rpartition(":")[0]
     return Path(source).expanduser() if source.endswith(".py") else None
 
 
 def was_an_object(setting: object) -> bool:
-    """Whether this is what a saved config holds in place of a Python object."""
+    """True if `setting` is the placeholder that a saved config holds in place of a Python object."""
     return isinstance(setting, str) and re.fullmatch(r"<callable .+>|<object \S+>", setting) is not None
 
 
 def load_object(spec: str) -> object:
-    """The object that `file.py:name` or `package.module:name` names. The name may be dotted."""
+    """Loads the object that `file.py:name` or `package.module:name` names. The name may be dotted."""
     source, _, name = spec.rpartition(":")
     if not source or not name or spec.endswith(".py"):
         raise UserError(f"{spec} names no object. Write file.py:name or package.module:name.")
@@ -75,7 +75,10 @@ def load_object(spec: str) -> object:
 
 
 def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str]) -> Any:
-    """The code that a setting holds, or names: by a word of `built_in`, or as `form` shows."""
+    """Returns the object that a setting holds, or loads the one that it names.
+
+    The name is a key of `built_in`, or a path like `form`, which error messages show as the example.
+    """
     if not isinstance(source, str):
         return source
     if was_an_object(source):
@@ -89,7 +92,7 @@ def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str
 
 
 def load_module(source: str) -> ModuleType:
-    """A `.py` file or an importable module."""
+    """Loads a `.py` file, or imports a module by name."""
     file = _copy_of(Path(source).expanduser()).resolve() if source.endswith(".py") else None
     if file is not None and not file.is_file():
         neighbours = [path.name for path in file.parent.glob("*.py")]
@@ -109,11 +112,11 @@ def load_module(source: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(_explain_missing_module(source, file, error)) from error
     except (Exception, SystemExit) as error:
-        raise UserError(f"{source} failed as it was loaded:\n{user_traceback(error)}") from error
+        raise UserError(f"{source} raised an error while loading:\n{user_traceback(error)}") from error
 
 
 def code_beside(files: Iterable[Path]) -> dict[str, bytes]:
-    """By path: these files, and the modules and packages in their folders, which they may import."""
+    """Maps paths to contents, for these files and for the modules and packages beside them, which they may import."""
     found = set()
     for file in filter(Path.exists, files):
         packages = (mark.parent for mark in file.parent.glob("*/__init__.py"))
@@ -122,7 +125,10 @@ def code_beside(files: Iterable[Path]) -> dict[str, bytes]:
 
 
 def use_copies(code: Mapping[str, bytes], folder: Path) -> None:
-    """On a machine that may lack the originals: in this process, and in those that it starts."""
+    """Writes copies of the user's code to `folder`, for a machine that may lack the originals.
+
+    This process and the processes that it starts then load a copy wherever the original is missing.
+    """
     os.environ[_COPIES] = str(folder)
     for path, content in code.items():
         copy = folder.joinpath(*Path(path).parts[1:])
@@ -136,7 +142,7 @@ def _copy_of(file: Path) -> Path:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not Etude's own or the import system's."""
+    """Formats the traceback, starting at the first frame that is not Etude's own or the import system's."""
     report = traceback.TracebackException.from_exception(error)
     ours = (str(Path(__file__).parents[1] / "_")[:-1], str(Path(importlib.__file__).parent), "<frozen importlib")
     while report.stack and report.stack[0].filename.startswith(ours):
@@ -163,7 +169,7 @@ def seed_generators(seed: int) -> None:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """Leaves the trainer's global generators as they were."""
+    """Restores the global generators of `random` and NumPy when the block ends."""
     numpy = sys.modules.get("numpy")
     state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
     try:
@@ -182,7 +188,7 @@ def seeded_generators(seed: int) -> Iterator[None]:
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Runs a file once for each version of its text."""
+    """Runs a file as a module, once for each version of its text."""
     code = file.read_bytes()
     package = importlib.import_module(_PREFIX + bytes(file.parent).hex())
     name = f"{package.__name__}.{file.stem.replace('.', ':')}@{hashlib.blake2b(code, digest_size=6).hexdigest()}"
@@ -219,7 +225,10 @@ def _explain_missing_module(source: str, file: Path | None, error: ModuleNotFoun
 
 
 def _edits_that_drop_swift(code: bytes) -> list[str]:
-    """The edits that free a plugin of ms-swift, or none if it uses more than a base class, registry and logger."""
+    """Lists the edits that make an ms-swift plugin run without ms-swift.
+
+    The list is empty if the plugin uses more of ms-swift than a base class, the registry and the logger.
+    """
     edits = []
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import) and any(alias.name.partition(".")[0] == "swift" for alias in node.names):

@@ -1,4 +1,4 @@
-"""Where Etude keeps what it can make again."""
+"""Locates the cache folder, where Etude keeps files that it can rebuild."""
 
 import os
 from pathlib import Path

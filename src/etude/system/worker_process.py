@@ -1,4 +1,7 @@
-"""Starts and ends a process for a user's rewards or tools. It is a fresh interpreter, without the trainer's memory."""
+"""Starts and stops the processes that run a user's rewards or tools.
+
+Each is a fresh interpreter, without the trainer's memory.
+"""
 
 import contextlib
 import multiprocessing.connection
@@ -19,8 +22,9 @@ from importlib import import_module
 from etude.system.worker_process import connection_to_trainer
 import_module(module).serve(connection_to_trainer(int(handle)))
 """
-# A worker stuck in C code holds the interpreter's lock and cannot watch for itself, so a second, tiny process does.
-# Its input closes when the trainer dies, unless a fork of the trainer still holds it: hence the check of the parent.
+# The watchdog is a second, tiny process that kills the worker when the trainer dies. The worker cannot do that itself,
+# because it may be stuck in C code that holds the GIL. The watchdog's stdin closes when the trainer dies, unless a fork
+# of the trainer still holds it open, so the watchdog also checks who its parent is.
 _WATCHDOG = """\
 import os, select, subprocess, sys
 if sys.platform == "win32":
@@ -35,10 +39,10 @@ _EXIT_GRACE = 1.0
 
 
 class WorkerProcess:
-    """A worker in a process group of its own: Ctrl-C does not reach it, and what it started ends with it."""
+    """Runs a worker in its own process group, so that Ctrl-C does not reach it and its children end with it."""
 
     def __init__(self, module: str, folder: Path) -> None:
-        """It runs the module's `serve`."""
+        """Starts a process in `folder` that calls `serve(connection)` of `module`."""
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -66,7 +70,7 @@ class WorkerProcess:
         self.connection.close()
 
     def stop(self) -> str:
-        """Lets the worker exit by itself, so that a reward's open files are flushed. Says how it ended."""
+        """Gives the worker time to exit and flush its open files, kills it, and returns how it ended."""
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_GRACE)
@@ -76,7 +80,7 @@ class WorkerProcess:
 
 
 def connection_to_trainer(handle: int) -> Any:
-    """In the worker, whose own children must not hold it open."""
+    """Opens the worker's end of the pipe, and keeps the worker's own children from inheriting it."""
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, False)
         return multiprocessing.connection.PipeConnection(handle)
@@ -100,7 +104,7 @@ def _in_group(leader: int) -> dict[str, Any]:
 def _end_group(worker: subprocess.Popen[Any], watchdog: subprocess.Popen[Any], owner: int) -> None:
     if os.getpid() != owner:  # A fork of the trainer is exiting.
         return
-    if sys.platform != "win32":  # There the watchdog does it, once its input is closed.
+    if sys.platform != "win32":  # On Windows the watchdog kills the worker once its stdin is closed.
         # The watchdog is not yet reaped, so the group's id cannot have passed to another process.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(worker.pid, signal.SIGKILL)
@@ -109,7 +113,7 @@ def _end_group(worker: subprocess.Popen[Any], watchdog: subprocess.Popen[Any], o
 
 
 def _import_path() -> list[str]:
-    """The trainer's import path with the standard library first, where a user's math.py cannot shadow it."""
+    """Returns the trainer's import path with the standard library first, so that a user's math.py cannot shadow it."""
     library = sysconfig.get_path("stdlib")
     entries = [str(Path(entry).absolute()) for entry in sys.path]
     return sorted(entries, key=lambda entry: not entry.startswith(library) or "-packages" in entry)

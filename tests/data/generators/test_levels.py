@@ -26,7 +26,7 @@ def every_level(kind, count=60):
 
 
 def by_python(text):
-    """An independent reading of an expression."""
+    """Evaluates an expression independently of the code under test."""
 
     def value(node):
         if isinstance(node, ast.Constant):
@@ -102,8 +102,10 @@ def test_an_expression_past_the_bounds_is_refused(text):
 
 
 @pytest.mark.parametrize("kind", ["arithmetic", "word_problems", "sorting", "strings"])
-def test_held_out_tasks_cover_every_level_and_are_never_drawn(kind, supply):
-    made, other = (supply({"data.generator": {"kind": kind, "curriculum": "uniform"}, "run.seed": n}) for n in (0, 1))
+def test_held_out_tasks_cover_every_level_and_are_never_drawn(kind, task_sources):
+    made, other = (
+        task_sources({"data.generator": {"kind": kind, "curriculum": "uniform"}, "run.seed": n}) for n in (0, 1)
+    )
     assert made.validation == other.validation and len({task.prompt for task in made.validation}) == 128
     by_level = Counter(task.origin for task in made.validation)
     assert len(by_level) == family_of(FamilyConfig(kind=kind)).levels and len(set(by_level.values())) <= 2
@@ -112,10 +114,10 @@ def test_held_out_tasks_cover_every_level_and_are_never_drawn(kind, supply):
     assert not {task.prompt for task in drawn} & {task.prompt for task in made.validation}
 
 
-def test_held_out_tasks_are_no_rows_and_cannot_change_within_a_run(supply, runs):
-    held_out = supply({"data.generator": "arithmetic"}).validation
+def test_held_out_tasks_are_no_rows_and_cannot_change_within_a_run(task_sources, runs):
+    held_out = task_sources({"data.generator": "arithmetic"}).validation
     rows = write_rows(runs.folder / "same.jsonl", [{"prompt": task.prompt} for task in held_out[:5]])
-    others = supply({"data.generator": "arithmetic", "data.train_files": rows}).validation
+    others = task_sources({"data.generator": "arithmetic", "data.train_files": rows}).validation
     assert not {task.prompt for task in held_out[:5]} & {task.prompt for task in others}
 
     changes = {"data.generator": NESTED | {"val_size": 4}, "data.val_files": None}
@@ -132,32 +134,32 @@ def test_check_warns_when_a_wrong_reply_would_count_as_solved(runs, command):
     assert code == 0 and "warning" not in report
 
 
-def test_a_small_level_keeps_tasks_to_train_on(supply):
-    made = supply({"data.generator": {"kind": "arithmetic", "levels": 1, "val_size": 500}})
+def test_a_small_level_keeps_tasks_to_train_on(task_sources):
+    made = task_sources({"data.generator": {"kind": "arithmetic", "levels": 1, "val_size": 500}})
     assert 10 < len(made.validation) <= 41 and len({task.prompt for task in made.source.take(400)}) >= 38
 
 
-def test_the_level_follows_the_solve_rate_up_and_down(supply, played):
-    source = supply({"data.generator": NESTED}).source
+def test_the_level_follows_the_solve_rate_up_and_down(task_sources, rolled_out):
+    source = task_sources({"data.generator": NESTED}).source
 
     def settle(skill):
         """A learner that solves half of the tasks at its skill's level, all below it and none above."""
         for _ in range(40):
-            groups = played(source.take(8), lambda task: max(0, min(8, 4 + 4 * (skill - int(task.answer)))))
+            groups = rolled_out(source.take(8), lambda task: max(0, min(8, 4 + 4 * (skill - int(task.answer)))))
             level = source.observe(groups).metrics["tasks/level"]
         return level
 
     assert [settle(skill) for skill in (6, 2, 99, -9)] == [6, 2, 9, 0]
 
 
-def test_an_earlier_level_is_drawn_more_once_it_is_being_forgotten(supply, played):
-    source = supply({"data.generator": NESTED | {"start_level": 6}}).source
+def test_an_earlier_level_is_drawn_more_once_it_is_being_forgotten(task_sources, rolled_out):
+    source = task_sources({"data.generator": NESTED | {"start_level": 6}}).source
 
     def share_of_level_two(shaky):
         drawn = []
         for _ in range(60):
             drawn += (tasks := source.take(8))
-            source.observe(played(tasks, lambda task: 4 if int(task.answer) in shaky else 8))
+            source.observe(rolled_out(tasks, lambda task: 4 if int(task.answer) in shaky else 8))
         return sum(task.answer == "2" for task in drawn[240:]) / 240
 
     assert 0 < share_of_level_two({6}) < 0.1 < 0.2 < share_of_level_two({2, 6})
@@ -185,9 +187,9 @@ def test_reasoning_gym_gives_levels_and_refuses_families_that_need_their_scorer(
             family_of(GymConfig(kind="reasoning_gym", name=name))
 
 
-def test_selection_spends_rollouts_on_informative_rows_and_shuts_none_out(supply, runs, played):
+def test_selection_spends_rollouts_on_informative_rows_and_shuts_none_out(task_sources, runs, rolled_out):
     rows = write_rows(runs.folder / "many.jsonl", [{"prompt": f"row {n}", "answer": n} for n in range(100)])
-    source = supply({"data.train_files": rows, "data.selection": "informative"}).source
+    source = task_sources({"data.train_files": rows, "data.selection": "informative"}).source
 
     def steps(count, middling):
         def solved(task):
@@ -195,7 +197,7 @@ def test_selection_spends_rollouts_on_informative_rows_and_shuts_none_out(supply
 
         history = []
         for _ in range(count):
-            source.observe(groups := played(source.take(10), solved))
+            source.observe(groups := rolled_out(source.take(10), solved))
             history += groups
         return history
 
@@ -207,12 +209,12 @@ def test_selection_spends_rollouts_on_informative_rows_and_shuts_none_out(supply
     assert fmean(group.informative for group in steps(50, range(80, 100))) > 0.6
 
 
-def test_selection_keeps_the_weights_of_files(supply, runs, played):
+def test_selection_keeps_the_weights_of_files(task_sources, runs, rolled_out):
     files = [write_rows(runs.folder / f"{n}.jsonl", [{"prompt": f"{n} {k}"} for k in range(9)]) for n in "ab"]
-    source = supply(
+    source = task_sources(
         {"data.train_files": [{"path": files[0], "weight": 3}, files[1]], "data.selection": "informative"}
     ).source
     for _ in range(20):
         tasks = source.take(8)
         assert Counter(task.origin for task in tasks) == {"a.jsonl": 6, "b.jsonl": 2}
-        source.observe(played(tasks, lambda task: 0 if task.origin == "a.jsonl" else 4))
+        source.observe(rolled_out(tasks, lambda task: 0 if task.origin == "a.jsonl" else 4))

@@ -31,27 +31,27 @@ def saying(*batches, asked=None):
 
 
 @pytest.fixture
-def proposer(supply):
+def proposer(task_sources):
     def make(write, solve=None, changes=None, **settings):
         generator = {"kind": "proposer", "prompts": 1, "val_size": 0} | settings
-        made = supply({"data.generator": generator, "rollout.group_size": 8} | (changes or {}))
+        made = task_sources({"data.generator": generator, "rollout.group_size": 8} | (changes or {}))
         made.lend(SampleFns(write, solve, stated_answer))
         return made.source
 
     return make
 
 
-def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, played):
+def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, rolled_out):
     asked = []
     first = ["20+1", "20 + 2 = 5", "20+3\nand", "20+4", "20 + 1", "twenty", "20 + 4...", "20+5"]
     source = proposer(saying(first, *[["no"] * 8] * 9, asked=asked), examples=2)
     tasks = source.take(4)
     assert [(task.prompt, task.answer) for task in tasks] == [(f"What is 20 + {n}?", f"2{n}") for n in (1, 2, 3, 4)]
-    feedback = source.observe(played(tasks, lambda task: {"21": 2, "22": 6, "23": 0, "24": 8}[task.answer]))
-    (group,) = feedback.to_learn_from
+    batch = source.observe(rolled_out(tasks, lambda task: {"21": 2, "22": 6, "23": 0, "24": 8}[task.answer]))
+    (group,) = batch.to_learn_from
     # The last had no place in the batch, and gets what the others earned on average.
     assert [episode.reward for episode in group.episodes] == [0.75, 0.25, 0, 0, -0.5, -1, -1, 0.25]
-    assert (feedback.metrics["proposer/valid"], feedback.metrics["proposer/new"]) == (6 / 8, 5 / 8)
+    assert (batch.metrics["proposer/valid"], batch.metrics["proposer/new"]) == (6 / 8, 5 / 8)
 
     assert source.take(1)[0].answer == "25"
     later = [task for _ in range(8) for task in source.take(2)]
@@ -62,12 +62,12 @@ def test_proposals_earn_for_being_valid_new_and_solved_sometimes(proposer, playe
     assert {text for text, _ in shown.most_common(2)} == {"20 + 1", "20 + 2"}
 
 
-def test_a_proposal_never_repeats_a_held_out_task(proposer, runs, played):
+def test_a_proposal_never_repeats_a_held_out_task(proposer, runs, rolled_out):
     held_out = write_rows(runs.folder / "held.jsonl", [{"prompt": "What is 20 + 1?", "answer": 21}])
     source = proposer(saying(["20+1"] * 8), changes={"data.val_files": held_out})
     tasks = source.take(4)
     assert {task.origin for task in tasks} == {"first-examples"}
-    assert source.observe(played(tasks, lambda task: 1)).metrics["tasks/dropped/held_out"] == 8
+    assert source.observe(rolled_out(tasks, lambda task: 1)).metrics["tasks/dropped/held_out"] == 8
 
 
 @pytest.fixture
@@ -75,24 +75,24 @@ def one_row(runs):
     return {"data.train_files": write_rows(runs.folder / "one.jsonl", [{"prompt": STORY, "answer": 7}])}
 
 
-def test_a_variant_inherits_its_answer_only_with_the_same_numbers(proposer, one_row, played):
+def test_a_variant_inherits_its_answer_only_with_the_same_numbers(proposer, one_row, rolled_out):
     good = "with 3 eggs and 4 more, how many has the cook?"
     texts = [f"Here it is:\n{good}", STORY, good.replace("4", "5"), f"{good} it is 7", "3, 4?", f"{good}...", "", ""]
     source = proposer(saying(texts), changes=one_row, form="variants")
     row, variant = tasks = source.take(2)
     assert (variant.prompt, variant.answer) == (good, "7")
     assert variant.extra == {"answer": 7, "variant_of": row.id, "answer_source": "model-labelled: inherited"}
-    (group,) = source.observe(played(tasks, lambda task: 4)).to_learn_from
+    (group,) = source.observe(rolled_out(tasks, lambda task: 4)).to_learn_from
     assert [episode.reward for episode in group.episodes] == [0.5, -0.5, *[-1] * 6]
 
 
-def test_a_voted_answer_needs_a_majority(proposer, one_row, played):
+def test_a_voted_answer_needs_a_majority(proposer, one_row, rolled_out):
     texts = [STORY.replace("4", "5"), STORY.replace("4", "6"), *[""] * 6]
     votes = saying(["3 + 5 = 8", "It is 8 eggs.", r"\boxed{8}", "9"], ["9", "9", "10", "so 9..."])
     source = proposer(saying(texts), votes, one_row, form="variants", label="vote", votes=4, share=1)
     tasks = source.take(4)
     made = [task for task in tasks if task.origin == "proposed"]
-    (group,) = source.observe(played(tasks, lambda task: 2)).to_learn_from
+    (group,) = source.observe(rolled_out(tasks, lambda task: 2)).to_learn_from
     assert [episode.reward for episode in group.episodes[:3]] == [0.75, 0, -1]
     assert [(t.prompt, t.answer, t.extra["answer_source"]) for t in made] == [(texts[0], "8", "model-labelled: voted")]
 

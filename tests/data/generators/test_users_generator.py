@@ -60,14 +60,14 @@ def test_from_the_command_line_with_options_and_no_files(runs, command, logged):
 
 
 @pytest.mark.parametrize(("share", "made"), [(0.25, 10), (0.3, 12), (1, 40)])
-def test_the_share_holds_over_batches(share, made, supply, runs, played):
+def test_the_share_holds_over_batches(share, made, task_sources, runs, rolled_out):
     generator = {"path": COUNTING, "kwargs": {"each": 9}, "share": share}
-    source = supply({"data.generator": generator, "data.train_files": runs.base["data"]["train_files"]}).source
+    source = task_sources({"data.generator": generator, "data.train_files": runs.base["data"]["train_files"]}).source
     origins = Counter()
     for _ in range(8):
         tasks = source.take(5)
         origins.update(task.origin for task in tasks)
-        source.observe(played(tasks, lambda task: 1))
+        source.observe(rolled_out(tasks, lambda task: 1))
     assert (origins["Counting"], origins.total()) == (made, 40)
 
 
@@ -85,32 +85,32 @@ def test_made_tasks_pass_the_checks_of_rows(runs, logged):
     assert dropped == {"held_out": 2, "repeated": 2, "empty": 1, "too_long": 1}
 
 
-def test_a_copied_task_does_not_keep_the_old_answer_or_origin(supply, runs, played):
+def test_a_copied_task_does_not_keep_the_old_answer_or_origin(task_sources, runs, rolled_out):
     def generate(groups):
         return [dataclasses.replace(group.task, prompt=f"{group.task.prompt}+1", answer="99") for group in groups]
 
-    source = supply({"data.generator": generate, "data.train_files": runs.base["data"]["train_files"]}).source
-    source.observe(played(first := source.take(2), lambda task: 0))
+    source = task_sources({"data.generator": generate, "data.train_files": runs.base["data"]["train_files"]}).source
+    source.observe(rolled_out(first := source.take(2), lambda task: 0))
     made = source.take(2)[1]
     assert "answer" in first[0].extra and "answer" not in made.extra
     assert (made.answer, made.origin) == ("99", "generate")
 
 
-def test_only_an_answer_column_that_disagrees_is_removed(supply):
+def test_only_an_answer_column_that_disagrees_is_removed(task_sources):
     stale = {"reward_model": {"ground_truth": "1"}, "answer": "so\n#### 1", "target": 24}
     made = [etude.Task("a", "2", extra=stale), etude.Task("b", "1", extra=stale, id="mine")]
-    first, second = supply({"data.generator": lambda groups, unused=0: made}).source.take(2)
+    first, second = task_sources({"data.generator": lambda groups, unused=0: made}).source.take(2)
     assert (first.extra, second.extra) == ({"target": 24}, stale)
 
 
-def test_a_backlog_does_not_push_the_played_tasks_out(supply, played):
+def test_a_backlog_does_not_push_the_used_tasks_out(task_sources, rolled_out):
     def generate(groups):
         return [etude.Task(str(next(numbers))) for _ in range(4)] + [group.task for group in groups]
 
     numbers = iter(range(999))
-    source = supply({"data.generator": {"path": generate, "pool_size": 10}}).source
+    source = task_sources({"data.generator": {"path": generate, "pool_size": 10}}).source
     for _ in range(20):
-        metrics = source.observe(played(source.take(2), lambda task: 0)).metrics
+        metrics = source.observe(rolled_out(source.take(2), lambda task: 0)).metrics
         assert metrics["tasks/dropped/repeated"] == 2 and metrics["tasks/pool"] <= 10
 
 
@@ -132,16 +132,16 @@ def test_the_same_instance_resumes_exactly_with_state_on_its_class(runs):
     assert record(folder) == whole
 
 
-def test_the_pool_is_bounded_and_replays_what_was_played_longest_ago(supply, played):
+def test_the_pool_is_bounded_and_reuses_what_was_rolled_out_longest_ago(task_sources, rolled_out):
     batches = iter([["a", "b", "c"], [], ["d"], []])
-    source = supply(
+    source = task_sources(
         {"data.generator": {"path": lambda groups: [etude.Task(p) for p in next(batches, [])], "pool_size": 3}}
     ).source
     order = []
     for _ in range(4):
         tasks = source.take(2)
         order.append("".join(task.prompt for task in tasks))
-        assert source.observe(played(tasks, lambda task: 0)).metrics["tasks/pool"] == 3
+        assert source.observe(rolled_out(tasks, lambda task: 0)).metrics["tasks/pool"] == 3
     assert order == ["ab", "ca", "dc", "ad"]
 
 

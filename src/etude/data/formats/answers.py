@@ -1,4 +1,4 @@
-"""Makes an answer text, so that it is the same whichever type its file gave it."""
+"""Converts an answer to text, so that it is the same whichever type its file stored it as."""
 
 import json
 import re
@@ -16,13 +16,16 @@ _DOUBTFUL_CELLS = {
     re.compile(r"\(\d+(?:\.\d+)?\)|[\d,.]+-"): "an answer like (5) or 5- is kept. If it means -5, write that.",
     re.compile(r"-?\d(?:[.,]\d+)?E\+\d\d"): "an answer like 1.2E+11 may have lost digits. Format the column as text.",
     re.compile(r"\d\d?-[A-Z][a-z]{2}"): "an answer like 2-Jan may once have been 1/2. Format the column as text.",
-    re.compile(r"#(?:N/A|[A-Z/0]+[!?])"): "the answer is a spreadsheet's error, like #N/A. Mend the cell.",
+    re.compile(r"#(?:N/A|[A-Z/0]+[!?])"): "the answer is a spreadsheet's error, like #N/A. Fix the cell.",
 }
 _SWALLOWED_BACKSLASH = re.compile(r"\x08[a-z]|\x0c[a-z]|\t(?:imes|ext\{|heta|frac)|\r(?:ight|ho)")
 
 
 def as_text(value: Any) -> str | None:
-    """7, 7.0 and "7" are "7"; "007" stays; a reply written as messages is its last message; blank is None."""
+    """Returns a value as text, or None if it is blank.
+
+    7, 7.0 and "7" all give "7", "007" stays as it is, and a list of messages gives its last message.
+    """
     if is_blank(value) and value != []:
         return None
     if is_conversation(value):
@@ -37,7 +40,7 @@ def as_text(value: Any) -> str | None:
 
 
 def read_answer(value: Any, row: Row, findings: Findings) -> str | None:
-    """`as_text`, which also reports what a spreadsheet or a careless export may have done to the value."""
+    """Returns `as_text(value)`, and reports any damage that a spreadsheet or a careless export may have done to it."""
     text = as_text(value)
     if text is None:
         return None
@@ -58,7 +61,7 @@ def read_answer(value: Any, row: Row, findings: Findings) -> str | None:
 
 
 def gsm8k_value(solution: str) -> str | None:
-    """What follows `####` on the last line. Further up, that is a Markdown heading."""
+    """Returns what follows `####` on the last line, or None. On an earlier line, `####` is a Markdown heading."""
     _, mark, value = solution.rpartition("####")
     value = value.strip()
     return value if mark and value and "\n" not in value else None

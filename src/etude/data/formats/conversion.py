@@ -1,4 +1,4 @@
-"""Makes a task of a row, once the file's layout is known."""
+"""Converts a row to a task, once the file's layout is known."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from etude.types import Message, Task, as_messages
 
 
 def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
-    """Raises `RowError` or `UnusableRow`. The task's id is `where`, so that later errors name the row."""
+    """Returns the row's task, or raises `RowError` or `UnusableRow`. Its id is `where`, so that errors name the row."""
     columns = row.columns
     prompt_column = spelling(columns, layout.prompt) if layout.prompt else None
     image_columns = (fold(layout.image),) if layout.image else IMAGE_COLUMNS
@@ -54,7 +54,7 @@ def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
 
 
 def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Message], Any]:
-    """The prompt, and the reference reply where the same column holds one."""
+    """Returns the prompt, and the reference reply if the same column holds one."""
     if layout.name == "preference":
         chosen, rejected = look_up(columns, "chosen"), look_up(columns, "rejected")
         if layout.prompt is None:
@@ -64,7 +64,7 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
     value = look_up(columns, layout.prompt)
     if value is MISSING:
         names = ", ".join(name[:40] for name in list(columns)[:20]) or "none"
-        raise RowError(f"the row has no {layout.prompt}. Its columns are: {names}. Mend or remove it.")
+        raise RowError(f"the row has no {layout.prompt}. Its columns are: {names}. Fix or remove it.")
 
     spelled_out = layout.ends_in_reference and isinstance(value, str) and value.lstrip().startswith("[")
     if isinstance(value, list | dict) or spelled_out or is_conversation(value):
@@ -86,16 +86,16 @@ def _verbatim(value: Any) -> str:
 
 
 def with_context(prompt: str | list[Message], columns: dict[str, Any]) -> str | list[Message]:
-    """Fold in the `system` and `history` columns."""
+    """Returns the prompt with the `system` and `history` columns added to it."""
     system, history = look_up(columns, "system"), unpack(look_up(columns, "history"))
     if is_blank(system) and is_blank(history):
         return prompt
     messages = as_messages(prompt)
     start = 1 if messages and messages[0]["role"] == "system" else 0
-    opening = messages[:start]
-    if not opening and not is_blank(system):
-        opening = [{"role": "system", "content": _verbatim(system)}]
-    return [*opening, *([] if is_blank(history) else read_history(history)), *messages[start:]]
+    prefix = messages[:start]
+    if not prefix and not is_blank(system):
+        prefix = [{"role": "system", "content": _verbatim(system)}]
+    return [*prefix, *([] if is_blank(history) else read_history(history)), *messages[start:]]
 
 
 def _check_prompt(prompt: str | list[Message]) -> None:
@@ -115,7 +115,7 @@ def check_characters(texts: list[str], noun: str) -> None:
 
 
 def _side(value: Any) -> Any:
-    """One side of a pair, in a form that compares, and is blank where its reply is."""
+    """Returns one side of a preference pair in a form that can be compared, or None if its reply is blank."""
     if not is_conversation(value):
         return None if is_blank(value) else as_text(value)
     messages = read_messages(value, "chosen or rejected")
@@ -130,7 +130,7 @@ def _check_pair(chosen: Any, rejected: Any) -> None:
 
 
 def split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any, Any]:
-    """The start that two whole conversations or texts share, and the rest of each."""
+    """Returns the prefix that two whole conversations or texts share, and the rest of each."""
     good, bad = _side(chosen), _side(rejected)
     _check_pair(good, bad)
     if isinstance(good, list) and isinstance(bad, list):
@@ -138,7 +138,7 @@ def split_pair(chosen: Any, rejected: Any) -> tuple[str | list[Message], Any, An
         _check_pair(good[shared:], bad[shared:])
         return good[:shared], good[shared:], bad[shared:]
     if not (isinstance(chosen, str) and isinstance(rejected, str) and type(good) is type(bad)):
-        raise RowError("chosen and rejected must both be text, or both be messages. Mend the row.")
+        raise RowError("chosen and rejected must both be text, or both be messages. Fix the row.")
     start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     # Both replies may begin alike, so end the prompt at the last speaker's cue, or at least between words.
     if (cue := start.rfind("\nAssistant:")) >= 0:

@@ -39,19 +39,19 @@ _PROMPT_COLUMNS_OF: dict[LayoutName | None, tuple[str, ...]] = {
 class Layout:
     name: LayoutName
     prompt: str | None
-    """None: the shared start of `chosen` and `rejected`."""
+    """This is the prompt's column. None means the shared prefix of `chosen` and `rejected`."""
     answer: str | None
-    """None: a conversation's last assistant turn, if there is one."""
+    """This is the answer's column. None means a conversation's last assistant turn, if there is one."""
     answer_is_reply: bool = False
-    """The answer is a whole reference reply, not a gold value."""
+    """True if the answer is a whole reference reply, not a gold value."""
     label_is_verdict: bool = False
-    """`label` says whether the row's reply is a good one."""
+    """True if the `label` column says whether the row's reply is a good one."""
     image: str | None = None
-    """None: each row's first filled column of `IMAGE_COLUMNS`."""
+    """This is the images' column. None means each row's first filled column of `IMAGE_COLUMNS`."""
 
     @cached_property
     def ends_in_reference(self) -> bool:
-        """Whether a last assistant turn is a reference reply. Otherwise the model is to continue it."""
+        """True if a last assistant turn is a reference reply. Otherwise the model is to continue it."""
         return self.name == "messages" or (self.name != "plain" and fold(self.prompt or "") in CONVERSATION_COLUMNS)
 
     @cached_property
@@ -71,7 +71,7 @@ class Layout:
 
 
 def label_as_flag(value: Any) -> bool | None:
-    """What a `label` says of its row's reply, where it is a verdict."""
+    """Returns True if a label marks its reply as good, False if as bad, and None for any other label."""
     return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower().removesuffix(".0"))
 
 
@@ -90,13 +90,13 @@ class _Sample:
         return [key for key in keys if self.values(key)]
 
     def paths(self) -> list[str]:
-        """The columns, and the fields one level inside them."""
+        """Returns the names of the columns, and of the fields one level inside them."""
         first = self._rows[0].columns
         return self.names + [f"{name}.{key}" for name in first if isinstance(first[name], dict) for key in first[name]]
 
 
 def sample_rows(rows: Iterable[Row], config: DataConfig) -> list[Row]:
-    """The first rows, and each later one that is the first to fill a column that matters.
+    """Returns the first rows, and each later row that is the first to fill a relevant column.
 
     Going through the whole file also finds a broken line in seconds, before the slow work of tokenizing starts.
     """
@@ -145,7 +145,7 @@ def detect_layout(
 
 
 def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings, offline: bool) -> None:
-    """Say what the model will not see, since a question without its choices or context trains without complaint."""
+    """Reports the columns that the model will not see, since a question that lacks its context raises no error."""
     read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *UNREAD_MEDIA_COLUMNS}
     read.update([fold(layout.image)] if layout.image else IMAGE_COLUMNS)
     if layout.appends_input:

@@ -1,4 +1,4 @@
-"""Reads the ways of writing a conversation into one: a list of `role` and `content`."""
+"""Converts the common ways of writing a conversation into a list of messages with `role` and `content`."""
 
 import re
 from typing import Any
@@ -22,7 +22,7 @@ TEXT_AND_IMAGES_ONLY = "Etude trains on text and images only. Remove the rows th
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether a value is a message, a list of them, or a cell that spells such a list out."""
+    """True if a value is a message, a list of messages, or text that spells out such a list."""
     if isinstance(value, str):
         return _MESSAGES_AS_TEXT.fullmatch(value) is not None
     first = value[0] if isinstance(value, list) and value else value
@@ -50,12 +50,12 @@ def read_messages(value: Any, column: str) -> list[Message]:
 
 
 def read_history(value: Any) -> list[Message]:
-    """Earlier turns, as pairs of a question and its reply, or as messages."""
+    """Reads a `history` column, which holds earlier turns as messages or as pairs of a question and its reply."""
     if is_conversation(value):
         return read_messages(value, "history")
     pairs = unpack(value)
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise RowError('history should hold pairs like [["question", "reply"]]. Mend it, or rename the column.')
+        raise RowError('history should hold pairs like [["question", "reply"]]. Fix it, or rename the column.')
     return [
         {"role": role, "content": _read_content(content, "history")}
         for pair in pairs
@@ -81,7 +81,10 @@ def _read_turn(turn: dict[str, Any], column: str) -> list[Message]:
 
 
 def _as_templates_take(calls: Any) -> Any:
-    """Arguments as a mapping, where OpenAI writes JSON text, and without the nulls that Parquet fills in."""
+    """Returns tool calls as chat templates expect them.
+
+    Arguments that OpenAI writes as JSON text become a mapping, and the nulls that Parquet fills in are removed.
+    """
     if isinstance(calls, list):
         return list(map(_as_templates_take, calls))
     if not isinstance(calls, dict):

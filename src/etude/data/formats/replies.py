@@ -1,4 +1,4 @@
-"""Finds a row's replies, for the algorithms that learn from a file's own."""
+"""Finds the replies in a row, for the offline algorithms that train on them."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from etude.types import Message, ReplyForm, Task
 
 
 def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: DataConfig, findings: Findings) -> Task:
-    """Raises `RowError` or `UnusableRow`."""
+    """Returns the task with the row's replies added to its `extra`. Raises `RowError` or `UnusableRow`."""
     columns = row.columns
     rejected = next((value for name in REJECTED_COLUMNS if not is_blank(value := look_up(columns, name))), None)
     if (
@@ -33,7 +33,7 @@ def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: 
     else:
         source, whole = _lone_reply(columns, layout, config.answer_key)
         context, good = _context_and_reply(whole)
-        task = _asking(task, context, columns)
+        task = _with_prompt(task, context, columns)
         context, bad = ([], []) if rejected is None or form == "reply" else _context_and_reply(_turns(rejected))
         if context and _said(context) != _said(task.prompt):
             raise UnusableRow("the rejected conversation differs from the chosen one before its last reply")
@@ -43,7 +43,7 @@ def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: 
     verdict = None if source == "label" else label_as_flag(label)
     replies: list[dict[str, Any]]
     if form == "reply":
-        # Among other numbers, 0 is a class and no verdict.
+        # If the labels include other numbers, 0 is a class and does not mark the reply as bad.
         if verdict is False and rejected is None and (layout.label_is_verdict or str(label).strip().isalpha()):
             raise UnusableRow("the label marks the reply as bad")
         replies = [{"turns": good}]
@@ -85,22 +85,28 @@ def _said(prompt: str | list[Message]) -> list[str]:
 
 
 def _turns(value: Any) -> list[Message]:
-    """Text keeps its spaces: after a bare prompt, a reply's first one is part of it."""
+    """Returns a reply as messages.
+
+    Text is not stripped, because after a bare prompt a leading space is part of the reply.
+    """
     if is_conversation(value):
         return read_messages(value, "the reply")
     return [{"role": "assistant", "content": value if isinstance(value, str) else as_text(value) or ""}]
 
 
 def _context_and_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """A reply may come with the conversation that led to it."""
+    """Splits messages into the conversation that led to the reply, if it is included, and the reply itself."""
     if messages[0]["role"] == "assistant":
         return [], messages
     start = 1 + max(index for index, message in enumerate(messages) if message["role"] != "assistant")
     return messages[:start], messages[start:]
 
 
-def _asking(task: Task, context: list[Message], columns: dict[str, Any]) -> Task:
-    """Beside a whole conversation, a prompt column often has just one of its turns."""
+def _with_prompt(task: Task, context: list[Message], columns: dict[str, Any]) -> Task:
+    """Returns the task with `context` as its prompt, if that has several turns.
+
+    Beside a whole conversation, a prompt column often holds just one of its turns.
+    """
     return replace(task, prompt=with_context(context, columns)) if len(context) > 1 else task
 
 
@@ -115,13 +121,16 @@ def _pair(
             return task, _turns(good_rest), _turns(bad_rest)
         if not _said(start):
             raise UnusableRow("the two conversations of the pair begin differently")
-        return _asking(task, start, columns), good_rest, bad_rest
+        return _with_prompt(task, start, columns), good_rest, bad_rest
     (context, good), (other_context, bad) = _context_and_reply(good), _context_and_reply(bad)
-    return _asking(task, context or other_context, columns), good, bad
+    return _with_prompt(task, context or other_context, columns), good, bad
 
 
 def _lone_reply(columns: dict[str, Any], layout: Layout, answer_key: str | None) -> tuple[str, list[Message]]:
-    """And where it is from. A whole reply is worth more here than the gold value that rewards are given."""
+    """Returns where a row's single reply comes from, and the reply.
+
+    A whole reply is preferred to the gold answer that rewards are given.
+    """
     asked = look_up(columns, layout.prompt or "")
     if not answer_key and layout.ends_in_reference and is_conversation(asked):
         last = read_messages(asked, layout.prompt or "")[-1]
@@ -141,4 +150,4 @@ def _margin(columns: dict[str, Any]) -> dict[str, float]:
             return {"margin": margin}
     except (TypeError, ValueError):
         pass
-    raise RowError(f"the margin is {str(value)[:40]!r}, not a number. Mend it, or rename the column.")
+    raise RowError(f"the margin is {str(value)[:40]!r}, not a number. Fix it, or rename the column.")

@@ -1,4 +1,4 @@
-"""The images of a row: in a column of their own, or within its messages."""
+"""Finds a row's images, in a column of their own or inside its messages."""
 
 import re
 from collections.abc import Iterator
@@ -22,17 +22,17 @@ _NAME_FOR_IMAGES = re.compile(r"(?i)image|img|photo|picture")
 
 
 class RowImages:
-    """For one file, whose rows it must be shown in order."""
+    """Reads the images of one file's rows, which must be passed to it in order."""
 
     def __init__(self, config: DataConfig, folder: Path | None, *, wanted: bool) -> None:
-        """`folder` holds the data's files. `wanted` is whether the model takes images."""
+        """Creates a reader. `folder` holds the data's files, and `wanted` is whether the model takes images."""
         self._config, self._folder, self._wanted = config, folder, wanted
         self._rows = self._rows_with_images = self._rows_with_marks_alone = 0
         self._first_marks_alone = ""
 
     @property
     def anchors(self) -> list[str]:
-        """Beside the settings, what decides where a relative path leads."""
+        """Returns the folders that, along with the settings, decide what a relative image path resolves to."""
         return [str(self._folder and self._folder.absolute()), str(Path.cwd())]
 
     def read(self, row: Row, task: Task, layout: Layout, findings: Findings) -> ImageRefs | None:
@@ -43,7 +43,7 @@ class RowImages:
         self._rows += 1
         if values:
             self._rows_with_images += 1
-            return self._pictures(values, row, findings)
+            return self._image_refs(values, row, findings)
         if parts:
             raise RowError("a message has an image part, and the row has no image. Add it, or set data.image_key.")
         if self._wanted:
@@ -51,29 +51,32 @@ class RowImages:
         return None
 
     def mismatch(self) -> str | None:
-        """Once all rows are read. In a file of text, a rare `<image>` is only text."""
+        """Returns an error message if some row had image marks but no images.
+
+        Call it after all rows are read. In a file without images, a rare `<image>` is taken as plain text.
+        """
         rare = not self._rows_with_images and 2 * self._rows_with_marks_alone < self._rows
         return None if rare else self._first_marks_alone or None
 
-    def _pictures(self, values: list[Any], row: Row, findings: Findings) -> ImageRefs:
+    def _image_refs(self, values: list[Any], row: Row, findings: Findings) -> ImageRefs:
         folders = [Path(self._config.image_dir)] if self._config.image_dir else []
         if self._folder:
             folders += [(self._folder / row.part).parent if row.part else self._folder, self._folder]
         own, limits = list(dict.fromkeys(folder.absolute() for folder in folders)), self._config.image_urls.limits
         anywhere = Finder(list(dict.fromkeys([*own, Path.cwd()])), limits)
         try:
-            pictures = ImageRefs(map(anywhere.picture, values))
+            images = ImageRefs(map(anywhere.picture, values))
         except BadImage as error:
             raise RowError(str(error)) from None
-        for value, picture in zip(values, pictures.pictures, strict=True):
-            if own and isinstance(picture.source, str) and Finder(own).find(value) is None:
+        for value, ref in zip(values, images.refs, strict=True):
+            if own and isinstance(ref.source, str) and Finder(own).find(value) is None:
                 findings.row_warnings.add(
                     "{rows}: an image is not beside the data, so the one in the working folder was taken. "
                     "If that is right, set data.image_dir=.",
                     row,
                 )
                 break
-        return pictures
+        return images
 
     def _note_what_is_unseen(self, row: Row, task: Task, findings: Findings) -> None:
         if marks := sum(message["content"].count(MARK) for message in as_messages(task.prompt)):

@@ -1,1 +1,1 @@
-"""Tasks that are made during a run, from how the earlier ones went."""
+"""Generates tasks during a run, guided by the results of earlier ones."""

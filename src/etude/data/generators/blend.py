@@ -1,4 +1,4 @@
-"""A batch of made tasks and rows from files."""
+"""Fills each batch with a mix of generated tasks and rows from files."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from etude.types import Group, RolloutBatch, Task, TaskSource
 
 
 class Blend:
-    """`made` may give fewer tasks than it is asked for, and hears of every group."""
+    """Mixes two task sources. `made` may return fewer tasks than it is asked for, and observes every group."""
 
     def __init__(self, rows: TaskSource | None, made: TaskSource, share: float, task_filter: TaskFilter) -> None:
         self._rows, self._made, self._task_filter = rows, made, task_filter
@@ -36,9 +36,9 @@ class Blend:
 
     def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         of_rows = self._rows.observe(groups[: self._last_row_count]).metrics if self._rows else {}
-        feedback = self._made.observe(groups)
-        metrics = {"tasks/new": len(feedback.new_tasks)} | self._task_filter.take_metrics()
-        return replace(feedback, metrics={**of_rows, **feedback.metrics, **metrics})
+        batch = self._made.observe(groups)
+        metrics = {"tasks/new": len(batch.new_tasks)} | self._task_filter.take_metrics()
+        return replace(batch, metrics={**of_rows, **batch.metrics, **metrics})
 
     def suspend_batch(self) -> Any:
         dropped = dict(self._task_filter.dropped)

@@ -15,20 +15,23 @@ from etude.system.seeds import derive_seed
 from etude.types import Group, RolloutBatch, Task
 
 _PRESENT_SHARE = 0.25
-_LEAST_WEIGHT = 0.1  # of a level that teaches nothing: one that is never revisited is forgotten
+_LEAST_WEIGHT = 0.1  # even an uninformative level is revisited, so that the model does not forget it
 _WEIGHT_OF_LATEST = 0.25
 _TRIES = 200
 
 
 def held_out_tasks(family: Family, count: int, task_filter: TaskFilter) -> list[Task]:
-    """Distinct, from each level in turn, and the same for every run. A level with few tasks gives half at most."""
+    """Returns distinct validation tasks from each level in turn, the same for every run.
+
+    A level with few tasks gives at most half of them.
+    """
     by_level: list[list[Task]] = []
     seen: set[int] = set()
     for level in range(family.levels):
         wanted = len(range(level, count, family.levels))
         found: list[Task] = []
         repeats = index = 0
-        # So many repeats mean that much of the level is taken.
+        # Stop after many repeats, which mean that much of the level has been drawn.
         while len(found) < 2 * wanted and repeats <= 8 + 0.4 * len(found):
             name = f"{family.origin(level)}:{HELD_OUT}:{len(found)}"
             task = task_filter.checked(family.draw(level, HELD_OUT, index), name, family.origin(level))
@@ -53,23 +56,23 @@ class Curriculum:
         )
         self._level = config.start_level
         self._rates: list[float] = []
-        """Of the latest groups at the present level."""
+        """These are the solve rates of the latest groups at the current level."""
         self._informative = [1.0] * family.levels
-        """By level, a running share of its groups."""
+        """For each level, this is a moving average of the fraction of its groups that were informative."""
         self._drawn = [0] * family.levels
-        self._out: dict[str, tuple[int, Task]] = {}
+        self._batch: dict[str, tuple[int, Task]] = {}
 
     def take(self, count: int) -> list[Task]:
         drawn = [self._draw(self._choose_level()) for _ in range(count)]
-        self._out = {task.id: (level, task) for level, task in drawn}
+        self._batch = {task.id: (level, task) for level, task in drawn}
         return [task for _, task in drawn]
 
     def observe(self, groups: Sequence[Group]) -> RolloutBatch:
         config, metrics = self._config, {}
         if config.curriculum == "adaptive" and self._family.levels > 1:
             for group in groups:
-                if group.task.id in self._out and (rate := group.solve_rate(self._solved_at)) is not None:
-                    level = self._out[group.task.id][0]
+                if group.task.id in self._batch and (rate := group.solve_rate(self._solved_at)) is not None:
+                    level = self._batch[group.task.id][0]
                     self._informative[level] += _WEIGHT_OF_LATEST * (group.informative - self._informative[level])
                     self._rates += [rate] * (level == self._level)
             del self._rates[: -config.window]
@@ -78,13 +81,13 @@ class Curriculum:
                 if move and 0 <= self._level + move < self._family.levels:
                     self._level, self._rates = self._level + move, []
             metrics["tasks/level"] = float(self._level)
-        return RolloutBatch(new_tasks=[task for _, task in self._out.values()], metrics=metrics)
+        return RolloutBatch(new_tasks=[task for _, task in self._batch.values()], metrics=metrics)
 
     def suspend_batch(self) -> Any:
-        return self._out
+        return self._batch
 
     def resume_batch(self, suspended: Any, /) -> None:
-        self._out = suspended
+        self._batch = suspended
 
     def state_dict(self) -> dict[str, Any]:
         measured = {"rates": list(self._rates), "informative": list(self._informative)}

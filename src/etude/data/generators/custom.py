@@ -40,7 +40,10 @@ class _Function(TaskGenerator):
 
 
 class CustomSource:
-    """A call that fails does not cost its step: the step ends, and the run stops before the next."""
+    """Supplies tasks from a user's generator.
+
+    If a call fails, the current step still finishes, and the run stops before the next.
+    """
 
     def __init__(self, config: CustomConfig, seed: int, rows: Sequence[Task], pool: Pool) -> None:
         self._seed, self._pool = seed, pool
@@ -50,7 +53,7 @@ class CustomSource:
         self._generator = self._built(found, config)
         self._calls = 0
         self._owed: Sequence[Group] | None = ()
-        """The groups of a call that has yet to succeed."""
+        """These are the groups for a call to `generate` that has not succeeded yet, or None if no call is owed."""
         self._failure: RunError | None = None
         self._new: list[Task] = []
         self._unsaved: set[str] = set()
@@ -108,7 +111,7 @@ class CustomSource:
             raise UserError(f"data.generator: {self._name} is not a subclass of etude.TaskGenerator.{function}")
         if type(generator).generate is TaskGenerator.generate:
             raise UserError(f"data.generator: {self._name} defines no generate(self, groups).")
-        for name, lent in self._lent.items():  # in place of an earlier run's, but not of the user's own
+        for name, lent in self._lent.items():  # replace an earlier run's values, but not the user's own
             if isinstance(vars(generator).get(name, lent), type(lent)):
                 setattr(generator, name, lent)
         if generator is not found:
@@ -143,7 +146,10 @@ class CustomSource:
         self._calls, self._owed, self._state = self._calls + 1, None, state
 
     def _generators_state(self) -> str:
-        """Taken after each call that succeeds, so that a checkpoint holds nothing of one that failed halfway."""
+        """Returns the generator's state as JSON.
+
+        It is taken after each successful call, so that a checkpoint holds nothing from a call that failed halfway.
+        """
         generator = self._generator
         try:
             state = generator.state_dict()
@@ -159,6 +165,6 @@ class CustomSource:
                 "define state_dict and load_state_dict."
             )
         self._unsaved |= unsaved
-        # What the constructor set is left to it, so that mending the class or its kwargs takes effect on a resume.
+        # Values unchanged since the constructor are not saved, so that a resume picks up edits to the class or kwargs.
         texts = ((name, as_json(value)) for name, value in state.items())
         return "{" + ",".join(f"{as_json(n)}:{text}" for n, text in texts if text != self._as_built.get(n)) + "}"

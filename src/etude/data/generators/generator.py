@@ -1,4 +1,4 @@
-"""The base class for a user's own maker of tasks."""
+"""Defines the base class for a user's own task generator."""
 
 import random
 from collections.abc import Sequence
@@ -10,23 +10,23 @@ from etude.types import Group, Task
 
 
 class LentRandom(random.Random):
-    """The run seeds it, so it is no part of a generator's state."""
+    """Marks the generator's `rng`, which the run seeds and which is therefore left out of the saved state."""
 
 
 class TaskGenerator:
-    """Subclass it, and define `generate`. The config's `kwargs` go to the constructor."""
+    """Subclass this and define `generate` to make your own tasks. The config's `kwargs` go to the constructor."""
 
     tasks: Sequence[Task] = ()
-    """The training rows, followed by the made tasks that are in the pool."""
+    """These are the training rows, followed by the generated tasks that are in the pool."""
     rng: random.Random
-    """Seeded anew for each call from the run's seed, as are the global generators of `random` and NumPy."""
+    """This is reseeded from the run's seed before each call, as are the global generators of `random` and NumPy."""
 
     def generate(self, groups: Sequence[Group]) -> list[Task]:
-        """Called once before the first step with no groups, and then after each step with that step's."""
+        """Returns new tasks. It is called with no groups before the first step, and then with each step's groups."""
         raise NotImplementedError(f"{type(self).__name__} defines no generate(self, groups)")
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint holds. By default, each attribute that is plain data, a task or a random generator."""
+        """Returns the state to save: by default, each attribute that is plain data, a task or a random generator."""
         state = {}
         shared = (pair for kind in type(self).__mro__[-2::-1] for pair in vars(kind).items())
         mutable = {name: value for name, value in shared if isinstance(value, list | set | dict) and name[:2] != "__"}

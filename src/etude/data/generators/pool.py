@@ -1,4 +1,4 @@
-"""A bounded store of made tasks, each there once."""
+"""Keeps a bounded pool of generated tasks, without duplicates."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,34 +13,34 @@ from etude.types import Task
 
 
 class Pool:
-    """The newest unplayed tasks come first, and then those that were played longest ago."""
+    """Hands out the newest unused tasks first, and then those that were rolled out longest ago."""
 
     def __init__(self, size: int, task_filter: TaskFilter) -> None:
         self._size, self._task_filter = size, task_filter
-        # By the prompt's hash. As text, which no generator can change and which a checkpoint holds as it is.
-        self._unplayed: OrderedDict[int, str] = OrderedDict()
-        self._played: OrderedDict[int, str] = OrderedDict()
+        # Both map a prompt's hash to its task as JSON, which a generator cannot mutate and a checkpoint stores as is.
+        self._unused: OrderedDict[int, str] = OrderedDict()
+        self._used: OrderedDict[int, str] = OrderedDict()
         self._added = 0
         self._lines: list[str] = []
-        """Kept until the pool changes."""
+        """This caches the result of `lines` until the pool changes."""
 
     def __len__(self) -> int:
-        return len(self._unplayed) + len(self._played)
+        return len(self._unused) + len(self._used)
 
     @property
-    def unplayed(self) -> int:
-        return len(self._unplayed)
+    def unused(self) -> int:
+        return len(self._unused)
 
     def lines(self) -> list[str]:
-        self._lines = self._lines or [*self._played.values(), *self._unplayed.values()]
+        self._lines = self._lines or [*self._used.values(), *self._unused.values()]
         return self._lines
 
     def knows(self, task: Task) -> bool:
         key = prompt_hash(task)
-        return key in self._unplayed or key in self._played or self._task_filter.is_a_row(task)
+        return key in self._unused or key in self._used or self._task_filter.is_a_row(task)
 
     def is_sound(self, task: Task) -> bool:
-        """Whether `add` would take it without an error."""
+        """True if `add` would accept the task without raising."""
         try:
             self._task_filter.why_dropped(self._task_filter.checked(task, "", ""))
         except UserError:
@@ -51,7 +51,10 @@ class Pool:
         return self.is_sound(task) and not self.knows(task) and self._task_filter.why_dropped(task) is None
 
     def add(self, made: Sequence[object], origin: str) -> list[Task | None]:
-        """Each as it was admitted, or None. If one is broken, this raises and none is added."""
+        """Adds tasks, and returns each as it was stored, or None if it was dropped.
+
+        If one is broken, this raises and adds none.
+        """
         new: dict[int, Task] = {}
         admitted: list[Task | None] = []
         for offered in made:
@@ -65,34 +68,34 @@ class Pool:
             admitted.append(task)
         self._added, self._lines = self._added + len(new), []
         for key, task in reversed(new.items()):
-            self._unplayed[key] = as_json(task)
-            self._unplayed.move_to_end(key, last=False)
+            self._unused[key] = as_json(task)
+            self._unused.move_to_end(key, last=False)
         while len(self) > self._size:
-            # A backlog must not push out the played tasks, or their copies would pass for new.
-            if len(self._unplayed) > max(self._size // 2, len(new)):
-                self._unplayed.popitem()
+            # A backlog of unused tasks must not evict the used ones, or their duplicates would be accepted as new.
+            if len(self._unused) > max(self._size // 2, len(new)):
+                self._unused.popitem()
             else:
-                self._played.popitem(last=False)
+                self._used.popitem(last=False)
         return admitted
 
     def take(self, count: int) -> list[Task]:
-        """Fewer, if there are not so many."""
-        chosen = list(islice(chain(self._unplayed.items(), self._played.items()), count))
+        """Returns the next `count` tasks, or all of them if the pool has fewer."""
+        chosen = list(islice(chain(self._unused.items(), self._used.items()), count))
         self._lines = []
         for key, line in chosen:
-            self._unplayed.pop(key, None)
-            self._played[key] = line
-            self._played.move_to_end(key)
+            self._unused.pop(key, None)
+            self._used[key] = line
+            self._used.move_to_end(key)
         return [from_json(line) for _, line in chosen]
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"unplayed": self._unplayed, "played": self._played}
+        parts = {"unplayed": self._unused, "played": self._used}
         return {name: {"hashes": list(part), "tasks": list(part.values())} for name, part in parts.items()} | {
             "added": self._added
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._unplayed, self._played = (
+        self._unused, self._used = (
             OrderedDict(zip(state[name]["hashes"], state[name]["tasks"], strict=True))
             for name in ("unplayed", "played")
         )

@@ -1,4 +1,4 @@
-"""The forms of task that a model can propose: how it is asked, and what counts as a valid proposal."""
+"""Defines the forms of task that a model can propose: how it is prompted, and which proposals are valid."""
 
 import random
 import re
@@ -23,15 +23,15 @@ class Form(Protocol):
     stop: tuple[str, ...]
 
     def can_show(self, task: Task) -> bool:
-        """Whether a task may serve as an example."""
+        """True if the task may be shown to the proposer as an example."""
 
     def first_example(self, rng: random.Random) -> Task:
-        """For as long as too few are known to be near the model's limit."""
+        """Returns a fresh example, for use while too few tasks are known that the policy solves only sometimes."""
 
     def request(self, examples: Sequence[Task]) -> list[Message]: ...
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
-        """None if it is not valid."""
+        """Returns the task that a proposal describes, or None if the proposal is not valid."""
 
 
 class Expressions:
@@ -45,13 +45,16 @@ class Expressions:
         return arithmetic(rng.randrange(3), rng)
 
     def request(self, examples: Sequence[Task]) -> list[Message]:
-        """As earlier turns, since a very small model copies a form that it cannot follow from a description."""
+        """Returns a prompt that shows the examples as earlier turns.
+
+        A very small model can copy a format that it cannot follow from a description.
+        """
         ask = {"role": "user", "content": "Write a sum."}
         turns = ((ask, {"role": "assistant", "content": task.extra["expression"]}) for task in examples)
         return [*chain.from_iterable(turns), ask]
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
-        if proposal.stop != "length":  # which may have cut a number short
+        if proposal.stop != "length":  # the length limit may have cut a number short
             with suppress(ValueError):
                 return expression_task(re.split("[\n=]", proposal.reply.strip())[0].strip(" .?$`*"))
         return None
@@ -65,7 +68,7 @@ class Variants:
         self._inherits, self._rows = config.label == "inherit", rows
 
     def can_show(self, task: Task) -> bool:
-        """Never a variant itself, whose errors would pile up."""
+        """True if the task can be rewritten. A variant is never rewritten again, because errors would pile up."""
         checkable = not self._inherits or _NUMBER.search(_question(task)) is not None
         return checkable and task.answer is not None and not task.images and "variant_of" not in task.extra
 
@@ -74,7 +77,8 @@ class Variants:
             if self.can_show(row := self._rows[rng.randrange(len(self._rows))]):
                 return row
         raise RunError(
-            "The proposer found no row to vary. It needs text rows with an answer, and to inherit, a number."
+            "The proposer found no row to vary. It needs text rows with an answer. With data.generator.label=inherit, "
+            "the prompt must also hold a number."
         )
 
     def request(self, examples: Sequence[Task]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""A model writes the next tasks, from recent ones that the policy solved only sometimes."""
+"""Has a model write new tasks, from examples of recent ones that the policy solved only sometimes."""
 
 import random
 from collections import Counter
@@ -19,20 +19,20 @@ from etude.types import Episode, Group, RolloutBatch, Task
 
 MALFORMED, NOT_NEW = -1.0, -0.5
 _RECENT = 64
-_FRESH_EXAMPLES = 0.25  # the share that is not near the limit, so that the proposals do not circle round a few tasks
+_FRESH_EXAMPLES = 0.25  # this fraction of the examples is drawn fresh, so that proposals do not cluster on a few tasks
 
 
 class Ask(Protocol):
     def __call__(self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **sampling: Any) -> list[Group]:
-        """A reply for each of a task's seeds. The keywords are `max_new_tokens` and `stop`."""
+        """Samples one reply for each of each task's seeds. The keywords are `max_new_tokens` and `stop`."""
 
 
 @dataclass(frozen=True)
 class SampleFns:
-    """What the proposer is lent, so that it needs no engine."""
+    """Holds the sampling functions that the proposer is given, so that it does not depend on an engine."""
 
     write: Ask
-    """Without the run's `format_prompt`."""
+    """This samples proposals, without the run's `format_prompt`."""
     solve: Ask
     answer_in: Callable[[str], str | None]
 
@@ -40,13 +40,13 @@ class SampleFns:
 @dataclass(frozen=True)
 class _Proposal:
     task: Task | None
-    """If it has entered the pool."""
-    otherwise: float
-    """Its reward if not."""
+    """This is the proposed task, or None if it did not enter the pool."""
+    fallback_reward: float
+    """The proposal gets this reward if it did not enter the pool."""
 
     @property
     def valid(self) -> bool:
-        return self.otherwise != MALFORMED
+        return self.fallback_reward != MALFORMED
 
 
 class Proposer:
@@ -72,7 +72,7 @@ class Proposer:
         groups = (self._remote or self.sample_fns.write)(
             requests, _seeds(rng, len(requests), self._group_size), **limits
         )
-        # Sample by sample, so that each request has its turn among those that are played.
+        # Interleave the groups, so that every request has proposals among those that are rolled out.
         read = [
             self._form.read(group.episodes[sample], own)
             for sample in range(self._group_size)
@@ -84,7 +84,7 @@ class Proposer:
         self._asked = [(group, proposals[index :: len(groups)]) for index, group in enumerate(groups)]
         self._rounds += 1
 
-        tasks = self._pool.take(count if self._has_rows else min(count, self._pool.unplayed))
+        tasks = self._pool.take(count if self._has_rows else min(count, self._pool.unused))
         self._stand_ins = []
         if not self._has_rows:  # a model that proposes too little still has something new to solve
             firsts = [self._form.first_example(rng) for _ in range(count - len(tasks))]
@@ -113,14 +113,16 @@ class Proposer:
         )
 
     def suspend_batch(self) -> Any:
-        return [(group, [(one.task, one.otherwise) for one in own]) for group, own in self._asked], self._stand_ins
+        return [
+            (group, [(one.task, one.fallback_reward) for one in own]) for group, own in self._asked
+        ], self._stand_ins
 
     def resume_batch(self, suspended: Any, /) -> None:
         asked, self._stand_ins = suspended
         self._asked = [(group, [_Proposal(*one) for one in own]) for group, own in asked]
 
     def sample_request(self) -> Task:
-        """For trying the chat template before any weights load."""
+        """Returns an example request, for checking the chat template before any weights load."""
         return self._request(self._examples(random.Random(0)))
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,7 +155,7 @@ class Proposer:
             counts = Counter(filter(None, map(self.sample_fns.answer_in, finished)))
             answers[prompt] = next((answer for answer, count in counts.items() if 2 * count > votes), None)
 
-        # One that was not asked keeps its row's answer, and will not be admitted.
+        # A task that was not voted on keeps its row's answer, and will not be admitted.
         return [task and replace(task, answer=answers.get(str(task.prompt), task.answer)) for task in read]
 
     def _pooled(self, read: list[Task | None]) -> list[_Proposal]:
@@ -161,7 +163,7 @@ class Proposer:
         admitted = iter(self._pool.add([task for task in usable if task and task.answer is not None], "proposed"))
 
         def proposal(task: Task | None) -> _Proposal:
-            if task is None or task.answer is None:  # as for one that is never solved, when no answer won the vote
+            if task is None or task.answer is None:  # with no majority it earns 0, like a task never solved
                 return _Proposal(None, 0.0 if task else MALFORMED)
             return _Proposal(next(admitted), NOT_NEW)
 
@@ -170,10 +172,10 @@ class Proposer:
 
 def _graded(group: Group, proposals: Sequence[_Proposal], rates: dict[str, float]) -> Group:
     earned = {one.task.id: worth(rates[one.task.id]) for one in proposals if one.task and one.task.id in rates}
-    usual = fmean(earned.values()) if earned else 0.0  # for those that the batch had no room for
+    usual = fmean(earned.values()) if earned else 0.0  # the reward of proposals that did not fit in the batch
     episodes = []
     for episode, one in zip(group.episodes, proposals, strict=True):
-        reward = earned.get(one.task.id, usual) if one.task else one.otherwise
+        reward = earned.get(one.task.id, usual) if one.task else one.fallback_reward
         episodes.append(
             replace(episode, reward=reward, scores={"valid": float(one.valid), "new": float(bool(one.task))})
         )
@@ -181,7 +183,7 @@ def _graded(group: Group, proposals: Sequence[_Proposal], rates: dict[str, float
 
 
 def worth(solve_rate: float) -> float:
-    """Most for a task that is solved rarely, and nothing for one that is solved always or never."""
+    """Returns a proposal's reward: highest for a task that is rarely solved, and 0 for one solved always or never."""
     return 1 - solve_rate if solve_rate else 0.0
 
 

@@ -1,4 +1,4 @@
-"""Holds made tasks to the checks that a file's rows pass, and keeps the validation prompts out."""
+"""Applies the checks for a file's rows to generated tasks, and drops those that repeat a validation prompt."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -23,21 +23,21 @@ from etude.images.image_ref import ImageRefs
 from etude.types import Metrics, Task
 
 _LAYOUT = Layout("plain", "prompt", "answer")
-_ANSWER_KEYS = [key for key in ANSWER_COLUMNS if key != "target"]  # in puzzles that is a number to reach
+_ANSWER_KEYS = [key for key in ANSWER_COLUMNS if key != "target"]  # in puzzles, `target` is a number to reach
 
 
 class TaskFilter:
     def __init__(self, renderer: PromptRenderer, config: DataConfig, rows: NDArray[np.uint64]) -> None:
-        """`rows` are the hashes of the training rows' prompts."""
+        """Creates a filter. `rows` are the hashes of the training rows' prompts."""
         self._renderer, self._config, self._rows = renderer, config, np.sort(rows)
         self._held_out: set[int] = set()
         self.dropped: Counter[str] = Counter()
 
-    def bar(self, held_out: Iterable[int]) -> None:
+    def exclude(self, held_out: Iterable[int]) -> None:
         self._held_out.update(held_out)
 
     def admit(self, task: object, name: str, origin: str) -> Task | None:
-        """None if it is dropped. Raises `UserError`, as for a row, if it is broken."""
+        """Returns the checked task, or None if it is dropped. Raises `UserError` if it is broken, as a row would."""
         checked = self.checked(task, name, origin)
         return self.drop(reason) if (reason := self.why_dropped(checked)) else checked
 
@@ -49,7 +49,7 @@ class TaskFilter:
         return "too_long" if len(self._renderer.render(checked).tokens) > self._config.max_prompt_length else None
 
     def checked(self, task: object, name: str, origin: str) -> Task | None:
-        """In the form that a row would have, and that a checkpoint gives back. None if its prompt is empty."""
+        """Returns the task as it would be read from a row or a checkpoint, or None if its prompt is empty."""
         if not isinstance(task, Task):
             raise UserError(f"{origin} made {type(task).__name__} {str(task)[:60]!r}, which is not an etude.Task.")
         try:
@@ -64,7 +64,10 @@ class TaskFilter:
         return made
 
     def _disagrees(self, column: str, value: object, answer: str | None) -> bool:
-        """Columns copied from another task would hand that one's answer to rewards that read columns."""
+        """True if the column holds a different answer than the task's.
+
+        A column copied from another task would pass that task's answer to rewards that read columns.
+        """
         for key in (*_ANSWER_KEYS, *filter(None, [self._config.answer_key])):
             if answer is not None and (held := look_up({column: value}, key)) is not MISSING:
                 text = as_text(held)

@@ -1,4 +1,4 @@
-"""Reads Parquet, Arrow and hub data sets. The one home of `datasets`, which is imported only where it is needed."""
+"""Reads Parquet, Arrow and hub data sets. Only this module uses `datasets`, and imports it only when needed."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ def read_arrow_rows(path: Path) -> Iterator[Row]:
 
 
 class HubData:
-    """The splits of a data set on the Hugging Face hub, which `datasets` downloads and caches."""
+    """Loads the splits of a data set on the Hugging Face hub, which `datasets` downloads and caches."""
 
     def __init__(self, repository: str, subset: str | None, split: str | None) -> None:
         try:
@@ -66,7 +66,7 @@ def _load_dataset(repository: str, subset: str | None, split: str | None) -> Any
     from etude.system import hub
 
     if not hub.answers(repository, "README.md", "dataset"):
-        with hub.offline(), suppress(OSError):  # with no copy, the client's own retries may outlast the fault
+        with hub.offline(), suppress(OSError):  # if nothing is cached, go online and let the client retry
             return datasets.load_dataset(repository, subset, split=split)
     return datasets.load_dataset(repository, subset, split=split)
 
@@ -88,7 +88,7 @@ def _rows(batches: Iterable[Any]) -> Iterator[Row]:
 
 def _values(column: Any) -> list[Any]:
     if pa.types.is_float32(column.type):
-        # By way of its shortest spelling, or 0.1 would become 0.10000000149.
+        # Convert through the shortest decimal text, or 0.1 would become 0.10000000149.
         column = column.cast(pa.string()).cast(pa.float64())
     values: list[Any] = column.to_pylist()
     if any(kind in str(column.type) for kind in ("arrow.json", "map<")):
@@ -97,7 +97,10 @@ def _values(column: Any) -> list[Any]:
 
 
 def _plain(value: Any, kind: Any) -> Any:
-    """`datasets` stores fields of mixed type as JSON text, and Arrow gives a map as pairs."""
+    """Converts an Arrow value to plain Python.
+
+    `datasets` stores mixed types as JSON text, and Arrow gives maps as pairs.
+    """
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":

@@ -31,7 +31,7 @@ class _Table:
     quoted: bool = True
 
     def records(self) -> Iterator[_Record]:
-        """The cells of each row that has any, with the line that it starts on."""
+        """Yields each non-empty row as the line that it starts on and its cells."""
         with self.path.open(encoding=self.encoding) as file:
             quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
             reader = csv.reader(
@@ -85,8 +85,8 @@ def read_csv_rows(path: Path, encoding: str, config: DataConfig, findings: Findi
             needed = max((index + 1 for index, name in enumerate(header) if fold(name) in known), default=1)
             needed = max(needed, min(2, sum(map(bool, header))))
             if line > 1:
-                findings.notes.append(f"the header is on line {line}; what stands above it was skipped")
-        elif cells != header:  # Joined files repeat it.
+                findings.notes.append(f"the header is on line {line}; the lines above it were skipped")
+        elif cells != header:  # Concatenated files repeat the header.
             if len(cells) < needed or any(cells[len(header) :]):
                 raise UserError(
                     f"{path}, line {line}: the row has {count_of(len(cells), 'cell')}, but the header has "
@@ -109,7 +109,10 @@ def _without_total(records: Iterator[_Record], findings: Findings) -> Iterator[_
 
 
 def _find_header(table: _Table, known: set[str]) -> tuple[tuple[int, int], int]:
-    """How much the best row looks like a header (known names, then cells), and its line. Titles may stand above."""
+    """Finds the row that looks most like a header, since titles may come above it.
+
+    Returns its score, as (known names, filled cells), and its line.
+    """
     best, best_line, widest = (0, 0), 1, 0
     with suppress(UserError):  # Under a wrong delimiter, quotes look broken.
         for line, cells in islice(table.records(), _HEADER_SEARCH_ROWS):
@@ -127,7 +130,10 @@ def _find_header(table: _Table, known: set[str]) -> tuple[tuple[int, int], int]:
 
 
 def _quotes_are_balanced(table: _Table) -> bool:
-    """Spreadsheets quote the cells of a TSV as in CSV. Scripts join them with tabs and leave quotes as they are."""
+    """True if the file parses with CSV quoting.
+
+    Spreadsheets quote the cells of a TSV as in CSV, but scripts join cells with tabs and leave quotes as they are.
+    """
     try:
         for _ in table.records():
             pass

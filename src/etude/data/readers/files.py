@@ -1,4 +1,4 @@
-"""Gives files, folders and hub data sets one face: a name, a hash of the content, and rows."""
+"""Opens files, folders and hub data sets behind one interface: a name, a content hash, and rows."""
 
 import hashlib
 import re
@@ -19,13 +19,13 @@ _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 @dataclass(frozen=True)
 class RowSource:
     name: str
-    """Short, for reports and task ids."""
+    """Reports and task ids use this short name."""
     address: str
-    """In full, for errors."""
+    """Error messages use this full path or hub id."""
     digest: str
     rows: Callable[[Findings], Iterator[Row]]
     folder: Path | None = None
-    """Where its files lie."""
+    """This folder holds the source's files. It is None for a hub data set."""
 
     def describe(self, row: Row) -> str:
         return f"{self.address}{'/' if row.part else ', '}{row.where}"

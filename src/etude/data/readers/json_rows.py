@@ -10,7 +10,7 @@ from etude.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
 from etude.errors import UserError
 
 _CHUNK = 1 << 20
-# Besides space and commas: the byte-order marks of joined files, comment lines, and a Markdown code fence.
+# Rows may be separated by spaces, commas, the byte-order marks of concatenated files, comments and Markdown fences.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```)[^\n]*)*")
 
 
@@ -46,13 +46,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen = set()
         for name, _ in pairs:
             if name in seen:
-                raise RowError(f'the key "{name}" stands twice in one object. Remove one.')
+                raise RowError(f'the key "{name}" appears twice in one object. Remove one.')
             seen.add(name)
     return result
 
 
 class _Scanner:
-    """A window that slides over the file, so that an array of a million rows is never in memory."""
+    """Reads through a sliding window, so that an array of a million rows is never in memory at once."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -62,7 +62,7 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """Move to the next character that matters and return it, or "" at the end of the file."""
+        """Skips to the next significant character and returns it, or returns "" at the end of the file."""
         while True:
             gap = _BETWEEN_ROWS.match(self._window, self._position)
             assert gap is not None
@@ -81,7 +81,7 @@ class _Scanner:
     def read_object(self) -> dict[str, Any]:
         if self._window[self._position] != "{":
             found = self._window[self._position : self._position + 40].partition("\n")[0]
-            raise RowError(f'expected a JSON object such as {{"prompt": "..."}}, but found {found!r}. Mend the row.')
+            raise RowError(f'expected a JSON object such as {{"prompt": "..."}}, but found {found!r}. Fix the row.')
         columns, end = self._decode()
         if end - self._position > MAX_ROW_CHARACTERS:
             raise RowError(TOO_LARGE)
@@ -130,4 +130,4 @@ class _Scanner:
             cause = error.msg[0].lower() + error.msg[1:]
         line = self.line + before.count("\n")
         near = (before[-30:] + after).strip()
-        return f"not valid JSON{'' if line == self.line else f' at line {line}'}: {cause}. Mend it near {near!r}."
+        return f"not valid JSON{'' if line == self.line else f' at line {line}'}: {cause}. Fix it near {near!r}."

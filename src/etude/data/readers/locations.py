@@ -41,7 +41,7 @@ class HubId:
 
 
 def check_files_exist(config: DataConfig) -> None:
-    """Refuse a wrong path at once, before anything slow is imported. Hub ids are not looked up."""
+    """Refuses a wrong path at once, before anything slow is imported. Hub ids are not looked up."""
     for key, files in (("train_files", config.train_files), ("val_files", config.val_files)):
         for file in files:
             locate(file.path, validation=key == "val_files")
@@ -59,7 +59,7 @@ def locate(entry: str, validation: bool) -> LocalData | HubId:
 
 
 def choose_split(where: object, available: Collection[str], validation: bool) -> str:
-    """The split to read where the entry names none."""
+    """Returns the split to read when the entry names none."""
     for split in _VALIDATION_SPLITS if validation else ("train",):
         if split in available:
             return split
@@ -69,7 +69,7 @@ def choose_split(where: object, available: Collection[str], validation: bool) ->
 
 
 def short_names(locations: Sequence[LocalData | HubId]) -> list[str]:
-    """For each, the fewest last parts of its path that tell it from the others."""
+    """Names each location by the shortest ending of its path that tells it from the others."""
     paths = {location.path.parts for location in locations if isinstance(location, LocalData)}
     names = []
     for location in locations:
@@ -160,7 +160,7 @@ def _names_split(name: str, split: str) -> bool:
 
 
 def _saved_shards(folder: Path) -> tuple[Path, ...]:
-    """The files that `save_to_disk` wrote. Others beside them are the caches of later `map` calls."""
+    """Returns the shards that `save_to_disk` wrote. Other files beside them are the caches of later `map` calls."""
     state = folder / "state.json"
     try:
         return tuple(folder / shard["filename"] for shard in json.loads(read_text(state))["_data_files"])

@@ -1,4 +1,4 @@
-"""Tasks for an environment that needs no data. Each only seeds an episode's start."""
+"""Supplies blank tasks for an environment that needs no data. Each task only seeds the start of an episode."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The order in which the rows of files are played."""
+"""Decides the order in which the rows of files are rolled out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ class MixedSource:
         self._taken = list(state["taken"])
 
     def _next(self) -> Task:
-        # The pool furthest behind its share goes next, so that every batch has the mix, not just the average one.
+        # The pool furthest behind its share goes next, so that the mix holds in every batch, not just on average.
         pool = min(range(len(self._pools)), key=lambda index: (self._taken[index] + 0.5) / self._weights[index])
         row = self._choose(pool)
         self._taken[pool] += 1

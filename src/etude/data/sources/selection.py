@@ -16,7 +16,7 @@ _WEIGHT_OF_LATEST = 0.8  # the model changes between one visit and the next
 
 
 class SelectingSource(MixedSource):
-    """Walks the usual order, and plays each row with the chance that its group's rewards will differ."""
+    """Visits rows in the usual order, and picks each with the probability that its group's rewards will differ."""
 
     def __init__(
         self, pools: Sequence[Sequence[Task]], weights: Sequence[float], seed: int, config: DataConfig, group_size: int
@@ -25,23 +25,23 @@ class SelectingSource(MixedSource):
         self._config, self._group_size = config, group_size
         self._rates = [np.full(len(pool), _UNSEEN, np.uint8) for pool in pools]
         self._walked = [0] * len(pools)
-        self._out: list[tuple[int, int]] = []
-        """The pool and row of each task in the current batch."""
+        self._batch: list[tuple[int, int]] = []
+        """This lists the pool and row of each task in the current batch."""
         self._walked_for_batch = 0
 
     def take(self, count: int) -> list[Task]:
-        self._out, before = [], sum(self._walked)
+        self._batch, before = [], sum(self._walked)
         tasks = super().take(count)
         self._walked_for_batch = sum(self._walked) - before
         return tasks
 
     def observe(self, groups: Sequence[Group]) -> RolloutBatch:
-        if not self._out:
+        if not self._batch:
             return RolloutBatch()
-        for (pool, row), group in zip(self._out, groups, strict=True):
+        for (pool, row), group in zip(self._batch, groups, strict=True):
             if (rate := group.solve_rate(self._config.solved_at)) is None:
                 continue
-            if group.informative:  # as it can be without a solved reply, under partial credit
+            if group.informative:  # with partial credit, rewards can differ even if no reply solves the task
                 rate = min(max(rate, 1 / self._group_size), 1 - 1 / self._group_size)
             if (known := int(self._rates[pool][row])) != _UNSEEN:
                 rate += (1 - _WEIGHT_OF_LATEST) * (known / _ALWAYS - rate)
@@ -49,18 +49,18 @@ class SelectingSource(MixedSource):
         return RolloutBatch(metrics={"tasks/rows_skipped": 1 - len(groups) / self._walked_for_batch})
 
     def suspend_batch(self) -> Any:
-        return self._out, self._walked_for_batch
+        return self._batch, self._walked_for_batch
 
     def resume_batch(self, suspended: Any, /) -> None:
         """Makes the batch current. One that was taken before selection was turned on changes no solve rate."""
-        self._out, self._walked_for_batch = suspended or ([], 0)
+        self._batch, self._walked_for_batch = suspended or ([], 0)
 
     def state_dict(self) -> dict[str, Any]:
         rates = [base64.b64encode(own.tobytes()).decode() for own in self._rates]
         return super().state_dict() | {"walked": list(self._walked), "solve_rates": rates}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
-        """Selection may be turned on for a run that began without it."""
+        """Restores the state, which may come from a run that began without selection."""
         super().load_state_dict(state)
         self._walked = list(state.get("walked", state["taken"]))
         for own, saved in zip(self._rates, state.get("solve_rates", ()), strict=False):
@@ -72,7 +72,7 @@ class SelectingSource(MixedSource):
             self._walked[pool] += 1
             draw = derive_seed(self._seed, "selection", pool, self._walked[pool]) % 2**32 / 2**32
             if draw < max(self._config.explore, self._chance_to_teach(int(self._rates[pool][row]))):
-                self._out.append((pool, row))
+                self._batch.append((pool, row))
                 return row
 
     def _chance_to_teach(self, known: int) -> float:

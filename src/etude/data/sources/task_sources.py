@@ -1,4 +1,4 @@
-"""Where a run's tasks come from: its files, its generator, or both."""
+"""Builds a run's source of tasks from its files, its generator, or both."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,7 +24,7 @@ _EXAMPLES = 64
 
 
 class TaskSources:
-    """Making one runs no user's `TaskGenerator`, and needs no weights."""
+    """Holds a run's training and validation tasks. Building it runs no user's `TaskGenerator` and needs no weights."""
 
     def __init__(
         self,
@@ -48,23 +48,23 @@ class TaskSources:
 
         self.validation: Sequence[Task] = data.validation
         self.examples: list[Task] = []
-        """Of what a family makes, from every level."""
+        """These are example tasks from every level of the family."""
         self.held_out: list[Task] = []
-        """The validation tasks, where a family made them."""
-        self._task_filter.bar(data.validation_hashes.tolist())
+        """These are the validation tasks if they were generated, and empty if they come from files."""
+        self._task_filter.exclude(data.validation_hashes.tolist())
         if env and self._blank and not data.validation:
             self.validation = self.held_out = [blank_task(HELD_OUT, number) for number in range(env.val_size)]
         if (family := self._family) and isinstance(made, Levelled | ProposerConfig):
             if not data.validation:
                 self.validation = self.held_out = held_out_tasks(family, made.val_size, self._task_filter)
-                self._task_filter.bar(map(prompt_hash, self.validation))
+                self._task_filter.exclude(map(prompt_hash, self.validation))
             places = (divmod(index, family.levels) for index in range(max(_EXAMPLES, family.levels)))
             drawn = ((family.draw(level, seed, index), family.origin(level)) for index, level in places)
             self.examples = list(filter(None, (self._task_filter.checked(task, name, name) for task, name in drawn)))
 
     @cached_property
     def source(self) -> TaskSource:
-        """At its start. There is one for the run, so that a user's generator is made once."""
+        """Returns the run's source of training tasks. It is cached, so that a user's generator is built only once."""
         config, data = self._config, self._data
         if self._blank:
             return BlankTasks(self._seed)
@@ -75,12 +75,13 @@ class TaskSources:
         return Blend(rows, self._maker, config.generator.share, self._task_filter)
 
     def check_requests(self) -> None:
-        """A model with no chat template cannot be asked for a task."""
+        """Raises `UserError` if the proposer's request cannot be rendered, as when the model has no chat template."""
         made = self._config.generator
         if isinstance(made, ProposerConfig) and not made.endpoint and isinstance(self._maker, Proposer):
             self._renderer.without_format_prompt().render(self._maker.sample_request())
 
     def lend(self, sample_fns: SampleFns) -> None:
+        """Gives the proposer, if there is one, the functions that sample from the policy."""
         if self._config.generator and isinstance(self._maker, Proposer):
             self._maker.sample_fns = sample_fns
 

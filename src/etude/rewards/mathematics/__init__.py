@@ -1,4 +1,4 @@
-"""The `math` reward: whether a reply's answer has the value of the gold one."""
+"""Implements the `math` reward, which checks whether a reply's answer has the same value as the gold answer."""
 
 import re
 from fractions import Fraction
@@ -52,7 +52,7 @@ def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> floa
 
 
 def stated_answer(reply: str) -> str | None:
-    """The one value that a reply arrives at, normalized, or None."""
+    """Returns the single normalized value that a reply arrives at, or None."""
     statement = find_statement(reply)
     found = (answer for text in statement.texts for answer in _answers_in(text, statement, gold="0"))
     answers = {_without_unit(_result_of(answer, "0")).strip() for answer in found}
@@ -60,7 +60,7 @@ def stated_answer(reply: str) -> str | None:
 
 
 def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:
-    """Normalized: the whole text where it is an answer and nothing else, or else the values that its words lead to."""
+    """Returns the normalized answers in `text`: all of it if it is only an answer, or else the values in its prose."""
     text = text[-_SEARCHED_TAIL:]
     whole = normalize(text)
     if statement.mark == "box" or _same_text(whole, gold) or read_quantity(whole):
@@ -77,7 +77,10 @@ def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:
 
 
 def _leaves_the_sum_undone(answer: str, gold: str, task: Task) -> bool:
-    """`9 + 5` equals 14, but a model that is paid for it learns to copy the question."""
+    """True if the answer only repeats the question's arithmetic.
+
+    `9 + 5` equals 14, but a model that is rewarded for it learns to copy the question.
+    """
     working = _OPERATOR_NAMES.sub(lambda name: _OPERATORS[name[0]], _without_unit(_result_of(answer, gold)))
     if not (_PLAIN_NUMBER.fullmatch(gold) and _ARITHMETIC.fullmatch(working)):
         return False
@@ -126,13 +129,16 @@ def _same_text(answer: str, gold: str) -> bool:
 
 
 def _is_words(text: str) -> bool:
-    """As an expression, a word would be a product of letters, and equal to its anagrams."""
+    """True if the text is words.
+
+    Parsed as an expression, a word would be a product of letters, equal to its anagrams.
+    """
     words = as_words(text)
     return bool(_WORDS.fullmatch(words) and re.search(r"[^\W\d_]{3}|^[Nn]o$", words)) and "infinity" not in words
 
 
 def _result_of(text: str, other: str) -> str:
-    """The value that `x = 3 + 4 = 7` arrives at, unless `other` is a relation too."""
+    """Returns the last value of a chain such as `x = 3 + 4 = 7`, or all of `text` if `other` is a relation too."""
     if _RELATION.search(other):
         return text
     exact, approximately, rounded = text.partition(r"\approx")

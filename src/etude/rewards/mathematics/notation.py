@@ -1,4 +1,4 @@
-"""Brings the many ways of writing one answer closer together, as LaTeX without decoration."""
+"""Normalizes the many ways of writing an answer to plain LaTeX."""
 
 import re
 import unicodedata
@@ -51,7 +51,7 @@ def normalize(text: str) -> str:
 
 
 def as_words(text: str) -> str:
-    """Normalized text without its `\\text{}` wrappers."""
+    """Returns normalized text without its `\\text{}` wrappers."""
     return re.sub(r"\\text\{([^{}]*)\}", r"\1", text).strip(" .")
 
 

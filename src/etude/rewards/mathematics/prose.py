@@ -37,7 +37,7 @@ class _Piece:
 
 
 def first_values(sentence: str) -> list[str]:
-    """The value that a sentence opens with, along with any that it lists or offers instead."""
+    """Returns the first value in a sentence, along with any that are listed with it or offered instead."""
     sentence = _CALCULATOR_NOTE.sub(" ", sentence)
     pieces = [piece for piece in _pieces(sentence) if not _DENIAL.search(sentence[: piece.start][-20:])]
     # In "the sum of the first 5 terms is 30" the value comes late, and in "30, which is 5 more" it comes first.
@@ -59,7 +59,7 @@ def first_values(sentence: str) -> list[str]:
 
 
 def last_values(text: str) -> list[str]:
-    """The last number or expression, along with any that are offered instead of it."""
+    """Returns the last number or expression, along with any that are offered instead of it."""
     text = _CALCULATOR_NOTE.sub(" ", text)
     pieces = _pieces(text)
     # "... is 12, where $n$ is even" ends on a name, not on a value.
@@ -90,7 +90,7 @@ def _pieces(text: str) -> list[_Piece]:
 
 
 def _bare_pieces(text: str, start: int, end: int) -> Iterator[_Piece]:
-    """Runs of words that are joined by operators or held in brackets, as in `2x + 1` and `(1, 2)`."""
+    """Yields runs of words that are joined by operators or enclosed in brackets, as in `2x + 1` and `(1, 2)`."""
     run: list[_Piece] = []
     for match in _TOKEN.finditer(text, start, end):
         label = _LABEL.match(match[0])

@@ -42,12 +42,12 @@ class Quantity:
     value: Fraction
     percent: bool = False
     unit: str | None = None
-    """Only a unit of measure that is known by all its spellings. Any other word after a number is ignored."""
+    """This is set only for a unit whose spellings are all known. Any other word after a number is ignored."""
     places: int | None = None
-    """Of a number that is written as a decimal."""
+    """This is the number of decimal places, if the number is written as a decimal."""
 
     def matches(self, other: "Quantity") -> bool:
-        """28% is both 28 and 0.28, since data sets write it either way."""
+        """True if two quantities are equal. 28% equals both 28 and 0.28, since data sets write it either way."""
         if self.unit and other.unit and self.unit != other.unit:
             return False
         if self.value == other.value or self._is_rounding_of(other) or other._is_rounding_of(self):
@@ -57,7 +57,7 @@ class Quantity:
 
     @property
     def tolerance(self) -> Fraction:
-        """How far a value with endless digits may lie from this one. Zero, unless this has many decimals."""
+        """Returns how far a non-terminating value may be from this one: zero, unless this has many decimals."""
         if self.places is None or self.places < _ROUNDED_DIGITS:
             return Fraction(0)
         enough_digits = abs(self.value) * 10**self.places >= 10 ** (_ROUNDED_DIGITS - 1)
@@ -71,7 +71,7 @@ class Quantity:
 
 
 def read_quantity(text: str) -> Quantity | None:
-    """The quantity that normalized `text` is, or None if it is anything more."""
+    """Parses normalized `text` as a quantity, or returns None if it holds anything more."""
     match = _NUMBER.match(text)
     if match is None:
         return None
@@ -91,7 +91,7 @@ def read_quantity(text: str) -> Quantity | None:
 
 
 def is_unit(suffix: str) -> bool:
-    """Whether what follows a number is words. In `2x`, `2 ab` and `2\\text{i}` it is mathematics."""
+    """True if the text after a number is words. In `2x`, `2 ab` and `2\\text{i}` it is mathematics."""
     words = as_words(suffix).lower()
     if not _SUFFIX.fullmatch(words) or _CHANGES_THE_VALUE.search(words) or words in ("i", "e"):
         return False

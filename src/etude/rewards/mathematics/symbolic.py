@@ -21,7 +21,10 @@ _LARGEST_EXPONENT = 100_000
 
 class _ExactParser(_Latex2Sympy):  # type: ignore[misc]
     def parse_number(self, text: str) -> Any:
-        """Exact, where the library would evaluate the digits as Python and round a decimal to six places."""
+        """Parses a number exactly.
+
+        The library would evaluate the digits as Python, and round a decimal to six places.
+        """
         digits = text.replace(",", "").replace(" ", "")
         if abs(int(digits.lower().partition("e")[2] or 0)) > _LARGEST_EXPONENT:
             raise OverflowError(text)
@@ -29,7 +32,7 @@ class _ExactParser(_Latex2Sympy):  # type: ignore[misc]
 
 
 def equivalent(answer: str, gold: str, tolerance: Fraction) -> bool:
-    """Whether two normalized texts mean the same. An irrational value may be off by `tolerance`."""
+    """True if two normalized texts have the same value. An irrational value may be off by `tolerance`."""
     try:
         given, expected = _parse(answer), _parse(gold)
         if _is_astronomical(given) or _is_astronomical(expected):
@@ -53,7 +56,10 @@ def _is_finite_number(expression: Any) -> bool:
 
 
 def _same_number(given: Any, expected: Any, tolerance: Fraction) -> bool:
-    """By relative difference. math-verify's is absolute, so it takes any two tiny numbers to be equal."""
+    """Compares two numbers by relative difference.
+
+    math-verify's is absolute, so any two tiny numbers would be equal.
+    """
     given, expected = given.doit(), expected.doit()
     if given.is_Rational and expected.is_Rational:
         return bool(given == expected)
@@ -63,7 +69,7 @@ def _same_number(given: Any, expected: Any, tolerance: Fraction) -> bool:
 
 
 def _is_astronomical(expression: Any) -> bool:
-    """Whether it holds a tower of powers or the like, which would take for ever to work out."""
+    """True if the expression holds a huge power or factorial, which would take too long to evaluate."""
     if not isinstance(expression, sympy.Basic):
         return False
     for node in sympy.postorder_traversal(expression):  # Inner ones first, so each size is safe to compute.

@@ -1,1 +1,1 @@
-"""Procedural tasks with exact answers, each in levels of difficulty."""
+"""Generates procedural tasks with exact answers, in levels of difficulty."""

@@ -1,4 +1,4 @@
-"""Sums, differences and products."""
+"""Generates sums, differences and products."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""A config's family of tasks."""
+"""Builds the family of tasks that a config names."""
 
 import random
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _BUILT_IN = {
     "sorting": (sorting.LEVELS, sorting.sorting),
     "strings": (strings.LEVELS, strings.strings),
     "long_arithmetic": (long_arithmetic.LEVELS, long_arithmetic.long_arithmetic),
-    "reviews": (reviews.LEVELS, reviews.review_opening),
+    "reviews": (reviews.LEVELS, reviews.review_prefix),
 }
 
 
@@ -29,7 +29,7 @@ class Family:
     name: str
     levels: int
     draw: Callable[[int, int | str, int], Task]
-    """From a level, a stream (a seed, or `HELD_OUT`), and how many of that level the stream has already given."""
+    """This draws a task, given a level, a stream (a seed, or `HELD_OUT`), and the task's index at that level."""
 
     def origin(self, level: int) -> str:
         return self.name if self.levels == 1 else f"{self.name}/level-{level}"
@@ -80,8 +80,8 @@ def _seeded(name: str, levels: int, make: Callable[[int, random.Random], Task]) 
 
 def _shapes(config: ShapesConfig) -> Family:
     def draw(level: int, stream: int | str, index: int) -> Task:
-        picture, question = divmod(index, len(shapes.COLOURS))
-        picture = picture if stream == HELD_OUT else picture % config.pictures
-        return shapes.shapes_task(_seed(stream, config.kind, level, picture), question, level)
+        image, question = divmod(index, len(shapes.COLOURS))
+        image = image if stream == HELD_OUT else image % config.pictures
+        return shapes.shapes_task(_seed(stream, config.kind, level, image), question, level)
 
     return Family(config.kind, shapes.LEVELS, draw)

@@ -1,4 +1,7 @@
-"""The questions of reasoning-gym. Its scorers are never called: some run the reply, and the usual one pays for part."""
+"""Generates questions with reasoning-gym.
+
+Its scorers are never called: some run the reply as code, and the default one gives partial credit.
+"""
 
 import random
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sums too long for a small model, after one worked example of calling the calculator."""
+"""Generates arithmetic that is too hard for a small model, after one worked example of calling the calculator."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Pictures of red and blue circles, with a question on how many there are of each colour."""
+"""Generates images of red and blue circles, and asks how many there are of one colour."""
 
 import random
 from functools import lru_cache
@@ -16,15 +16,21 @@ _CELLS, _CELL = 4, 128  # a side has this many cells of this many pixels
 
 
 def shapes_task(seed: int, question: int, level: int = 0) -> Task:
-    """A seed's picture serves a question for each colour, since looking at it is the costly part."""
-    picture, counts = _drawn(seed, level)
+    """Returns a question about a seed's image.
+
+    One image serves for every colour, since encoding it is the costly part.
+    """
+    image, counts = _drawn(seed, level)
     colour = list(COLOURS)[question]
-    return Task(f"How many {colour} circles are there?", str(counts[question]), ImageRefs([picture]))
+    return Task(f"How many {colour} circles are there?", str(counts[question]), ImageRefs([image]))
 
 
 @lru_cache(maxsize=1024)
 def _drawn(seed: int, level: int) -> tuple[ImageRef, tuple[int, ...]]:
-    """Each count is as likely as any other and tells nothing of the rest, so only looking beats a constant answer."""
+    """Draws an image and returns it with its counts.
+
+    The counts are uniform and independent, so only looking at the image beats a constant answer.
+    """
     rng = random.Random(seed)
     counts = [0]
     while not any(counts):

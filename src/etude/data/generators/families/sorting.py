@@ -1,10 +1,10 @@
-"""Comparing numbers, and finding their places in order."""
+"""Generates questions that compare numbers, or ask for the one at a given rank."""
 
 import random
 
 from etude.types import Task
 
-# How many numbers, the largest that may stand, and the furthest place from an end that is asked for.
+# Each level gives how many numbers there are, their upper bound, and the highest rank that is asked for.
 _LEVELS = ((2, 20, 1), (2, 99, 1), (3, 99, 1), (5, 99, 1), (4, 99, 2), (6, 999, 2), (8, 999, 4))
 _PLACES = ("", "second ", "third ", "fourth ")
 LEVELS = len(_LEVELS)

@@ -1,4 +1,4 @@
-"""Puzzles on the letters of made-up words."""
+"""Generates puzzles about the letters of made-up words."""
 
 import random
 

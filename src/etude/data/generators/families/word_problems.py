@@ -1,4 +1,4 @@
-"""Arithmetic stories, each with a whole number as its answer."""
+"""Generates arithmetic word problems whose answers are whole numbers."""
 
 import random
 
@@ -39,7 +39,7 @@ LEVELS = len(_LEVELS)
 
 
 def word_problem(level: int, rng: random.Random) -> Task:
-    """At level 0 the numbers are those of the sum and times tables, which a very small model knows by heart."""
+    """Returns a word problem. Level 0 stays within the sum and times tables, which a very small model has memorised."""
     largest, largest_factor, two_steps = _LEVELS[level]
     template = rng.choice(_SUMS + _DIFFERENCES + _PRODUCTS)
     a, b = (rng.randint(2, largest_factor if template in _PRODUCTS else largest) for _ in range(2))
