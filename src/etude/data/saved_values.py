@@ -6,7 +6,6 @@ import json
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import astuple, fields
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePath
@@ -19,6 +18,24 @@ from etude.types import Episode, Group, Task, Trajectory
 
 _TAG = "\0type"
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict, str)}
+
+STORED_FIELDS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "picture": (ImageRef, ("digest", "size", "source", "lossy")),
+    "task": (Task, ("prompt", "answer", "images", "extra", "id", "origin")),
+    "trajectory": (Trajectory, ("tokens", "actions", "sampler_logprobs", "images")),
+    "episode": (
+        Episode,
+        (
+            *("trajectories", "messages", "reply", "stop", "policy_version"),
+            *("entropy", "reward", "scores", "env_reward", "events"),
+        ),
+    ),
+    "group": (Group, ("task", "episodes", "greedy")),
+}
+"""Maps the stored tag of each of Etude's dataclasses to the class, and to its fields in their stored order.
+
+Checkpoints hold only the tag and the values, so a class or a field may be renamed, but a new field must go last.
+"""
 
 
 def _random(state: Any) -> random.Random:
@@ -38,12 +55,16 @@ def _with_factory(value: Any) -> Any:
     return [value.default_factory.__name__, dict(value)]
 
 
-def _by_fields(kind: Any) -> tuple[type, Callable[[Any], Any], Callable[[Any], Any]]:
-    return kind, lambda value: [getattr(value, one.name) for one in fields(kind)], lambda saved: kind(*saved)
+def _by_fields(kind: type, names: tuple[str, ...]) -> tuple[type, Callable[[Any], Any], Callable[[Any], Any]]:
+    return (
+        kind,
+        lambda value: [getattr(value, name) for name in names],
+        lambda saved: kind(**dict(zip(names, saved, strict=False))),  # an older checkpoint lacks the newer fields
+    )
 
 
 # Maps each stored tag to its type, its writer and its reader. A subclass comes before its base. Checkpoints hold these
-# tags and the order of the fields, so neither may change.
+# tags, so they must not change.
 _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
     "decimal": (Decimal, str, Decimal),
@@ -65,8 +86,7 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "numpy random": (np.random.Generator, lambda value: value.bit_generator.state, _numpy_random),
     "array": (np.ndarray, lambda value: [value.tolist(), value.dtype.str], lambda saved: np.array(*saved)),
     "pictures": (ImageRefs, lambda value: list(value.refs), ImageRefs),
-    "picture": (ImageRef, lambda value: list(astuple(value)), lambda saved: ImageRef(*saved)),
-    **{kind.__name__.lower(): _by_fields(kind) for kind in (Task, Trajectory, Episode, Group)},
+    **{tag: _by_fields(kind, names) for tag, (kind, names) in STORED_FIELDS.items()},
 }
 
 

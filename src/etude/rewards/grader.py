@@ -1,7 +1,6 @@
 """Gives each episode its reward."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby, islice
 from statistics import fmean
@@ -90,7 +89,7 @@ class Grader:
         return self._monitor.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
-        self._monitor = Monitor(**deepcopy(state))
+        self._monitor.load_state_dict(state)
 
     def close(self) -> None:
         self._reward_set.close()

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 from etude.errors import RunError
@@ -12,6 +13,13 @@ log = logging.getLogger("etude")
 _FAILING_SHARE = 0.5
 _FAILING_BATCHES = 3
 _CONSTANT_BATCHES = 3
+_STORED_NAMES = {
+    "first_errors": "first_errors",
+    "batches": "batches",
+    "failing_streaks": "failing_streaks",
+    "values": "values",
+}
+"""Maps each key in a checkpoint, which must not change, to the field of `Monitor` that it holds."""
 
 
 @dataclass
@@ -83,4 +91,8 @@ class Monitor:
                     )
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: deepcopy(getattr(self, name)) for key, name in _STORED_NAMES.items()}
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        for key, name in _STORED_NAMES.items():
+            setattr(self, name, deepcopy(state.get(key, {})))
