@@ -33,7 +33,7 @@ class Setup:
         optim = OptimConfig(
             **{"lr": 1e-3, "micro_batch_tokens": micro_batch_tokens, "max_grad_norm": None} | (optim or {})
         )
-        tuner, offline = Unchanged(self.policy.network, None, 0, 0), bool(config.algorithm.reads)
+        tuner, offline = Unchanged(self.policy.network, None, 0, 0), bool(config.algorithm.row_format)
         self.learner = Learner(self.policy, tuner, optim, TEMPERATURE, whole_groups=offline)
         self.algorithm = build_algorithm(self.learner, config)
         self.weights_at_update = []

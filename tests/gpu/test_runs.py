@@ -58,7 +58,7 @@ def waits_in_passes(card, monkeypatch):
 @pytest.mark.sampled(every=8)
 def test_it_trains_and_resumes_exactly_with_no_wait_in_a_pass(case, gpu_runs, plain_kernels, card, waits_in_passes):
     changes = BRIEF | CASES[case]
-    if gpu_runs.config(changes).algorithm.reads:
+    if gpu_runs.config(changes).algorithm.row_format:
         changes |= gpu_runs.pairs()
     unbroken = gpu_runs.train(changes)
     assert unbroken.metrics[-1]["grad_norm"] > 0 and unbroken.metrics[-1]["memory/peak_gb"] > 0

@@ -73,7 +73,7 @@ def test_users_and_models_text_stays_text(page, server, tmp_path):
     name = "<img src=x onerror=ran=1>"
     folder = write_run(server.runs / name, "failed", error=MARKUP, line={f"val/source/{MARKUP}": 1})
     Image.new("RGB", (40, 30), "red").save(tmp_path / "red.png")
-    picture = Finder([tmp_path], None).picture("red.png")
+    picture = Finder([tmp_path], None).image_ref("red.png")
     turns = ({"role": "user", "content": "Go"}, {"role": "tool", "content": f"tool: {MARKUP}"})
     played = Episode((Trajectory((), (), (), (picture,)),), turns, MARKUP, "eos", 0, reward=1, events={"turns": 2})
     groups = [Group(Task("Go", MARKUP, id=MARKUP), (played,))]

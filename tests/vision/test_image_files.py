@@ -95,7 +95,7 @@ def test_every_form_gives_the_same_pixels(tmp_path):
         *({"bytes": text}, f"data:image/png;base64,{text}", {"image_url": {"url": f"data:;base64,{text}"}}),
     ]
     for form in forms:
-        assert Finder([tmp_path]).picture(form).load().tobytes() == noise(0).tobytes()
+        assert Finder([tmp_path]).image_ref(form).load().tobytes() == noise(0).tobytes()
 
 
 def claiming(width, height):
@@ -121,7 +121,7 @@ def claiming(width, height):
 def test_a_bad_file_is_named_with_its_cause(data, cause, tmp_path):
     (tmp_path / "a.png").write_bytes(data)
     with pytest.raises(BadImage, match=f"a.png .*{cause}"):
-        Finder([tmp_path]).picture("a.png")
+        Finder([tmp_path]).image_ref("a.png")
 
 
 def test_a_file_that_changes_during_a_run_stops_it(tmp_path):
@@ -175,12 +175,12 @@ def server():
 def test_a_url_is_fetched_only_when_allowed_and_within_limits(server):
     address, asked = server
     with pytest.raises(BadImage, match=r"a\.png is a URL.*image_urls\.allow"):
-        Finder().picture(f"{address}/a.png?signature=secret")
+        Finder().image_ref(f"{address}/a.png?signature=secret")
     assert not asked
     allowed = Finder(url_limits=(0.1, 30))
-    assert allowed.picture(f"{address}/moved") == ImageRef.of(PNG)
+    assert allowed.image_ref(f"{address}/moved") == ImageRef.of(PNG)
     for path, cause in {"large": "max_mb", "gone": "404", "to-a-file": "cannot be fetched"}.items():
         with pytest.raises(BadImage, match=cause):
-            allowed.picture(f"{address}/{path}")
+            allowed.image_ref(f"{address}/{path}")
     with pytest.raises(BadImage, match="timeout"):
-        Finder(url_limits=(1, 0.3)).picture(f"{address}/slow")
+        Finder(url_limits=(1, 0.3)).image_ref(f"{address}/slow")

@@ -33,12 +33,12 @@ class Chat:
         self._sampling = sampling_of(config.rollout, greedy=greedy)
         self._replies = 0
 
-    def picture(self, given: Any) -> ImageRef:
+    def image_ref(self, given: Any) -> ImageRef:
         """Returns a reference to an image, given in any form that a row of data accepts."""
         data = self._plan.config.data
         folders = [Path(), *([Path(data.image_dir)] if data.image_dir else [])]
         try:
-            return Finder(folders, data.image_urls.limits).picture(given)
+            return Finder(folders, data.image_urls.limits).image_ref(given)
         except BadImage as error:
             raise UserError(f"chat: {error}") from None
 

@@ -19,7 +19,7 @@ from etude.chat.template import ChatTemplate
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
 from etude.images.decoding import BadImage
-from etude.images.finding import pictures_of
+from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
 from etude.system.text import read_text
 from etude.types import Message, Task, as_messages
@@ -224,7 +224,7 @@ class PromptRenderer:
 
     def _image_refs(self, task: Task) -> tuple[ImageRef, ...]:
         try:
-            images = pictures_of(task.images) if task.images else ()
+            images = image_refs_of(task.images) if task.images else ()
         except BadImage as error:
             raise _task_error(task, str(error)) from None
         return tuple(image.bounded(self._config.min_pixels, self._config.max_pixels) for image in images)

@@ -45,7 +45,7 @@ def converse(chat: "Chat") -> None:
                 if text == "/reset":
                     history, waiting = _Conversation(), []
                 elif text.startswith("/image "):
-                    waiting.append(chat.picture(text.removeprefix("/image ").strip(" '\"")))
+                    waiting.append(chat.image_ref(text.removeprefix("/image ").strip(" '\"")))
                 elif text:
                     history, waiting = _stream_reply(chat, history.asking(text, waiting)), []
             except UserError as error:
@@ -97,7 +97,7 @@ def _read_request(line: str, history: _Conversation, chat: "Chat") -> _Conversat
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError('Send {"prompt": "text"}, or {"messages": [{"role": "user", "content": "text"}]}.')
     given = request.get("images") or []
-    images = [chat.picture(one) for one in (given if isinstance(given, list) else [given])]
+    images = [chat.image_ref(one) for one in (given if isinstance(given, list) else [given])]
     if "messages" in request:
         with suppress(ValueError):  # the renderer will report this error
             messages = placed(messages, len(images), ())  # place the images now, so that later ones do not move them

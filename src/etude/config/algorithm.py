@@ -72,7 +72,7 @@ def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
 class OnlineConfig(Section):
     """The settings of online algorithms. An unset part is saved as null, so that changing `kind` changes it too."""
 
-    reads: ClassVar[None] = None
+    row_format: ClassVar[None] = None
 
     kind: str
     loss: NameOrCode | None = None
@@ -205,7 +205,7 @@ class PpoConfig(OnlineConfig):
 
 
 class OfflineConfig(Section):
-    reads: ClassVar[ReplyForm] = "pair"
+    row_format: ClassVar[ReplyForm] = "pair"
 
     @property
     def has_reference(self) -> bool:
@@ -219,7 +219,7 @@ class WithReference(OfflineConfig):
 
 
 class SftConfig(OfflineConfig):
-    reads: ClassVar[ReplyForm] = "reply"
+    row_format: ClassVar[ReplyForm] = "reply"
 
     kind: Literal["sft"] = "sft"
     turns: Literal["all", "last"] = "all"
@@ -255,7 +255,7 @@ class OrpoConfig(OfflineConfig):
 
 
 class KtoConfig(WithReference):
-    reads: ClassVar[ReplyForm] = "verdict"
+    row_format: ClassVar[ReplyForm] = "verdict"
 
     kind: Literal["kto"] = "kto"
     desirable_weight: float = Field(1.0, gt=0)

@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 
 from etude.chat.image_marks import MARK
-from etude.images.finding import pictures_of
+from etude.images.finding import image_refs_of
 from etude.types import Task
 
 
@@ -15,5 +15,5 @@ def prompt_hash(task: Task) -> int:
         prompt = " ".join(message["content"] for message in prompt if message["role"] != "system") or str(prompt)
     words = " ".join(unicodedata.normalize("NFC", prompt).split())
     if task.images:
-        words = words.replace(MARK, "").strip() + "".join(ref.digest for ref in pictures_of(task.images))
+        words = words.replace(MARK, "").strip() + "".join(ref.digest for ref in image_refs_of(task.images))
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from etude.data.columns import is_blank, look_up
 from etude.data.saved_values import from_json, tagged
-from etude.images.finding import pictures_of
+from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef, ImageRefs
 from etude.types import Task
 
@@ -72,7 +72,7 @@ class StoreWriter:
         content = _encode([task.prompt, task.answer, task.extra]).encode()
         self._content.update(content)
         images = b"[]"
-        if refs := pictures_of(task.images):
+        if refs := image_refs_of(task.images):
             images = _encode([astuple(ref) for ref in refs]).encode()
             self._content.update("".join(ref.digest for ref in refs).encode())
             self._stamps.update(stamps := _stamps(refs))
@@ -142,7 +142,7 @@ class Store:
             return True
         stamps = hashlib.sha256()
         for index in range(len(self)):
-            stamps.update(_stamps(pictures_of(self.task(index, "").images)))
+            stamps.update(_stamps(image_refs_of(self.task(index, "").images)))
         return bool(self._files == [anchors, stamps.hexdigest()])
 
     def _read(self, start: int, end: int) -> bytes:

@@ -33,7 +33,7 @@ class Finder:
     url_limits: tuple[float, float] | None = None
     """The limits on a download are (megabytes, seconds). With None, no URL is fetched."""
 
-    def picture(self, value: Any) -> ImageRef:
+    def image_ref(self, value: Any) -> ImageRef:
         """Returns a checked reference to the image, or raises `BadImage` with a whole sentence as its message."""
         value = _unwrapped(value)
         try:
@@ -76,9 +76,9 @@ def source_in(holder: Mapping[str, Any]) -> Any:
     return next((holder[key] for key in _SOURCE_KEYS if holder.get(key) not in (None, "", b"")), None)
 
 
-def pictures_of(images: Sequence[Any]) -> tuple[ImageRef, ...]:
+def image_refs_of(images: Sequence[Any]) -> tuple[ImageRef, ...]:
     """Returns a task's images as `ImageRef`s. A task made in Python may give them in any form."""
-    return images.refs if isinstance(images, ImageRefs) else tuple(map(Finder().picture, images))
+    return images.refs if isinstance(images, ImageRefs) else tuple(map(Finder().image_ref, images))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -185,7 +185,7 @@ def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None
     if not isinstance(algorithm, OfflineConfig):
         return None
     earlier_turns = isinstance(algorithm, SftConfig) and algorithm.turns == "all"
-    reading = ReplySettings(algorithm.reads, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
+    reading = ReplySettings(algorithm.row_format, earlier_turns, scored=isinstance(algorithm, RewardModelConfig))
     return Transcriber(renderer, config.data, reading)
 
 
@@ -270,7 +270,7 @@ def _watched(config: Config) -> dict[str, str]:
     An online run measures val/reward and an offline one val/loss, but the config may name the other. A loss is always
     minimised.
     """
-    absent, present = ("val/reward", "val/loss") if config.algorithm.reads else ("val/loss", "val/reward")
+    absent, present = ("val/reward", "val/loss") if config.algorithm.row_format else ("val/loss", "val/reward")
     watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
     changes: dict[str, str] = {}
     for key, metric in watched.items():

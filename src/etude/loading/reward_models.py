@@ -27,7 +27,7 @@ Text = str | list[Message]
 
 def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE) -> Grader:
     """Builds the grader of the config's rewards. Offline training gets none: only `etude eval` uses them then."""
-    used = () if training and config.algorithm.reads else config.reward
+    used = () if training and config.algorithm.row_format else config.reward
     rewards = [_with_its_model(reward, config) if reward.is_model else reward for reward in used]
     return Grader(rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks)
 

@@ -23,7 +23,7 @@ def code_digests(config: Config) -> dict[str, str]:
 
 def reward_digest(config: Config) -> str:
     """Returns a hash of everything visible that decides a score: the rewards' code, weights and keywords."""
-    return _digest([] if config.algorithm.reads else list(map(_definition, config.reward)))
+    return _digest([] if config.algorithm.row_format else list(map(_definition, config.reward)))
 
 
 def _definition(reward: RewardConfig) -> list[Any]:

@@ -16,7 +16,7 @@ from etude.config.tree import Config
 from etude.config.yaml_text import dump_yaml
 from etude.errors import UserError
 from etude.images.decoding import encode
-from etude.images.finding import pictures_of
+from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
 from etude.types import Group, Metrics, Task
@@ -148,7 +148,7 @@ class RunFolder:
         rows = []
         for task in tasks:
             row = {**task.extra, "prompt": task.prompt, "answer": task.answer, "origin": task.origin, "id": task.id}
-            images = [f"../{self._kept(image)}" for image in pictures_of(task.images)]
+            images = [f"../{self._kept(image)}" for image in image_refs_of(task.images)]
             rows.append(row | ({"images": images} if images else {}))
         if rows:
             write_whole(self.path / "tasks" / f"{step_name(step)}.jsonl", json_lines(rows))

@@ -31,7 +31,7 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
         "steps": checkpoint.step,
         "learning rate": config.optim.lr,
     }
-    if not config.algorithm.reads:
+    if not config.algorithm.row_format:
         training["rewards"] = [reward.label for reward in config.reward]
         training["most tokens in a reply"] = config.rollout.max_new_tokens
     held_out = [name for name in ("reward", "loss", "accuracy") if f"val/{name}" in checkpoint.metrics]

@@ -66,7 +66,9 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
-    rewards = "" if config.algorithm.reads else f", with the reward {' + '.join(one.label for one in config.reward)}"
+    rewards = (
+        "" if config.algorithm.row_format else f", with the reward {' + '.join(one.label for one in config.reward)}"
+    )
     log.info(f"The algorithm is {config.algorithm.kind}{rewards}.")
     log.info(
         f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "

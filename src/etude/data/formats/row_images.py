@@ -65,7 +65,7 @@ class RowImages:
         own, limits = list(dict.fromkeys(folder.absolute() for folder in folders)), self._config.image_urls.limits
         anywhere = Finder(list(dict.fromkeys([*own, Path.cwd()])), limits)
         try:
-            images = ImageRefs(map(anywhere.picture, values))
+            images = ImageRefs(map(anywhere.image_ref, values))
         except BadImage as error:
             raise RowError(str(error)) from None
         for value, ref in zip(values, images.refs, strict=True):

@@ -18,7 +18,7 @@ from etude.data.rows import Findings, Row, RowError
 from etude.data.saved_values import as_json, from_json
 from etude.errors import UnusableRow, UserError
 from etude.images.decoding import BadImage
-from etude.images.finding import pictures_of
+from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRefs
 from etude.types import Metrics, Task
 
@@ -54,7 +54,7 @@ class TaskFilter:
             raise UserError(f"{origin} made {type(task).__name__} {str(task)[:60]!r}, which is not an etude.Task.")
         try:
             read = convert(Row({"prompt": task.prompt, "answer": task.answer}, "", ""), _LAYOUT, name, Findings())
-            images = ImageRefs(pictures_of(task.images)) if task.images else ()
+            images = ImageRefs(image_refs_of(task.images)) if task.images else ()
             extra = {key: value for key, value in task.extra.items() if not self._disagrees(key, value, read.answer)}
             made: Task = from_json(as_json(replace(read, images=images, extra=extra, origin=origin)))
         except UnusableRow:
