@@ -131,15 +131,15 @@ def random_groups(seed, shapes=((7, (1, 9, 4, 4, 2)), (1, (3, 12)), (12, (1, 1))
 def one_at_a_time(model, trajectories, temperature=1.0):
     """Log-probs by transformers alone: no batch, no padding, no cache."""
     each = []
-    for path in trajectories:
-        tokens, actions = (torch.tensor(ids, device=model.device) for ids in (path.tokens, path.actions))
+    for one in trajectories:
+        tokens, actions = (torch.tensor(ids, device=model.device) for ids in (one.tokens, one.actions))
         logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
         each.append((logits / temperature).log_softmax(-1)[actions - 1, tokens[actions]])
     return torch.cat(each)
 
 
 def flat(groups):
-    return [path for group in groups for path in group]
+    return [item for group in groups for item in group]
 
 
 def gradient(policy, values):

@@ -46,14 +46,16 @@ class Setup:
         return self.algorithm.update(self.algorithm.advantages(groups), step)
 
     def groups(self, rewards=REWARDS, sampler_error=0.0):
-        def episode(path, reward):
+        def episode(trajectory, reward):
             with torch.no_grad():
-                logprobs = tiny.one_at_a_time(self.policy.network, [path], TEMPERATURE) + sampler_error
-            path = replace(path, sampler_logprobs=tuple(logprobs.tolist()))
-            return Episode((path,), (), "", "length" if len(path.actions) == LIMIT else "eos", 0, reward=reward)
+                logprobs = tiny.one_at_a_time(self.policy.network, [trajectory], TEMPERATURE) + sampler_error
+            trajectory = replace(trajectory, sampler_logprobs=tuple(logprobs.tolist()))
+            return Episode(
+                (trajectory,), (), "", "length" if len(trajectory.actions) == LIMIT else "eos", 0, reward=reward
+            )
 
         pairs = zip(tiny.random_groups(0, SHAPES), rewards, strict=True)
-        groups = [Group(Task("?"), tuple(map(episode, paths, scores))) for paths, scores in pairs]
+        groups = [Group(Task("?"), tuple(map(episode, trajectories, scores))) for trajectories, scores in pairs]
         self.tokens_per_pass.clear()
         return groups
 

@@ -113,4 +113,4 @@ def gaps_of(scores: Tensor) -> Tensor:
 
 
 def _batch(groups: Sequence[Group]) -> Batch:
-    return [[path for episode in group.episodes for path in episode.trajectories] for group in groups]
+    return [[trajectory for episode in group.episodes for trajectory in episode.trajectories] for group in groups]

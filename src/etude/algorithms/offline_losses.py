@@ -80,8 +80,11 @@ class Kto(Offline[KtoConfig]):
 
     def replies_of(self, groups: Sequence[Group]) -> Replies:
         assert self.reference is not None
-        paths = [[episode.trajectories[0] for episode in group.episodes] for group in groups]
-        strangers = [[self._mismatched(own[0], path) for path in paths[index - 1]] for index, own in enumerate(paths)]
+        trajectories = [[episode.trajectories[0] for episode in group.episodes] for group in groups]
+        strangers = [
+            [self._mismatched(own[0], trajectory) for trajectory in trajectories[index - 1]]
+            for index, own in enumerate(trajectories)
+        ]
         with self.reference.in_place_of_policy():
             theirs = self.learner.outputs(strangers, self.forward)
         total = (self.learner.outputs(strangers, self.forward) - theirs).sum().item()

@@ -239,7 +239,7 @@ def _loss_inputs(outputs: TokenOutputs, targets: TokenTargets) -> LossInputs:
 
 
 def _batch(replies: Sequence[Reply]) -> Batch:
-    return [[path for reply in group for path in reply.episode.trajectories] for group in by_group(replies)]
+    return [[trajectory for reply in group for trajectory in reply.episode.trajectories] for group in by_group(replies)]
 
 
 def _lengths(replies: Sequence[Reply]) -> list[int]:

@@ -52,13 +52,13 @@ class TokenTargets:
             known = [part for part in parts if part is not None]
             return upload(torch.cat(known), device) if known else None
 
-        paths = [(reply.weight, path) for reply in replies for path in reply.episode.trajectories]
-        lengths = [len(path.actions) for _, path in paths]
-        sampled = np.concatenate([path.sampler_logprobs for _, path in paths])
+        trajectories = [(reply.weight, trajectory) for reply in replies for trajectory in reply.episode.trajectories]
+        lengths = [len(trajectory.actions) for _, trajectory in trajectories]
+        sampled = np.concatenate([trajectory.sampler_logprobs for _, trajectory in trajectories])
         return cls(
             lengths=lengths,
             minibatch_tokens=sum(lengths),
-            weights=upload(np.repeat([weight for weight, _ in paths], lengths), device, torch.float32),
+            weights=upload(np.repeat([weight for weight, _ in trajectories], lengths), device, torch.float32),
             advantages=upload(torch.cat([reply.advantages for reply in replies]), device),
             sampler_logprobs=upload(sampled, device, torch.float32),
             old_logprobs=on_device(reply.old_logprobs for reply in replies),

@@ -123,7 +123,9 @@ class Policy(Model):
             for batch in _plain_batches(groups):
                 with self._head_inputs(listening=states) as seen:
                     logits = self._padded_logits(batch)
-                tokens = torch.tensor([path.tokens[at] for path in batch for at in path.actions], device=logits.device)
+                tokens = torch.tensor(
+                    [trajectory.tokens[at] for trajectory in batch for at in trajectory.actions], device=logits.device
+                )
                 parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
                 kept += [_before_actions(one, batch) for one in seen]
             columns = torch.cat(parts)
@@ -222,7 +224,7 @@ def _plain_batches(groups: Sequence[Sequence[Trajectory]]) -> list[list[Trajecto
 def _before_actions(outputs: Tensor, trajectories: Sequence[Trajectory]) -> Tensor:
     """Picks the output that predicts each action from a padded batch's outputs at its last positions."""
     first = max(trajectory.actions[-1] for trajectory in trajectories) - outputs.shape[1]
-    places = [(row, action - 1 - first) for row, path in enumerate(trajectories) for action in path.actions]
+    places = [(row, action - 1 - first) for row, trajectory in enumerate(trajectories) for action in trajectory.actions]
     rows, columns = torch.tensor(places, device=outputs.device).T
     return outputs[rows, columns]
 

@@ -147,7 +147,9 @@ class AsyncCollector(OnlineCollector):
             return {}
         self.actor.release_sampler()
         logprobs = self.learner.outputs([list(group) for group in fresh])
-        drawn = logprobs.new_tensor([value for group in fresh for path in group for value in path.sampler_logprobs])
+        drawn = logprobs.new_tensor(
+            [value for group in fresh for trajectory in group for value in trajectory.sampler_logprobs]
+        )
         gap, limit = (logprobs - drawn).abs().mean().item(), self.config.max_logprob_gap
         if gap > limit:
             raise RunError(

@@ -35,7 +35,7 @@ class LoraGa(LowRankTuner):
             for start in range(0, min(len(groups), size * self.config.iters), size):
                 part = groups[start : start + size]
                 output_grads = torch.cat([own for group in part for _, own in group])
-                update.backward([[path for path, _ in group] for group in part], output_grads)
+                update.backward([[trajectory for trajectory, _ in group] for group in part], output_grads)
                 for name, layer in layers.items():
                     if (grad := layer.base.weight.grad) is not None:  # an expert may have had no token
                         grad, layer.base.weight.grad = (grad.T if layer.transposed else grad).cpu(), None
@@ -56,11 +56,20 @@ class LoraGa(LowRankTuner):
         Both are cut to `max_length`.
         """
         output_grads = update.output_grads()
-        each = iter(output_grads.split([len(path.actions) for group in update.batch for path in group]))
+        each = iter(output_grads.split([len(trajectory.actions) for group in update.batch for trajectory in group]))
         groups = []
         for group in update.batch:
-            cut = [(path, next(each)[: bisect_left(path.actions, self.config.max_length)]) for path in group]
-            groups.append([(replace(path, actions=path.actions[: len(own)]), own) for path, own in cut if own.any()])
+            cut = [
+                (trajectory, next(each)[: bisect_left(trajectory.actions, self.config.max_length)])
+                for trajectory in group
+            ]
+            groups.append(
+                [
+                    (replace(trajectory, actions=trajectory.actions[: len(own)]), own)
+                    for trajectory, own in cut
+                    if own.any()
+                ]
+            )
         if output_grads.any() and not any(groups):
             raise RunError(f"No reply starts within tuner.max_length, which is {self.config.max_length}. Raise it.")
         return [group for group in groups if group]
