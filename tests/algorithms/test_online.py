@@ -193,8 +193,8 @@ def test_each_loss_has_its_formulas_gradient_once_the_ratios_have_moved(loss):
     advantages = setup.learn(groups, 1).advantages
     setup.policy.network.load_state_dict(setup.weights_at_update[1])
     terms = []
-    for group, own in zip(groups, advantages, strict=True):
-        for episode, advantage in zip(group.episodes, own, strict=True):
+    for group, group_advantages in zip(groups, advantages, strict=True):
+        for episode, advantage in zip(group.episodes, group_advantages, strict=True):
             if episode.reward is not None:
                 logprobs = tiny.one_at_a_time(setup.policy.network, episode.trajectories, TEMPERATURE)
                 ratio = (logprobs - torch.tensor(episode.trajectories[0].sampler_logprobs)).exp()

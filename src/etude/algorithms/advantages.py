@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from etude.algorithms.own_functions import own_advantage
+from etude.algorithms.user_functions import user_advantage
 from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.objectives.advantages import centred, explained_variance, gae, leave_one_out, normalised, whitened
 from etude.types import Episode, Metrics
@@ -61,7 +61,7 @@ class AdvantageEstimator:
     def __init__(self, config: OnlineConfig) -> None:
         self._config, self._kind = config, config.parts.advantage
         by_token = self._kind in ("whitened", "gae")
-        self._in_group = None if by_token else _BY_NAME.get(str(self._kind)) or own_advantage(self._kind)
+        self._in_group = None if by_token else _BY_NAME.get(str(self._kind)) or user_advantage(self._kind)
 
     def assign(self, replies: Sequence[Reply]) -> Metrics:
         """Sets the advantages of all of a step's replies. It takes them at once, since whitening is over them all."""

@@ -46,8 +46,8 @@ class PolicyGradient:
         self._parts, self._device = config.parts, learner.policy.backend.device
         self._estimator, self._policy_loss = AdvantageEstimator(config), policy_loss(self._parts.loss)
         self._kl = KlPenalty(learner.policy, config) if config.kl_coef else None
-        kl_in_loss, own_loss = self._kl and not self._kl.in_reward, self._parts.loss not in POLICY_LOSSES
-        self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or own_loss)
+        kl_in_loss, user_loss = self._kl and not self._kl.in_reward, self._parts.loss not in POLICY_LOSSES
+        self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or user_loss)
 
     def advantages(self, groups: Sequence[Group]) -> StepAdvantages:
         replies, count = self._scored(groups), self._config.minibatches

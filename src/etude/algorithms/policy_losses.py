@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from etude.algorithms.own_functions import own_loss
+from etude.algorithms.user_functions import user_loss
 from etude.config.algorithm import OnlineConfig
 from etude.objectives import losses
 
@@ -40,7 +40,7 @@ def policy_loss(name_or_code: str | Callable[..., Any]) -> PolicyLoss:
     """Returns the registered loss of that name, or else the user's own function, called on one reply at a time."""
     if name_or_code in POLICY_LOSSES:
         return POLICY_LOSSES[str(name_or_code)]
-    of_one_reply = own_loss(name_or_code)
+    of_one_reply = user_loss(name_or_code)
 
     def loss(inputs: LossInputs, config: OnlineConfig) -> Tensor:
         columns = (inputs.logprobs, inputs.old_logprobs, inputs.advantages)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
 
-from etude.algorithms.own_functions import check_own_functions
+from etude.algorithms.user_functions import check_user_functions
 from etude.config.algorithm import OnlineConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
@@ -52,7 +52,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"\nIts answer: {task.answer}"
         if not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
             yield from grader.probe(task, _solved_at(plan))
-        check_own_functions(config.algorithm)
+        check_user_functions(config.algorithm)
         used = vars(config.algorithm.parts).items()
         parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
         yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
@@ -89,7 +89,7 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     _ = plan.sources.source  # builds the generator now, so that it fails before the weights load
     plan.sources.check_requests()
     if isinstance(plan.config.algorithm, OnlineConfig):
-        check_own_functions(plan.config.algorithm)
+        check_user_functions(plan.config.algorithm)
     if plan.config.rollout.env and (first := plan.first_task()):
         _as_started(plan, first)
     try:

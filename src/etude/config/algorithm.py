@@ -118,6 +118,7 @@ class OnlineConfig(Section):
 
     @property
     def parts(self) -> AlgorithmParts:
+        """The preset's parts with the user's settings in their place. Read these, since the fields may be null."""
         given = {part.name: getattr(self, part.name, None) for part in fields(AlgorithmParts)}
         chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         return replace(PRESETS[self.kind], **chosen)

@@ -19,7 +19,7 @@ from etude.model.architectures import architecture_of
 from etude.model.architectures.base import ARCHITECTURES, LayerSpec
 from etude.model.inputs import Inputs, with_images
 from etude.model.linear import apply_linears
-from etude.model.vision.parts import FAST_FAMILIES
+from etude.model.vision.parts import FAST_VISION_FAMILIES
 
 Projection: TypeAlias = Callable[..., Sequence[Tensor]]
 """Applies linear layers to `make(*sources)`. The backward pass may call `make` again instead of keeping its result."""
@@ -32,7 +32,7 @@ Rotation: TypeAlias = tuple[Tensor, Tensor]
 def why_config_is_not_fast(config: Any, *, images: bool = False) -> str | None:
     """Returns why a model with this config cannot take the fast path, or None if the config shows no reason."""
     text = config.get_text_config()
-    if images and config.model_type not in FAST_FAMILIES:
+    if images and config.model_type not in FAST_VISION_FAMILIES:
         return f"with images, {config.model_type} is not one of the fast families"
     if text.model_type not in ARCHITECTURES:
         return f"{text.model_type} is not one of the fast families"
@@ -57,7 +57,9 @@ class Block:
         self._gated = swiglu if parts.activation_name == "silu" else lambda gate, up: parts.activation(gate) * up
         self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = map(_norm, parts.norms)
         self._query_norm, self._key_norm = map(_norm, parts.head_norms or (None, None))
-        self._edit: Callable[[Tensor], Tensor] = unchanged if parts.edit is None else parts.edit.prepared(unchanged)
+        self._edit: Callable[[Tensor], Tensor] = (
+            unchanged if parts.output_edit is None else parts.output_edit.prepared(unchanged)
+        )
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
         query, key, value = (x.unflatten(-1, (-1, self.head_dim)) for x in self._qkv(self._before_attention, hidden))

@@ -42,7 +42,7 @@ class LayerSpec:
     head_norms: tuple[Norm, Norm] | None
     activation_name: str
     activation: Callable[[Tensor], Tensor]
-    edit: Any
+    output_edit: Any
     """A module that a tuner has added to the layer to change each position's output, or None."""
 
 
@@ -99,7 +99,7 @@ class Architecture:
             head_norms=self.head_norms(layer),
             activation_name=self.activation_name(),
             activation=layer.mlp.act_fn,
-            edit=getattr(layer, "output_edit", None),
+            output_edit=getattr(layer, "output_edit", None),
         )
 
 

@@ -34,7 +34,7 @@ class FusedLayer:
         norms = [kept(norm) if norm else None for norm in parts.norms]
         self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = norms
         self._head_norms = (kept(parts.head_norms[0]), kept(parts.head_norms[1])) if parts.head_norms else None
-        self._edit = None if parts.edit is None else parts.edit.prepared(keep)
+        self._edit = None if parts.output_edit is None else parts.output_edit.prepared(keep)
 
     def __call__(
         self, rotary: Rotary, attend: Attend, rows: Tensor | None, hidden: Tensor, residual: Tensor | None = None

@@ -9,7 +9,7 @@ Part: TypeAlias = Literal["llm", "vit", "aligner"]
 
 MULTI_AXIS_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 TILING_FAMILIES = ("idefics3", "smolvlm")
-FAST_FAMILIES = (*TILING_FAMILIES, "llava", *MULTI_AXIS_FAMILIES)
+FAST_VISION_FAMILIES = (*TILING_FAMILIES, "llava", *MULTI_AXIS_FAMILIES)
 
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 

@@ -21,7 +21,7 @@ from etude.images.decoding import encode
 from etude.images.image_ref import ImageRef
 from etude.model.loading import explained, find_file
 from etude.model.vision.bounds import bound
-from etude.model.vision.parts import FAST_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
+from etude.model.vision.parts import FAST_VISION_FAMILIES, MULTI_AXIS_FAMILIES, TILING_FAMILIES, placeholder_tokens
 
 _SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _APART = "1234"  # separates images in a text, so that their spellings can be split apart
@@ -62,7 +62,7 @@ class Processing:
 
         Raises `ValueError` if the processor refuses them.
         """
-        if self._family in FAST_FAMILIES:  # these treat each image alone
+        if self._family in FAST_VISION_FAMILIES:  # these treat each image alone
             return [self._spelled([size])[0] for size in sizes]
         return self._spelled(sizes)
 

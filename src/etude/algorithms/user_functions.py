@@ -12,14 +12,14 @@ from etude.errors import RunError, UserError
 from etude.system.user_code import load_setting, user_traceback
 
 
-def check_own_functions(config: OnlineConfig) -> None:
+def check_user_functions(config: OnlineConfig) -> None:
     if isinstance(config, PresetConfig) and config.parts.advantage not in ADVANTAGES:
-        own_advantage(config.parts.advantage)
+        user_advantage(config.parts.advantage)
     if config.parts.loss not in LOSSES:
-        own_loss(config.parts.loss)
+        user_loss(config.parts.loss)
 
 
-def own_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float | None]], list[float]]:
+def user_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float | None]], list[float]]:
     function = load_setting("algorithm.advantage", source, "file.py:function", {})
 
     def advantages(rewards: Sequence[float | None]) -> list[float]:
@@ -32,7 +32,7 @@ def own_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float 
     return advantages
 
 
-def own_loss(source: str | Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def user_loss(source: str | Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     function = load_setting("algorithm.loss", source, "file.py:function", {})
 
     def losses(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
