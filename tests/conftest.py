@@ -28,6 +28,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):  # Triton reads this when it is imported
         os.environ["TRITON_INTERPRET"] = "1"
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a card, and torch finds none.")
 
 
 @pytest.hookimpl(tryfirst=True)

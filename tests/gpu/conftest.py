@@ -16,14 +16,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def card(request, monkeypatch):
     """Makes "cuda" a device. A pretend one gives its counts, and its kernels are not tried again in every test."""
-    import torch
-
     from etude.kernels.triton import TRITON_OPS
     from etude.model.backend import has_fast_bfloat16
 
     if request.config.getoption("--gpu"):
-        if not torch.cuda.is_available():
-            pytest.exit("--gpu needs a card, and torch finds none.", returncode=1)
         if "bfloat16" in request.node.name and not has_fast_bfloat16("cuda"):
             pytest.skip("this card has no bfloat16")
         yield None

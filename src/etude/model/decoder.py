@@ -58,7 +58,7 @@ class Block:
         self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = map(_norm, parts.norms)
         self._query_norm, self._key_norm = map(_norm, parts.head_norms or (None, None))
         self._edit: Callable[[Tensor], Tensor] = (
-            unchanged if parts.output_edit is None else parts.output_edit.prepared(unchanged)
+            unchanged if parts.output_edit is None else parts.output_edit.prepared()
         )
 
     def __call__(self, hidden: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:

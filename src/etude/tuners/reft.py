@@ -43,7 +43,7 @@ class Intervention(nn.Module):
     def basis(self) -> Tensor:
         return _orthonormal(self.directions) if self._orthonormal else self.directions
 
-    def prepared(self, keep: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def prepared(self, keep: Callable[[Tensor], Tensor] = unchanged) -> Callable[[Tensor], Tensor]:
         """Returns the edit, at the current weights, as a function of hidden states [..., width].
 
         Each tensor that the function reads is first passed through `keep`.
@@ -62,7 +62,7 @@ class Intervention(nn.Module):
         return edit
 
     def hook(self, block: nn.Module, inputs: Any, output: Any) -> Any:
-        edit = self.prepared(unchanged)
+        edit = self.prepared()
         return edit(output) if isinstance(output, Tensor) else (edit(output[0]), *output[1:])
 
 
