@@ -172,9 +172,9 @@ def test_the_config_names_exactly_the_registered_losses():
 
 PER_TOKEN_LOSSES = {
     "clip": (
-        {"clip_low": 0.02, "clip_high": 0.1, "dual_clip": 1.05},
+        {"clip_low": 0.02, "clip_high": 0.1, "dual_clip": 1.001},
         lambda ratio, logprobs, advantage: (
-            -(ratio.clamp(max=1.1) if advantage > 0 else ratio.clamp(0.98, 1.05)) * advantage
+            -(ratio.clamp(max=1.1) if advantage > 0 else ratio.clamp(0.98, 1.001)) * advantage
         ),
     ),
     "cispo": (
