@@ -9,8 +9,8 @@ import torch
 from tiny_updates import LIMIT, TEMPERATURE, Setup, assert_same_gradient
 from torch.testing import assert_close
 
-from etude.algorithms.policy_losses import POLICY_LOSSES
-from etude.config.algorithm import LOSSES
+from etude.algorithms.policy_losses import POLICY_LOSSES, LossInputs
+from etude.config.algorithm import LOSSES, PresetConfig
 from etude.errors import RunError, UserError
 
 REWARDS = ((1, 0, 0.5, None), (0.2, 0.9, 0.4), (-1, 2))
@@ -172,9 +172,9 @@ def test_the_config_names_exactly_the_registered_losses():
 
 PER_TOKEN_LOSSES = {
     "clip": (
-        {"clip_low": 0.02, "clip_high": 0.1, "dual_clip": 1.001},
+        {"clip_low": 0.02, "clip_high": 0.1, "dual_clip": 1.05},
         lambda ratio, logprobs, advantage: (
-            -(ratio.clamp(max=1.1) if advantage > 0 else ratio.clamp(0.98, 1.001)) * advantage
+            -(ratio.clamp(max=1.1) if advantage > 0 else ratio.clamp(0.98, 1.05)) * advantage
         ),
     ),
     "cispo": (
@@ -200,3 +200,13 @@ def test_each_loss_has_its_formulas_gradient_once_the_ratios_have_moved(loss):
                 ratio = (logprobs - torch.tensor(episode.trajectories[0].sampler_logprobs)).exp()
                 terms.append(formula(ratio, logprobs, advantage))
     assert_same_gradient(setup.gradients[1], setup.gradient_of(torch.cat(terms).mean()))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("advantage", [2.0, -2.0])
+def test_each_loss_is_its_formula_on_both_sides_of_every_bound(loss, advantage):
+    settings, formula = PER_TOKEN_LOSSES[loss]
+    ratio, old = torch.tensor([0.5, 0.99, 1.0, 1.03, 1.07, 3.0]), torch.full((6,), -2.0)
+    inputs = LossInputs(old + ratio.log(), old, torch.full((6,), advantage), [6])
+    found = POLICY_LOSSES[loss](inputs, PresetConfig(loss=loss, **settings))
+    assert_close(found, formula(ratio, inputs.logprobs, advantage))
