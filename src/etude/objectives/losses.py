@@ -39,7 +39,7 @@ def clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: floa
     With `dual`, the loss is at most -dual A where A is negative.
     """
     bounded = ratios if dual is None else ratios.where(advantages >= 0, ratios.clamp(max=dual))
-    return -torch.minimum(bounded * advantages, ratios.clamp(1 - low, 1 + high) * advantages)
+    return -torch.minimum(bounded * advantages, bounded.clamp(1 - low, 1 + high) * advantages)
 
 
 def cispo(logprobs: Tensor, ratios: Tensor, advantages: Tensor, cap: float) -> Tensor:
