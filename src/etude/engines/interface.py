@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from etude.errors import UserError
 from etude.images.image_ref import ImageRef
 from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
@@ -95,6 +96,14 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Removes whatever the engine has put outside this process, such as weights on a server."""
+
+
+def cache_too_small(budget_tokens: int, needed_tokens: int) -> UserError:
+    """Returns the error for a cache that cannot hold even one prompt with its reply."""
+    return UserError(
+        f"rollout.engine.cache_gb holds {budget_tokens} tokens, and one prompt with its reply needs "
+        f"{needed_tokens}. Raise it, or lower rollout.max_new_tokens."
+    )
 
 
 @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from etude.engines.interface import Request
+from etude.engines.interface import Request, cache_too_small
 from etude.engines.sequence import SequenceState
-from etude.errors import UserError
 
 T = TypeVar("T")
 
@@ -50,10 +49,7 @@ def plan_capacity(requests: Sequence[Request], budget_tokens: int, max_rows: int
         if affordable >= needed:
             # Spare slots keep the rows busy while a prompt waits for its last long reply.
             return Capacity(min(affordable, len(requests), rows, 2 * needed), prompt_length, rows, reply_length)
-    raise UserError(
-        f"rollout.engine.cache_gb holds {budget_tokens} tokens, and one prompt with its reply needs "
-        f"{prompt_length + reply_length}. Raise it, or lower rollout.max_new_tokens."
-    )
+    raise cache_too_small(budget_tokens, prompt_length + reply_length)
 
 
 class Scheduler:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etude.kernels.cpu.products import PackedLinear
-from etude.model.adapted import plain_weights
+from etude.model.adapted import joined_bias, plain_weights
 from etude.model.decoder import Projection
 
 
@@ -16,10 +16,7 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
     parts = [(weight.to(dtype), bias) for weight, bias in map(plain_weights, layers)]
     weights = [weight for weight, _ in parts]
     widths = [len(weight) for weight in weights]
-    bias = None
-    if any(own is not None for _, own in parts):
-        bias = torch.cat([weight.new_zeros(len(weight)) if own is None else own.to(dtype) for weight, own in parts])
-    product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+    product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], joined_bias(parts, dtype))
 
     def project(make: Callable[..., Tensor], *sources: Tensor) -> Sequence[Tensor]:
         outputs = product(make(*sources))

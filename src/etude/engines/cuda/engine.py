@@ -9,10 +9,10 @@ import torch
 from etude.engines.cuda.pages import pages_for
 from etude.engines.cuda.runner import Drawn, ModelRunner
 from etude.engines.cuda.scheduler import Schedule, Scheduler
-from etude.engines.interface import Completion, Request, Vocabulary
+from etude.engines.interface import Completion, Request, Vocabulary, cache_too_small
 from etude.engines.sampler import NOT_FINITE
 from etude.engines.sequence import SequenceState
-from etude.errors import Diverged, UserError
+from etude.errors import Diverged
 from etude.kernels.inputs import PAGE_SIZE
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
 from etude.model.policy import Policy
@@ -51,10 +51,7 @@ class CudaEngine:
 
     def submit(self, request: Request) -> int:
         if (longest := _longest(request)) > self._budget_tokens:
-            raise UserError(
-                f"rollout.engine.cache_gb holds {self._budget_tokens} tokens, and one prompt with its reply needs "
-                f"{longest}. Raise it, or lower rollout.max_new_tokens."
-            )
+            raise cache_too_small(self._budget_tokens, longest)
         handle = next(self._handles)
         self._scheduler.add(
             [SequenceState(handle, sample, request, self._vocabulary) for sample in range(len(request.seeds))]
