@@ -152,7 +152,7 @@ def test_a_loss_that_is_named_is_best_when_lowest(runs):
 
 def test_a_saved_config_takes_on_another_kinds_parts(runs):
     folder = runs.train({"algorithm.clip_low": 0.1}).dir
-    parts = load_config(folder, ["algorithm.kind=dapo"]).algorithm.parts
+    parts = load_config(folder, ["algorithm.kind=dapo"]).algorithm.resolved
     assert (parts.clip_low, parts.clip_high, parts.refills) == (0.1, 0.28, 3)
     dpo = runs.train({"algorithm": load_config(folder, ["algorithm.kind=dpo"]).algorithm} | runs.pairs(), "dpo").dir
     assert load_config(dpo, ["algorithm.kind=simpo"]).algorithm.beta == 2

@@ -50,17 +50,17 @@ def test_a_late_reply_stays_out_of_another_runs_conversation(library, visit, sen
     assert "Hello" not in next(sending)[0] and visit.talk.said == {}
 
 
-def test_a_picture_added_during_a_reply_goes_with_the_next_message(visit, send):
+def test_a_image_added_during_a_reply_goes_with_the_next_message(visit, send):
     sending = send("Hello")
     next(sending)
-    visit.talk.unsent_pictures.append("data:image/png,")
+    visit.talk.unsent_images.append("data:image/png,")
     list(sending)
     list(send("And this?"))
     assert [turn["content"] for turn in visit.talk.said["start"][::2]] == ["Hello", f"{MARK}And this?"]
 
 
 def test_a_refused_message_is_given_back_and_the_models_stay_loaded(visit, send):
-    visit.talk.unsent_pictures.append("data:image/png,")
+    visit.talk.unsent_images.append("data:image/png,")
     *_, (html, box) = send("refuse")
     assert "Refused" in html and "Remove" in html and box == "refuse" and visit.talk.said == {}
     assert "line 2" in list(send("Hello"))[-1][0]

@@ -18,7 +18,7 @@ def ask(server, path, method="GET", token=True, **headers):
     return answer
 
 
-@pytest.mark.parametrize("path", ["/", "/?token=wrong", "/?token=%C3%A9", "/config", "/theme.css", "/picture", "/none"])
+@pytest.mark.parametrize("path", ["/", "/?token=wrong", "/?token=%C3%A9", "/config", "/theme.css", "/image", "/none"])
 def test_nothing_is_answered_without_the_token(server, path):
     assert ask(server, path, token=False).status == 401
     assert ask(server, "/gradio_api/queue/join", "POST", token=False).status == 401
@@ -40,15 +40,15 @@ def test_other_names_and_origins_are_refused_even_with_the_token(server):
     assert json.loads(ask(server, "/config", X_Forwarded_Host="example.com").body)["root"] == server.root
 
 
-def test_only_a_runs_own_pictures_are_served(server):
+def test_only_a_runs_own_images_are_served(server):
     images = write_run(server.runs / "run").path / "images"
     images.mkdir()
     (images / "own.png").write_bytes(b"own")
     (secret := server.folder / "secret.png").write_bytes(b"secret")
     (images / "link.png").symlink_to(secret)
-    assert ask(server, "/picture?run=run&name=images/own.png").body == b"own"
+    assert ask(server, "/image?run=run&name=images/own.png").body == b"own"
     names = ["images/link.png", "../../secret.png", "images/../../../secret.png", secret, "config.yaml", "images/%00"]
-    paths = [f"/picture?run=run&name={name}" for name in names] + ["/picture?run=..&name=secret.png"]
+    paths = [f"/image?run=run&name={name}" for name in names] + ["/image?run=..&name=secret.png"]
     paths += [f"/gradio_api/file={secret}", "/gradio_api/file=secret.png", f"/gradio_api/proxy={server.root}/"]
     paths += [f"/static/{'%2e%2e/' * 12}{secret}", f"/assets/{secret}", "/gradio_api/info", "/openapi.json"]
     assert {path: status for path in paths if (status := ask(server, path).status) not in (403, 404)} == {}

@@ -54,12 +54,12 @@ def length_penalty(length: int, limit: int, share: float) -> float:
 def _gae_of_each(rewards: list[Tensor], values: list[Tensor], gamma: float, lam: float) -> Tensor:
     """Returns the GAE advantages of replies of any lengths, laid end to end as [tokens]."""
     padded = gae(pad_sequence(rewards), pad_sequence(values), gamma, lam)
-    return torch.cat([padded[: len(own), index] for index, own in enumerate(rewards)])
+    return torch.cat([padded[: len(token_rewards), index] for index, token_rewards in enumerate(rewards)])
 
 
 class AdvantageEstimator:
     def __init__(self, config: OnlineConfig) -> None:
-        self._config, self._kind = config, config.parts.advantage
+        self._config, self._kind = config, config.resolved.advantage
         by_token = self._kind in ("whitened", "gae")
         self._in_group = None if by_token else _BY_NAME.get(str(self._kind)) or user_advantage(self._kind)
 
@@ -80,16 +80,18 @@ class AdvantageEstimator:
         ppo = self._config if isinstance(self._config, PpoConfig) else None
         zeros = [torch.zeros_like(reply.advantages) for reply in replies]
         rewards = [z.clone() if r.penalties is None else -r.penalties for r, z in zip(replies, zeros, strict=True)]
-        for own, reply in zip(rewards, replies, strict=True):
-            own[-1] += reply.reward
+        for reply_advantages, reply in zip(rewards, replies, strict=True):
+            reply_advantages[-1] += reply.reward
         values = [z if r.old_values is None else r.old_values for r, z in zip(replies, zeros, strict=True)]
         lengths = list(map(len, zeros))
         advantages = _gae_of_each(rewards, values, *((ppo.gamma, ppo.lam) if ppo else (1.0, 1.0)))
         returns = advantages + torch.cat(values)
         if ppo is None or ppo.whiten:
             advantages = whitened(advantages)
-        for reply, own, targets in zip(replies, advantages.split(lengths), returns.split(lengths), strict=True):
-            reply.advantages, reply.advantage, reply.returns = own, own.mean().item(), targets
+        for reply, reply_advantages, targets in zip(
+            replies, advantages.split(lengths), returns.split(lengths), strict=True
+        ):
+            reply.advantages, reply.advantage, reply.returns = reply_advantages, reply_advantages.mean().item(), targets
         if ppo is None:
             return {}
         # Against what was really earned. GAE's own targets lean on the critic, and would flatter it.

@@ -19,8 +19,8 @@ class Critic:
     def __init__(self, learner: Learner, config: PpoConfig, body: Policy | None) -> None:
         self.config, self._policy, self._body = config, learner.policy, body
         self._head = ScalarHead(learner.policy.network, bias=True)
-        own = dict(self._head.named_parameters()) | (body.trainable() if body else {})
-        self._parameters = {f"critic.{name}": parameter for name, parameter in own.items()}
+        trainable = dict(self._head.named_parameters()) | (body.trainable() if body else {})
+        self._parameters = {f"critic.{name}": parameter for name, parameter in trainable.items()}
         learner.add_parameters(self._parameters, config.critic.lr)
 
     @property

@@ -82,8 +82,8 @@ class Kto(Offline[KtoConfig]):
         assert self.reference is not None
         trajectories = [[episode.trajectories[0] for episode in group.episodes] for group in groups]
         strangers = [
-            [self._mismatched(own[0], trajectory) for trajectory in trajectories[index - 1]]
-            for index, own in enumerate(trajectories)
+            [self._mismatched(of_group[0], trajectory) for trajectory in trajectories[index - 1]]
+            for index, of_group in enumerate(trajectories)
         ]
         with self.reference.in_place_of_policy():
             theirs = self.learner.outputs(strangers, self.forward)

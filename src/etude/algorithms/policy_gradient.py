@@ -1,4 +1,4 @@
-"""Every online algorithm: a reply's tokens are pushed up or down by their advantages. The presets differ in parts."""
+"""Implements every online algorithm: the tokens of a reply are made more or less likely by their advantages."""
 
 import logging
 from collections import defaultdict
@@ -43,23 +43,27 @@ class PolicyGradient:
         self, learner: Learner, config: OnlineConfig, rollout: RolloutConfig, critic: Critic | None = None
     ) -> None:
         self._learner, self._config, self._rollout, self._critic = learner, config, rollout, critic
-        self._parts, self._device = config.parts, learner.policy.backend.device
-        self._estimator, self._policy_loss = AdvantageEstimator(config), policy_loss(self._parts.loss)
+        self._resolved, self._device = config.resolved, learner.policy.backend.device
+        self._estimator, self._policy_loss = AdvantageEstimator(config), policy_loss(self._resolved.loss)
         self._kl = KlPenalty(learner.policy, config) if config.kl_coef else None
-        kl_in_loss, user_loss = self._kl and not self._kl.in_reward, self._parts.loss not in POLICY_LOSSES
+        kl_in_loss, user_loss = self._kl and not self._kl.in_reward, self._resolved.loss not in POLICY_LOSSES
         self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or user_loss)
 
     def advantages(self, groups: Sequence[Group]) -> StepAdvantages:
         replies, count = self._scored(groups), self._config.minibatches
-        parts = [part for first in range(count) if (part := [r for r in replies if r.group % count == first])]
-        for part in parts:
-            self._add_kl_and_values(part)
+        dealt = [[reply for reply in replies if reply.group % count == first] for first in range(count)]
+        minibatches = [minibatch for minibatch in dealt if minibatch]
+        for minibatch in minibatches:
+            self._add_kl_and_values(minibatch)
         metrics = self._estimator.assign(replies) if replies else {}
         by_episode = [[0.0] * len(group.episodes) for group in groups]
         for reply in replies:
             by_episode[reply.group][reply.sample] = reply.advantage
         return StepAdvantages(
-            [kept for part in parts if (kept := self._weighted(part))], by_episode, metrics, bool(replies)
+            [kept for minibatch in minibatches if (kept := self._weighted(minibatch))],
+            by_episode,
+            metrics,
+            bool(replies),
         )
 
     def update(self, advantages: StepAdvantages, step: int) -> UpdateResult:
@@ -69,8 +73,8 @@ class PolicyGradient:
         warming_up = self._critic is not None and step <= self._critic.config.critic.warmup_steps
         measured: dict[str, list[float]] = defaultdict(list)
         for replies in advantages.minibatches * self._config.epochs:
-            own = self._update_critic(replies) if warming_up else self._update_policy(replies, step)
-            for name, value in own.items():
+            update_metrics = self._update_critic(replies) if warming_up else self._update_policy(replies, step)
+            for name, value in update_metrics.items():
                 measured[name].append(value)
         metrics = advantages.metrics | {name: fmean(values) for name, values in measured.items()}
         if self._kl:
@@ -96,7 +100,7 @@ class PolicyGradient:
             if episode is None or episode.reward is None:
                 return None
             limit = self._rollout.most_actions
-            return episode.reward - length_penalty(episode.action_count, limit, self._parts.length_penalty)
+            return episode.reward - length_penalty(episode.action_count, limit, self._resolved.length_penalty)
 
         return [
             Reply(index, sample, episode, reward, shaped(group.greedy), torch.zeros(episode.action_count))
@@ -110,21 +114,23 @@ class PolicyGradient:
         if self._kl:
             with self._kl.in_place_of_policy():
                 ref_logprobs = self._learner.outputs(_batch(replies)).cpu()
-            for reply, own in zip(replies, ref_logprobs.split(_lengths(replies)), strict=True):
-                reply.ref_logprobs = own
+            for reply, reply_penalties in zip(replies, ref_logprobs.split(_lengths(replies)), strict=True):
+                reply.ref_logprobs = reply_penalties
         if self._critic or (self._kl and self._kl.in_reward):
             old_logprobs = self._add_old_outputs(replies)
         if self._kl and self._kl.in_reward:
             penalties = self._kl.coefficient * self._kl.estimate(old_logprobs, ref_logprobs)
-            for reply, own in zip(replies, penalties.split(_lengths(replies)), strict=True):
-                reply.penalties = own
+            for reply, reply_penalties in zip(replies, penalties.split(_lengths(replies)), strict=True):
+                reply.penalties = reply_penalties
 
     def _add_old_outputs(self, replies: list[Reply]) -> Tensor:
         """Gives each reply its log-probs and values under the present weights. Returns the log-probs, as [tokens]."""
         outputs = TokenOutputs.unstacked(self._learner.outputs(_batch(replies), self._forward).cpu())
         lengths = _lengths(replies)
-        for reply, *own in zip(replies, outputs.logprobs.split(lengths), outputs.values.split(lengths), strict=True):
-            reply.old_logprobs, reply.old_values = own
+        for reply, *reply_outputs in zip(
+            replies, outputs.logprobs.split(lengths), outputs.values.split(lengths), strict=True
+        ):
+            reply.old_logprobs, reply.old_values = reply_outputs
         return outputs.logprobs.contiguous()
 
     def _weighted(self, replies: list[Reply]) -> list[Reply]:
@@ -133,7 +139,7 @@ class PolicyGradient:
         replies = [reply for reply in replies if not (config.mask_cut_off and reply.episode.cut_off)]
         if not replies:
             return []
-        weights = objectives.token_weights(self._parts.weighting, _lengths(replies), self._rollout.most_actions)
+        weights = objectives.token_weights(self._resolved.weighting, _lengths(replies), self._rollout.most_actions)
         for reply, weight in zip(replies, weights, strict=True):
             reply.weight = weight
         if self._only_advantages_teach and not self._kl:
@@ -157,10 +163,10 @@ class PolicyGradient:
 
     def _loss(self, targets: TokenTargets, stacked: Tensor, part: slice) -> Tensor:
         """Returns the share of the minibatch's loss that comes from the tokens in `part`, given their outputs."""
-        outputs, own = TokenOutputs.unstacked(stacked), targets[part]
-        loss = self._policy_share(outputs, own)
+        outputs, part_targets = TokenOutputs.unstacked(stacked), targets[part]
+        loss = self._policy_share(outputs, part_targets)
         if self._critic:
-            loss = loss + self._critic.config.value_coef * self._value_share(outputs.values, own)
+            loss = loss + self._critic.config.value_coef * self._value_share(outputs.values, part_targets)
         return loss
 
     def _policy_share(self, outputs: TokenOutputs, targets: TokenTargets) -> Tensor:
@@ -212,9 +218,9 @@ class PolicyGradient:
             metrics["value/loss"] = self._value_share(outputs.values, targets)
         if self._kl and targets.ref_logprobs is not None:
             metrics["kl"] = self._kl.estimate(inputs.old_logprobs, targets.ref_logprobs).mean()
-        if self._parts.loss == "clip" and config.minibatches * config.epochs > 1:
+        if self._resolved.loss == "clip" and config.minibatches * config.epochs > 1:
             moved = ratios(inputs, config) - 1
-            stopped = (moved > self._parts.clip_high).where(inputs.advantages > 0, moved < -self._parts.clip_low)
+            stopped = (moved > self._resolved.clip_high).where(inputs.advantages > 0, moved < -self._resolved.clip_low)
             metrics["updates/clipped"] = stopped.logical_and(inputs.advantages).float().mean()
         return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
@@ -224,7 +230,7 @@ class PolicyGradient:
         Only replies that the present weights wrote count, since on older ones the gap includes the policy's own drift.
         """
         each = zip(replies, gaps.cpu().split(_lengths(replies)), strict=True)
-        fresh = [own for reply, own in each if reply.episode.policy_version >= step - 1]
+        fresh = [reply_gaps for reply, reply_gaps in each if reply.episode.policy_version >= step - 1]
         if fresh and (gap := torch.cat(fresh).mean().item()) > (limit := self._rollout.max_logprob_gap):
             raise RunError(
                 f"The sampler's log-probs differ from the trainer's by {gap:.3g} on average, which is past "

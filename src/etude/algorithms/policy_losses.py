@@ -51,14 +51,16 @@ def policy_loss(name_or_code: str | Callable[..., Any]) -> PolicyLoss:
 
 def ratios(inputs: LossInputs, config: OnlineConfig) -> Tensor:
     """Returns each token's importance ratio: its own, or its reply's, as `algorithm.ratio` says."""
-    if config.parts.ratio == "token":
+    if config.resolved.ratio == "token":
         return losses.ratio(inputs.logprobs, inputs.old_logprobs)
-    return losses.reply_ratio(inputs.logprobs, inputs.old_logprobs, inputs.lengths, mean=config.parts.ratio == "mean")
+    return losses.reply_ratio(
+        inputs.logprobs, inputs.old_logprobs, inputs.lengths, mean=config.resolved.ratio == "mean"
+    )
 
 
 @register_loss("clip")
 def clip(inputs: LossInputs, config: OnlineConfig) -> Tensor:
-    low, high = config.parts.clip_low, config.parts.clip_high
+    low, high = config.resolved.clip_low, config.resolved.clip_high
     return losses.clipped_surrogate(ratios(inputs, config), inputs.advantages, low, high, config.dual_clip)
 
 

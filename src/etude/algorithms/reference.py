@@ -58,7 +58,7 @@ class KlPenalty(Reference):
         super().__init__(policy, config.reference)
         self._config = config
         self._adaptation = 1.0
-        self.in_reward = config.parts.kl_in == "reward"
+        self.in_reward = config.resolved.kl_in == "reward"
         self.estimate = KL_ESTIMATORS[config.kl_estimator or ("k1" if self.in_reward else "k3")]
 
     @property

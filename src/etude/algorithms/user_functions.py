@@ -13,10 +13,10 @@ from etude.system.user_code import load_setting, user_traceback
 
 
 def check_user_functions(config: OnlineConfig) -> None:
-    if isinstance(config, PresetConfig) and config.parts.advantage not in ADVANTAGES:
-        user_advantage(config.parts.advantage)
-    if config.parts.loss not in LOSSES:
-        user_loss(config.parts.loss)
+    if isinstance(config, PresetConfig) and config.resolved.advantage not in ADVANTAGES:
+        user_advantage(config.resolved.advantage)
+    if config.resolved.loss not in LOSSES:
+        user_loss(config.resolved.loss)
 
 
 def user_advantage(source: str | Callable[..., Any]) -> Callable[[Sequence[float | None]], list[float]]:

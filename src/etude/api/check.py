@@ -53,7 +53,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         if not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
             yield from grader.probe(task, _solved_at(plan))
         check_user_functions(config.algorithm)
-        used = vars(config.algorithm.parts).items()
+        used = vars(config.algorithm.resolved).items()
         parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
         yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
     else:

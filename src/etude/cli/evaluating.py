@@ -13,12 +13,12 @@ def print_scores(scores: dict[str, Any]) -> None:
     columns = [f"step {scores['step']}", "start", "difference"] if paired else ["score"]
     table = Table("source", "tasks", "measure", *columns, box=None, pad_edge=False)
     sources = scores["sources"]
-    for source, own in [*([("all", scores)] if len(sources) > 1 else []), *sources.items()]:
-        for row, name in enumerate(name for name in own if name == "reward" or name.startswith("pass@")):
-            cells = [_shown(own[name])]
+    for source, source_scores in [*([("all", scores)] if len(sources) > 1 else []), *sources.items()]:
+        for row, name in enumerate(name for name in source_scores if name == "reward" or name.startswith("pass@")):
+            cells = [_shown(source_scores[name])]
             if paired:
-                cells += [_shown(own["start"][name]), _shown(own["difference"][name], sign="+")]
-            table.add_row(*(["", ""] if row else [plain(source), f"{own['tasks']:,}"]), name, *cells)
+                cells += [_shown(source_scores["start"][name]), _shown(source_scores["difference"][name], sign="+")]
+            table.add_row(*(["", ""] if row else [plain(source), f"{source_scores['tasks']:,}"]), name, *cells)
     console.width = max(console.width, 120) if not console.is_terminal else console.width
     console.print(table)
     drawn = f"Sampled at temperature {scores['temperature']:g}, {scores['samples']} per task"

@@ -29,8 +29,8 @@ _WITHIN_GROUPS = ADVANTAGES[:3]
 
 
 @dataclass(frozen=True)
-class AlgorithmParts:
-    """Holds the parts of an online algorithm that a preset decides. The defaults are GRPO's."""
+class ResolvedAlgorithm:
+    """Holds the settings of an online algorithm that a preset decides. The defaults are GRPO's."""
 
     advantage: str | Callable[..., Any] = "normalised"
     loss: str | Callable[..., Any] = "clip"
@@ -44,15 +44,15 @@ class AlgorithmParts:
 
 
 PRESETS = {
-    "grpo": AlgorithmParts(),
-    "dr_grpo": AlgorithmParts(advantage="centred", weighting="fixed"),
-    "dapo": AlgorithmParts(clip_high=0.28, refills=3, length_penalty=0.2),
-    "gspo": AlgorithmParts(ratio="mean", weighting="reply", clip_low=3e-4, clip_high=4e-4),
-    "cispo": AlgorithmParts(loss="cispo"),
-    "rloo": AlgorithmParts(advantage="leave_one_out", loss="reinforce", weighting="sum", kl_in="reward"),
-    "reinforce_pp": AlgorithmParts(advantage="whitened", kl_in="reward"),
-    "remax": AlgorithmParts(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
-    "ppo": AlgorithmParts(advantage="gae", kl_in="reward"),
+    "grpo": ResolvedAlgorithm(),
+    "dr_grpo": ResolvedAlgorithm(advantage="centred", weighting="fixed"),
+    "dapo": ResolvedAlgorithm(clip_high=0.28, refills=3, length_penalty=0.2),
+    "gspo": ResolvedAlgorithm(ratio="mean", weighting="reply", clip_low=3e-4, clip_high=4e-4),
+    "cispo": ResolvedAlgorithm(loss="cispo"),
+    "rloo": ResolvedAlgorithm(advantage="leave_one_out", loss="reinforce", weighting="sum", kl_in="reward"),
+    "reinforce_pp": ResolvedAlgorithm(advantage="whitened", kl_in="reward"),
+    "remax": ResolvedAlgorithm(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
+    "ppo": ResolvedAlgorithm(advantage="gae", kl_in="reward"),
 }
 
 
@@ -70,7 +70,7 @@ def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
 
 
 class OnlineConfig(Section):
-    """The settings of online algorithms. An unset part is saved as null, so that changing `kind` changes it too."""
+    """The settings of online algorithms. Those left to the preset are saved as null, and so follow a new `kind`."""
 
     row_format: ClassVar[None] = None
 
@@ -117,9 +117,9 @@ class OnlineConfig(Section):
     reference: ReferenceConfig = ReferenceConfig()
 
     @property
-    def parts(self) -> AlgorithmParts:
-        """The preset's parts with the user's settings in their place. Read these, since the fields may be null."""
-        given = {part.name: getattr(self, part.name, None) for part in fields(AlgorithmParts)}
+    def resolved(self) -> ResolvedAlgorithm:
+        """Returns the settings in effect: the preset's, overridden by those that the user gave."""
+        given = {one.name: getattr(self, one.name, None) for one in fields(ResolvedAlgorithm)}
         chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         return replace(PRESETS[self.kind], **chosen)
 
@@ -130,7 +130,7 @@ class OnlineConfig(Section):
     @property
     def needs_unequal_rewards(self) -> bool:
         """Whether a reply is judged only against its own group."""
-        return self.parts.advantage in _WITHIN_GROUPS or self.parts.refills > 0
+        return self.resolved.advantage in _WITHIN_GROUPS or self.resolved.refills > 0
 
     @field_validator("loss")
     @classmethod
@@ -143,16 +143,16 @@ class OnlineConfig(Section):
 
     @model_validator(mode="after")
     def _everything_has_an_effect(self) -> Self:
-        parts = self.parts
-        if parts.kl_in == "loss" and self.kl_estimator == "k1":
+        resolved = self.resolved
+        if resolved.kl_in == "loss" and self.kl_estimator == "k1":
             raise ValueError("k1 has no gradient on average in the loss. Use kl_estimator k2 or k3, or kl_in: reward")
         if not self.kl_coef and (self.kl_target or self.reference.decay < 1):
             raise ValueError("kl_target and a moving reference do nothing while kl_coef is 0. Set kl_coef above 0")
-        used = LOSSES.get(parts.loss, ()) if isinstance(parts.loss, str) else ()
+        used = LOSSES.get(resolved.loss, ()) if isinstance(resolved.loss, str) else ()
         of_others = [name for names in LOSSES.values() for name in names if name not in used]
         if names := [name for name in of_others if getattr(self, name) != OnlineConfig.model_fields[name].default]:
             raise ValueError(
-                f"{names[0]} does nothing with the loss {path_as_json(parts.loss)}. Remove it, or set loss"
+                f"{names[0]} does nothing with the loss {path_as_json(resolved.loss)}. Remove it, or set loss"
             )
         return self
 

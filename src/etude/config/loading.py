@@ -173,7 +173,7 @@ def _overrides_to_reapply(earlier: list[_Change], keys: list[str], value: Any) -
     # An override that the new kind does not have is dropped by `tuner=full`, but kept and refused by `tuner.kind=full`.
     variants = locate(section if keys[-1] == "kind" else [*section, value])[1]
     names = {name for variant in variants for name in variant.model_fields} - {"kind", "path"}
-    chosen = [own for place, own in earlier if place in (section, [*section, "kind"], [*section, "path"])]
+    chosen = [override for place, override in earlier if place in (section, [*section, "kind"], [*section, "path"])]
     if keys[-1] != "kind" and chosen and chosen[-1] != value:  # the overrides were meant for the earlier kind
         return []
     kept: list[_Change] = []

@@ -189,7 +189,8 @@ class Config(Section):
             f"algorithm.kind {algorithm.kind}": algorithm.needs_unequal_rewards,
             "data.selection": data.selection != "all",
             "a proposer": data.generator is not None and data.generator.kind == "proposer",
-            "whitening a batch of one prompt": algorithm.parts.advantage == "whitened" and data.rollout_batch_size == 1,
+            "whitening a batch of one prompt": algorithm.resolved.advantage == "whitened"
+            and data.rollout_batch_size == 1,
         }
         if self.rollout.group_size == 1 and (needs := [name for name, does in comparing.items() if does]):
             raise ValueError(f"rollout.group_size must be 2 or more, since {needs[0]} compares a prompt's replies")

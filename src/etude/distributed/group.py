@@ -96,18 +96,18 @@ class _Group(Ranks):
 
     def _exchange(self, work: Callable[[], T], does: bool) -> list[T]:
         """Runs `work` if `does` is true, and all-gathers every rank's result, warnings and error."""
-        own, failure = _Outcome(getattr(getattr(work, "func", work), "__qualname__", "")), None
-        with _noting_warnings(own.warnings):
+        local_outcome, failure = _Outcome(getattr(getattr(work, "func", work), "__qualname__", "")), None
+        with _noting_warnings(local_outcome.warnings):
             try:
-                own.result = work() if does else None
+                local_outcome.result = work() if does else None
             except RankLost:
                 raise
             except Exception as error:
-                failure, own.error = error, self._portable(error)
+                failure, local_outcome.error = error, self._portable(error)
         outcomes: list[Any] = [None] * self.size
         with detecting_lost_ranks():
-            dist.all_gather_object(outcomes, own)
-        self._relayed.update(own.warnings)
+            dist.all_gather_object(outcomes, local_outcome)
+        self._relayed.update(local_outcome.warnings)
         for text in (text for outcome in outcomes for text in outcome.warnings if self.is_rank_zero):
             if text not in self._relayed:
                 self._relayed.add(text)
@@ -117,7 +117,7 @@ class _Group(Ranks):
         for rank, outcome in enumerate(outcomes):
             if outcome.error:
                 raise failure if failure and rank == self.rank else outcome.error
-        return [own.result if rank == self.rank else outcome.result for rank, outcome in enumerate(outcomes)]
+        return [local_outcome.result if rank == self.rank else outcome.result for rank, outcome in enumerate(outcomes)]
 
     def _portable(self, error: Exception) -> Exception:
         if isinstance(error, UserError | RunError | OSError):

@@ -50,7 +50,7 @@ class Ranks:
         `work` returns the results for the items of `own_share(costs)`.
         """
         shares = zip(balanced(costs, self.size), self.gather(work), strict=True)
-        results = {index: one for share, own in shares for index, one in zip(share, own, strict=True)}
+        results = {index: one for share, rank_results in shares for index, one in zip(share, rank_results, strict=True)}
         return [results[index] for index in range(len(costs))]
 
 

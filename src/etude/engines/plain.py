@@ -83,7 +83,7 @@ class PlainEngine:
         # `generate` fills every unset option from the model's own config: penalties, banned tokens and all.
         inherited, network.generation_config = network.generation_config, GenerationConfig()
         try:
-            with self._policy.own_code(), self._policy.showing(images, prompts) as pictures:
+            with self._policy.own_code(), self._policy.showing(images, prompts) as image_inputs:
                 network.generate(
                     prompts,
                     attention_mask=torch.ones_like(prompts),
@@ -93,7 +93,7 @@ class PlainEngine:
                     use_cache=True,
                     logits_processor=LogitsProcessorList([force_our_choice]),
                     stopping_criteria=StoppingCriteriaList([all_done]),
-                    **pictures,
+                    **image_inputs,
                 )
         finally:
             network.generation_config = inherited

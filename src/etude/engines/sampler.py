@@ -28,11 +28,11 @@ def extend(
         by_sampling.setdefault(sequence.request.sampling, []).append((sequence, row))
     for sampling, alike in by_sampling.items():
         uniforms = torch.tensor([sequence.rng.random() for sequence, _ in alike], device=logits.device)
-        own = torch.tensor([row for _, row in alike], device=logits.device)
+        alike_rows = torch.tensor([row for _, row in alike], device=logits.device)
         drawn = (
-            choose(logits, sampling, uniforms, own)
+            choose(logits, sampling, uniforms, alike_rows)
             if len(by_sampling) == 1
-            else choose(logits[own], sampling, uniforms)
+            else choose(logits[alike_rows], sampling, uniforms)
         )
         for (sequence, _), token, logprob, entropy in zip(alike, *(column.tolist() for column in drawn), strict=True):
             if math.isnan(entropy):

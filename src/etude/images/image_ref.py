@@ -53,7 +53,7 @@ class ImageRef:
             width, height = (math.ceil(round(side * factor, 6)) for side in self.size)
         if max_pixels and width * height > max_pixels:
             sides = (self.size, self.size[::-1])
-            width, height = (max(1, min(max_pixels, math.isqrt(max_pixels * own // other))) for own, other in sides)
+            width, height = (max(1, min(max_pixels, math.isqrt(max_pixels * side // other))) for side, other in sides)
         return replace(self, size=(width, height))
 
     def load(self) -> Image.Image:

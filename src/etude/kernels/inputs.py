@@ -90,13 +90,13 @@ class PagedCache:
 class Run(NamedTuple):
     """Consecutive rows of `qkv` that are consecutive tokens of one sequence.
 
-    `own` and `prefix` say where the keys of the sequence's two parts begin. In a pack that is a row of `qkv`, and in
-    the cache it is an index into the page table.
+    `own_start` and `prefix` say where the keys of the sequence's two parts begin. In a pack that is a row of
+    `qkv`, and in the cache it is an index into the page table.
     """
 
     start: int
     length: int
-    own: int
+    own_start: int
     prefix: int = 0
     prefix_length: int = 0
     past: int = 0
@@ -136,7 +136,7 @@ class DecodeBatch(NamedTuple):
 
     page_table: Tensor
     """[entries]: the pages of every prefix and of every sequence's own tokens, one list after another."""
-    own: Tensor
+    own_start: Tensor
     """[rows]: where each row's own pages begin in the page table."""
     own_lengths: Tensor
     """[rows]: how many own tokens each row has, the new one included."""

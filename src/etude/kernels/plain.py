@@ -61,7 +61,7 @@ def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs) -> Tensor:
     """Attends each row to its prefix and its own past, which are rows of `qkv`. Returns [rows, heads, head_dim]."""
 
     def seen(run: Run) -> Tensor:
-        parts = ((run.prefix, run.prefix_length), (run.own, run.length))
+        parts = ((run.prefix, run.prefix_length), (run.own_start, run.length))
         return torch.cat([qkv[start : start + length, spec.num_heads :] for start, length in parts])
 
     return torch.cat([_attend_run(qkv, spec, run, seen(run)) for run in runs.runs])
@@ -72,7 +72,7 @@ def attend_prefill(qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCac
 
     def seen(run: Run) -> Tensor:
         assert runs.page_table is not None
-        parts = ((run.prefix, run.prefix_length), (run.own, run.past + run.length))
+        parts = ((run.prefix, run.prefix_length), (run.own_start, run.past + run.length))
         slots = [_slots(runs.page_table, start, torch.arange(length, device=qkv.device)) for start, length in parts]
         return cache.layers[layer][torch.cat(slots)]
 
@@ -87,7 +87,10 @@ def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: P
     seen = (depths <= last) & (last - depths < spec.window)
     depths = torch.minimum(depths, last)  # a slot that was never written may hold NaN, which no mask would hide
     in_prefix = depths < prefix_lengths
-    starts, offsets = prefix.where(in_prefix, batch.own[:, None]), depths.where(in_prefix, depths - prefix_lengths)
+    starts, offsets = (
+        prefix.where(in_prefix, batch.own_start[:, None]),
+        depths.where(in_prefix, depths - prefix_lengths),
+    )
     slots = _slots(batch.page_table, starts, offsets)
     rows = max(1, _KEYS_AT_ONCE // slots.shape[1])
     outputs = [

@@ -112,7 +112,7 @@ class Trials:
 
     def logit_gradients(self, operation: Callable[..., Any]) -> list[Tensor]:
         given, grads = self._to_score(), self._normal(2, 3).detach().float()
-        return [operation(*given, Ops().logprobs(*given), own, self._dtype) for own in (None, grads)]
+        return [operation(*given, Ops().logprobs(*given), upstream, self._dtype) for upstream in (None, grads)]
 
     def _normal(self, *shape: int) -> Tensor:
         return upload(torch.randn(shape, generator=self._generator), self._device, self._dtype).requires_grad_()

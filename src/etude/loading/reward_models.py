@@ -125,13 +125,14 @@ class Classifier:
         logits = logits[torch.tensor(order).argsort()]
         if self._label is None:
             return logits[:, 0].tolist()
-        own = logits[:, self._label]
+        label_logits = logits[:, self._label]
         if self._network.config.problem_type != "multi_label_classification":
-            own = own - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
-        scores = own if self._output == "logit" else own.sigmoid()
+            label_logits = label_logits - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
+        scores = label_logits if self._output == "logit" else label_logits.sigmoid()
         name = f"is_{self._network.config.id2label[self._label].lower()}"
         return [
-            {"reward": score, name: likely} for score, likely in zip(scores.tolist(), (own > 0).tolist(), strict=True)
+            {"reward": score, name: likely}
+            for score, likely in zip(scores.tolist(), (label_logits > 0).tolist(), strict=True)
         ]
 
     def _logits(self, encoded: Sequence[Any]) -> Tensor:

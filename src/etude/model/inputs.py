@@ -42,18 +42,20 @@ def lay_out(spans: Sequence[Span], network: Any, encoder: ImageEncoder | None) -
         return Inputs(tokens, upload(positions, device))
 
     assert encoder is not None
-    pictures = dict.fromkeys(image for span in spans for image in span.images)
-    encoder.expect(pictures)
-    features = {image: encoder.features(image) for image in pictures}
+    distinct_images = dict.fromkeys(image for span in spans for image in span.images)
+    encoder.expect(distinct_images)
+    features = {image: encoder.features(image) for image in distinct_images}
     places, marks, states = [], [], []
     for span in spans:
-        own, ids = [features[image] for image in span.images], torch.tensor(span.tokens)
-        is_image = ids == network.config.image_token_id if own else torch.zeros(len(ids), dtype=torch.bool)
-        places.append(_positions(ids, is_image, own, network)[..., span.start :])
+        span_features, ids = [features[image] for image in span.images], torch.tensor(span.tokens)
+        is_image = ids == network.config.image_token_id if span_features else torch.zeros(len(ids), dtype=torch.bool)
+        places.append(_positions(ids, is_image, span_features, network)[..., span.start :])
         marks.append(is_image[span.start :])
         if count := int(marks[-1].sum()):
-            whole, total = torch.cat([one.states for one in own], dim=1), int(is_image.sum())
-            if total not in accumulate(one.states.shape[1] for one in own):  # a prefix may end before a later image
+            whole, total = torch.cat([one.states for one in span_features], dim=1), int(is_image.sum())
+            if total not in accumulate(
+                one.states.shape[1] for one in span_features
+            ):  # a prefix may end before a later image
                 raise UserError(
                     f"model.path: the processor gave {total} image tokens, and the model {whole.shape[1]} features. "
                     "Their settings do not belong together."

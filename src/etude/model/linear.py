@@ -32,11 +32,13 @@ def apply_linears(layers: Sequence[Any], make: Callable[..., Tensor], *sources: 
     updates = [layer.low_rank() if isinstance(layer, AdaptedLinear) else None for layer in layers]
     if not all(updates) or any(weight.requires_grad for layer in layers for weight in layer.base.parameters()):
         return [apply_linear(layer, inputs) for layer in layers]
-    ups, downs = zip(*((own.up, own.down * own.multiplier) for own in updates if own), strict=True)
+    ups, downs = zip(*((update.up, update.down * update.multiplier) for update in updates if update), strict=True)
     weights, kept = [layer.base_weight for layer in layers], [source.detach() for source in sources]
     outputs = _LowRankProducts.apply(make, len(layers), inputs, torch.cat(downs), *ups, *weights, *kept)  # type: ignore[no-untyped-call]
     biases = (layer.base.bias for layer in layers)
-    return [own if bias is None else own + bias.to(own.dtype) for own, bias in zip(outputs, biases, strict=True)]
+    return [
+        output if bias is None else output + bias.to(output.dtype) for output, bias in zip(outputs, biases, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -89,7 +91,7 @@ class _LowRankProducts(torch.autograd.Function):
         ctx.make, ctx.count = make, count
         ctx.save_for_backward(reduced, down, *rest)
         parts = zip(weights, ups, reduced.split([up.shape[1] for up in ups], dim=1), strict=True)
-        return tuple(matmul(own, up.T, matmul(wide, weight.T)).to(inputs.dtype) for weight, up, own in parts)
+        return tuple(matmul(reduced, up.T, matmul(wide, weight.T)).to(inputs.dtype) for weight, up, reduced in parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +100,7 @@ class _LowRankProducts(torch.autograd.Function):
         wide = [_widened(grad).contiguous() for grad in grads]
         grad_reduced = torch.cat([matmul(grad, up) for grad, up in zip(wide, ups, strict=True)], dim=1)
         parts = zip(wide, reduced.split([up.shape[1] for up in ups], dim=1), ups, strict=True)
-        grad_ups = [matmul(own.T, grad).T.to(up.dtype) for grad, own, up in parts]
+        grad_ups = [matmul(layer_reduced.T, grad).T.to(up.dtype) for grad, layer_reduced, up in parts]
         grad_inputs = None
         if ctx.needs_input_grad[2]:
             grad_inputs = matmul(grad_reduced, down)

@@ -81,8 +81,8 @@ class Policy(Model):
         from etude.distributed.fsdp import Fsdp
 
         modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
-        own = [weight for module in modules for weight in module.parameters(False)]
-        chosen = [weight for weight in own if not (adapted and weight.requires_grad)]
+        weights = [weight for module in modules for weight in module.parameters(False)]
+        chosen = [weight for weight in weights if not (adapted and weight.requires_grad)]
         self.shards = Fsdp(self.network, self.network.get_decoder().layers, chosen, self.backend.dtype)
         self._trainable = {name: self.network.get_parameter(name) for name in self._trainable}
 
@@ -191,8 +191,8 @@ class Policy(Model):
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
         if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
             options["logits_to_keep"] = tokens.shape[1] - min(trajectory.actions[0] for trajectory in trajectories) + 1
-        with self.showing(trajectories[0].images, tokens) as pictures:
-            return self.policy(tokens, **options, **pictures)
+        with self.showing(trajectories[0].images, tokens) as image_inputs:
+            return self.policy(tokens, **options, **image_inputs)
 
     @contextmanager
     def _head_inputs(self, *, listening: bool, skip_head: bool = False) -> Iterator[list[Tensor]]:

@@ -115,11 +115,11 @@ class Learner:
             del self.optimizer.state[resting]
         groups = self.optimizer.param_groups[0 if policy else 1 :]
         gradients = [_gradients([one for one in group["params"] if one.requires_grad]) for group in groups]
-        norms = [total_norm(own, self._ranks) for own in gradients]
+        norms = [total_norm(group_grads, self._ranks) for group_grads in gradients]
         if all(norm.isfinite() for norm in norms):
             if self._max_norm is not None:
-                for own, norm in zip(gradients, norms, strict=True):
-                    torch._foreach_mul_(list(map(local, own)), (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
+                for group_grads, norm in zip(gradients, norms, strict=True):
+                    torch._foreach_mul_(list(map(local, group_grads)), (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
             self.optimizer.step()
             if policy:
                 self.tuner.after_update()
@@ -190,7 +190,7 @@ class Learner:
         whole = [weight for weight in weights if summing and weight.requires_grad and not is_sharded(weight)]
         told = self._ranks.gather(lambda: (self.budget, [weight.grad is not None for weight in whole]))
         self.budget = min(budget for budget, _ in told)
-        reached = [weight for weight, *has in zip(whole, *(own for _, own in told), strict=True) if any(has)]
+        reached = [weight for weight, *has in zip(whole, *(rank_has for _, rank_has in told), strict=True) if any(has)]
         self._ranks.sum(_gradients(reached))
 
     def _run_retrying(self, batch: Batch, share: list[int], forward: Forward, loss: Loss | None) -> list[Tensor]:

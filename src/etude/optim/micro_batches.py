@@ -47,9 +47,9 @@ def micro_batches(
             pieces.append((piece, slice(start, start := start + count_actions(piece))))
     for filled in _fill(pieces, lambda part: cost([piece for piece, _ in part]) <= budget):
         stretches: list[slice] = []
-        for _, own in filled:
-            follows = stretches and stretches[-1].stop == own.start
-            stretches.append(slice(stretches.pop().start, own.stop) if follows else own)
+        for _, stretch in filled:
+            follows = stretches and stretches[-1].stop == stretch.start
+            stretches.append(slice(stretches.pop().start, stretch.stop) if follows else stretch)
         yield MicroBatch([piece for piece, _ in filled], stretches)
 
 

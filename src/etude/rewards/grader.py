@@ -70,13 +70,13 @@ class Grader:
 
         Each rank takes whole groups, since a reward may compare a group's replies.
         """
-        groups = [list(own) for _, own in groupby(samples, key=lambda sample: sample.group)]
+        groups = [list(members) for _, members in groupby(samples, key=lambda sample: sample.group)]
         sizes = list(map(len, groups))
 
         def judge_share() -> list[list[dict[str, Verdict]]]:
             share = self._ranks.own_share(sizes)
-            own = [sample for index in share for sample in groups[index]]
-            rows = iter(self._reward_set.judge(own, progress) if own else ())
+            local_samples = [sample for index in share for sample in groups[index]]
+            rows = iter(self._reward_set.judge(local_samples, progress) if local_samples else ())
             return [list(islice(rows, sizes[index])) for index in share]
 
         return [row for rows in self._ranks.joined(sizes, judge_share) for row in rows]

@@ -89,8 +89,8 @@ def _only_entry(file: str) -> Callable[..., Any]:
     callables: dict[str, Callable[..., Any]] = {
         name: value for name, value in vars(module).items() if callable(value) and not name.startswith("_")
     }
-    own = [name for name, value in callables.items() if getattr(value, "__module__", None) == module.__name__]
-    entries = [name for name in _ENTRY_NAMES if name in callables] or own
+    defined_here = [name for name, value in callables.items() if getattr(value, "__module__", None) == module.__name__]
+    entries = [name for name in _ENTRY_NAMES if name in callables] or defined_here
     if len(entries) > 1:
         entries = [name for name in entries if name in _ENTRY_NAMES or _looks_like_reward(callables[name])] or entries
     if not entries:

@@ -36,8 +36,8 @@ class RewardSet:
         """Returns, for each sample, a mapping from each reward's name to its verdict."""
         calls = []
         for name, config in self.configs.items():
-            own = [_sample_for(name, config, sample) for sample in samples]
-            batches = [own] if self.styles[name].batched else [[sample] for sample in own]
+            reward_samples = [_sample_for(name, config, sample) for sample in samples]
+            batches = [reward_samples] if self.styles[name].batched else [[sample] for sample in reward_samples]
             calls += [self._call(name, batch, progress) for batch in batches if batch]
         verdicts: dict[str, list[Verdict]] = {name: [] for name in self.configs}
         for call, outcome in zip(calls, self._run(calls), strict=True):
@@ -65,8 +65,8 @@ class RewardSet:
     def _run(self, calls: Sequence[Call]) -> list[Outcome]:
         outcomes: dict[Call, Outcome] = {}
         for runner in self._runners:
-            own = [call for call in calls if call.reward in runner.styles]
-            outcomes.update(zip(own, runner.run(own), strict=True))
+            runner_calls = [call for call in calls if call.reward in runner.styles]
+            outcomes.update(zip(runner_calls, runner.run(runner_calls), strict=True))
         return [outcomes[call] for call in calls]
 
     def _salvage(self, call: Call, failure: Failure) -> list[Verdict]:

@@ -61,13 +61,15 @@ class MultiTurnRollout(Rollout):
         """
         if renderer:
             return super().roll_out(tasks, seeds, sampling, policy_version, watch, renderer)
-        sessions = [[EnvSession(self._setup, task) for _ in own] for task, own in zip(tasks, seeds, strict=True)]
+        sessions = [
+            [EnvSession(self._setup, task) for _ in task_seeds] for task, task_seeds in zip(tasks, seeds, strict=True)
+        ]
         try:
-            openings = [[session.start() for session in own] for own in sessions]
+            openings = [[session.start() for session in task_sessions] for task_sessions in sessions]
             groups = [self._group(*group) for group in zip(tasks, sessions, openings, seeds, strict=True)]
             self._run_turns(groups, sampling)
         finally:
-            for closing in [session.close() for own in sessions for session in own]:
+            for closing in [session.close() for task_sessions in sessions for session in task_sessions]:
                 if error := closing.exception():
                     self._setup.tell_once("rollout.env", "failed to close", str(error))
         states = [state for group in groups for state in group]

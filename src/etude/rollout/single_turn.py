@@ -31,8 +31,8 @@ class Rollout:
 
         prompts = [(renderer or self.renderer).render(task) for task in tasks]
         requests = [
-            Request(prompt.tokens, own, sampling, partial(show, prompt) if watch else None, prompt.images)
-            for prompt, own in zip(prompts, seeds, strict=True)
+            Request(prompt.tokens, task_seeds, sampling, partial(show, prompt) if watch else None, prompt.images)
+            for prompt, task_seeds in zip(prompts, seeds, strict=True)
         ]
         return [
             Group(task, tuple(self.episode(prompt, sample, sampling, policy_version) for sample in samples))

@@ -18,7 +18,7 @@ def code_digests(config: Config) -> dict[str, str]:
     texts: dict[str, set[str]] = {}
     for name, text in filter(None, map(_source, config.user_code)):
         texts.setdefault(name, set()).add(text)
-    return {name: _digest(sorted(own)) for name, own in texts.items()}
+    return {name: _digest(sorted(sources)) for name, sources in texts.items()}
 
 
 def reward_digest(config: Config) -> str:
@@ -37,9 +37,9 @@ def _definition(reward: RewardConfig) -> list[Any]:
 def _source(code: Any) -> tuple[str, str] | None:
     with suppress(Exception):  # a function typed at a prompt has no source, and a file may have changed
         if getattr(code, "__name__", None) == "<lambda>":  # a lambda's source would be its whole line
-            own = code.__code__
-            constants = [value for value in own.co_consts if isinstance(value, str | int | float)]
-            return name_of(code), repr((own.co_code, own.co_names, constants))
+            compiled = code.__code__
+            constants = [value for value in compiled.co_consts if isinstance(value, str | int | float)]
+            return name_of(code), repr((compiled.co_code, compiled.co_names, constants))
         if not isinstance(code, str):
             defined = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
             return name_of(code), inspect.getsource(defined)

@@ -48,7 +48,11 @@ def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
     rewards = [reward for source in by_source.values() for reward in source]
     metrics = {"val/reward": fmean(rewards)} if rewards else {}
     if len(by_source) > 1:
-        metrics |= {f"val/source/{source}": fmean(own) for source, own in by_source.items() if own}
+        metrics |= {
+            f"val/source/{source}": fmean(source_rewards)
+            for source, source_rewards in by_source.items()
+            if source_rewards
+        }
     return metrics | {
         **{f"val/{name}": value for name, value in by_part.items()},
         "val/unscored": len(episodes) - len(rewards),

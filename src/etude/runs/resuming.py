@@ -118,10 +118,10 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str
             continue
         if key in ("reward", "data.train_files", "data.val_files"):
             if len(old) == len(new):
-                entries = ({f"{key}.{place}": entry for place, entry in enumerate(own)} for own in (old, new))
+                entries = ({f"{key}.{place}": entry for place, entry in enumerate(listed)} for listed in (old, new))
                 changes |= _changes(*map(_flat, entries))
                 continue
-            old, new = ([entry["path"] for entry in own] for own in (old, new))
+            old, new = ([entry["path"] for entry in listed] for listed in (old, new))
         changes[key] = f"{key} was {old}, and is now {new}"
     return changes
 

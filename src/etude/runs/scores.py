@@ -75,12 +75,12 @@ def _by_task(groups: Sequence[Group], passing: float) -> dict[str, dict[int, flo
     """Maps each measure to its value by task, for the tasks that have enough scored samples."""
     samples = len(groups[0].episodes)
     rewards = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
-    measures = {"reward": {at: fmean(own) for at, own in enumerate(rewards) if own}}
+    measures = {"reward": {at: fmean(task_rewards) for at, task_rewards in enumerate(rewards) if task_rewards}}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         measures[f"pass@{k}"] = {
-            at: pass_at(k, sum(reaches(reward, passing) for reward in own), len(own))
-            for at, own in enumerate(rewards)
-            if len(own) >= k
+            at: pass_at(k, sum(reaches(reward, passing) for reward in task_rewards), len(task_rewards))
+            for at, task_rewards in enumerate(rewards)
+            if len(task_rewards) >= k
         }
     return measures
 

@@ -59,9 +59,9 @@ class Actor:
         slots = range(first_slot, first_slot + count)
         return [tuple(derive_seed(seed, step, slot, sample, turn) for sample in samples) for slot in slots]
 
-    def sample(self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **own: Any) -> list[Group]:
+    def sample(self, tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **overrides: Any) -> list[Group]:
         """Returns a group for each task, sampled as in training but for any settings in `own`."""
-        return self._divided(tasks, seeds, replace(self.sampling, **own), len(tasks))
+        return self._divided(tasks, seeds, replace(self.sampling, **overrides), len(tasks))
 
     def predict(self, tasks: Sequence[Task]) -> list[Group]:
         """Returns a group of one greedy episode for each task."""
@@ -73,11 +73,13 @@ class Actor:
         tasks: Sequence[Task],
         seeds: Sequence[tuple[int, ...]],
         renderer: PromptRenderer | None = None,
-        **own: Any,
+        **overrides: Any,
     ) -> list[Group]:
         """Samples for a source of tasks, on its rank alone, as in training but for any settings in `own`."""
         assert not self._sampler_is_stale
-        return self.rollout.roll_out(tasks, seeds, replace(self.sampling, **own), self.steps_learned, renderer=renderer)
+        return self.rollout.roll_out(
+            tasks, seeds, replace(self.sampling, **overrides), self.steps_learned, renderer=renderer
+        )
 
     def sync(self, step: int) -> None:
         """Notes that the policy has learned from `step`. The engine is given the new weights when it is next used."""

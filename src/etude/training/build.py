@@ -135,8 +135,10 @@ def build_collector(
 ) -> Collector:
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
-        source, parts = plan.sources.source, config.algorithm.parts
-        return AsyncCollector(source, actor, grader, config.data, parts, ranks, config=config.rollout, learner=learner)
+        source, resolved = plan.sources.source, config.algorithm.resolved
+        return AsyncCollector(
+            source, actor, grader, config.data, resolved, ranks, config=config.rollout, learner=learner
+        )
     assert plan.transcriber is not None and isinstance(algorithm, Offline)
     return OfflineCollector(plan.sources.source, plan.transcriber, algorithm, config.data)
 

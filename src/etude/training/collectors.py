@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from etude.algorithms.offline import Offline
 from etude.chat.transcripts import Transcriber
-from etude.config.algorithm import AlgorithmParts
+from etude.config.algorithm import ResolvedAlgorithm
 from etude.config.data import DataConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.grader import Grader, part_metrics
@@ -54,7 +54,7 @@ class OnlineCollector:
     actor: Actor
     grader: Grader
     data: DataConfig
-    parts: AlgorithmParts
+    resolved: ResolvedAlgorithm
     ranks: Ranks = ALONE
 
     def sample(self, step: int) -> Rollouts:
@@ -69,7 +69,7 @@ class OnlineCollector:
         rounds: list[RolloutBatch] = []
         counts: Counter[str] = Counter()
         missing = len(rollouts.tasks)
-        while missing and len(rounds) <= self.parts.refills:
+        while missing and len(rounds) <= self.resolved.refills:
             latest = self._roll_out(missing, step, len(seen)) if rounds else rollouts
             groups, batch = self._scored(latest, step, first_slot=len(seen))
             seen += groups
@@ -81,7 +81,7 @@ class OnlineCollector:
         if greedy := [g.greedy.reward for g in seen if g.greedy and g.greedy.reward is not None]:
             metrics["baseline/greedy"] = fmean(greedy)
         kept, dropped = seen, []
-        if self.parts.refills:
+        if self.resolved.refills:
             metrics |= {"groups/played": len(seen), "groups/missing": missing}
             if any(group.informative for group in seen):  # if none is, penalties may still teach
                 kept, dropped = ([g for g in seen if g.informative is wanted] for wanted in (True, False))
@@ -109,13 +109,16 @@ class OnlineCollector:
     def _scored(self, rollouts: Rollouts, step: int, first_slot: int) -> tuple[list[Group], RolloutBatch]:
         started = perf_counter() - rollouts.seconds
         groups = list(rollouts.groups)
-        greedy = self.actor.predict(rollouts.tasks) if self.parts.advantage == "greedy" else []
+        greedy = self.actor.predict(rollouts.tasks) if self.resolved.advantage == "greedy" else []
         sampled = perf_counter()
         graded, by_part = self.grader.grade([*groups, *greedy], step, first=first_slot * (len(groups[0].episodes) + 1))
         groups = graded[: len(groups)]
         batch = self.ranks.on_rank_zero(lambda: self.tasks.observe(groups))
         if greedy:
-            groups = [replace(own, greedy=g.episodes[0]) for own, g in zip(groups, graded[len(groups) :], strict=True)]
+            groups = [
+                replace(sampled_group, greedy=g.episodes[0])
+                for sampled_group, g in zip(groups, graded[len(groups) :], strict=True)
+            ]
         times = {"time/rollout": sampled - started, "time/reward": perf_counter() - sampled}
         return groups, replace(batch, metrics={**batch.metrics, "reward/errors": by_part["reward/errors"]} | times)
 

@@ -126,7 +126,9 @@ class AsyncCollector(OnlineCollector):
                 lambda: (self.tasks.take(self.data.rollout_batch_size), self.tasks.suspend_batch())
             )
             seeds = self.actor.seeds(step, len(tasks))
-            groups = tuple(OpenGroup(task, tuple(map(Reply, own))) for task, own in zip(tasks, seeds, strict=True))
+            groups = tuple(
+                OpenGroup(task, tuple(map(Reply, task_seeds))) for task, task_seeds in zip(tasks, seeds, strict=True)
+            )
             self.queue += (QueuedBatch(tuple(tasks), suspended, groups),)
 
     def _probe(self, step: int) -> list[list[Trajectory]]:

@@ -39,7 +39,7 @@ class SamplingPass:
             sampling_cost(group.task, sum(limit - len(reply.tokens) for reply in group.replies if not reply.stop))
             for _, group in unfinished
         ]
-        self._own: list[tuple[OpenGroup, _Places]] = []
+        self._local_groups: list[tuple[OpenGroup, _Places]] = []
         self._in_flight: set[tuple[int, int]] = set()
         self._awaited: set[tuple[int, int]] = set()
         """The replies in flight that belong to the first batch."""
@@ -68,7 +68,7 @@ class SamplingPass:
 
         They are for checking the engines, so resumed groups come first: those have passed through the most code.
         """
-        return [group for own in self._ranks.gather(self._own_fresh_tokens) for group in own]
+        return [group for of_rank in self._ranks.gather(self._own_fresh_tokens) for group in of_rank]
 
     def _within_limit(self, group: OpenGroup) -> OpenGroup:
         """Cuts off the replies that have no room left, because a resume has lowered `rollout.max_new_tokens`."""
@@ -88,7 +88,7 @@ class SamplingPass:
                 request = Request(prompt.tokens, seeds, self._sampling, images=prompt.images, resumes=begun)
                 handle = self._rollout.engine.submit(request)
                 places = {index: (handle, sample) for sample, index in enumerate(wanted)}
-            self._own.append((replace(group, prompt=prompt), places))
+            self._local_groups.append((replace(group, prompt=prompt), places))
             self._in_flight.update(places.values())
             self._awaited.update(places.values() if batch == 0 else ())
 
@@ -101,7 +101,7 @@ class SamplingPass:
     @explaining_out_of_memory(*SAMPLING_OUT_OF_MEMORY)
     def _interrupt(self) -> list[OpenGroup | FinishedGroup]:
         self._record(self._rollout.engine.interrupt())
-        return [self._advanced(group, places) for group, places in self._own]
+        return [self._advanced(group, places) for group, places in self._local_groups]
 
     def _record(self, completions: Sequence[Completion]) -> None:
         written = {(one.handle, one.sample): one for one in completions}
@@ -124,13 +124,13 @@ class SamplingPass:
         return FinishedGroup(Group(group.task, episodes), sum(reply.version_sum for reply in replies))
 
     def _own_fresh_tokens(self) -> list[list[Trajectory]]:
-        def preference(own: tuple[OpenGroup, _Places]) -> tuple[bool, int]:
-            group, places = own
+        def preference(entry: tuple[OpenGroup, _Places]) -> tuple[bool, int]:
+            group, places = entry
             before = sum(len(group.replies[index].tokens) for index in places)
             return before > 0, sum(len(self._written[place].tokens) for place in places.values()) - before
 
         groups: list[list[Trajectory]] = []
-        for group, places in sorted(self._own, key=preference, reverse=True):
+        for group, places in sorted(self._local_groups, key=preference, reverse=True):
             if sum(map(count_actions, groups)) >= _ENOUGH_TOKENS:
                 break
             groups += filter(None, [self._fresh_trajectories(group, places)])

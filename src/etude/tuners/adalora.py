@@ -78,8 +78,8 @@ class AdaLora(AdapterTuner[AdaLoraLinear]):
     def after_update(self) -> None:
         config, layers = self.config, list(self.layers.values())
         if not self._settled:
-            for layer, own in zip(layers, self._gradients, strict=True):
-                layer.observe(own, config.beta1, config.beta2)
+            for layer, layer_grads in zip(layers, self._gradients, strict=True):
+                layer.observe(layer_grads, config.beta1, config.beta2)
             last = self._step >= self.steps - config.tfinal
             due = last or (self._step > config.tinit and self._step % config.delta_t == 0)
             if not due or not any(layer.lora_E.any() for layer in layers):  # no reward has yet told ranks apart

@@ -43,7 +43,11 @@ class AdapterTuner(Tuner, Generic[Layer]):
 
     def peft_files(self, config: dict[str, Any], tensors: dict[str, dict[str, Tensor]]) -> PeftFiles:
         """Builds the adapter's PEFT files. `tensors` is keyed by layer name, and then by PEFT's name for a tensor."""
-        flat = {peft_key(name, key): tensor for name, own in tensors.items() for key, tensor in own.items()}
+        flat = {
+            peft_key(name, key): tensor
+            for name, layer_tensors in tensors.items()
+            for key, tensor in layer_tensors.items()
+        }
         transposed = any(layer.transposed for layer in self.layers.values())
         return self._targets.with_saved_modules(PeftFiles(config | {"fan_in_fan_out": transposed}, flat))
 

@@ -33,7 +33,7 @@ class LlamaPro(Tuner):
         for source in reversed(copied):
             block = copy.deepcopy(blocks[source], memo={id(text): text})
             train_fully(block)
-            _silence(block, gain_of_zero=-1 if text.model_type.startswith("gemma") else 0)
+            _silence(block)
             blocks.insert(source + 1, block)
 
         sources = sorted([*range(depth), *copied])
@@ -48,13 +48,15 @@ class LlamaPro(Tuner):
 
 
 @torch.no_grad()
-def _silence(block: Any, gain_of_zero: float) -> None:
+def _silence(block: Any) -> None:
     """Makes a decoder layer the identity, by zeroing what it adds to the residual stream."""
     if hasattr(block, "post_feedforward_layernorm"):
         # Zero the output norms instead: a norm after a zeroed projection would blow its first small update up to full
         # size.
-        block.post_attention_layernorm.weight.fill_(gain_of_zero)
-        block.post_feedforward_layernorm.weight.fill_(gain_of_zero)
+        for norm in (block.post_attention_layernorm, block.post_feedforward_layernorm):
+            norm.weight.zero_()
+            if norm(torch.ones_like(norm.weight)).any():  # Some families scale by 1 + weight.
+                norm.weight.fill_(-1)
         return
     for name, parameter in block.named_parameters():
         if set(name.split(".")) & set(_OUTPUT_PROJECTIONS):

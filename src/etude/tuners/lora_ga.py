@@ -34,7 +34,7 @@ class LoraGa(LowRankTuner):
         try:
             for start in range(0, min(len(groups), size * self.config.iters), size):
                 part = groups[start : start + size]
-                output_grads = torch.cat([own for group in part for _, own in group])
+                output_grads = torch.cat([grads for group in part for _, grads in group])
                 update.backward([[trajectory for trajectory, _ in group] for group in part], output_grads)
                 for name, layer in layers.items():
                     if (grad := layer.base.weight.grad) is not None:  # an expert may have had no token
@@ -65,9 +65,9 @@ class LoraGa(LowRankTuner):
             ]
             groups.append(
                 [
-                    (replace(trajectory, actions=trajectory.actions[: len(own)]), own)
-                    for trajectory, own in cut
-                    if own.any()
+                    (replace(trajectory, actions=trajectory.actions[: len(reply_grads)]), reply_grads)
+                    for trajectory, reply_grads in cut
+                    if reply_grads.any()
                 ]
             )
         if output_grads.any() and not any(groups):

@@ -127,9 +127,9 @@ class Vera(_FreshPeftTuner):
     config: VeraConfig
 
     def peft_config(self, targets: Targets) -> Any:
-        own = self.config.model_dump(include={"projection_prng_key", "d_initial"})
+        vera_settings = self.config.model_dump(include={"projection_prng_key", "d_initial"})
         return peft.VeraConfig(
-            r=self.config.rank, vera_dropout=self.config.dropout, target_modules=targets.names, **own
+            r=self.config.rank, vera_dropout=self.config.dropout, target_modules=targets.names, **vera_settings
         )
 
     def random_tensors(self) -> dict[str, Tensor]:

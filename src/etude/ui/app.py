@@ -33,13 +33,13 @@ def build_app(library: Library, chats: Chats) -> FastAPI:
                 samples_page(library, visit, tab)
             with gr.Tab("Chat", id="chat") as tab:
                 chat_page(library, chats, visit, tab)
-        started.then(lambda own: gr.Tabs(selected="runs") if own.just_started else gr.skip(), visit, tabs)
+        started.then(lambda visit: gr.Tabs(selected="runs") if visit.just_started else gr.skip(), visit, tabs)
         blocks.load(lambda: gr.Tabs(selected="runs") if library.names() else gr.skip(), None, tabs)
 
     app = FastAPI(openapi_url=None)
 
-    @app.get("/picture")
-    def picture(run: str, name: str) -> Response:
+    @app.get("/image")
+    def image(run: str, name: str) -> Response:
         try:
             file = library.open(run).file(name)
         except UserError:

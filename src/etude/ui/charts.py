@@ -51,10 +51,10 @@ def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
     drawn = []
     for title, names in panels({name for curves in runs.values() for name in curves}).items():
         chosen = [
-            (run, name, index, style, own[name]) if len(runs) > 1 else ("", name, style, 0, own[name])
+            (run, name, index, style, series[name]) if len(runs) > 1 else ("", name, style, 0, series[name])
             for style, name in enumerate(names)  # metrics outermost, so that a full chart drops a metric, not a run
-            for index, (run, own) in enumerate(runs.items())
-            if name in own
+            for index, (run, series) in enumerate(runs.items())
+            if name in series
         ]
         drawn.append(_chart(title, chosen[:_MOST_LINES], left_out=max(0, len(chosen) - _MOST_LINES)))
     return drawn
@@ -82,15 +82,20 @@ def _chart(title: str, chosen: Sequence[tuple[str, str, int, int, Curve]], left_
         return round(float((levels[-1] - value) / (levels[-1] - levels[0]) * HEIGHT), 1)
 
     lines = [
-        Line(run, name, colour, style, [(x(a), y(b)) for a, b in own.T], _is_sparse(own, name), float(whole[1, -1]))
-        for (run, name, colour, style, whole), own in zip(chosen, shown, strict=True)
+        Line(
+            run, name, colour, style, [(x(a), y(b)) for a, b in points.T], _is_sparse(points, name), float(whole[1, -1])
+        )
+        for (run, name, colour, style, whole), points in zip(chosen, shown, strict=True)
     ]
     steps = np.unique(np.concatenate([curve[0] for curve in shown]))
     steps = steps[:: math.ceil(len(steps) / _MOST_HINTS)]
     edges = [0, *(steps[1:] + steps[:-1]) / 2, end]
     hints = []
     for step, start, stop in zip(steps, edges, edges[1:], strict=False):
-        near = [(line.label, own[:, np.abs(own[0] - step).argmin()]) for line, own in zip(lines, shown, strict=True)]
+        near = [
+            (line.label, points[:, np.abs(points[0] - step).argmin()])
+            for line, points in zip(lines, shown, strict=True)
+        ]
         values = [f"{label}  {number(point[1])}" for label, point in near if start <= point[0] <= stop]
         hints.append((x(start), x(stop), "\n".join([f"step {step:,.0f}", *values])))
     x_ticks = [(x(step), number(step)) for step in _ticks(0, end) if step <= end and step == int(step)]

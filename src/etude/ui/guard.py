@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # The routes allowed. Gradio has many more, which upload, proxy, and serve files from its cache.
 _ROUTES = re.compile(
-    r"/(|config|theme\.css|manifest\.json|favicon\.ico|picture|(assets|static|svelte)/.*"
+    r"/(|config|theme\.css|manifest\.json|favicon\.ico|image|(assets|static|svelte)/.*"
     r"|gradio_api/(app_id|cancel|component_server/?|queue/(join|data)|heartbeat/\w+|run/predict))"
 )
 _HEADERS = {
@@ -50,8 +50,10 @@ class Guard:
             await send(message)
 
         # Drop the forwarding headers: Gradio would take its own address from them, and no proxy has set them.
-        own = [pair for pair in scope["headers"] if not pair[0].startswith((b"x-forwarded-", b"x-gradio-server"))]
-        return await self._app({**scope, "headers": own}, receive, send_with_headers)
+        kept_headers = [
+            pair for pair in scope["headers"] if not pair[0].startswith((b"x-forwarded-", b"x-gradio-server"))
+        ]
+        return await self._app({**scope, "headers": kept_headers}, receive, send_with_headers)
 
     def _refusal(self, request: HTTPConnection) -> tuple[int, str] | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")

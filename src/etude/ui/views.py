@@ -32,8 +32,8 @@ class Talk:
     step: int | None = None
     said: dict[str, list[Message]] = field(default_factory=dict)
     """Maps each side, `start` and `trained`, to its messages. While a reply is awaited, both end with the question."""
-    pictures: list[str] = field(default_factory=list)
-    unsent_pictures: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    unsent_images: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -62,14 +62,17 @@ class RowImages:
         folders = [Path(self._config.image_dir)] if self._config.image_dir else []
         if self._folder:
             folders += [(self._folder / row.part).parent if row.part else self._folder, self._folder]
-        own, limits = list(dict.fromkeys(folder.absolute() for folder in folders)), self._config.image_urls.limits
-        anywhere = Finder(list(dict.fromkeys([*own, Path.cwd()])), limits)
+        distinct_folders, limits = (
+            list(dict.fromkeys(folder.absolute() for folder in folders)),
+            self._config.image_urls.limits,
+        )
+        anywhere = Finder(list(dict.fromkeys([*distinct_folders, Path.cwd()])), limits)
         try:
             images = ImageRefs(map(anywhere.image_ref, values))
         except BadImage as error:
             raise RowError(str(error)) from None
         for value, ref in zip(values, images.refs, strict=True):
-            if own and isinstance(ref.source, str) and Finder(own).find(value) is None:
+            if distinct_folders and isinstance(ref.source, str) and Finder(distinct_folders).find(value) is None:
                 findings.row_warnings.add(
                     "{rows}: an image is not beside the data, so the one in the working folder was taken. "
                     "If that is right, set data.image_dir=.",

@@ -157,8 +157,8 @@ class CustomSource:
                 return as_json(state)
         except Exception as error:
             raise UserError(f"{self._name}.state_dict failed: {user_traceback(error)}") from error
-        own = {name: value for name, value in vars(generator).items() if value is not self._lent.get(name, self)}
-        unsaved = {name for name, value in own.items() if name not in state and not callable(value)}
+        attributes = {name: value for name, value in vars(generator).items() if value is not self._lent.get(name, self)}
+        unsaved = {name for name, value in attributes.items() if name not in state and not callable(value)}
         for name in sorted(unsaved - self._unsaved):
             log.warning(
                 f"{self._name}.{name} cannot go into a checkpoint. If it changes during the run, "

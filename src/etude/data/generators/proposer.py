@@ -74,9 +74,9 @@ class Proposer:
         )
         # Interleave the groups, so that every request has proposals among those that are rolled out.
         read = [
-            self._form.read(group.episodes[sample], own)
+            self._form.read(group.episodes[sample], shown)
             for sample in range(self._group_size)
-            for group, own in zip(groups, examples, strict=True)
+            for group, shown in zip(groups, examples, strict=True)
         ]
         if config.form == "variants" and config.label == "vote":
             read = self._voted(read, rng)
@@ -98,8 +98,8 @@ class Proposer:
             line = as_json(task)
             others = [known for known in self._near_limit if known != line]
             self._near_limit = [*others, line][-_RECENT:] if 0 < rates[task.id] < 1 else others
-        own_groups = [_graded(group, own, rates) for group, own in self._asked]
-        proposals = [proposal for _, own in self._asked for proposal in own]
+        own_groups = [_graded(group, proposed, rates) for group, proposed in self._asked]
+        proposals = [proposal for _, proposed in self._asked for proposal in proposed]
         new = [proposal.task for proposal in proposals if proposal.task]
         metrics = {
             "proposer/valid": fmean(proposal.valid for proposal in proposals),
@@ -114,12 +114,12 @@ class Proposer:
 
     def suspend_batch(self) -> Any:
         return [
-            (group, [(one.task, one.fallback_reward) for one in own]) for group, own in self._asked
+            (group, [(one.task, one.fallback_reward) for one in proposed]) for group, proposed in self._asked
         ], self._stand_ins
 
     def resume_batch(self, suspended: Any, /) -> None:
         asked, self._stand_ins = suspended
-        self._asked = [(group, [_Proposal(*one) for one in own]) for group, own in asked]
+        self._asked = [(group, [_Proposal(*one) for one in proposed]) for group, proposed in asked]
 
     def sample_request(self) -> Task:
         """Returns an example request, for checking the chat template before any weights load."""
@@ -206,9 +206,13 @@ def _remote(config: EndpointConfig) -> Ask:
         try:
             with ThreadPoolExecutor(16) as threads:
                 started = [
-                    [threads.submit(one, task, seed) for seed in own] for task, own in zip(tasks, seeds, strict=True)
+                    [threads.submit(one, task, seed) for seed in task_seeds]
+                    for task, task_seeds in zip(tasks, seeds, strict=True)
                 ]
-                return [Group(task, tuple(f.result() for f in own)) for task, own in zip(tasks, started, strict=True)]
+                return [
+                    Group(task, tuple(f.result() for f in futures))
+                    for task, futures in zip(tasks, started, strict=True)
+                ]
         except UserError as error:
             raise RunError(str(error)) from None
 

@@ -56,15 +56,15 @@ class SelectingSource(MixedSource):
         self._batch, self._walked_for_batch = suspended or ([], 0)
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [base64.b64encode(own.tobytes()).decode() for own in self._rates]
+        rates = [base64.b64encode(source_rates.tobytes()).decode() for source_rates in self._rates]
         return super().state_dict() | {"walked": list(self._walked), "solve_rates": rates}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
         """Restores the state, which may come from a run that began without selection."""
         super().load_state_dict(state)
         self._walked = list(state.get("walked", state["taken"]))
-        for own, saved in zip(self._rates, state.get("solve_rates", ()), strict=False):
-            own[:] = np.frombuffer(base64.b64decode(saved), np.uint8)
+        for source_rates, saved in zip(self._rates, state.get("solve_rates", ()), strict=False):
+            source_rates[:] = np.frombuffer(base64.b64decode(saved), np.uint8)
 
     def _choose(self, pool: int) -> int:
         while True:

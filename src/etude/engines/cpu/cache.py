@@ -104,8 +104,8 @@ class Cache:
         of zeros whose outputs are dropped.
         """
         trees, prefixes, end = [], [], 0
-        for (slot, prompt_length), own in groupby(replies, key=lambda reply: (reply.slot, reply.prompt_length)):
-            bounds = list(accumulate((reply.length for reply in own), initial=end + prompt_length))
+        for (slot, prompt_length), of_prompt in groupby(replies, key=lambda reply: (reply.slot, reply.prompt_length)):
+            bounds = list(accumulate((reply.length for reply in of_prompt), initial=end + prompt_length))
             trees.append(Tree(range(end, bounds[0]), tuple(range(*run) for run in pairwise(bounds))))
             prefixes.append((slot, prompt_length, slice(end, bounds[0])))
             end = bounds[-1]
@@ -185,11 +185,11 @@ class Cache:
             # Heads that share a key head count as more queries, so that no key is ever repeated.
             query = query.unflatten(1, (key.shape[1], -1))
             prompt_bias, reply_bias = biases(block.window, query.shape[2])
-            own = attention_part(query, own_keys, own_values, reply_bias, block.scale)
+            reply_part = attention_part(query, own_keys, own_values, reply_bias, block.scale)
             together = query[rows_by_slot].transpose(1, 2).flatten(2, 3)
             prompt_keys, prompt_values = prompts[block.index]
             shared = attention_part(together, prompt_keys, prompt_values, prompt_bias, block.scale)
             by_row = (part.unflatten(2, (-1, query.shape[2]))[slot_of, :, index_in_group] for part in shared)
-            return join(*own, *by_row).flatten(1, 2)
+            return join(*reply_part, *by_row).flatten(1, 2)
 
         return attend

@@ -52,7 +52,7 @@ class CudaGraphRunner:
         self._graphs[shape] = graph
         # A model that has diverged gives NaN both ways, which is for the engine to report.
         pairs = zip(self._state, wanted, strict=True)
-        if all(agrees(found.nan_to_num(0, 0, 0), own.nan_to_num(0, 0, 0), self._dtype) for found, own in pairs):
+        if all(agrees(found.nan_to_num(0, 0, 0), eager.nan_to_num(0, 0, 0), self._dtype) for found, eager in pairs):
             return None
         return "gave other numbers than the same step launched plainly."
 

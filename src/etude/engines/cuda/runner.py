@@ -78,9 +78,9 @@ class ModelRunner:
         results = [result for batch in _batches(work) for result in self._prefill_together(batch)]
         for prefix, (state, next_position) in zip(prefixes, results[: len(prefixes)], strict=True):
             prefix.state, prefix.next_position = state, next_position
-        own = {one: state for one, (state, _) in zip(behind, results[len(prefixes) :], strict=True)}
+        last_states = {one: state for one, (state, _) in zip(behind, results[len(prefixes) :], strict=True)}
         if admitted:
-            states = torch.stack([own.get(sequence, sequence.prefix.state) for sequence in admitted])
+            states = torch.stack([last_states.get(sequence, sequence.prefix.state) for sequence in admitted])
             self._states.index_copy_(0, upload([sequence.slot for sequence in admitted], states.device), states)
 
     def decode(self, rows: list[PagedSequence], steps: int) -> Drawn:
@@ -101,7 +101,7 @@ class ModelRunner:
         drawn = self._ops.sample(logits, sampling, self._cap)
         self._drawn[:, :, :rows].index_copy_(0, tables.step, drawn[None])
 
-        batch = DecodeBatch(tables.page_table, tables.own[:rows], own_lengths, tables.groups[: shape.groups])
+        batch = DecodeBatch(tables.page_table, tables.own_start[:rows], own_lengths, tables.groups[: shape.groups])
         inputs, rotaries = Inputs(drawn[0].long(), positions), self._rotary(positions)
         states = self._forward(inputs, rotaries, cache_slots, partial(self._ops.attend_decode, batch=batch))
         self._states.index_copy_(0, tables.state_slots[:rows], states)
@@ -115,10 +115,12 @@ class ModelRunner:
         slots: list[int] = []
         for span, own_pages, prefix in batch:
             prefix_pages, prefix_length = (prefix.pages, len(prefix.tokens)) if prefix else ([], 0)
-            own = range(span.start - prefix_length, len(span.tokens) - prefix_length)
-            runs.append(Run(len(slots), len(own), len(pages) + len(prefix_pages), len(pages), prefix_length, own.start))
+            offsets = range(span.start - prefix_length, len(span.tokens) - prefix_length)
+            runs.append(
+                Run(len(slots), len(offsets), len(pages) + len(prefix_pages), len(pages), prefix_length, offsets.start)
+            )
             pages += prefix_pages + own_pages
-            slots += [own_pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in own]
+            slots += [own_pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in offsets]
         states = self._forward(
             inputs,
             rotary_of_each_layer(self.policy.network, inputs.positions),

@@ -142,8 +142,12 @@ class Scheduler:
         """A page is left free for each running sequence to grow into, or the newcomer would soon be preempted."""
         earlier = self._earlier_turn(sequence)
         prefix = earlier.prefix if earlier else sequence.prefix
-        own = pages_for(len(sequence.prefix.tokens) - len(prefix.tokens) + _tokens_after_burst(sequence))
-        needed = own - (len(earlier.pages) if earlier else 0) + (0 if prefix.pages else pages_for(len(prefix.tokens)))
+        sequence_pages = pages_for(len(sequence.prefix.tokens) - len(prefix.tokens) + _tokens_after_burst(sequence))
+        needed = (
+            sequence_pages
+            - (len(earlier.pages) if earlier else 0)
+            + (0 if prefix.pages else pages_for(len(prefix.tokens)))
+        )
         prefix.users += 1
         if not self._make_room(needed + len(self.running), sparing=earlier):
             prefix.users -= 1

@@ -32,7 +32,7 @@ class Tables(NamedTuple):
     """[1]: which step of the burst is next. The device counts it up."""
     state_slots: Any
     """[rows]"""
-    own: Any
+    own_start: Any
     """[rows], as in `DecodeBatch`."""
     groups: Any
     """[rows, 4], as in `DecodeBatch`."""
@@ -72,10 +72,10 @@ class DecodeTables:
         The copy is not waited for, so the burst's results must be read before this is called again.
         """
         host, count, padded = self._host, len(rows), padded_rows(len(rows))
-        pages, own, groups = self._lay_out_pages(rows, padded)
+        pages, own_start, groups = self._lay_out_pages(rows, padded)
         samplings = [row.reply.request.sampling for row in rows]
         self._host_bytes[: self._starts[-1]] = 0
-        host.page_table[: len(pages)], host.own[:count], host.groups[: len(groups)] = pages, own, groups
+        host.page_table[: len(pages)], host.own_start[:count], host.groups[: len(groups)] = pages, own_start, groups
         host.state_slots[:count] = [row.slot for row in rows]
         host.settings[:count] = [(one.temperature, one.top_k or 0, one.top_p, one.min_p) for one in samplings]
         host.settings[host.settings[:, 0] == 0] = (0, 0, 1, 0)  # a greedy row needs no cut, and padding is greedy
@@ -83,7 +83,7 @@ class DecodeTables:
         facts = np.array([(row.own_length, row.reply.tokens_left, row.prefix.next_position) for row in rows]).T
         ahead = np.arange(steps)[:, None]
         offsets = facts[0] + np.minimum(ahead, facts[1] - 1)
-        slots = host.page_table[host.own[:count] + offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+        slots = host.page_table[host.own_start[:count] + offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
         uniforms = np.array([[row.reply.rng.random() for _ in range(steps)] for row in rows], np.float32).T
         host.by_step[:, 2] = 1
         host.by_step[:steps, :, :count] = np.stack(
@@ -98,7 +98,7 @@ class DecodeTables:
 
     def _lay_out_pages(self, rows: list[PagedSequence], padded: int) -> tuple[list[int], list[int], list[list[int]]]:
         """Returns the page table, where each row's own pages begin in it, and the groups."""
-        pages, own, most = [PADDING_PAGE], [], self._rows_per_group
+        pages, own_start, most = [PADDING_PAGE], [], self._rows_per_group
         groups: list[list[int]] = []
         for index, row in enumerate(rows):
             if index == 0 or row.prefix is not rows[index - 1].prefix:
@@ -107,7 +107,7 @@ class DecodeTables:
             elif groups[-1][1] == most:
                 groups.append([index, 0, *groups[-1][2:]])
             groups[-1][1] += 1
-            own.append(len(pages))
+            own_start.append(len(pages))
             pages += row.pages
         groups += [[first, min(most, padded - first), 0, 0] for first in range(len(rows), padded, most)]
-        return pages, own, groups
+        return pages, own_start, groups

@@ -76,7 +76,7 @@ def _attend_part(
 
 @triton.jit(do_not_specialize=["layer", "rows", "own_splits", "window"])
 def _attend(
-    QKV: tl.tensor, ADDRESSES: tl.tensor, layer: tl.tensor, PAGE_TABLE: tl.tensor, OWN: tl.tensor,
+    QKV: tl.tensor, ADDRESSES: tl.tensor, layer: tl.tensor, PAGE_TABLE: tl.tensor, OWN_START: tl.tensor,
     OWN_LENGTHS: tl.tensor, GROUPS: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor,
     rows: tl.tensor, own_splits: tl.tensor, window: tl.tensor, scale: tl.tensor,
     OWN_LANES: tl.constexpr, SHARED_LANES: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
@@ -89,7 +89,7 @@ def _attend(
         row, split = program // own_splits, program % own_splits
         length = tl.load(OWN_LENGTHS + row)
         _attend_part(
-            QKV, keys, PAGE_TABLE, PARTS, LOG_SUMS, OWN_LENGTHS, row, 1, 0, tl.load(OWN + row),
+            QKV, keys, PAGE_TABLE, PARTS, LOG_SUMS, OWN_LENGTHS, row, 1, 0, tl.load(OWN_START + row),
             first_seen(length - 1, window, N) + split * N, length, own_splits * N, split, count, window, scale,
             HEADS, KV_HEADS, DIM, BLOCK_D, OWN_LANES, N,
         )  # fmt: skip

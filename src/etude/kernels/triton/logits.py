@@ -66,16 +66,16 @@ def _logprobs(
     VOCABULARY: tl.constexpr, CAP: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    own = LOGITS + row.to(tl.int64) * VOCABULARY
+    row_logits = LOGITS + row.to(tl.int64) * VOCABULARY
     # The largest logit, the sum of exp(logit - top), and the sum of those terms times (logit - top).
     top, total, moment = tl.full([], NEVER, tl.float32), tl.full([], 0, tl.float32), tl.full([], 0, tl.float32)
     for first in range(0, VOCABULARY, CHUNK):
-        logits = scaled_logits(own, first + tl.arange(0, CHUNK), sharpness, VOCABULARY, CAP)
+        logits = scaled_logits(row_logits, first + tl.arange(0, CHUNK), sharpness, VOCABULARY, CAP)
         new_top = tl.maximum(top, tl.max(logits))
         weights, shrink = tl.exp(logits - new_top), tl.exp(top - new_top)
         moment = (moment + total * (top - new_top)) * shrink + tl.sum(weights * (logits - new_top))
         top, total = new_top, total * shrink + tl.sum(weights)
-    picked = scaled_logits(own, tl.load(TOKENS + row), sharpness, VOCABULARY, CAP)
+    picked = scaled_logits(row_logits, tl.load(TOKENS + row), sharpness, VOCABULARY, CAP)
     tl.store(FOUND + row, picked - top - tl.log(total))
     tl.store(FOUND + rows + row, tl.log(total) - moment / total)
     tl.store(FOUND + 2 * rows + row, top + tl.log(total))

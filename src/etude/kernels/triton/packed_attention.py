@@ -82,7 +82,7 @@ def _forward(
     PAGE_TABLE: tl.tensor, TILES: tl.tensor, window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, live, length, own, prefix, prefix_length, past = _tile(TILES, M)
+    rows, live, length, own_start, prefix, prefix_length, past = _tile(TILES, M)
     head, depths = tl.program_id(1), past + tl.arange(0, M)
     query = load_heads(QKV, (rows * (HEADS + 2 * KV_HEADS) + head) * DIM, live, DIM, BLOCK_D)
     STRIDE: tl.constexpr = (2 * KV_HEADS + (HEADS if PAGE_TABLE is None else 0)) * DIM
@@ -97,7 +97,7 @@ def _forward(
         STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
     )  # fmt: skip
     output, top, total = attend_span(
-        output, top, total, query, depths, keys, PAGE_TABLE, own, first_seen(past, window, N), past + length, N,
+        output, top, total, query, depths, keys, PAGE_TABLE, own_start, first_seen(past, window, N), past + length, N,
         window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
     )  # fmt: skip
     store_heads(OUT, (rows * HEADS + head) * DIM, live, output / total[:, None], DIM, BLOCK_D)
@@ -131,7 +131,7 @@ def _query_gradient(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes DELTAS, each query's sum of output x gradient, which `_key_gradient` reads."""
-    rows, live, length, own, prefix, prefix_length, past = _tile(TILES, M)
+    rows, live, length, own_start, prefix, prefix_length, past = _tile(TILES, M)
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
     head, depths = tl.program_id(1), past + tl.arange(0, M)
     at, keys = rows * HEADS + head, QKV + (HEADS + head // (HEADS // KV_HEADS)) * DIM
@@ -145,7 +145,7 @@ def _query_gradient(
         STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
     )  # fmt: skip
     result = _query_gradient_from(
-        result, query, grad, log_sum, delta, depths, keys, own, first_seen(past, window, N), past + length,
+        result, query, grad, log_sum, delta, depths, keys, own_start, first_seen(past, window, N), past + length,
         window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
     )  # fmt: skip
     store_heads(GRAD, rows * STRIDE + head * DIM, live, result * (scale * 0.6931471805599453), DIM, BLOCK_D)

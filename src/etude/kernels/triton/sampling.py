@@ -44,8 +44,8 @@ def _reduce(
     VOCABULARY: tl.constexpr, CAP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a chunk's largest logit, its sum of exp(logit - top), and the sum of those terms times (logit - top)."""
-    row, own, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
-    logits = scaled_logits(own, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK), sharpness, VOCABULARY, CAP)
+    row, row_logits, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
+    logits = scaled_logits(row_logits, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK), sharpness, VOCABULARY, CAP)
     top, to = tl.max(logits), SUMS + (row * CHUNKS + tl.program_id(1)) * 3
     weights = tl.exp(logits - top)
     tl.store(to, top)
@@ -87,23 +87,23 @@ def _cut(
     VOCABULARY: tl.constexpr, CAP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the weight that the cuts leave in each chunk of a row, and then the least logit that they keep."""
-    row, own, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
+    row, row_logits, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
     chunk, within, settings = tl.arange(0, BLOCK), tl.arange(0, CHUNK), SETTINGS + row * 4
     top_k, top_p, min_p = tl.load(settings + 1), tl.load(settings + 2), tl.load(settings + 3)
     top = tl.max(tl.load(SUMS + (row * CHUNKS + chunk) * 3, chunk < CHUNKS, NEVER))
     least = top - _UNDERFLOW
     if top_k > 0:
-        least = _least_reaching(own, sharpness, top, least, top_k, False, VOCABULARY, CAP, CHUNK)
+        least = _least_reaching(row_logits, sharpness, top, least, top_k, False, VOCABULARY, CAP, CHUNK)
     if top_p < 1:
         mass = tl.full([CHUNK], 0, tl.float32)
         for first in range(0, VOCABULARY, CHUNK):
-            logits = scaled_logits(own, first + within, sharpness, VOCABULARY, CAP)
+            logits = scaled_logits(row_logits, first + within, sharpness, VOCABULARY, CAP)
             mass += tl.where(logits >= least, tl.exp(logits - top), 0.0)
-        least = _least_reaching(own, sharpness, top, least, top_p * tl.sum(mass), True, VOCABULARY, CAP, CHUNK)
+        least = _least_reaching(row_logits, sharpness, top, least, top_p * tl.sum(mass), True, VOCABULARY, CAP, CHUNK)
     if min_p > 0:
         least = tl.maximum(least, top + tl.minimum(tl.log(min_p), 0.0))
     for index in range(CHUNKS):
-        kept = scaled_logits(own, index * CHUNK + within, sharpness, VOCABULARY, CAP)
+        kept = scaled_logits(row_logits, index * CHUNK + within, sharpness, VOCABULARY, CAP)
         tl.store(KEPT + row * (CHUNKS + 1) + index, tl.sum(tl.where(kept >= least, tl.exp(kept - top), 0.0)))
     tl.store(KEPT + row * (CHUNKS + 1) + CHUNKS, least)
 
@@ -121,7 +121,7 @@ def _draw(
     rows: tl.tensor, VOCABULARY: tl.constexpr, CAP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, own, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
+    row, row_logits, sharpness = _row(LOGITS, SETTINGS, VOCABULARY)
     chunk, greedy = tl.arange(0, BLOCK), tl.load(SETTINGS + row * 4) == 0
     at, inside = SUMS + (row * CHUNKS + chunk) * 3, chunk < CHUNKS
     tops = tl.load(at, inside, NEVER)
@@ -138,7 +138,7 @@ def _draw(
     target = tl.where(greedy, 0.0, tl.load(UNIFORMS + row) * tl.sum(sums))
     chosen = _first_above(sums, target, chunk)
     ids = chosen * CHUNK + tl.arange(0, CHUNK)
-    logits = scaled_logits(own, ids, sharpness, VOCABULARY, CAP)
+    logits = scaled_logits(row_logits, ids, sharpness, VOCABULARY, CAP)
     weights = tl.where((logits >= least) & (ids < VOCABULARY), tl.exp(logits - top), 0.0)
     token = _first_above(weights, target - tl.sum(tl.where(chunk < chosen, sums, 0.0)), ids)
     tl.store(DRAWN + row, token.to(tl.float32))

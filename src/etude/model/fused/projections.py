@@ -35,7 +35,9 @@ class Projections:
             updates = [layer.low_rank() if isinstance(layer, AdaptedLinear) else None for layer in group]
             if all(update or type(layer) is nn.Linear for layer, update in zip(group, updates, strict=True)):
                 widths = tuple(layer.out_features for layer in group)
-                alike[widths, *(own and (own.down.shape, own.multiplier) for own in updates)][group[0]] = updates
+                alike[widths, *(low_rank and (low_rank.down.shape, low_rank.multiplier) for low_rank in updates)][
+                    group[0]
+                ] = updates
         for (widths, *_), members in alike.items():
             self._factors |= zip(members, _joined(list(members.values()), widths, dtype), strict=True)
 

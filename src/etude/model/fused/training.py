@@ -51,5 +51,8 @@ def _runs_of(pack: Pack) -> Runs:
     for tree in pack.trees:
         prefix, end = tree.prefix, (tree.branches or (tree.prefix,))[-1].stop
         runs.append(Run(prefix.start, len(prefix), prefix.start, seen_until=end))
-        runs += [Run(own.start, len(own), own.start, prefix.start, len(prefix), 0, own.stop) for own in tree.branches]
+        runs += [
+            Run(branch.start, len(branch), branch.start, prefix.start, len(prefix), 0, branch.stop)
+            for branch in tree.branches
+        ]
     return Runs(runs, pack.actions.device)

@@ -70,14 +70,15 @@ class Processing:
         """Returns `tokens` with each image's spelling collapsed to one placeholder, for a server that expands it."""
         left, done = list(tokens), []
         for spelling in self.spell(sizes):
-            own = self._tokenizer.encode(spelling, add_special_tokens=False)
+            spelled = self._tokenizer.encode(spelling, add_special_tokens=False)
             start = next(
-                (at for at in range(len(left)) if left[at] == own[0] and left[at : at + len(own)] == own), None
+                (at for at in range(len(left)) if left[at] == spelled[0] and left[at : at + len(spelled)] == spelled),
+                None,
             )
             if start is None:
                 raise RunError(f"{self._family} prompts with images cannot be sent to vLLM. Use the native engine.")
             done += [*left[:start], self._tokenizer.convert_tokens_to_ids(self.token)]
-            left = left[start + len(own) :]
+            left = left[start + len(spelled) :]
         return done + left
 
     def pixels(self, image: ImageRef) -> dict[str, Tensor]:

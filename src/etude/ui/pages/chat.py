@@ -16,11 +16,11 @@ from etude.ui.views import QUIET, Talk, Visit, explanation, render, view
 _SIDES = ("start", "trained")
 
 
-def draw(own: Visit, **more: Any) -> str:
-    return render("talk.html", talk=own.talk, mark=MARK, **more)
+def draw(visit: Visit, **more: Any) -> str:
+    return render("talk.html", talk=visit.talk, mark=MARK, **more)
 
 
-def controls_for(library: Library, own: Visit) -> list[Any]:
+def controls_for(library: Library, visit: Visit) -> list[Any]:
     """Returns updates for the run and checkpoint dropdowns, and the conversation's HTML.
 
     The conversation is kept as long as the run and the checkpoint stay the same.
@@ -30,38 +30,38 @@ def controls_for(library: Library, own: Visit) -> list[Any]:
         with suppress(UserError):  # it has just been removed
             steps[name] = library.open(name).checkpoints[::-1]
     names = [name for name in steps if steps[name]]
-    chosen = next((name for name in (own.run, own.talk.run, *names) if name in names), None)
+    chosen = next((name for name in (visit.run, visit.talk.run, *names) if name in names), None)
     saved = steps[chosen] if chosen else []
-    if chosen != own.talk.run or own.talk.step not in saved or not (own.talk.said or own.talk.unsent_pictures):
-        own.talk = Talk(chosen, next(iter(saved), None))
+    if chosen != visit.talk.run or visit.talk.step not in saved or not (visit.talk.said or visit.talk.unsent_images):
+        visit.talk = Talk(chosen, next(iter(saved), None))
     return [
         gr.update(choices=names, value=chosen),
-        gr.update(choices=[(f"step {step}", step) for step in saved], value=own.talk.step),
-        draw(own),
+        gr.update(choices=[(f"step {step}", step) for step in saved], value=visit.talk.step),
+        draw(visit),
     ]
 
 
-def exchange(library: Library, chats: Chats, own: Visit, text: str) -> Iterator[tuple[str, Any]]:
+def exchange(library: Library, chats: Chats, visit: Visit, text: str) -> Iterator[tuple[str, Any]]:
     """Sends a message. Yields the conversation's HTML and the message box's text, before and after the replies."""
-    talk = own.talk  # a new conversation may begin while the models write, and must not get their replies
+    talk = visit.talk  # a new conversation may begin while the models write, and must not get their replies
     if not text.strip() or talk.step is None:
-        yield draw(own), text
+        yield draw(visit), text
         return
-    said, pictures, added = talk.said, talk.pictures, talk.unsent_pictures
+    said, images, added = talk.said, talk.images, talk.unsent_images
     turn = {"role": "user", "content": MARK * len(added) + text}
     talk.said = {side: [*said.get(side, []), turn] for side in _SIDES}
-    talk.pictures, talk.unsent_pictures = pictures + added, []
-    yield draw(own), ""
+    talk.images, talk.unsent_images = images + added, []
+    yield draw(visit), ""
     try:
-        answers = chats.ask(library.open(talk.run).path, talk.step, talk.said, talk.pictures)
+        answers = chats.ask(library.open(talk.run).path, talk.step, talk.said, talk.images)
     except Exception as error:
-        talk.said, talk.pictures, talk.unsent_pictures = said, pictures, added + talk.unsent_pictures
-        yield (draw(own, error=explanation(error)), text) if talk is own.talk else (draw(own), gr.skip())
+        talk.said, talk.images, talk.unsent_images = said, images, added + talk.unsent_images
+        yield (draw(visit, error=explanation(error)), text) if talk is visit.talk else (draw(visit), gr.skip())
         return
     for side in _SIDES:
         talk.said[side].append({"role": "assistant", "content": answers[side]["reply"]})
-    cut_off = [side for side in _SIDES if answers[side]["stop"] in CUT_OFF and talk is own.talk]
-    yield draw(own, cut_off=cut_off), gr.skip()
+    cut_off = [side for side in _SIDES if answers[side]["stop"] in CUT_OFF and talk is visit.talk]
+    yield draw(visit, cut_off=cut_off), gr.skip()
 
 
 def chat_page(library: Library, chats: Chats, visit: gr.State, tab: gr.Tab) -> None:
@@ -74,33 +74,33 @@ def chat_page(library: Library, chats: Chats, visit: gr.State, tab: gr.Tab) -> N
         message = gr.Textbox(label="Message", placeholder="Ask both models something", scale=5)
         send = gr.Button("Send", variant="primary", scale=0, min_width=120)
 
-    def choose_run(own: Visit, name: str) -> list[Any]:
-        if name == own.talk.run:  # the dropdown only lost focus
+    def choose_run(visit: Visit, name: str) -> list[Any]:
+        if name == visit.talk.run:  # the dropdown only lost focus
             return [gr.skip()] * 3
-        own.run = name
-        return controls_for(library, own)
+        visit.run = name
+        return controls_for(library, visit)
 
-    def begin(own: Visit, step: int | None) -> str:
-        own.talk = Talk(own.talk.run, step)
-        return draw(own)
+    def begin(visit: Visit, step: int | None) -> str:
+        visit.talk = Talk(visit.talk.run, step)
+        return draw(visit)
 
-    def choose_step(own: Visit, step: int | None) -> str:
-        return draw(own) if step == own.talk.step else begin(own, step)
+    def choose_step(visit: Visit, step: int | None) -> str:
+        return draw(visit) if step == visit.talk.step else begin(visit, step)
 
-    def attach(own: Visit, event: gr.EventData) -> str:
+    def attach(visit: Visit, event: gr.EventData) -> str:
         if not str(event.url).startswith("data:image/"):  # anything else might be a path, or another host's address
-            return draw(own, error="That file is not an image.")
-        own.talk.unsent_pictures.append(event.url)
-        return draw(own)
+            return draw(visit, error="That file is not an image.")
+        visit.talk.unsent_images.append(event.url)
+        return draw(visit)
 
-    def detach(own: Visit) -> str:
-        own.talk.unsent_pictures = []
-        return draw(own)
+    def detach(visit: Visit) -> str:
+        visit.talk.unsent_images = []
+        return draw(visit)
 
-    def ask(own: Visit, text: str) -> Iterator[tuple[str, Any]]:
-        yield from exchange(library, chats, own, text)
+    def ask(visit: Visit, text: str) -> Iterator[tuple[str, Any]]:
+        yield from exchange(library, chats, visit, text)
 
-    tab.select(lambda own: controls_for(library, own), visit, [run, checkpoint, shown], **QUIET)
+    tab.select(lambda visit: controls_for(library, visit), visit, [run, checkpoint, shown], **QUIET)
     run.input(choose_run, [visit, run], [run, checkpoint, shown], trigger_mode="always_last", **QUIET)
     checkpoint.input(choose_step, [visit, checkpoint], shown, trigger_mode="always_last", **QUIET)
     clear.click(begin, [visit, checkpoint], shown, **QUIET)

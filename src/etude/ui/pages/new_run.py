@@ -54,7 +54,9 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
         draft = draft_of(library, texts)
         shown = {one.key: one for one in form.fields(texts)} | {NAME.key: NAME}
         essential = [shown.pop(key) for key in (NAME.key, *form.ESSENTIAL)]
-        sections = {name: list(own) for name, own in groupby(shown.values(), lambda one: one.key.partition(".")[0])}
+        sections = {
+            name: list(members) for name, members in groupby(shown.values(), lambda one: one.key.partition(".")[0])
+        }
         sections = {"tuner": sections.pop("tuner", [])} | sections
         return {
             "fields": render("fields.html", essential=essential, sections=sections),
@@ -75,10 +77,10 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
         return notice(commands.check(sound(texts).yaml), "log", "The check passed")
 
     @explaining
-    def start(texts: str, own: Visit) -> str:
-        own.just_started, name = False, json.loads(texts).get(NAME.key, "").strip()
+    def start(texts: str, visit: Visit) -> str:
+        visit.just_started, name = False, json.loads(texts).get(NAME.key, "").strip()
         library.start(name, sound(texts).yaml)
-        own.run, own.just_started = name, True
+        visit.run, visit.just_started = name, True
         return notice(f"{name} has been started. It is under Runs.", "good")
 
     with gr.Row(equal_height=False):

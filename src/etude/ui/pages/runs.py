@@ -21,8 +21,8 @@ _SECONDS_BETWEEN_LOOKS = 2
 def differences(runs: Sequence[SeenRun]) -> dict[str, list[str]]:
     """Maps each setting that differs between the runs to its text in each. A run that lacks it gets ''."""
     texts = [form.all_texts(run.config) if run.config else {} for run in runs]
-    keys = dict.fromkeys(key for own in texts for key in own if key != "run.dir")
-    rows = {key: [own.get(key, "") for own in texts] for key in keys}
+    keys = dict.fromkeys(key for run_texts in texts for key in run_texts if key != "run.dir")
+    rows = {key: [run_texts.get(key, "") for run_texts in texts] for key in keys}
     changed = {key for run in runs if run.config for key in form.changed_texts(run.config)}
     return {key: row for key, row in rows.items() if len(set(row)) > 1 and (all(row) or key in changed)}
 
@@ -74,13 +74,13 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
         with gr.Accordion("Config and output", open=False):
             record = view("run-record")
 
-    def look(own: Visit) -> dict[Any, Any]:
+    def look(visit: Visit) -> dict[Any, Any]:
         runs = {}
         for name in library.names():
             with suppress(UserError):  # it has just been removed
                 runs[name] = library.open(name)
-        own.run = own.run if own.run in runs else next(iter(runs), None)
-        drawn = [runs[name] for name in dict.fromkeys([own.run, *own.overlaid]) if name in runs]
+        visit.run = visit.run if visit.run in runs else next(iter(runs), None)
+        drawn = [runs[name] for name in dict.fromkeys([visit.run, *visit.overlaid]) if name in runs]
         listed = list_of(list(runs.values()), drawn, library.title)
         parts: dict[Any, Any] = {table: listed, detail: gr.update(visible=bool(drawn))}
         if drawn:
@@ -96,35 +96,35 @@ def runs_page(library: Library, visit: gr.State, tab: gr.Tab, also_on: Sequence[
                 which: gr.update(choices=["last", "best", *map(str, run.checkpoints)]),
             }
         # another run was chosen, so clear the old one's inputs and messages
-        if own.shown.get("runs/chosen") != own.run:
-            own.shown = {"runs/chosen": own.run}
+        if visit.shown.get("runs/chosen") != visit.run:
+            visit.shown = {"runs/chosen": visit.run}
             parts |= {outcome: "", exported: "", which: parts.get(which, gr.update()) | {"value": "last"}}
-        return {part: own.if_changed(f"runs/{outputs.index(part)}", value) for part, value in parts.items()}
+        return {part: visit.if_changed(f"runs/{outputs.index(part)}", value) for part, value in parts.items()}
 
-    def choose(own: Visit, event: gr.EventData) -> None:
+    def choose(visit: Visit, event: gr.EventData) -> None:
         if event.action == "open":
-            own.run = event.run
-        elif event.run in own.overlaid:
-            own.overlaid.remove(event.run)
-        elif event.run != own.run:  # the chosen run is always drawn
-            own.overlaid.append(event.run)
+            visit.run = event.run
+        elif event.run in visit.overlaid:
+            visit.overlaid.remove(event.run)
+        elif event.run != visit.run:  # the chosen run is always drawn
+            visit.overlaid.append(event.run)
 
     @explaining
-    def stop_run(own: Visit) -> str:
-        library.open(own.run).stop()
+    def stop_run(visit: Visit) -> str:
+        library.open(visit.run).stop()
         return ""
 
     @explaining
-    def resume_run(own: Visit, until: int | None) -> str:
-        library.open(own.run).resume(until)
+    def resume_run(visit: Visit, until: int | None) -> str:
+        library.open(visit.run).resume(until)
         return ""
 
     @explaining
-    def export_run(own: Visit, folder: str, checkpoint: str, kind: str) -> str:
+    def export_run(visit: Visit, folder: str, checkpoint: str, kind: str) -> str:
         if not folder.strip():
             raise UserError("Name a folder to export to.")
         place, flags = Path(folder.strip()).expanduser().absolute(), ["--adapter"] * (kind == "Adapter")
-        said = commands.run_to_end("export", library.open(own.run).path, place, f"--checkpoint={checkpoint}", *flags)
+        said = commands.run_to_end("export", library.open(visit.run).path, place, f"--checkpoint={checkpoint}", *flags)
         return notice(said, "log", "Exported")
 
     outputs = [table, detail, summary, notes, curves, record, stop, resume, steps, which, outcome, exported]

@@ -49,37 +49,37 @@ def _is_offline(run: SeenRun) -> bool:
     return run.config is not None and isinstance(run.config.algorithm, OfflineConfig)
 
 
-def controls_for(library: Library, own: Visit, log: str, step: float | None, only: str) -> list[Any]:
+def controls_for(library: Library, visit: Visit, log: str, step: float | None, only: str) -> list[Any]:
     """Returns updates for the run dropdown, the filter and the step slider.
 
     A user who returns to the tab keeps their step, or moves to the log's new end if they were at its end.
     """
     names = library.names()
-    own.run = own.run if own.run in names else next(iter(names), None)
-    steps = _steps(library, own.run, log)
-    before, own.sampled = own.sampled, (own.run, log, steps[-1])
-    if not before or before[:2] != (own.run, log):
-        step, only, own.page, own.followed = None, "All", 0, None
+    visit.run = visit.run if visit.run in names else next(iter(names), None)
+    steps = _steps(library, visit.run, log)
+    before, visit.sampled = visit.sampled, (visit.run, log, steps[-1])
+    if not before or before[:2] != (visit.run, log):
+        step, only, visit.page, visit.followed = None, "All", 0, None
     elif step == before[2]:
         step = None
     value = steps[-1] if step is None else min(max(step, steps[0]), steps[-1])
     return [
-        gr.update(choices=names, value=own.run),
+        gr.update(choices=names, value=visit.run),
         gr.update(choices=episodes.filters_for(log), value=only),
         gr.update(value=value, **_ends(steps)),
     ]
 
 
-def longer_slider(library: Library, own: Visit) -> Any:
+def longer_slider(library: Library, visit: Visit) -> Any:
     """Extends the step slider to new steps. It moves the slider only when an empty log gets its first step."""
-    if own.sampled is None:
+    if visit.sampled is None:
         return gr.skip()
-    run, log, last = own.sampled
+    run, log, last = visit.sampled
     steps = _steps(library, run, log)
     if not last and steps[0]:
-        own.sampled = (run, log, steps[-1])
+        visit.sampled = (run, log, steps[-1])
         return gr.update(value=steps[-1], **_ends(steps))
-    return own.if_changed(f"steps of {run, log}", gr.update(**_ends(steps)))
+    return visit.if_changed(f"steps of {run, log}", gr.update(**_ends(steps)))
 
 
 def _steps(library: Library, run: str | None, log: str) -> list[int]:
@@ -103,31 +103,31 @@ def samples_page(library: Library, visit: gr.State, tab: gr.Tab) -> None:
         search = gr.Textbox(label="Search", placeholder="prompts and replies", max_lines=1, scale=2)
     shown = view("samples")
 
-    def set_controls(own: Visit, which: str, at: float | None, kind: str) -> list[Any]:
-        return controls_for(library, own, which, at, kind)
+    def set_controls(visit: Visit, which: str, at: float | None, kind: str) -> list[Any]:
+        return controls_for(library, visit, which, at, kind)
 
-    def choose_run(own: Visit, which: str, at: float | None, kind: str, name: str) -> list[Any]:
-        own.run = name
-        return set_controls(own, which, at, kind)
+    def choose_run(visit: Visit, which: str, at: float | None, kind: str, name: str) -> list[Any]:
+        visit.run = name
+        return set_controls(visit, which, at, kind)
 
     @explaining
-    def draw(own: Visit, which: str, at: float | None, kind: str, text: str) -> str:
-        if own.run is None:
+    def draw(visit: Visit, which: str, at: float | None, kind: str, text: str) -> str:
+        if visit.run is None:
             return render("no_samples.html", log=None)
-        seen = library.open(own.run)
-        if own.followed is not None:
+        seen = library.open(visit.run)
+        if visit.followed is not None:
             return render(
-                "followed.html", run=seen, history=episodes.follow(seen, own.followed), offline=_is_offline(seen)
+                "followed.html", run=seen, history=episodes.follow(seen, visit.followed), offline=_is_offline(seen)
             )
-        return samples_of(seen, which, int(at or 0), kind, text.strip(), own.page)
+        return samples_of(seen, which, int(at or 0), kind, text.strip(), visit.page)
 
-    def draw_anew(own: Visit, *controls: Any) -> str:
-        own.page, own.followed = 0, None
-        return draw(own, *controls)
+    def draw_anew(visit: Visit, *controls: Any) -> str:
+        visit.page, visit.followed = 0, None
+        return draw(visit, *controls)
 
-    def click(own: Visit, event: gr.EventData) -> None:
-        own.followed = event.task if event.action == "follow" else None
-        own.page = int(event.page) if event.action == "page" else own.page
+    def click(visit: Visit, event: gr.EventData) -> None:
+        visit.followed = event.task if event.action == "follow" else None
+        visit.page = int(event.page) if event.action == "page" else visit.page
 
     gr.Timer(_SECONDS_BETWEEN_LOOKS).tick(partial(longer_slider, library), visit, step, **QUIET)
     controls, set_up = [visit, log, step, only, search], [run, only, step]
