@@ -2,7 +2,7 @@
 
     python benchmarks/launches.py [--max-new-tokens 256] [--max-lag 0]
 
-The work is `math` of benchmarks/gpu.py on the tests' pretend card, with the memory of an H200. The model has the 28
+The work is `math` of benchmarks/gpu.py on the tests' emulated card, with the memory of an H200. The model has the 28
 layers of the 1.5B one but is narrow, and its vocabulary is a sixteenth, with chunks of logits a sixteenth as large.
 Matrix products and Triton's kernels are counted and not run. A reply ends at each token with a chance of 1 in 300.
 """
@@ -24,7 +24,7 @@ H200_GB = 140
 
 def count(settings: list[str]) -> dict[str, Counter[str]]:
     """Returns the counts of each step's collection and update, by name."""
-    import pretend_cuda
+    import emulated_cuda
     import torch
 
     import etude
@@ -35,13 +35,13 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
 
     def counting(name, work):
         def counted(*arguments):
-            before, result = pretend_cuda.counts.copy(), work(*arguments)
-            found[f"{name}, step {arguments[-1]}"] = pretend_cuda.counts - before
+            before, result = emulated_cuda.counts.copy(), work(*arguments)
+            found[f"{name}, step {arguments[-1]}"] = emulated_cuda.counts - before
             return result
 
         return counted
 
-    def compute(op, *arguments, real=pretend_cuda.compute, **keywords):
+    def compute(op, *arguments, real=emulated_cuda.compute, **keywords):
         if op.overloadpacket.__name__ not in ("mm", "addmm", "addmm_", "linear") or "out" in keywords:
             return real(op, *arguments, **keywords)
         shapes = [one.to("meta") if isinstance(one, torch.Tensor) else one for one in arguments]
@@ -55,14 +55,14 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
         ):
             return take(run, step)
 
-    pretend_cuda.compute = compute
-    with pretend_cuda.pretend_cuda(H200_GB), patch.object(loop, "take_step", take_step):
+    emulated_cuda.compute = compute
+    with emulated_cuda.emulated_cuda(H200_GB), patch.object(loop, "take_step", take_step):
         etude.train(load_config(None, [*settings, "reward.in_process=true"]))
     return found
 
 
 def stand_in_for_kernels() -> None:
-    import pretend_cuda
+    import emulated_cuda
 
     from etude.kernels.triton import TRITON_OPS
     from etude.loading import policies
@@ -74,7 +74,7 @@ def stand_in_for_kernels() -> None:
             drawn, uniforms = (arguments[kernel.arg_names.index(name)] for name in ("DRAWN", "UNIFORMS"))
             drawn[0] = (3 + uniforms * 999).floor().where(uniforms > 1 / 300, SPECIAL.index("<|im_end|>"))
 
-    pretend_cuda.InterpretedFunction.run, pretend_cuda.UNWRITTEN = run, 0
+    emulated_cuda.InterpretedFunction.run, emulated_cuda.UNWRITTEN = run, 0
     stack.checked_ops, policies.why_model_is_not_fast = lambda *given: TRITON_OPS, lambda policy: None
     whole = backend.Backend.logits_per_chunk.func
     backend.Backend.logits_per_chunk = property(lambda self: whole(self) // 16)

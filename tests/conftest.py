@@ -22,7 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real card, and not on a pretend one")
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real card, and not on an emulated one")
 
 
 def pytest_configure(config):
@@ -55,14 +55,14 @@ def private_cache(tmp_path_factory):
     """Prepared rows go to a folder of each worker's own, and kernels to one of the test run's. Models stay put."""
     from huggingface_hub import constants
 
-    own, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    cache_home, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
-        for folder in (own / "etude", base.parent / "kernels"):
+        for folder in (cache_home / "etude", base.parent / "kernels"):
             folder.mkdir(exist_ok=True)
-        (own / "etude/kernels").symlink_to(base.parent / "kernels")
+        (cache_home / "etude/kernels").symlink_to(base.parent / "kernels")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(own))
+        patch.setenv("XDG_CACHE_HOME", str(cache_home))
         yield
 
 
@@ -92,7 +92,7 @@ def model_of(tmp_path_factory):
 
 @pytest.fixture
 def seeing_runs(runs, model_of):
-    """`runs`, on questions about pictures with a text row among them."""
+    """`runs`, on questions about images with a text row among them."""
     from tiny_runs import write_rows
     from tiny_vision import noise
 

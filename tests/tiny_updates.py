@@ -16,7 +16,7 @@ from etude.types import Episode, Group, Task
 
 SHAPES = ((7, (1, 9, 4, 2)), (2, (3, 12, 5)), (12, (2, 6)))
 REWARDS = ((1, 0, 0.5, None), (0.35, 0.35, 0.35), (-1, 2))
-TEMPERATURE, LIMIT = 0.7, 12
+TEMPERATURE, MAX_NEW_TOKENS = 0.7, 12
 
 
 class Unchanged(Tuner):
@@ -27,7 +27,7 @@ class Unchanged(Tuner):
 class Setup:
     def __init__(self, micro_batch_tokens=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
         self.policy = tiny.tuned(family, tuner, dtype)
-        rollout = {"temperature": TEMPERATURE, "max_new_tokens": LIMIT}
+        rollout = {"temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
         config = Config(model={"path": "tiny"}, algorithm=algorithm, rollout=rollout)
         self.start = copy.deepcopy(self.policy.network)
         optim = OptimConfig(
@@ -51,7 +51,12 @@ class Setup:
                 logprobs = tiny.one_at_a_time(self.policy.network, [trajectory], TEMPERATURE) + sampler_error
             trajectory = replace(trajectory, sampler_logprobs=tuple(logprobs.tolist()))
             return Episode(
-                (trajectory,), (), "", "length" if len(trajectory.actions) == LIMIT else "eos", 0, reward=reward
+                (trajectory,),
+                (),
+                "",
+                "length" if len(trajectory.actions) == MAX_NEW_TOKENS else "eos",
+                0,
+                reward=reward,
             )
 
         pairs = zip(tiny.random_groups(0, SHAPES), rewards, strict=True)
@@ -69,7 +74,7 @@ class Setup:
             scored = [episode for episode in group.episodes if episode.reward is not None]
             ours = [tiny.one_at_a_time(self.policy.network, e.trajectories, TEMPERATURE) for e in scored]
             theirs = [tiny.one_at_a_time(self.start, e.trajectories, TEMPERATURE).detach() for e in scored]
-            gaps = [own - other for own, other in zip(ours, theirs, strict=True)]
+            gaps = [policy - reference for policy, reference in zip(ours, theirs, strict=True)]
             rewards = [e.reward - kl_in_reward * gap.sum().item() for e, gap in zip(scored, gaps, strict=True)]
             for logprobs, gap, reward in zip(ours, gaps, rewards, strict=True):
                 advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)

@@ -11,7 +11,7 @@ Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
 StopReason: TypeAlias = Literal["eos", "stop_string", "length", "done", "max_turns", "max_tokens", "error"]
 CUT_OFF: tuple[StopReason, ...] = ("length", "max_tokens")
-ReplyForm: TypeAlias = Literal["reply", "pair", "verdict"]
+ReplyForm: TypeAlias = Literal["reply", "pair", "unpaired"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or replies marked good or bad."""
 
 

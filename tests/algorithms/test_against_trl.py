@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers
 import trl
-from tiny_updates import LIMIT, TEMPERATURE, Setup, assert_same_gradient
+from tiny_updates import MAX_NEW_TOKENS, TEMPERATURE, Setup, assert_same_gradient
 from torch.nn.utils.rnn import pad_sequence
 
 from etude.model.heads import as_classifier
@@ -111,7 +111,7 @@ def test_a_second_pass_over_a_batch(case, tmp_path):
         "num_items_in_batch": torch.tensor(sum(map(len, replies))),
         **{"old_per_token_logps": old, "ref_per_token_logps": old, "old_logps": old.sum(1)},
     }
-    settings = {"temperature": TEMPERATURE, "max_completion_length": LIMIT, "beta": 0.0} | theirs
+    settings = {"temperature": TEMPERATURE, "max_completion_length": MAX_NEW_TOKENS, "beta": 0.0} | theirs
     oracle = trainer("RLOO" if case == "rloo" else "GRPO", network, tmp_path, lambda completions, **_: [], **settings)
     oracle.beta, oracle.current_gradient_accumulation_steps = ours.get("kl_coef", 0.0), 1
     assert_same(setup, loss, oracle._compute_loss(oracle.model, inputs), network)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from tiny_updates import LIMIT, TEMPERATURE, Setup, assert_same_gradient
+from tiny_updates import MAX_NEW_TOKENS, TEMPERATURE, Setup, assert_same_gradient
 from torch.testing import assert_close
 
 from etude.algorithms.policy_losses import POLICY_LOSSES, LossInputs
@@ -19,7 +19,7 @@ TOKENS = sum(LENGTHS)
 
 
 def normalised(*groups):
-    return [(reward - statistics.mean(own)) / statistics.stdev(own) for own in groups for reward in own]
+    return [(reward - statistics.mean(each)) / statistics.stdev(each) for each in groups for reward in each]
 
 
 GRPO = normalised((1, 0, 0.5), (0.2, 0.9, 0.4), (-1, 2))
@@ -27,7 +27,7 @@ EACH_TOKEN = [reward for reward, n in zip((1, 0, 0.5, 0.2, 0.9, 0.4, -1, 2), LEN
 MEAN, DEVIATION = statistics.mean(EACH_TOKEN), statistics.stdev(EACH_TOKEN)
 # Each reply's advantage, and the weight of a token in a reply of n.
 PRESETS = {
-    "dr_grpo": ([0.5, -0.5, 0, -0.3, 0.4, -0.1, -1.5, 1.5], lambda n: 1 / (8 * LIMIT)),
+    "dr_grpo": ([0.5, -0.5, 0, -0.3, 0.4, -0.1, -1.5, 1.5], lambda n: 1 / (8 * MAX_NEW_TOKENS)),
     "dapo": (normalised((1, 0, 0.5), (0.2, -0.1, 0.4), (-1, 2)), lambda n: 1 / TOKENS),
     "gspo": (GRPO, lambda n: 1 / (8 * n)),
     "cispo": (GRPO, lambda n: 1 / TOKENS),
@@ -42,25 +42,25 @@ def scored(groups):
 
 
 def logprobs(network, groups):
-    return [tiny.one_at_a_time(network, [path], TEMPERATURE) for path in scored(groups)]
+    return [tiny.one_at_a_time(network, [trajectory], TEMPERATURE) for trajectory in scored(groups)]
 
 
-def before_actions(network, path):
+def before_actions(network, trajectory):
     """Logits and last states, by transformers alone."""
-    found = network(input_ids=torch.tensor([path.tokens]), output_hidden_states=True, use_cache=False)
-    places = torch.tensor(path.actions) - 1
+    found = network(input_ids=torch.tensor([trajectory.tokens]), output_hidden_states=True, use_cache=False)
+    places = torch.tensor(trajectory.actions) - 1
     return found.logits[0, places], found.hidden_states[-1][0, places]
 
 
-@pytest.mark.parametrize("budget", [1, 1000])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
 @pytest.mark.parametrize("kind", PRESETS)
-def test_a_presets_advantages_and_gradient(kind, budget):
-    setup, (advantages, weight) = Setup(budget, kind=kind), PRESETS[kind]
+def test_a_presets_advantages_and_gradient(kind, micro_batch_tokens):
+    setup, (advantages, weight) = Setup(micro_batch_tokens, kind=kind), PRESETS[kind]
     groups = setup.groups(REWARDS)
     if kind == "remax":
         groups = [replace(group, greedy=replace(group.episodes[0], reward=0.25)) for group in groups]
     pairs = zip(advantages, logprobs(setup.policy.network, groups), strict=True)
-    wanted = setup.gradient_of(sum(-advantage * weight(len(own)) * own.sum() for advantage, own in pairs))
+    wanted = setup.gradient_of(sum(-advantage * weight(len(each)) * each.sum() for advantage, each in pairs))
     found = [advantage for group in setup.learn(groups, 1).advantages for advantage in group]
     assert found == pytest.approx([*advantages[:3], 0, *advantages[3:]], abs=1e-5)
     assert_same_gradient(*setup.gradients, wanted)
@@ -69,14 +69,16 @@ def test_a_presets_advantages_and_gradient(kind, budget):
 def test_the_length_penalty_rises_over_the_last_share_of_the_limit():
     setup = Setup(advantage="centred", length_penalty=0.5)
     result = setup.learn(setup.groups([(0, 0, None, None), (0, 0, None), (0, 0)]), 1)
-    assert [own[0] - own[1] for own in result.advantages] == pytest.approx([0.5, 1, 0])  # 9, 12 and 6 of 12 tokens
+    assert [each[0] - each[1] for each in result.advantages] == pytest.approx([0.5, 1, 0])  # 9, 12 and 6 of 12 tokens
 
 
 def test_a_masked_reply_leaves_the_denominator_but_not_the_baseline(notes):
     setup = Setup(mask_cut_off=True)
     groups = setup.groups(REWARDS)
     pairs = zip(GRPO, logprobs(setup.policy.network, groups), strict=True)
-    wanted = setup.gradient_of(sum(-a * own.sum() for a, own in pairs if len(own) < LIMIT) / (TOKENS - LIMIT))
+    wanted = setup.gradient_of(
+        sum(-a * each.sum() for a, each in pairs if len(each) < MAX_NEW_TOKENS) / (TOKENS - MAX_NEW_TOKENS)
+    )
     setup.learn(groups, 1)
     setup.learn([replace(groups[1], episodes=groups[1].episodes[1:2] * 2)], 2)
     assert_same_gradient(*setup.gradients, wanted)
@@ -87,7 +89,7 @@ def test_a_masked_reply_leaves_the_denominator_but_not_the_baseline(notes):
 def test_the_entropy_bonus_teaches_even_where_rewards_are_equal(family, tuner):
     setup = Setup(20, family, tuner, entropy_coef=0.5)
     groups = setup.groups([(1,) * 4, (1,) * 3, (1,) * 2])
-    logits = torch.cat([before_actions(setup.policy.network, path)[0] for path in scored(groups)])
+    logits = torch.cat([before_actions(setup.policy.network, trajectory)[0] for trajectory in scored(groups)])
     wanted = setup.gradient_of(-0.5 * torch.distributions.Categorical(logits=logits / TEMPERATURE).entropy().mean())
     setup.learn(groups, 1)
     assert_same_gradient(*setup.gradients, wanted)
@@ -100,7 +102,7 @@ def test_a_users_advantage_and_loss_see_one_group_and_one_reply():
     setup = Setup(16, advantage=lambda rewards: [r == max(rewards) for r in rewards], loss=loss)
     groups = setup.groups(REWARDS)
     pairs = zip((2, 1, 1, 1, 2, 1, 1, 2), logprobs(setup.policy.network, groups), strict=True)
-    wanted = setup.gradient_of(sum(-a * own.sum() * len(own) for a, own in pairs) / TOKENS)
+    wanted = setup.gradient_of(sum(-a * each.sum() * len(each) for a, each in pairs) / TOKENS)
     setup.learn(groups, 1)
     assert_same_gradient(*setup.gradients, wanted)
 
@@ -127,24 +129,24 @@ def test_an_advantage_that_breaks_later_stops_the_run_before_the_update():
     assert not setup.gradients
 
 
-@pytest.mark.parametrize("budget", [1, 1000])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_ppo_against_a_plain_loop(family, budget):
-    setup = Setup(budget, family, kind="ppo", gamma=0.9, lam=0.8, value_coef=0.5, kl_coef=0.3)
+def test_ppo_against_a_plain_loop(family, micro_batch_tokens):
+    setup = Setup(micro_batch_tokens, family, kind="ppo", gamma=0.9, lam=0.8, value_coef=0.5, kl_coef=0.3)
     head = setup.algorithm.state_dict()["critic"]
     tiny.disturb([*head.values(), *setup.policy.trainable().values()], 0.01)
     groups, network = setup.groups(REWARDS), setup.policy.network
     ours, theirs = logprobs(network, groups), logprobs(setup.start, groups)
     values = [before_actions(network, p)[1] @ head["critic.weight"] * 16 + head["critic.bias"] for p in scored(groups)]
-    advantages, earned = [], []
-    finals = [reward for own in REWARDS for reward in own if reward is not None]
-    for final, own, other, value in zip(finals, ours, theirs, values, strict=True):
-        rewards, value = (-0.3 * (own - other)).tolist(), [*value.tolist(), 0]
+    advantages, returns = [], []
+    final_rewards = [reward for each in REWARDS for reward in each if reward is not None]
+    for final, each, other, value in zip(final_rewards, ours, theirs, values, strict=True):
+        rewards, value = (-0.3 * (each - other)).tolist(), [*value.tolist(), 0]
         rewards[-1] += final
         errors = [reward + 0.9 * value[t + 1] - value[t] for t, reward in enumerate(rewards)]
         advantages += [sum(0.72**k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
-        earned += [sum(0.9**k * reward for k, reward in enumerate(rewards[t:])) for t in range(len(errors))]
-    advantages, earned, values = torch.tensor(advantages), torch.tensor(earned), torch.cat(values)
+        returns += [sum(0.9**k * reward for k, reward in enumerate(rewards[t:])) for t in range(len(errors))]
+    advantages, returns, values = torch.tensor(advantages), torch.tensor(returns), torch.cat(values)
     value_loss = (values - (advantages + values.detach())).square().mean() / 2
     loss = -((advantages - advantages.mean()) / advantages.std() * torch.cat(ours)).mean() + 0.5 * value_loss
     of_head, found = torch.autograd.grad(loss, head["critic.weight"], retain_graph=True)[0], []
@@ -154,14 +156,14 @@ def test_ppo_against_a_plain_loop(family, budget):
     assert_same_gradient(*setup.gradients, wanted)
     assert_same_gradient(*found, of_head)
     assert metrics["value/loss"] == pytest.approx(value_loss.item(), rel=1e-4)
-    explained = 1 - (earned - values).var() / earned.var()
+    explained = 1 - (returns - values).var() / returns.var()
     assert metrics["value/explained_variance"] == pytest.approx(explained.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "recurrent"])
 def test_a_state_is_the_one_before_its_action_on_either_path(family):
     policy, groups = tiny.tuned(family, "full"), tiny.random_groups(0)
-    wanted = torch.cat([before_actions(policy.network, path)[1] for path in tiny.flat(groups)])
+    wanted = torch.cat([before_actions(policy.network, trajectory)[1] for trajectory in tiny.flat(groups)])
     assert_close(policy.states(groups), wanted, atol=1e-4, rtol=1e-4)
     assert_close(policy.forward(groups, 1.0, states=True).states, wanted, atol=1e-4, rtol=1e-4)
 

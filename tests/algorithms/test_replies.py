@@ -82,7 +82,7 @@ def test_only_assistant_turns_are_learned(row, wanted, learned):
         {"messages": chat("p", "x", "q", "a"), "rejected_messages": chat("p", "x", "q", "b")},
     ],
 )
-@pytest.mark.parametrize("form", ["pair", "verdict"])
+@pytest.mark.parametrize("form", ["pair", "unpaired"])
 def test_a_pair_in_each_layout(row, form, learned):
     start = "<user>p<end><assistant>x<end><user>q<end><assistant>"
     assert learned([row], form) == [f"{start}[a<end>]", f"{start}[b<end>]"]
@@ -102,7 +102,7 @@ def test_bare_text_keeps_its_spaces(row, learned):
 @pytest.mark.parametrize("kind", [bool, int, float, lambda flag: str(float(flag))])
 def test_labels_are_verdicts_and_sft_leaves_bad_replies_out(kind, learned):
     rows = [{"prompt": "q", "completion": "a", "label": kind(1)}, {"prompt": "q", "completion": "b", "label": kind(0)}]
-    assert len(learned(rows, "verdict")) == 2
+    assert len(learned(rows, "unpaired")) == 2
     assert [episode.reward for episode in learned.episodes] == [1, 0]
     assert learned(rows) == [ONE_TURN]
     assert "the label marks the reply as bad" in learned.data.warnings[0]
@@ -192,7 +192,7 @@ def test_a_turn_that_truncation_cut_is_not_learned(learned):
     [
         ({"prompt": "q"}, "reply", "there is no reply"),
         ({"prompt": "q", "completion": "a"}, "pair", "needs chosen and rejected"),
-        ({"prompt": "q", "completion": "a"}, "verdict", "no label of true or false"),
+        ({"prompt": "q", "completion": "a"}, "unpaired", "no label of true or false"),
         ({"prompt": "q", "chosen": "a", "rejected": "b", "margin": "big"}, "pair", "the margin is 'big'"),
         ({"messages": chat("p", "x", "q", "a"), "rejected_messages": chat("p", "y", "q", "b")}, "pair", "differs"),
         ({"prompt": "q", "chosen": "A", "rejected": "B"}, "pair", "equal, as the model would be shown them"),

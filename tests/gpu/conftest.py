@@ -1,4 +1,4 @@
-"""These tests run on a pretend card, with Triton's interpreter. With --gpu, the same tests run on a real one."""
+"""These tests run on an emulated card, with Triton's interpreter. With --gpu, the same tests run on a real one."""
 
 import sys
 
@@ -9,13 +9,13 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # Triton is publ
 
 def pytest_runtest_setup(item):
     real = item.config.getoption("--gpu")
-    if item.get_closest_marker("pretend" if real else "card"):
+    if item.get_closest_marker("emulated" if real else "card"):
         pytest.skip("it needs no card" if real else "it needs a real card: make test-gpu")
 
 
 @pytest.fixture
 def card(request, monkeypatch):
-    """Makes "cuda" a device. A pretend one gives its counts, and its kernels are not tried again in every test."""
+    """Makes "cuda" a device. An emulated one gives its counts, and its kernels are not tried again in every test."""
     from etude.kernels.triton import TRITON_OPS
     from etude.model.backend import has_fast_bfloat16
 
@@ -24,19 +24,19 @@ def card(request, monkeypatch):
             pytest.skip("this card has no bfloat16")
         yield None
         return
-    from pretend_cuda import pretend_cuda
+    from emulated_cuda import emulated_cuda
 
     monkeypatch.setattr("etude.model.fused.stack.checked_ops", lambda *given: TRITON_OPS)
     for name in ("_MOST_OWN_SPLITS", "_PREFIX_SPLITS"):  # the interpreter's time goes by the number of programs
         monkeypatch.setattr(f"etude.kernels.triton.decode_attention.{name}", 2)
-    with pretend_cuda() as counts:
+    with emulated_cuda() as counts:
         yield counts
     has_fast_bfloat16.cache_clear()
 
 
 @pytest.fixture
 def plain_kernels(card, monkeypatch):
-    """On a pretend card, takes the plain twins, which are far quicker than the interpreter."""
+    """On an emulated card, takes the plain twins, which are far quicker than the interpreter."""
     from etude.kernels.ops import Ops
 
     if card is not None:

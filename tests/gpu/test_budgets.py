@@ -24,7 +24,7 @@ def plan_for(gpu_runs, monkeypatch, size, gigabytes, changes):
     return make_plan(gpu_runs.config({"model.path": str(folder), "model.dtype": "bfloat16"} | work | changes))
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("size", "gigabytes", "changes", "recomputes", "fewest_tokens"),
     [
@@ -50,7 +50,7 @@ def test_the_defaults_fit_the_card_and_use_it(
         assert _memory(plan, count_tuned(plan.config, torch.bfloat16), 1).peak <= 0.9 * gigabytes * GB
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_the_estimate_covers_what_a_pass_keeps_for_its_gradient(family, card):
     from etude.model.memory import footprint

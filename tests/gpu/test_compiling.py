@@ -19,7 +19,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 @pytest.mark.parametrize(("chip", "size", "dtype"), CASES)
 @pytest.mark.sampled(every=len(CASES))
 def test_every_kernel_compiles_within_the_shared_memory_and_with_no_atomics(chip, size, dtype, tmp_path_factory):

@@ -8,7 +8,7 @@ from etude.engines.cuda.engine import CudaEngine
 from etude.engines.cuda.graphs import CudaGraphRunner
 from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
 
-pytestmark = pytest.mark.pretend
+pytestmark = pytest.mark.emulated
 
 
 def counted_up(work_on, times=3):
@@ -33,7 +33,7 @@ def test_a_recording_that_differs_is_not_used(card, notes):
     assert counted_up(lambda count: count.add_(next(amounts))) == 3 and "other numbers" in notes.text
 
 
-def test_the_pretend_card_fails_on_mixed_devices_and_on_a_graphs_replaced_tensor(card):
+def test_the_emulated_card_fails_on_mixed_devices_and_on_a_graphs_replaced_tensor(card):
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda") + torch.ones(2)
     count, weights = torch.zeros(1, device="cuda"), [torch.ones(1, device="cuda")]

@@ -12,7 +12,7 @@ from etude.loading.policies import load_tuned
 from etude.model.backend import choose_backend
 from etude.model.loading import load_tokenizer
 
-pytestmark = [pytest.mark.real_model, pytest.mark.pretend, pytest.mark.thorough]
+pytestmark = [pytest.mark.real_model, pytest.mark.emulated, pytest.mark.thorough]
 
 
 def test_the_quickstart_takes_the_cuda_engine_and_the_fused_update_by_itself(plain_kernels, tmp_path, monkeypatch):

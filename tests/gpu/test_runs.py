@@ -1,4 +1,4 @@
-"""Whole runs on a GPU. On the pretend one, any meeting of two devices' tensors fails them."""
+"""Whole runs on a GPU. On the emulated one, any meeting of two devices' tensors fails them."""
 
 import pytest
 import torch
@@ -40,7 +40,7 @@ BRIEF = {"run.steps": 2, "run.save_every": 1, "data.val_files": None, "optim.mic
 
 @pytest.fixture
 def waits_in_passes(card, monkeypatch):
-    """For each micro-batch, how often it waited for the pretend device."""
+    """For each micro-batch, how often it waited for the emulated device."""
     waits, run_one = [], learner._run_one
 
     def counted(*given):
@@ -94,7 +94,7 @@ def test_eval_and_export_open_a_run_on_the_gpu(gpu_runs, plain_kernels, command)
     assert command("eval", folder)[0] == 0 and command("export", folder, folder.parent / "out")[0] == 0
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 def test_an_operation_with_no_deterministic_form_costs_exactness_and_not_the_run(gpu_runs, plain_kernels, notes):
     def loss(logprobs, old_logprobs, advantages):
         logprobs.new_zeros(2).put_(logprobs.new_zeros(1).long(), logprobs.detach()[:1])
@@ -104,7 +104,7 @@ def test_an_operation_with_no_deterministic_form_costs_exactness_and_not_the_run
     assert notes.text.count("will not repeat or resume bit for bit") == 1
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 def test_a_card_without_bfloat16_trains_in_float32(gpu_runs, plain_kernels, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)

@@ -20,7 +20,7 @@ CASES = [
 ]
 
 
-@pytest.mark.pretend
+@pytest.mark.emulated
 @pytest.mark.thorough
 def test_two_ranks_on_a_cpu_learn_what_one_does(runs):
     with with_followers(2, "cpu") as ranks:

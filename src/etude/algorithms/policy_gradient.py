@@ -164,12 +164,12 @@ class PolicyGradient:
     def _loss(self, targets: TokenTargets, stacked: Tensor, part: slice) -> Tensor:
         """Returns the share of the minibatch's loss that comes from the tokens in `part`, given their outputs."""
         outputs, part_targets = TokenOutputs.unstacked(stacked), targets[part]
-        loss = self._policy_share(outputs, part_targets)
+        loss = self._weighted_policy_loss(outputs, part_targets)
         if self._critic:
-            loss = loss + self._critic.config.value_coef * self._value_share(outputs.values, part_targets)
+            loss = loss + self._critic.config.value_coef * self._weighted_value_loss(outputs.values, part_targets)
         return loss
 
-    def _policy_share(self, outputs: TokenOutputs, targets: TokenTargets) -> Tensor:
+    def _weighted_policy_loss(self, outputs: TokenOutputs, targets: TokenTargets) -> Tensor:
         config, kl, inputs = self._config, self._kl, _loss_inputs(outputs, targets)
         losses = self._policy_loss(inputs, config)
         if cap := config.mismatch_cap:
@@ -179,7 +179,7 @@ class PolicyGradient:
             losses = losses + kl.coefficient * kl.estimate(outputs.logprobs, targets.ref_logprobs)
         return torch.sum((losses - config.entropy_coef * outputs.entropies) * targets.weights)
 
-    def _value_share(self, values: Tensor, targets: TokenTargets) -> Tensor:
+    def _weighted_value_loss(self, values: Tensor, targets: TokenTargets) -> Tensor:
         """Returns these tokens' share of the minibatch's mean value loss."""
         assert self._critic is not None and targets.old_values is not None and targets.returns is not None
         losses = objectives.value_loss(values, targets.old_values, targets.returns, self._critic.config.value_clip)
@@ -205,23 +205,23 @@ class PolicyGradient:
         targets, weight = TokenTargets.of(replies, self._device), self._critic.config.value_coef
 
         def loss(values: Tensor, part: slice) -> Tensor:
-            return weight * self._value_share(values, targets[part])
+            return weight * self._weighted_value_loss(values, targets[part])
 
         values = self._learner.backward(_batch(replies), loss, self._critic.values, policy=False)
         applied = self._learner.step(policy=False) is not None
-        return {"value/loss": self._value_share(values, targets).item()} if applied else {}
+        return {"value/loss": self._weighted_value_loss(values, targets).item()} if applied else {}
 
     def _measure(self, outputs: TokenOutputs, targets: TokenTargets, gaps: Tensor) -> Metrics:
         config, inputs = self._config, _loss_inputs(outputs, targets)
-        metrics = {"loss": self._policy_share(outputs, targets), "sampler/logprob_gap": gaps.mean()}
+        metrics = {"loss": self._weighted_policy_loss(outputs, targets), "sampler/logprob_gap": gaps.mean()}
         if self._critic:
-            metrics["value/loss"] = self._value_share(outputs.values, targets)
+            metrics["value/loss"] = self._weighted_value_loss(outputs.values, targets)
         if self._kl and targets.ref_logprobs is not None:
             metrics["kl"] = self._kl.estimate(inputs.old_logprobs, targets.ref_logprobs).mean()
         if self._resolved.loss == "clip" and config.minibatches * config.epochs > 1:
             moved = ratios(inputs, config) - 1
-            stopped = (moved > self._resolved.clip_high).where(inputs.advantages > 0, moved < -self._resolved.clip_low)
-            metrics["updates/clipped"] = stopped.logical_and(inputs.advantages).float().mean()
+            clipped = (moved > self._resolved.clip_high).where(inputs.advantages > 0, moved < -self._resolved.clip_low)
+            metrics["updates/clipped"] = clipped.logical_and(inputs.advantages).float().mean()
         return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
     def _check_sampler(self, gaps: Tensor, replies: list[Reply], step: int) -> None:

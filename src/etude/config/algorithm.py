@@ -81,7 +81,7 @@ class OnlineConfig(Section):
     ratio: Ratio | None = None
     """The importance ratio: each token's own, or the geometric mean or the product of its reply's."""
     weighting: Weighting | None = None
-    """How [tokens' losses become one](algorithms.md#the-parts)."""
+    """How [tokens' losses become one](algorithms.md#settings-that-a-preset-decides)."""
     clip_low: float | None = Field(None, gt=0, lt=1)
     """The ratio is clipped below at 1 - clip_low."""
     clip_high: float | None = Field(None, gt=0)
@@ -256,7 +256,7 @@ class OrpoConfig(OfflineConfig):
 
 
 class KtoConfig(WithReference):
-    row_format: ClassVar[ReplyForm] = "verdict"
+    row_format: ClassVar[ReplyForm] = "unpaired"
 
     kind: Literal["kto"] = "kto"
     desirable_weight: float = Field(1.0, gt=0)

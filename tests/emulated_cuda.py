@@ -1,4 +1,4 @@
-"""A pretend CUDA device, so that a GPU code path can run on a CPU: `with pretend_cuda() as counts: ...`.
+"""An emulated CUDA device, so that a GPU code path can run on a CPU: `with emulated_cuda() as counts: ...`.
 
 Tensors stay in main memory, and their storage is marked. As on a real card, it is an error for tensors of two
 devices to meet, for NumPy to read a device's tensor, or for a graph that is being recorded to wait for the device.
@@ -269,7 +269,7 @@ def with_bfloat16():
 
 
 @contextmanager
-def pretend_cuda(gigabytes=8):
+def emulated_cuda(gigabytes=8):
     run_thread, run_backward = threading.Thread.run, torch.autograd._engine_run_backward
     start_autocast = torch.autocast.__init__
 
