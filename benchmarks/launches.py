@@ -48,12 +48,12 @@ def count(settings: list[str]) -> dict[str, Counter[str]]:
         like = real(op, *shapes, **keywords)
         return arguments[0] if op._schema.is_mutable else torch.zeros_like(like, device="cpu")
 
-    def take_step(run, step, take=loop.take_step):
+    def take_step(run, step, stop_request, take=loop.take_step):
         with (
             patch.object(run.collector, "sample", counting("sampling", run.collector.sample)),
             patch.object(run.algorithm, "update", counting("update", run.algorithm.update)),
         ):
-            return take(run, step)
+            return take(run, step, stop_request)
 
     emulated_cuda.compute = compute
     with emulated_cuda.emulated_cuda(H200_GB), patch.object(loop, "take_step", take_step):

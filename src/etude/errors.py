@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     """A run has started, but cannot go on."""
 
 
+class Abandoned(RunError):
+    """Work was given up, so that the run can be saved before a scheduler kills it."""
+
+
 class Unsaveable(RunError):
     """An error after which the run must end without saving another checkpoint."""
 

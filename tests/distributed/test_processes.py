@@ -117,6 +117,62 @@ def as_torchrun(rank, port):
     return os.environ | {name: str(value) for name, value in place.items()} | actor | {"GLOO_SOCKET_IFNAME": "lo"}
 
 
+JOIN = """
+import sys, time
+import etude.api.launch as launch
+from types import SimpleNamespace
+
+def train_as(config, ranks):
+    assert ranks.gather(lambda: ranks.rank) == [0, 1]
+
+launch.train_as = train_as
+for attempt in range(4):
+    if int(sys.argv[1]) == attempt % 2:
+        time.sleep(0.5)  # so that the other rank finds only what the last attempt left
+    launch._train_under_torchrun(SimpleNamespace(model=SimpleNamespace(device="cpu")))
+"""
+
+
+@pytest.mark.thorough
+def test_each_attempt_under_torchrun_joins_anew_through_the_same_store():
+    with socket.create_server(("127.0.0.1", 0)) as listener, store_on(listener) as port:
+        nodes = [
+            subprocess.Popen([sys.executable, "-c", JOIN, str(rank)], env=as_torchrun(rank, port)) for rank in range(2)
+        ]
+        try:
+            assert [node.wait(90) for node in nodes] == [0, 0]
+        finally:
+            for node in nodes:
+                node.kill()
+
+
+LEADER = """
+import os, stat
+from etude.api.launch.here import everywhere, with_followers
+
+def describe(ranks):
+    return ranks.gather(lambda: (os.getpid(), stat.S_ISFIFO(os.fstat(0).st_mode)))[1]
+
+def hang(ranks):
+    ranks.gather(lambda: None)
+    os._exit(0) if ranks.is_rank_zero else __import__("time").sleep(600)
+
+with with_followers(2, "cpu") as ranks:
+    print(*everywhere(ranks, describe), flush=True)
+    everywhere(ranks, hang)
+"""
+
+
+@pytest.mark.thorough
+def test_a_busy_follower_ends_with_its_leader_without_waiting_on_standard_input():
+    """On Windows, a thread that waits on a pipe there deadlocks the import of NumPy."""
+    with subprocess.Popen([sys.executable, "-c", LEADER], stdout=subprocess.PIPE, text=True) as leader:
+        follower, has_pipe = leader.stdout.readline().split()
+    alive = [psutil.Process(pid) for pid in [int(follower)] if psutil.pid_exists(pid)]
+    assert [one for one in psutil.wait_procs(alive, 30)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    assert has_pipe == "False"
+
+
 # Ray listens on every interface, whatever it is told. So it runs in a network of its own that has only loopback.
 ON_RAY = """
 import json, os, subprocess, sys

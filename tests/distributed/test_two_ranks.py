@@ -1,6 +1,9 @@
 """Two real processes against one."""
 
+import os
 import shutil
+import signal
+import threading
 
 import generators
 import pytest
@@ -8,6 +11,7 @@ from tiny_runs import EVERYTHING, assert_same_within_rounding, cut_back, record,
 
 import etude
 from etude.distributed.ranks import balanced
+from etude.runs.folder import RunFolder
 
 SHARD = {"run.shard": True}
 UNEVEN = {"data.rollout_batch_size": 3, "optim.micro_batch_tokens": 20}
@@ -126,3 +130,31 @@ def test_work_is_balanced_by_its_cost():
 def test_what_cannot_work_is_refused_when_the_config_is_read(changes, said, runs):
     with pytest.raises(etude.UserError, match=said):
         runs.config(changes)
+
+
+@pytest.mark.parametrize("during", ["reward", "sharded update"])
+def test_sigterm_to_one_rank_makes_all_save_the_last_finished_step(during, pair, runs):
+    leader, armed, folder = os.getpid(), runs.folder / "armed", runs.folder / "run"
+
+    def disturb(place):
+        if place == during and armed.exists() and RunFolder(folder).status().get("step") == 2:
+            if os.getpid() == leader:
+                signal.raise_signal(signal.SIGTERM)
+            elif place == "reward":  # the other rank is busy for longer than any scheduler waits
+                threading.Event().wait(120)
+                folder.with_name("waited").touch()
+
+    def reward(reply, task):
+        disturb("reward")
+        return len(set(reply))
+
+    def loss(logprobs, old_logprobs, advantages):
+        disturb("sharded update")
+        return -logprobs * advantages
+
+    changes = UNEVEN | SHARD | {"tuner": "full", "reward.path": reward, "algorithm.loss": loss}
+    unbroken = pair(runs.config(changes, "unbroken"))
+    armed.touch()
+    assert saved_steps(pair(runs.config(changes))) == [2] and not (runs.folder / "waited").exists()
+    armed.unlink()
+    assert record(pair(runs.config(changes))) == record(unbroken)

@@ -249,18 +249,25 @@ def signal_group(process, number):
     os.killpg(process.pid, number)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.sampled(every=2)
-def test_a_signal_finishes_the_step_and_saves_while_the_lock_keeps_others_out(number, runs, held_in_step_3):
+def test_ctrl_c_finishes_the_step_and_saves_while_the_lock_keeps_others_out(runs, held_in_step_3):
     with pytest.raises(etude.UserError, match=f"in use by process {held_in_step_3.pid}"):
         runs.train()
-    signal_group(held_in_step_3, number)
+    signal_group(held_in_step_3, number := signal.SIGINT)
     wait_for(lambda: "Finishing this step" in Path("output").read_text())
     Path("go").touch()
     assert held_in_step_3.wait(120) in (-number, 128 + number)
     folder, output = runs.folder / "run", Path("output").read_text()
     assert (saved_steps(folder), state(folder)) == ([3], "stopped")
     assert RunFolder(folder).metrics()[-1]["reward/errors"] == 0
+    assert "To continue: etude train" in output and "Traceback" not in output
+
+
+@pytest.mark.thorough
+def test_sigterm_saves_the_last_finished_step_without_waiting_for_the_reward(runs, held_in_step_3):
+    signal_group(held_in_step_3, signal.SIGTERM)
+    assert held_in_step_3.wait(120) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    folder, output = runs.folder / "run", Path("output").read_text()
+    assert (saved_steps(folder), state(folder)) == ([2], "stopped")
     assert "To continue: etude train" in output and "Traceback" not in output
 
 

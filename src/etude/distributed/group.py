@@ -26,13 +26,8 @@ _BUCKET = 2**26
 
 
 @contextmanager
-def joined_group(
-    rank: int, size: int, local_rank: int, local_size: int, device: str, store: Any = None
-) -> Iterator[Ranks]:
-    """Joins the process group and yields its `Ranks`.
-
-    Without a `store`, the ranks find each other through torchrun's environment variables.
-    """
+def joined_group(rank: int, size: int, local_rank: int, local_size: int, device: str, store: Any) -> Iterator[Ranks]:
+    """Joins the process group, whose ranks find each other through `store`, and yields its `Ranks`."""
     on_gpus = device in ("auto", "cuda") and torch.cuda.is_available()
     if on_gpus:
         if local_rank >= (count := torch.cuda.device_count()):
@@ -42,7 +37,10 @@ def joined_group(
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     except RuntimeError as error:
-        raise RunError(f"The run's processes could not reach each other: {error}") from error
+        raise RunError(
+            f"The run's processes could not reach each other: {error}\n"
+            "On each machine, set GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
+        ) from error
     try:
         yield _Group(rank, size, local_size)
     except BaseException:
@@ -99,7 +97,7 @@ class _Group(Ranks):
         local_outcome, failure = _Outcome(getattr(getattr(work, "func", work), "__qualname__", "")), None
         with _noting_warnings(local_outcome.warnings):
             try:
-                local_outcome.result = work() if does else None
+                local_outcome.result = self._run(work) if does else None
             except RankLost:
                 raise
             except Exception as error:

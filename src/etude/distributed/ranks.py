@@ -4,11 +4,14 @@ Every rank must make the same calls in the same order. Each call ends alike on a
 same error, so that they go on to take the same branches.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_around_work: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar("around_work", default=nullcontext)
 
 
 class Ranks:
@@ -21,7 +24,7 @@ class Ranks:
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and returns all the ranks' results."""
-        return [work()]
+        return [self._run(work)]
 
     def each(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank, and returns this rank's result. If it fails on one rank, all ranks raise."""
@@ -31,7 +34,19 @@ class Ranks:
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 only, and returns its result on every rank."""
-        return work()
+        return self._run(work)
+
+    @contextmanager
+    def wrapping_work(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """Runs all the `work` of the enclosed calls inside a new `context()`.
+
+        Only there may one rank raise an error by itself, since the call then raises it on all.
+        """
+        token = _around_work.set(context)
+        try:
+            yield
+        finally:
+            _around_work.reset(token)
 
     def sum(self, tensors: Sequence[Any]) -> None:
         """Sums each tensor across the ranks, in place."""
@@ -52,6 +67,10 @@ class Ranks:
         shares = zip(balanced(costs, self.size), self.gather(work), strict=True)
         results = {index: one for share, rank_results in shares for index, one in zip(share, rank_results, strict=True)}
         return [results[index] for index in range(len(costs))]
+
+    def _run(self, work: Callable[[], T]) -> T:
+        with _around_work.get()():
+            return work()
 
 
 ALONE = Ranks()

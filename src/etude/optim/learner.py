@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from etude.config.optim import OptimConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.distributed.shards import is_sharded, local, split_like, total_norm
-from etude.errors import Diverged, RunError, Unsaveable
+from etude.errors import Abandoned, Diverged, RankLost, RunError, Unsaveable
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
 from etude.model.determinism import Determinism
 from etude.model.policy import Policy
@@ -165,7 +165,7 @@ class Learner:
         costs = [self.policy.cost([group]) for group in batch] if ranks.size > 1 else [1] * len(batch)
         share = ranks.own_share(costs)
         if ranks.size == 1 and not shards.split:
-            return torch.cat(self._run_retrying(batch, share, forward_pass, loss))
+            return torch.cat(ranks.each(lambda: self._run_retrying(batch, share, forward_pass, loss)))
         shards.release()
         # A sharded pass is a string of collectives, so a rank that fails in one cannot wait to tell the others.
         done = self._run_in_step(batch, share, forward_pass, loss) if shards.split else None
@@ -210,15 +210,24 @@ class Learner:
     def _run_in_step(self, batch: Batch, share: list[int], forward: Forward, loss: Loss | None) -> list[Tensor]:
         """Runs a sharded pass. A rank with fewer micro-batches than another adds passes that have no effect."""
         parts = self._split(batch, share)
-        spare = max(self._ranks.gather(lambda: len(parts))) - len(parts)
+        passes = max(self._ranks.gather(lambda: len(parts)))
         token = self.policy.harmless_token
         filler = MicroBatch([[Trajectory((token, token), (1,), ())]], [slice(0, 1)])
         try:
             explaining = explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.")
             with explaining, self._determinism.enforced(strict=False):  # a sharded pass cannot be tried again
-                outputs = [_run_one(part, forward, loss) for part in parts]
-                for _ in range(spare):
-                    _run_one(filler, forward, loss and (lambda outputs, _: outputs.sum() * 0))
+                outputs = []
+                for index in range(passes):
+                    self._ranks.gather(lambda: None)  # here, the ranks can abandon the step together
+                    if index < len(parts):
+                        outputs.append(_run_one(parts[index], forward, loss))
+                    else:
+                        _run_one(filler, forward, loss and (lambda outputs, _: outputs.sum() * 0))
+        except Abandoned:
+            self.policy.shards.release()
+            raise
+        except RankLost:
+            raise
         except RunError as error:  # the other ranks are in the middle of their pass, and cannot save
             raise Unsaveable(str(error)) from error
         return outputs

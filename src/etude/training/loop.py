@@ -1,9 +1,11 @@
 """The training loop. `take_step` is one whole step, and each step is followed by evaluation, reporting and saving."""
 
 import logging
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from time import perf_counter
 
+from etude.errors import Abandoned
 from etude.model.memory import GB
 from etude.runs.stopping import StopRequest
 from etude.training.trainer import Trainer
@@ -13,32 +15,35 @@ log = logging.getLogger("etude")
 
 
 def train_until_done(trainer: Trainer, stop_request: StopRequest) -> None:
-    if trainer.step == 0 and trainer.validation:
-        every = trainer.config.run.eval_every
-        log.info(f"Evaluating on {len(trainer.validation):,} tasks, now and every {every} steps.")
-        trainer.report({"step": 0} | evaluate(trainer, 0))
-    elif trainer.owes_evaluation:
-        close_step(trainer, trainer.last_line)
-        trainer.save_scores()
-    while not trainer.done and not any(trainer.ranks.gather(stop_request.__bool__)):
-        step = trainer.step + 1
-        with trainer.saving_on_failure():
-            line = {"step": step} | take_step(trainer, step)
-        close_step(trainer, line)
+    """Trains until the run is done or asked to stop, and saves it."""
+    with stop_request.following_other_processes(), suppress(Abandoned):
+        if trainer.step == 0 and trainer.validation:
+            every = trainer.config.run.eval_every
+            log.info(f"Evaluating on {len(trainer.validation):,} tasks, now and every {every} steps.")
+            trainer.report({"step": 0} | evaluate(trainer, 0, stop_request))
+        elif trainer.owes_evaluation:
+            close_step(trainer, trainer.last_line, stop_request)
+            trainer.save_scores()
+        while not trainer.done and not any(trainer.ranks.gather(stop_request.__bool__)):
+            step = trainer.step + 1
+            with trainer.saving_on_failure():
+                line = {"step": step} | take_step(trainer, step, stop_request)
+            close_step(trainer, line, stop_request)
     trainer.save()
 
 
-def take_step(trainer: Trainer, step: int) -> Metrics:
+def take_step(trainer: Trainer, step: int, stop_request: StopRequest) -> Metrics:
     """Samples, scores, computes advantages, updates the weights, and syncs the sampler. Returns the step's metrics."""
     started, rate = perf_counter(), trainer.learner.optimizer.param_groups[0]["lr"]
-    rollouts = trainer.collector.sample(step)
-    batch = trainer.collector.score(rollouts, step)
-    scored = perf_counter()
+    with _abandonable(trainer, stop_request):
+        rollouts = trainer.collector.sample(step)
+        batch = trainer.collector.score(rollouts, step)
+        scored = perf_counter()
 
-    trainer.actor.release_sampler()  # so that the update can use its memory
-    trainer.learner.tuner.begin_step(step)
-    advantages = trainer.algorithm.advantages(batch.to_learn_from)
-    result = trainer.algorithm.update(advantages, step)
+        trainer.actor.release_sampler()  # so that the update can use its memory
+        trainer.learner.tuner.begin_step(step)
+        advantages = trainer.algorithm.advantages(batch.to_learn_from)
+        result = trainer.algorithm.update(advantages, step)
     tuner_metrics = trainer.learner.tuner.metrics()
     updated = perf_counter()
 
@@ -53,12 +58,12 @@ def take_step(trainer: Trainer, step: int) -> Metrics:
     return metrics | _speed_and_memory(trainer, metrics)
 
 
-def close_step(trainer: Trainer, line: Metrics) -> None:
+def close_step(trainer: Trainer, line: Metrics, stop_request: StopRequest) -> None:
     """Evaluates if that is due, reports the step's line of metrics, and saves a checkpoint if that is due."""
     step = int(line["step"])
     if trainer.evaluates_at(step):
         with trainer.saving_if_evaluation_fails(line):
-            line = line | evaluate(trainer, step)
+            line = line | evaluate(trainer, step, stop_request)
     trainer.observe(line)
     trainer.report(line)
     would_be_best = partial(trainer.checkpoints.would_be_best, line)
@@ -67,11 +72,21 @@ def close_step(trainer: Trainer, line: Metrics) -> None:
         trainer.save()
 
 
-def evaluate(trainer: Trainer, step: int) -> Metrics:
+def evaluate(trainer: Trainer, step: int, stop_request: StopRequest) -> Metrics:
     started = perf_counter()
-    groups, result = trainer.collector.evaluate(trainer.validation, step)
+    with _abandonable(trainer, stop_request):
+        groups, result = trainer.collector.evaluate(trainer.validation, step)
     trainer.ranks.on_rank_zero(lambda: trainer.folder.log_episodes("validation", step, groups, result.advantages))
     return result.metrics | {"time/eval": perf_counter() - started}
+
+
+def _abandonable(trainer: Trainer, stop_request: StopRequest) -> AbstractContextManager[None]:
+    """Lets an urgent stop request end the enclosed work with `Abandoned`, until that work moves a weight.
+
+    The trainer then saves the last finished step, as it does after any failure.
+    """
+    counts, updates = trainer.learner.counts, trainer.learner.counts.updates
+    return trainer.ranks.wrapping_work(partial(stop_request.interruptible, lambda: counts.updates == updates))
 
 
 def _log_batch(trainer: Trainer, step: int, batch: RolloutBatch, result: UpdateResult) -> None:

@@ -29,8 +29,8 @@ def train(config: ConfigSource) -> Result:
     """Trains a model, or resumes if `run.dir` already holds a run.
 
     `config` is a `Config`, a dictionary, the path of a YAML file or a run folder, or the name of a recipe. A mistake in
-    it raises `UserError`, and a run that cannot go on raises `RunError`. Ctrl-C and SIGTERM take effect after the
-    current step has finished and been saved.
+    it raises `UserError`, and a run that cannot go on raises `RunError`. Ctrl-C takes effect after the current
+    step has finished and been saved, and SIGTERM as soon as the last finished step has been saved.
     """
     settings = load_config(config)
     check_files_exist(settings.data)
@@ -57,7 +57,13 @@ def _train_where_asked(config: Config) -> Ending:
 
 def _train_under_torchrun(config: Config) -> Ending:
     from etude.distributed.group import joined_group
+    from etude.distributed.rendezvous import addresses_of_all, gloo_listening_at, store_of_this_attempt
 
-    place = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-    with joined_group(place[0], place[1], place[2], place[3], config.model.device) as ranks:
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+    store = store_of_this_attempt(rank, size)
+    with (
+        gloo_listening_at(addresses_of_all(store, rank, size, os.environ["MASTER_ADDR"]), rank),
+        joined_group(rank, size, local_rank, local_size, config.model.device, store) as ranks,
+    ):
         return train_as(config, ranks)

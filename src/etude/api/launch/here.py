@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import cloudpickle
+import psutil
 
 from etude.distributed.ranks import Ranks
 from etude.errors import RankLost, RunError, UserError
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 _FOLLOWER = """\
 import sys
-arguments, sys.path[:] = sys.argv[1:5], sys.argv[5:]
+arguments, sys.path[:] = sys.argv[1:6], sys.argv[6:]
 from etude.cli.process import keep_freed_memory, quieten_libraries
 keep_freed_memory(), quieten_libraries()
 from etude.api.launch.here import follow
@@ -68,11 +69,15 @@ def with_followers(size: int, device: str) -> Iterator[Ranks]:
             raise _what_became_of(followers, folder) or error from None
 
 
-def follow(folder: str, rank: str, size: str, device: str) -> None:
+def follow(leader: str, folder: str, rank: str, size: str, device: str) -> None:
     """Runs a follower process: it joins the group, and does each job that the leader sends."""
 
     def leave_with_leader() -> None:
-        os.read(0, 1)
+        # This polls, because on Windows a thread that waits on standard input deadlocks the import of NumPy.
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(leader))
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
         os._exit(0)
 
     threading.Thread(target=leave_with_leader, daemon=True).start()
@@ -92,8 +97,8 @@ def follow(folder: str, rank: str, size: str, device: str) -> None:
 
 @contextmanager
 def _follower(folder: str, rank: int, size: int, device: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-c", _FOLLOWER, folder, str(rank), str(size), device, *map(str, sys.path)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, start_new_session=True) as process:
+    command = [sys.executable, "-c", _FOLLOWER, *map(str, (os.getpid(), folder, rank, size, device, *sys.path))]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True) as process:
         try:
             yield process
         finally:

@@ -35,7 +35,10 @@ def train_on_ray(config: Config) -> Ending:
         lost = ray.exceptions
         for attempt in range(restarts + 1):
             try:
-                return with_fields(_attempt(ray, config, code, stop_request), signal=stop_request.signal)
+                ending = _attempt(ray, config, code, stop_request)
+                if ending.signal and not stop_request.signal:
+                    raise RankLost("Its node told it to stop.")
+                return with_fields(ending, signal=stop_request.signal)
             except (RankLost, lost.RayActorError, lost.OutOfMemoryError, lost.NodeDiedError) as error:
                 cause = str(error).strip().splitlines()[0]
                 if stop_request:
@@ -78,8 +81,8 @@ def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: Sto
         ranks = list(pending)
         errors: list[Exception] = []
         while ranks[0] in pending and not errors:
-            if stop_request.signal and folder.exists():
-                RunFolder(folder).stop_file.touch()
+            if stop_request.signal:
+                stop_request.pass_on()
             ended, pending = ray.wait(pending, timeout=0.5)
             errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
         if not errors:
@@ -96,14 +99,13 @@ def _workers(ray: Any, config: Config, stop_request: StopRequest) -> Iterator[li
 
     assert config.run.ray is not None
     size, cpus, device = config.run.processes, config.run.ray.cpus, config.model.device
-    gpus = int(device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()))
-    group = ray.util.placement_group([{"CPU": cpus, "GPU": gpus}] * size, strategy="PACK")
+    gpus = int(device == "cuda" or (device == "auto" and _has_gpus(ray)))
+    group = _reserve(ray, size, cpus, gpus, stop_request)
+    if device == "auto" and not gpus and _has_gpus(ray):  # the nodes that were started for the workers have them
+        ray.util.remove_placement_group(group)
+        gpus = 1
+        group = _reserve(ray, size, cpus, gpus, stop_request)
     try:
-        if not group.wait(10):
-            log.warning(f"Waiting for the cluster to have room for {size} workers of {cpus} CPUs and {gpus} GPUs.")
-        while not group.wait(1):
-            if stop_request.signal:
-                raise RunError("Stopped while waiting for room on the cluster.")
         actor = ray.remote(num_cpus=cpus, num_gpus=gpus)(_Worker)
         places = (PlacementGroupSchedulingStrategy(group, index) for index in range(size))
         yield [actor.options(scheduling_strategy=place).remote() for place in places]
@@ -111,6 +113,30 @@ def _workers(ray: Any, config: Config, stop_request: StopRequest) -> Iterator[li
         raise error.cause if isinstance(error.cause, UserError) else error from None
     finally:
         ray.util.remove_placement_group(group)  # this also ends its actors
+
+
+def _has_gpus(ray: Any) -> bool:
+    """Returns whether the cluster has a GPU, or its autoscaler may start a node that has one."""
+    if ray.cluster_resources().get("GPU"):
+        return True
+    with suppress(AttributeError):  # Ray has no public way to ask, and older releases have none at all
+        return bool((ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU"))
+    return False
+
+
+def _reserve(ray: Any, size: int, cpus: int, gpus: int, stop_request: StopRequest) -> Any:
+    """Waits for room for `size` workers, and returns their placement group."""
+    group = ray.util.placement_group([{"CPU": cpus, "GPU": gpus}] * size, strategy="PACK")
+    try:
+        if not group.wait(10):
+            log.warning(f"Waiting for the cluster to have room for {size} workers of {cpus} CPUs and {gpus} GPUs.")
+        while not group.wait(1):
+            if stop_request.signal:
+                raise RunError("Stopped while waiting for room on the cluster.")
+    except BaseException:
+        ray.util.remove_placement_group(group)
+        raise
+    return group
 
 
 def _store(host: str, port: int, size: int, **options: Any) -> Any:
@@ -125,10 +151,11 @@ class _Worker:
     def prepare(self, wanted: str, mark: str, code: dict[str, bytes]) -> str:
         """Checks this node's Etude version and that it sees the file `mark`, and returns the node's address.
 
-        It also unpacks the user's `code` on the node.
+        It also unpacks the user's `code` on the node, and hides every GPU that Ray did not give to this worker.
         """
         import ray
 
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         if version("etude") != wanted:
             raise UserError(f"The node {host} has Etude {version('etude')}, and this machine {wanted}.")
@@ -157,10 +184,14 @@ class _Worker:
 
     def train(self, config: Config, rank: int, hosts: list[str], port: int) -> Ending | Exception:
         from etude.distributed.group import joined_group
+        from etude.distributed.rendezvous import gloo_listening_at
 
         store = self._store or _store(hosts[0], port, len(hosts))
         try:
-            with joined_group(rank, len(hosts), 0, hosts.count(hosts[rank]), config.model.device, store) as ranks:
+            with (
+                gloo_listening_at(hosts, rank),
+                joined_group(rank, len(hosts), 0, hosts.count(hosts[rank]), config.model.device, store) as ranks,
+            ):
                 return train_as(config, ranks)
         except (UserError, RunError) as error:
             return error
