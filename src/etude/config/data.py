@@ -19,7 +19,9 @@ PathText: TypeAlias = Annotated[str, Field(min_length=1)]
 
 class DataFile(Section):
     path: PathText
-    """The data: a file, a folder or a hub id (`owner/name` or `owner/name:subset`), with an optional `@split`."""
+    """The data: a file, a pattern such as `shards/*.parquet`, a folder or a hub id (`owner/name` or
+    `owner/name:subset`), with an optional `@split`. For a workbook, that names a sheet.
+    """
     weight: float | None = Field(None, gt=0)
     """How often this file is drawn from, relative to the others. A missing weight counts as 1. If no file has a weight,
     all rows are pooled.
@@ -48,6 +50,8 @@ class DataConfig(Section):
     """The fraction of the training rows to hold out for validation. Every seed holds out the same rows. Ignored if
     `val_files` is set.
     """
+    val_overlap: Literal["drop", "keep"] = "drop"
+    """What to do with a training row whose prompt is in `val_files` too. A file with no other rows is always kept."""
     layout: LayoutName | None = None
     """The layout of the rows, which says where the prompt and the answer are. null: detected for each file."""
     prompt_key: str | None = Field(None, min_length=1)
@@ -67,6 +71,10 @@ class DataConfig(Section):
     """The encoding of non-Unicode text files, such as `gbk` or `cp1251`. null: Windows-1252, with a warning."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """The character that separates the cells of CSV and TSV files. null: detected."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of the answers in CSV and TSV files. null: a point, or where semicolons separate the cells,
+    whichever the file's numbers show.
+    """
     system_prompt: str | None = None
     """The system message that is added to each row that has none."""
     format_prompt: PathText | None = None

@@ -11,6 +11,7 @@ from typing import IO
 
 from etude.data.store import DamagedStore, Store, StoreWriter
 from etude.errors import UserError
+from etude.system.removal import remove_files, remove_scratch
 from etude.system.user_folders import cache_folder
 
 MAX_BYTES = 10 << 30
@@ -51,14 +52,14 @@ def _build(build: Callable[[StoreWriter], None], folder: Path | None) -> IO[byte
 
 def _publish(file: IO[bytes], path: Path) -> None:
     # There is no fsync, because the checksum detects a file that a power cut has damaged.
-    descriptor, name = tempfile.mkstemp(suffix=".partial", dir=path.parent)
+    descriptor, name = tempfile.mkstemp(prefix=".", suffix=".partial", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as copy:
             file.seek(0)
             shutil.copyfileobj(file, copy)
         Path(name).replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        remove_scratch(Path(name))
 
 
 def _prune(newest: Path) -> None:
@@ -68,4 +69,4 @@ def _prune(newest: Path) -> None:
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
         if path != newest and (total > MAX_BYTES or time.time() - status.st_mtime > MAX_IDLE_SECONDS):
-            path.unlink(missing_ok=True)
+            remove_files(path.parent, [path.name])

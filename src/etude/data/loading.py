@@ -18,7 +18,7 @@ from etude.config.data import DataConfig
 from etude.data.lazy import LazyTasks
 from etude.data.preparation import prepare
 from etude.data.readers.files import open_source
-from etude.data.readers.locations import locate, short_names
+from etude.data.readers.locations import HubId, LocalData, locate, short_names
 from etude.data.sources.mixing import MixedSource
 from etude.data.sources.selection import SelectingSource
 from etude.data.store import Store
@@ -96,6 +96,10 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcrib
 
     report = [*_file_reports("train", train), *_file_reports("validation", validation)]
     warnings = [f"{file.name}: {warning}" for file in chain(train, validation) for warning in file.store.warnings]
+    warnings += _files_left_out(locations)
+    if config.val_overlap == "drop" and validation:
+        train, dropped = _without_validation_prompts(train, validation)
+        warnings += dropped
     if config.splits_rows:
         train, validation = _hold_out(train, config.val_fraction)
         report.append(f"held out {count_of(len(_Tasks(validation)), 'training row')} for validation")
@@ -109,6 +113,36 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcrib
     data.report = report
     data.warnings = list(dict.fromkeys(warnings + _overlaps(train, validation)))
     return data
+
+
+def _files_left_out(locations: Sequence[LocalData | HubId]) -> list[str]:
+    local = [location for location in locations if isinstance(location, LocalData)]
+    read = {file for location in local for file in location.files}
+    warnings = []
+    for location in local:
+        if names := [name for name in location.left_out if location.path / name not in read]:
+            listed = ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+            warnings.append(f"{location.path.name}: not read, for want of a split or a known format: {listed}.")
+    return warnings
+
+
+def _without_validation_prompts(train: list[_Selection], validation: list[_Selection]) -> tuple[list[_Selection], list[str]]:
+    """Returns the training rows whose prompts are not held out, and a warning for each file that lost some.
+
+    A file that holds nothing else stays whole, since the user has then named those rows for training.
+    """
+    held_out, kept, warnings = _hashes(validation), [], []
+    for file in train:
+        shared = np.isin(file.prompt_hashes, held_out)
+        if shared.any() and not shared.all():
+            first = file.store.task(int(file.indices[shared][0]), file.name).id
+            warnings.append(
+                f"{file.name}: dropped {count_of(int(shared.sum()), 'row')} (first: {first}): the prompt is in the "
+                "validation data too. To train on such rows, set data.val_overlap to keep."
+            )
+            file = replace(file, indices=file.indices[~shared])
+        kept.append(file)
+    return kept, warnings
 
 
 def _weights(config: DataConfig) -> list[float] | None:

@@ -29,7 +29,7 @@ _TRUNCATE = "set data.overlong to truncate"
 _BATCH_ROWS = 512
 _BATCH_IMAGES = 32  # a task may hold its images' bytes
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
-_READING_SETTINGS |= {"image_key", "image_dir", "image_urls"}
+_READING_SETTINGS |= {"decimal", "image_key", "image_dir", "image_urls"}
 
 
 def prepare(

@@ -3,8 +3,10 @@
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from etude.errors import UserError
 
@@ -17,13 +19,22 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook, not text. Unpack it, or save it as CSV",
+    b"PK\x03\x04": "a zip archive or an Excel workbook, not text. Unpack it, or end its name with .xlsx",
     b"\xd0\xcf\x11\xe0": "an Office document, not text. Save it as CSV or plain text",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"\x1f\x8b": "compressed with gzip. Unpack it, or if it holds rows, end its name with .gz",
     b"PAR1\x15": "a Parquet file, not text. End its name with .parquet",
     b"{\\rtf": "rich text. Save it as plain text",
 }
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class Readable(Protocol):
+    """A file that opens as a `Path` does."""
+
+    @property
+    def suffix(self) -> str: ...
+
+    def open(self, mode: Any = "r", *, encoding: str | None = None) -> AbstractContextManager[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ def unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"{path} cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
-def detect_encoding(path: Path, legacy: str | None = None, remedy: str = "Save it as UTF-8.") -> Encoding:
+def detect_encoding(path: Readable, legacy: str | None = None, remedy: str = "Save it as UTF-8.") -> Encoding:
     """Returns an encoding in which the whole file decodes, or raises `UserError` naming the first bad line.
 
     `legacy` is the encoding to use if the file is not Unicode.
@@ -85,14 +96,14 @@ def _declared_encoding(head: bytes) -> str | None:
     return None
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def _chunks(path: Readable) -> Iterator[bytes]:
     """Yields the file in chunks that end at a line's end, unless the line is very long."""
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk + file.readline(_CHUNK_BYTES)
 
 
-def _first_bad_line(path: Path, encoding: str) -> int | None:
+def _first_bad_line(path: Readable, encoding: str) -> int | None:
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:
@@ -106,7 +117,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
     return None
 
 
-def _looks_western(path: Path) -> bool:
+def _looks_western(path: Readable) -> bool:
     """True if the file looks like Western European text.
 
     Windows-1252 decodes nearly anything, so other scripts and files that are partly UTF-8 must be ruled out.

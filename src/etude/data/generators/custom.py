@@ -13,6 +13,7 @@ from etude.data.lazy import LazyTasks
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
 from etude.system.seeds import derive_seed
+from etude.system.secrets import revealed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback
 from etude.types import Group, RolloutBatch, Task
 
@@ -105,7 +106,7 @@ class CustomSource:
         elif isinstance(found, type) and issubclass(found, TaskGenerator):
             generator = object.__new__(found)
         elif callable(found) and not isinstance(found, type) and not isinstance(config.path, str):
-            return _Function(found, config.kwargs)
+            return _Function(found, revealed(config.kwargs))
         else:
             function = " For a function (level, rng) -> Task, set data.generator.levels." * inspect.isfunction(found)
             raise UserError(f"data.generator: {self._name} is not a subclass of etude.TaskGenerator.{function}")
@@ -117,7 +118,7 @@ class CustomSource:
         if generator is not found:
             try:
                 with seeded_generators(derive_seed(self._seed, "new", "global")):
-                    found.__init__(generator, **config.kwargs)
+                    found.__init__(generator, **revealed(config.kwargs))
             except Exception as error:
                 cause = f"cannot be made with data.generator.kwargs {config.kwargs}"
                 raise UserError(f"data.generator: {self._name} {cause}:\n{user_traceback(error)}") from error

@@ -9,9 +9,12 @@ from pathlib import Path
 from etude.config.data import DataConfig
 from etude.data.readers.csv_rows import read_csv_rows
 from etude.data.readers.json_rows import read_json_rows
-from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, HubId, LocalData, choose_split
+from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, EXCEL_SUFFIXES, HubId, LocalData
+from etude.data.readers.splits import choose_split
+from etude.data.readers.compressed import OPENERS, CompressedFile, content_suffix
+from etude.data.readers.excel_rows import read_excel_rows
 from etude.data.rows import Findings, Row
-from etude.system.text import detect_encoding, unreadable
+from etude.system.text import Readable, detect_encoding, unreadable
 
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 
@@ -38,12 +41,12 @@ def open_source(location: LocalData | HubId, name: str, config: DataConfig, vali
 
     def rows(findings: Findings) -> Iterator[Row]:
         for file, part in zip(location.files, parts, strict=True):
-            for row in _read_file(file, config, findings):
+            for row in _read_file(file, location.sheets.get(file, ""), config, findings):
                 row.part = part
                 yield row
 
     folder = location.path if location.in_folder else location.path.parent
-    return RowSource(name, str(location.path), _digest(location.files, parts), rows, folder)
+    return RowSource(name, str(location.path), _digest(location.files, [*parts, *location.sheets.values()]), rows, folder)
 
 
 def _open_hub(location: HubId, name: str, validation: bool) -> RowSource:
@@ -55,16 +58,19 @@ def _open_hub(location: HubId, name: str, validation: bool) -> RowSource:
     return RowSource(name, name, _digest(hub.files(split), [split]), lambda _: hub.rows(split))
 
 
-def _read_file(path: Path, config: DataConfig, findings: Findings) -> Iterator[Row]:
-    if path.suffix.lower() in ARROW_SUFFIXES:
+def _read_file(file: Path, sheet: str, config: DataConfig, findings: Findings) -> Iterator[Row]:
+    if file.suffix.lower() in EXCEL_SUFFIXES:
+        return read_excel_rows(file, sheet, config, findings)
+    if file.suffix.lower() in ARROW_SUFFIXES:
         from etude.data.readers.arrow_rows import read_arrow_rows
 
-        return read_arrow_rows(path)
+        return read_arrow_rows(file)
+    path: Readable = CompressedFile(file) if file.suffix.lower() in OPENERS else file
     encoding = detect_encoding(path, config.encoding, "Save it as UTF-8, or set data.encoding.")
     if encoding.guessed:
         findings.warnings.append("not UTF-8, so read as Windows-1252. If accents look wrong, set data.encoding.")
-    with path.open(encoding=encoding.name) as file:
-        holds_json = _JSON_START.match(file.read(256))
+    with path.open(encoding=encoding.name) as text:
+        holds_json = _JSON_START.match(text.read(256))
     if path.suffix.lower() in CSV_SUFFIXES and not holds_json:
         return read_csv_rows(path, encoding.name, config, findings)
     return read_json_rows(path, encoding.name)
@@ -75,7 +81,7 @@ def _digest(files: Iterable[Path], labels: list[str]) -> str:
     for path in files:
         try:
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest() + path.suffix.lower().encode())
+                digest.update(hashlib.file_digest(file, "sha256").digest() + (content_suffix(path) + path.suffix).lower().encode())
         except OSError as error:
             raise unreadable(path, error) from None
     return digest.hexdigest()

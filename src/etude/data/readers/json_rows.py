@@ -8,13 +8,14 @@ from typing import Any, TextIO
 
 from etude.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError, is_too_deep
 from etude.errors import UserError
+from etude.system.text import Readable
 
 _CHUNK = 1 << 20
 # Rows may be separated by spaces, commas, the byte-order marks of concatenated files, comments and Markdown fences.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```)[^\n]*)*")
 
 
-def read_json_rows(path: Path, encoding: str) -> Iterator[Row]:
+def read_json_rows(path: Readable, encoding: str) -> Iterator[Row]:
     with path.open(encoding=encoding) as file:
         scanner = _Scanner(file)
         array_line = None

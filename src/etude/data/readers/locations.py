@@ -1,24 +1,29 @@
-"""Finds what an entry of `train_files` or `val_files` names: a file, a split of a folder, or a hub data set."""
+"""Finds what an entry of `train_files` or `val_files` names: a file, a pattern, a folder's split, or a hub data set."""
 
+import glob
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
+from etude.data.readers.compressed import OPENERS, content_suffix
+from etude.data.readers.excel_rows import sheet_names
+from etude.data.readers.splits import choose_split, files_of_split, missing_shard, split_of
+from etude.system.file_patterns import files_matching, split_pattern
 from etude.errors import UserError, did_you_mean
 from etude.system.text import read_text
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 ARROW_SUFFIXES = (".parquet", ".arrow")
-_SUFFIXES = JSON_SUFFIXES + CSV_SUFFIXES + ARROW_SUFFIXES
-_OTHER_FILE_SUFFIXES = (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".pkl", ".yaml")
+EXCEL_SUFFIXES = (".xlsx", ".xlsm")
+_SUFFIXES = JSON_SUFFIXES + CSV_SUFFIXES + ARROW_SUFFIXES + EXCEL_SUFFIXES
+_UNREAD_DATA_SUFFIXES = (".txt", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".pkl", ".feather", ".xml", *OPENERS)
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "eval", "test")
 _HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<subset>[\w.-]+))?", re.ASCII)
 
 
@@ -27,6 +32,10 @@ class LocalData:
     path: Path
     files: tuple[Path, ...]
     split: str | None = None
+    left_out: tuple[str, ...] = ()
+    """The files beside them that may hold rows too, and that belong to no other split."""
+    sheets: Mapping[Path, str] = field(default_factory=dict)
+    """Maps each workbook among the files to the sheet that is read."""
 
     @property
     def in_folder(self) -> bool:
@@ -58,16 +67,6 @@ def locate(entry: str, validation: bool) -> LocalData | HubId:
         raise UserError(f"data.{'val' if validation else 'train'}_files: {error}") from None
 
 
-def choose_split(where: object, available: Collection[str], validation: bool) -> str:
-    """Returns the split to read when the entry names none."""
-    for split in _VALIDATION_SPLITS if validation else ("train",):
-        if split in available:
-            return split
-    if len(available) == 1:
-        return next(iter(available))
-    raise UserError(f"{where} has the splits {', '.join(sorted(available))}. Name one after an @.")
-
-
 def short_names(locations: Sequence[LocalData | HubId]) -> list[str]:
     """Names each location by the shortest ending of its path that tells it from the others."""
     paths = {location.path.parts for location in locations if isinstance(location, LocalData)}
@@ -86,24 +85,50 @@ def short_names(locations: Sequence[LocalData | HubId]) -> list[str]:
 
 def _locate(entry: str, validation: bool) -> LocalData | HubId:
     name, split = entry, None
-    if not _absolute(entry).exists() and (found := re.fullmatch(r"(.+)@(\w[\w\[\]:%+-]*)", entry)):
-        name, split = found.groups()
+    with_split = re.fullmatch(r"(.+)@(\w[\w\[\]:%+-]*)", entry) or re.fullmatch(r"(?i)(.+\.xls[xm])@(.+)", entry)
+    if with_split and not _absolute(entry).exists():
+        name, split = with_split.groups()
     path = _absolute(name)
     if path.is_dir():
         return _in_folder(path, split, validation)
     if path.is_file():
-        if path.suffix.lower() not in _SUFFIXES:
-            raise UserError(f"{path} is not a kind of file that Etude reads. Save it as one of {', '.join(_SUFFIXES)}.")
-        # A lone file is its own train split, as `datasets` has it.
-        if split not in (None, "train") and not _names_split(path.stem, str(split)):
-            raise UserError(f"{path} is a single file, so it has no split {split}. Remove @{split}.")
-        return LocalData(path, (path,))
+        return _in_file(path, split, validation)
     if path.exists():
         raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    hub = _HUB_ID.fullmatch(name)
-    if hub and path.suffix.lower() not in _SUFFIXES + _OTHER_FILE_SUFFIXES and not Path(hub["owner"]).is_dir():
+    folder, pattern = split_pattern(path)
+    if glob.has_magic(pattern):
+        if not (matching := files_matching(folder, pattern)):
+            raise UserError(f"no file matches {path}. Check the pattern.")
+        return _among(folder, matching, split or split_of(pattern), validation)
+    hub, is_file = _HUB_ID.fullmatch(name), path.suffix.lower() in (*_SUFFIXES, *_UNREAD_DATA_SUFFIXES, ".yaml")
+    if hub and not is_file and not Path(hub["owner"]).is_dir():
         return HubId(hub["repository"], hub["subset"], split)
     raise UserError(_missing(path))
+
+
+def _in_file(path: Path, split: str | None, validation: bool) -> LocalData:
+    if not _is_readable(path):
+        raise UserError(f"{path} is not a kind of file that Etude reads. Save it as one of {', '.join(_SUFFIXES)}.")
+    if path.suffix.lower() in EXCEL_SUFFIXES:
+        return LocalData(path, (path,), split, sheets={path: _sheet(path, split, validation)})
+    # A lone file is its own train split, as `datasets` has it.
+    if split not in (None, "train") and not files_of_split([path.name], str(split)):
+        raise UserError(f"{path} is a single file, so it has no split {split}. Remove @{split}.")
+    return LocalData(path, (path,))
+
+
+def _sheet(workbook: Path, named: str | None, validation: bool) -> str:
+    if not (sheets := sheet_names(workbook)):
+        raise UserError(f"{workbook} has no rows. Check that it was saved in full.")
+    if named is None:
+        return sheets[0] if len(sheets) == 1 else choose_split(workbook, sheets, validation)
+    if not (found := [sheet for sheet in sheets if sheet.casefold() == named.casefold()]):
+        raise UserError(f"{workbook} has no sheet {named}. {did_you_mean(named, sheets)}")
+    return found[0]
+
+
+def _is_readable(file: Path) -> bool:
+    return content_suffix(file) in (JSON_SUFFIXES + CSV_SUFFIXES if file.suffix.lower() in OPENERS else _SUFFIXES)
 
 
 def _absolute(name: str) -> Path:
@@ -128,35 +153,55 @@ def _in_folder(folder: Path, split: str | None, validation: bool) -> LocalData:
         if split not in (None, "train", folder.name):
             raise UserError(f"{folder} holds one saved split, so it has no split {split}. Remove @{split}.")
         return LocalData(folder, _saved_shards(folder))
+    return _among(folder, files_matching(folder, "**"), split, validation)
 
-    files = {
-        relative: file
-        for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in _SUFFIXES and file.name not in _METADATA_FILES and file.is_file()
-        if "/." not in "/" + (relative := file.relative_to(folder).as_posix())
-    }
-    if not files:
+
+def _among(folder: Path, names: Sequence[str], split: str | None, validation: bool) -> LocalData:
+    """Chooses the files to read among `names`, which are paths within `folder`."""
+    names = [name for name in names if Path(name).name not in _METADATA_FILES and not _is_clutter(name)]
+    if not (readable := [name for name in names if _is_readable(Path(name))]):
         raise UserError(f"{folder} holds no data files. Name a folder with {', '.join(_SUFFIXES)} files.")
-    available = [name for name in ("train", *_VALIDATION_SPLITS) if any(_names_split(file, name) for file in files)]
-    if available and split is None:
-        split = choose_split(folder, available, validation)
-    if split and (available or split != "train"):
-        files = {relative: file for relative, file in files.items() if _names_split(relative, split)}
-        if not files:
-            remedy = did_you_mean(split, available) if available else f"Remove @{split}."
-            raise UserError(f"{folder} has no file with {split} in its name. {remedy}")
-    kinds = {(file.parent, file.suffix.lower()): relative for relative, file in files.items()}
-    if len(kinds) > 1:
-        first, second, *_ = kinds.values()
+    chosen, split = _of_split(folder, readable, split, validation)
+    _check_is_one_data_set(folder, chosen)
+    beside = files_matching(folder, f"{glob.escape(str(Path(chosen[0]).parent))}/*")
+    if shard := missing_shard(chosen, [name for name in beside if _is_readable(Path(name))]):
+        raise UserError(f"{folder} lacks the shard {shard}. Download it, or list the files that are to be read.")
+    others = (name for name in names if name not in chosen and split_of(name) in (None, split_of(chosen[0])))
+    left_out = [name for name in others if {*map(str.lower, Path(name).suffixes)} & {*_SUFFIXES, *_UNREAD_DATA_SUFFIXES}]
+    files = tuple(folder / name for name in sorted(chosen, key=Path))
+    sheets = {file: _sheet(file, None, validation) for file in files if file.suffix.lower() in EXCEL_SUFFIXES}
+    return LocalData(folder, files, split, tuple(left_out), sheets)
+
+
+def _is_clutter(name: str) -> bool:
+    """True for a file that a program leaves beside the data, such as Excel's lock or the resource forks in a zip."""
+    return name.startswith("__MACOSX/") or Path(name).name.startswith("~$")
+
+
+def _of_split(folder: Path, names: list[str], split: str | None, validation: bool) -> tuple[list[str], str | None]:
+    """Returns the files of the named split, or else of the one that suits the purpose, and that split's name."""
+    available = sorted(set(filter(None, map(split_of, names))))
+    unsorted = [name for name in names if split_of(name) is None]
+    if unsorted and "train" not in available and (split == "train" or not (split or (validation and available))):
+        return unsorted, split
+    if split is None and available == [split_of(folder.name)]:  # the folder's own name says which split it is
+        split = available[0]
+    split = split or choose_split(folder, available, validation)
+    if not (chosen := files_of_split(names, split)):
+        remedy = did_you_mean(split, available) if available else f"Remove @{split}."
+        raise UserError(f"{folder} has no file with {split} in its name. {remedy}")
+    return chosen, split
+
+
+def _check_is_one_data_set(folder: Path, names: list[str]) -> None:
+    kinds = {(Path(name).parent, content_suffix(Path(name))): name for name in names}
+    twice = [[name, unpacked] for name in names if (unpacked := name.removesuffix(Path(name).suffix)) in names]
+    if len(kinds) > 1 or twice:
+        first, second, *_ = twice[0] if twice else kinds.values()
         raise UserError(
             f"{folder} holds several data sets, or one in several formats: {first} and {second}. "
             "Name a subfolder, or list the files."
         )
-    return LocalData(folder, tuple(files.values()), split)
-
-
-def _names_split(name: str, split: str) -> bool:
-    return re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", name, re.IGNORECASE) is not None
 
 
 def _saved_shards(folder: Path) -> tuple[Path, ...]:

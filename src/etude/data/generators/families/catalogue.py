@@ -9,6 +9,7 @@ from etude.data.generators.families import arithmetic, long_arithmetic, reviews,
 from etude.data.generators.families.gym import GymFamily
 from etude.errors import UserError
 from etude.system.seeds import derive_seed
+from etude.system.secrets import revealed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback, was_an_object
 from etude.types import Task
 
@@ -50,7 +51,8 @@ def family_of(config: Levelled) -> Family:
         function = load_object(config.path) if isinstance(config.path, str) else config.path
         if not callable(function):
             raise UserError(f"data.generator: {config.path} is not a function (level, rng) -> Task.")
-        family = _seeded(name_of(function), config.levels, lambda level, rng: function(level, rng, **config.kwargs))
+        kwargs = revealed(config.kwargs)
+        family = _seeded(name_of(function), config.levels, lambda level, rng: function(level, rng, **kwargs))
     else:
         assert isinstance(config, FamilyConfig)
         family = _seeded(config.kind, *_BUILT_IN[config.kind])
