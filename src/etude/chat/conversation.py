@@ -7,17 +7,13 @@ Some templates rewrite earlier turns once more turns follow. The model is then s
 starts a new trajectory.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from etude.chat.literal_text import guard
 from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
 from etude.system.text import HALF_CHARACTER
 from etude.types import Message, Task, Trajectory
-
-# This Unicode noncharacter splits text into pieces that are tokenized separately. Putting it inside the spelling of a
-# special token makes that spelling tokenize as plain text.
-_BREAK = "\ufdd0"
 
 
 class Conversation:
@@ -29,7 +25,7 @@ class Conversation:
         self.messages = list(prompt.messages)
         self.goes_on = False
         """True if the current prompt begins with the whole of the last trajectory."""
-        self._guarded = list(prompt.messages)
+        self._guarded = list(prompt.guarded)
         self._written = self._end = ""
 
     def add_reply(self, turn: Trajectory, reply: str, end: str) -> None:
@@ -44,10 +40,10 @@ class Conversation:
         self.trajectories.append(turn)
         if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply already includes
             del self.messages[-1], self._guarded[-1]
-        guarded = _guard(reply, self._renderer.special_tokens)
+        guarded = guard(reply, self._renderer.special_tokens)
         self.messages.append({"role": "assistant", "content": reply})
         self._guarded.append({"role": "assistant", "content": guarded})
-        self._written, self._end = guarded.removeprefix(self.prompt.prefill), end
+        self._written, self._end = guarded.removeprefix(guard(self.prompt.prefill, self._renderer.special_tokens)), end
 
     def add_messages(self, messages: Sequence[Message]) -> None:
         """Appends messages from tools or the environment. A role that the template would not show becomes `user`."""
@@ -56,7 +52,7 @@ class Conversation:
             role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
             self.messages.append({**message, "role": role, "content": content})
             guarded = {
-                key: _guard(value, self._renderer.added_tokens)
+                key: guard(value, self._renderer.added_tokens)
                 for key, value in self.messages[-1].items()
                 if key != "role" and isinstance(value, str)
             }
@@ -71,15 +67,7 @@ class Conversation:
         if self.goes_on:
             endings = (gap + self._end, self._end, gap + usual_end) if self._end else ()
             before += next((ending for ending in endings if text.startswith(ending, len(before))), "")
-            tokens, pieces = self.trajectories[-1].tokens, text[len(before) :].split(_BREAK)
+            tokens = self.trajectories[-1].tokens + renderer.tokens_after(before, text[len(before) :])
         else:
-            before, *pieces = text.split(_BREAK)
-            tokens = renderer.tokens(task, before, self.prompt.images)
-        for index, piece in enumerate(pieces):
-            tokens += renderer.tokens_after("\n" if index or not self.goes_on else before, piece)
-        self.prompt = Prompt(tuple(self.messages), text, tokens, prefill_of(self.messages, text), self.prompt.images)
-
-
-def _guard(text: str, tokens: re.Pattern[str]) -> str:
-    """Inserts a break into each spelling of these tokens, so that it is tokenized as plain text."""
-    return tokens.sub(lambda found: found[0] + _BREAK, text.replace(_BREAK, ""))
+            tokens = renderer.tokens(task, text, self.prompt.images)
+        self.prompt = Prompt(tuple(self._guarded), text, tokens, prefill_of(self._guarded, text), self.prompt.images)

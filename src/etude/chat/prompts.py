@@ -15,6 +15,7 @@ from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
+from etude.chat.literal_text import finder, guard, tokens_after, tokens_of, unguarded, unguarded_messages
 from etude.chat.template import ChatTemplate
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
+_THOUGHT_TAG = re.compile(r"</?(?:think|thinking|thought|reasoning|seed:think)>|\[/?THINK\]")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
 
@@ -36,9 +38,10 @@ TEXT_ONLY = "The model at model.path reads text only. Choose a vision-language m
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: tuple[Message, ...]
-    """These are the messages after the system prompt, `format_prompt` and any truncation are applied."""
+    guarded: tuple[Message, ...]
+    """These are the `messages`, with a break in each special token's spelling that is to stay text."""
     text: str
+    """This is the rendered prompt, with those breaks in it."""
     tokens: tuple[int, ...]
     """These are the tokens of `text`, after one BOS if the model uses one. They are never empty."""
     prefill: str
@@ -48,6 +51,11 @@ class Prompt:
 
     `text` has one placeholder for each, which `tokens` expands in full.
     """
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """These are the messages after the system prompt, `format_prompt` and any truncation are applied."""
+        return unguarded_messages(self.guarded)
 
 
 class PromptRenderer:
@@ -101,8 +109,28 @@ class PromptRenderer:
 
     def tokens_after(self, before: str, text: str) -> tuple[int, ...]:
         """Tokenizes `text` as a continuation of `before`, since many tokenizers add a space before a first word."""
-        start, joined, alone = self._plain_tokens([before[-32:], before[-32:] + text, text])
-        return tuple(joined[len(start) :] if joined[: len(start)] == start else alone)
+        return tuple(tokens_after(before, text, self._plain_tokens))
+
+    def as_typed(self, task: Task, messages: Sequence[Message]) -> list[Message]:
+        """Returns a row's messages with breaks that keep any special tokens typed in them as text.
+
+        Thinking tags stay tokens, and so does whatever an assistant could write without ending its turn. A bare prompt
+        keeps all its tokens, since typing them is the only way to give it any.
+        """
+        if self.is_bare(task):
+            return list(messages)
+        by_assistant, by_others = self._typed_tokens
+        return [
+            {**m, "content": guard(m["content"], by_assistant if m["role"] == "assistant" else by_others)}
+            for m in messages
+        ]
+
+    @cached_property
+    def _typed_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        special = [text for text in special if text not in (*self.image_tokens, MARK) and not _THOUGHT_TAG.match(text)]
+        frame = f"{self._template.frame}{self._tokenizer.eos_token}"
+        return finder(text for text in special if text in frame), finder(special)
 
     def shows_later(self, role: str) -> bool:
         return self._template.shows_later(role)
@@ -132,8 +160,7 @@ class PromptRenderer:
 
     def _finder(self, tokens: Iterable[Any]) -> re.Pattern[str]:
         spellings = [token.content for token in tokens] + [*self.image_tokens, MARK] * bool(self._spelling)
-        known = "|".join(re.escape(text) for text in spellings if len(text.strip()) > 1)
-        return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
+        return finder(spellings)
 
     def without_format_prompt(self) -> "PromptRenderer":
         """Returns a renderer with no `format_prompt` and no length limit, for prompts that are not the run's tasks."""
@@ -244,7 +271,7 @@ class PromptRenderer:
 
     def _formatted(self, task: Task, own_messages: list[Message]) -> list[Message]:
         """Applies `format_prompt` and the system prompt, and marks where the images go."""
-        messages = list(own_messages)
+        messages = self.as_typed(task, own_messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if self._format and users:
             try:
@@ -291,7 +318,7 @@ class PromptRenderer:
             ) from None
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [self._with_start(tokens) for tokens in self._plain_tokens(texts)] if texts else []
+        return [self._with_start(tokens) for tokens in tokens_of(texts, self._plain_tokens)] if texts else []
 
     def _plain_tokens(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(
@@ -371,4 +398,4 @@ def prefill_of(messages: list[Message], text: str) -> str:
     if not text.endswith(begun):  # The template trimmed it.
         begun = begun.strip()
     opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
-    return (opened.group() if opened else "") + begun
+    return (opened.group() if opened else "") + unguarded(begun)

@@ -59,6 +59,12 @@ class ChatTemplate:
         return "", self._tokenizer.eos_token or ""
 
     @cached_property
+    def frame(self) -> str:
+        """Returns the text that the template writes around the messages of a plain conversation."""
+        turns = self._probe("user", "assistant", "user")
+        return self._tried([*self._probe("system"), *turns]) + self._tried(turns)
+
+    @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """Returns the token that ends a turn.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.chat.image_marks import MARK
+from etude.chat.literal_text import unguarded, unguarded_messages
 from etude.chat.prompts import Prompt, PromptRenderer, composed
 from etude.config.data import DataConfig
 from etude.errors import UnusableRow, UserError
@@ -40,18 +41,29 @@ class Transcriber:
     def reply_length(self, task: Task) -> int:
         """Returns the number of tokens in the longest reply, before any truncation. Raises `UnusableRow`."""
         prompt = self._renderer.render(task)
-        sides = [self._trajectories(task, prompt, composed(reply["turns"])) for reply in task.extra[REPLIES]]
+        sides = [self._trajectories(task, prompt, self._turns(task, reply)) for reply in task.extra[REPLIES]]
         if len(sides) == 2 and self._fitted(sides[0], prompt) == self._fitted(sides[1], prompt):
             raise UnusableRow("the two sides of the pair are equal, as the model would be shown them")
         return max(len(path.tokens) for paths in sides for path in paths) - len(prompt.tokens)
 
+    def _turns(self, task: Task, reply: dict[str, Any]) -> list[Message]:
+        """Returns a reply's turns. An end token that a row has typed at the end of one is left to the template."""
+        end = self._renderer.closing(task)[1]
+        turns = [
+            {**turn, "content": turn["content"].rstrip().removesuffix(end)}
+            if end and turn["role"] == "assistant" and turn["content"].rstrip().endswith(end)
+            else turn
+            for turn in composed(reply["turns"])
+        ]
+        return self._renderer.as_typed(task, turns)
+
     def _episode(self, task: Task, prompt: Prompt, reply: dict[str, Any]) -> Episode:
-        turns = composed(reply["turns"])
+        turns = self._turns(task, reply)
         paths = self._fitted(whole := self._trajectories(task, prompt, turns), prompt)
         text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
         scores = {"margin": reply["margin"]} if "margin" in reply else {}
         stop: Any = "eos" if paths == whole else "length"
-        return Episode(tuple(paths), (*prompt.messages, *turns), text, stop, 0, 0.0, reply.get("reward"), scores)
+        return Episode(tuple(paths), unguarded_messages([*prompt.guarded, *turns]), unguarded(text), stop, 0, 0.0, reply.get("reward"), scores)
 
     def _fitted(self, paths: list[Trajectory], prompt: Prompt) -> list[Trajectory]:
         length = len(prompt.tokens) + self._config.max_reply_length
@@ -69,9 +81,9 @@ class Transcriber:
         if self.reading.scored:
             tokens = self._finished(task, prompt, turns)
             return [Trajectory((*tokens, tokens[-1]), (len(tokens),), (), prompt.images)]
-        messages, paths = [*prompt.messages, *turns], list[Trajectory]()
+        messages, paths = [*prompt.guarded, *turns], list[Trajectory]()
         for index in self._trained_turns(task, prompt, messages):
-            asked = prompt if index == len(prompt.messages) else self._renderer.up_to(task, messages[:index], prompt)
+            asked = prompt if index == len(prompt.guarded) else self._renderer.up_to(task, messages[:index], prompt)
             tokens = asked.tokens + self._reply_tokens(task, asked, messages[index])
             actions = tuple(range(len(asked.tokens), len(tokens)))
             if paths and asked.tokens[: len(paths[-1].tokens)] == paths[-1].tokens:
@@ -85,9 +97,9 @@ class Transcriber:
         """Returns the tokens that the model would sample after `prompt` to write `reply`, including the stop token."""
 
         def as_templated(turn: Message) -> str:
-            if self._renderer.is_bare(task) or prompt.messages[-1]["role"] == "assistant":
+            if self._renderer.is_bare(task) or prompt.guarded[-1]["role"] == "assistant":
                 return ""
-            whole = self._renderer.text(task, [*prompt.messages, turn], finished=True)
+            whole = self._renderer.text(task, [*prompt.guarded, turn], finished=True)
             return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
 
         gap, end = self._renderer.closing(task)
@@ -105,9 +117,9 @@ class Transcriber:
         if self._renderer.is_bare(task):
             text = prompt.text + "".join(turn["content"] for turn in turns)
         else:
-            messages = [*prompt.messages, *turns]
-            if (begun := prompt.messages[-1])["role"] == turns[0]["role"] == "assistant":
-                messages = [*prompt.messages[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
+            messages = [*prompt.guarded, *turns]
+            if (begun := prompt.guarded[-1])["role"] == turns[0]["role"] == "assistant":
+                messages = [*prompt.guarded[:-1], {**turns[0], "content": begun["content"] + turns[0]["content"]}]
                 messages += turns[1:]
             text = self._renderer.text(task, messages, finished=True)
         return self._renderer.tokens(task, text, prompt.images)
@@ -121,10 +133,10 @@ class Transcriber:
 
     def _trained_turns(self, task: Task, prompt: Prompt, messages: Sequence[Message]) -> list[int]:
         """Returns the indices of the assistant messages to train on."""
-        first = len(prompt.messages)
+        first = len(prompt.guarded)
         earlier: list[int] = []
         if self.reading.earlier_turns and not isinstance(task.prompt, str):
-            uncut = {message["content"] for message in composed(task.prompt)}
+            uncut = {message["content"] for message in self._renderer.as_typed(task, composed(task.prompt))}
             asked = next((index for index, message in enumerate(messages) if message["role"] == "user"), first)
             # An assistant turn at the very end of the prompt is a prefill, which the reply continues.
             earlier = [index for index in range(asked, first - 1) if messages[index]["content"] in uncut]
@@ -140,7 +152,7 @@ def _continuation(prompt: Prompt, reply: Message) -> str:
     """Returns the reply's text as it follows the prompt, closing any thinking tag that the prompt opened."""
     content: str = reply["content"]
     opened = prompt.prefill.strip()
-    if not opened or prompt.messages[-1]["role"] == "assistant":
+    if not opened or prompt.guarded[-1]["role"] == "assistant":
         return content
     if (closed := f"{opened[0]}/{opened[1:]}") in content:
         return content.lstrip().removeprefix(opened).lstrip("\n")
