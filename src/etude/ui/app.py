@@ -54,7 +54,6 @@ def build_app(library: Library, chats: Chats) -> FastAPI:
         "/",
         theme=theme,
         css_paths=STATIC / "page.css",
-        head=render("head.html"),
         favicon_path=str(STATIC / "icon.svg"),
         footer_links=[],
         run_history=False,

@@ -1,20 +1,24 @@
 """Starts `etude` commands with a list of arguments, so that no text from the page reaches a shell."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import threading
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from etude.config.paths import LAUNCH_CONFIG
 from etude.errors import UserError
 from etude.runs.files import write_whole
+from etude.system.removal import remove_files
 
 LOG = "console.log"
 PID = "console.pid"
-CONFIG = "launch.yaml"
+CONFIG = LAUNCH_CONFIG
 
 # Detaches a subprocess from the Ctrl-C that ends the server.
 APART: dict[str, Any] = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
@@ -25,10 +29,10 @@ def command(*arguments: str | Path) -> list[str]:
     return [sys.executable, "-P", "-X", "utf8", "-m", "etude", *map(str, arguments)]
 
 
-def run_to_end(*arguments: str | Path) -> str:
+def run_to_end(*arguments: str | Path, secrets: Mapping[str, str] | None = None) -> str:
     """Runs an `etude` command and returns its output. If it fails, raises a `UserError` with that output."""
     ended = subprocess.run(
-        command(*arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command(*arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={**os.environ, **(secrets or {})}
     )
     printed = ended.stdout.decode(errors="replace").strip()
     if ended.returncode:
@@ -36,10 +40,10 @@ def run_to_end(*arguments: str | Path) -> str:
     return printed
 
 
-def check(config: str) -> str:
+def check(config: str, secrets: Mapping[str, str] | None = None) -> str:
     with tempfile.TemporaryDirectory() as folder:
         write_whole(Path(folder) / CONFIG, config)
-        return run_to_end("check", Path(folder) / CONFIG)
+        return run_to_end("check", Path(folder) / CONFIG, secrets=secrets)
 
 
 def status_mark(folder: Path) -> str:
@@ -52,13 +56,13 @@ def status_mark(folder: Path) -> str:
     return "none"
 
 
-def train(folder: Path, *arguments: str | Path) -> None:
+def train(folder: Path, *arguments: str | Path, secrets: Mapping[str, str] | None = None) -> None:
     """Starts `etude train`. Its output goes to a file in `folder`, not a pipe, so the run outlives the server."""
     mark = status_mark(folder)
-    (folder / LOG).unlink(missing_ok=True)
+    remove_files(folder, [LOG])
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
-            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **APART
+            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={**os.environ, **(secrets or {})}, **APART
         )
     write_whole(folder / PID, f"{process.pid}\n{mark}\n")
     threading.Thread(target=process.wait, daemon=True).start()

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, TypeAlias
 
 from etude.runs.files import by_step, step_name
+from etude.runs.folder import comparable_lines, held_out_log
 from etude.types import CUT_OFF, Message
 from etude.ui.library import SeenRun
 
@@ -22,7 +23,7 @@ _MOST_FOLLOWED = 24
 class SeenGroup:
     episodes: list[Record]
     at_start: float | None = None
-    """A validation task's reward at the first evaluation."""
+    """A validation task's reward at the first evaluation that had the same version of the reward."""
 
     @property
     def task(self) -> Record:
@@ -93,11 +94,18 @@ def groups(run: SeenRun, log: str, step: int) -> list[SeenGroup]:
 def chosen_groups(run: SeenRun, log: str, step: int, only: str, search: str) -> tuple[list[SeenGroup], int]:
     """Returns the step's groups that match the filter and the search, and the number of groups before filtering."""
     found = groups(run, log, step)
-    if log == "validation" and step != (first := logged_steps(run, log)[0]):
-        at_start = {group.task.get("task_id"): group.mean for group in groups(run, log, first)}
+    if log == "validation":
+        at_start = {group.task.get("task_id"): group.mean for group in _baseline_of(run, step)}
         for group in found:
             group.at_start = at_start.get(group.task.get("task_id"))
     return [group for group in found if FILTERS[only](group) and _mentions(group.episodes, search)], len(found)
+
+
+def _baseline_of(run: SeenRun, step: int) -> list[SeenGroup]:
+    """Returns the groups of the first evaluation that had the same reward as that of `step`, if it was an earlier one."""
+    lines = comparable_lines([line for line in run.all_lines if line["step"] <= step])
+    first = next((line for line in lines if "val/reward" in line or "val/loss" in line), None)
+    return groups(run, held_out_log(first), int(first["step"])) if first and first["step"] != step else []
 
 
 def follow(run: SeenRun, task_id: str) -> list[tuple[int, SeenGroup]]:

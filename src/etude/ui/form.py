@@ -13,11 +13,12 @@ from pydantic.fields import FieldInfo
 from etude.config.generator import in_full
 from etude.config.loading import as_tree, load_config, overridden, validate
 from etude.config.schema import ConfigError, choices_in, kinds_of, sections_in
-from etude.config.section import Section
+from etude.config.section import Section, with_secrets_concealed
 from etude.config.tree import Config
 from etude.config.tuner import WithDropout
 from etude.config.yaml_text import dump_yaml, parse_value, value_as_text
 from etude.errors import UserError
+from etude.system.secrets import as_written, typed_secrets
 
 Texts: TypeAlias = Mapping[str, str]
 
@@ -49,12 +50,27 @@ class FormResult:
 
     @property
     def yaml(self) -> str:
-        tree = overridden({}, self.overrides)
+        tree = as_written(_concealed(self.overrides))
         return dump_yaml({name: tree[name] for name in Config.model_fields if name in tree})
 
     @property
+    def secrets(self) -> dict[str, str]:
+        """The environment variables that `yaml` and `command` name in the place of the secrets that were typed."""
+        return typed_secrets(_concealed(self.overrides))
+
+    @property
     def command(self) -> str:
-        return " \\\n  ".join(["etude train", *map(shlex.quote, self.overrides)])
+        return " \\\n  ".join(["etude train", *(shlex.quote(_without_its_secrets(text)) for text in self.overrides)])
+
+
+def _concealed(overrides: list[str]) -> Any:
+    return with_secrets_concealed(overridden({}, overrides))
+
+
+def _without_its_secrets(override: str) -> str:
+    key, _, text = override.partition("=")
+    value = with_secrets_concealed(parse_value(text, key), tuple(key.split(".")))
+    return f"{key}={value_as_text(as_written(value))}" if as_written(value) != parse_value(text, key) else override
 
 
 def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", optional: bool = False) -> Iterator[Field]:

@@ -25,9 +25,13 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, host: str, port: int) -> None:
+    """Serves the page under a path that begins with the token.
+
+    A cookie would not do, because browsers send it to every port of the host, and so to every other local server.
+    """
+
+    def __init__(self, app: ASGIApp, token: str, host: str) -> None:
         self._app, self._token = app, token
-        self._cookie = f"etude-{port}"  # browsers share cookies between a host's ports
         self._anywhere = _is_address(host) and ipaddress.ip_address(host).is_unspecified
         self._hosts = {"localhost", "127.0.0.1", "::1", host.lower()}
         if self._anywhere:
@@ -39,13 +43,10 @@ class Guard:
         request = HTTPConnection(scope)
         if refusal := self._refusal(request):
             return await PlainTextResponse(refusal[1], refusal[0])(scope, receive, send)
-        headers = dict(_HEADERS)
-        if self._is_token(request.query_params.get("token")):
-            headers["set-cookie"] = f"{self._cookie}={self._token}; Path=/; HttpOnly; SameSite=Strict"
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                added = [(name.encode(), value.encode()) for name, value in headers.items()]
+                added = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
                 message = {**message, "headers": [*message.get("headers", []), *added]}
             await send(message)
 
@@ -53,7 +54,8 @@ class Guard:
         kept_headers = [
             pair for pair in scope["headers"] if not pair[0].startswith((b"x-forwarded-", b"x-gradio-server"))
         ]
-        return await self._app({**scope, "headers": kept_headers}, receive, send_with_headers)
+        inner = {**scope, "headers": kept_headers, "root_path": f"/{self._token}"}
+        return await self._app(inner, receive, send_with_headers)
 
     def _refusal(self, request: HTTPConnection) -> tuple[int, str] | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -61,15 +63,15 @@ class Guard:
             return 403, "This server does not answer to that name. Use the link that `etude ui` printed."
         if origin is not None and origin.lower() != f"http://{host}".lower():
             return 403, "Requests from other sites are refused."
-        if not any(map(self._is_token, (request.query_params.get("token"), request.cookies.get(self._cookie)))):
+        token, slash, rest = request.scope["path"].removeprefix("/").partition("/")
+        if not self._is_token(token):
             return 401, "Open the link that `etude ui` printed, with its token."
-        path = request.scope["path"]
-        if request.scope["type"] != "http" or not _ROUTES.fullmatch(path) or ".." in path:
+        if request.scope["type"] != "http" or not _ROUTES.fullmatch(slash + rest) or ".." in rest:
             return 404, "There is no such page."
         return None
 
-    def _is_token(self, given: str | None) -> bool:
-        return given is not None and secrets.compare_digest(given.encode(errors="replace"), self._token.encode())
+    def _is_token(self, given: str) -> bool:
+        return secrets.compare_digest(given.encode(errors="replace"), self._token.encode())
 
     def _is_own(self, host: str) -> bool:
         """True if the Host header names this server.

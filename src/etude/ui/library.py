@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property, lru_cache
@@ -13,13 +13,15 @@ from typing import Any
 import psutil
 
 from etude.config.loading import parse_tree, validate
+from etude.config.section import with_secrets_concealed
 from etude.config.tree import Config
-from etude.config.yaml_text import value_as_text
+from etude.config.yaml_text import dump_yaml, value_as_text
 from etude.errors import UserError
 from etude.runs.advice import advice
 from etude.runs.files import by_step, write_whole
-from etude.runs.folder import RunFolder, parse_metrics
+from etude.runs.folder import RunFolder, comparable_lines, parse_metrics
 from etude.runs.pace import Pace
+from etude.system.secrets import as_written, scrubbed
 from etude.types import Metrics
 from etude.ui import commands
 
@@ -55,11 +57,12 @@ class Library:
             raise UserError(f"{name} already exists. Choose another name, or resume it under Runs.")
         return path
 
-    def start(self, name: str, config: str) -> None:
+    def start(self, name: str, config: str, secrets: Mapping[str, str] | None = None) -> None:
+        """Starts a run. `secrets` are environment variables that the config refers to."""
         folder = self.place_for(name)
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(folder / commands.CONFIG, config)
-        commands.train(folder, folder / commands.CONFIG)
+        commands.train(folder, folder / commands.CONFIG, secrets=secrets)
 
 
 class SeenRun:
@@ -86,7 +89,12 @@ class SeenRun:
     @property
     def config_text(self) -> str:
         saved = self.file("config.yaml")
-        return (saved if saved.exists() else self.file(commands.CONFIG)).read_text(encoding="utf-8", errors="replace")
+        text = (saved if saved.exists() else self.file(commands.CONFIG)).read_text(encoding="utf-8", errors="replace")
+        with suppress(UserError):  # the first releases saved secrets as they were typed
+            tree = parse_tree(text, saved.name)
+            if (concealed := as_written(with_secrets_concealed(tree))) != tree:
+                return dump_yaml(concealed)
+        return text
 
     @cached_property
     def state(self) -> str:
@@ -124,7 +132,7 @@ class SeenRun:
     @property
     def console(self) -> str:
         """The last lines that the run printed, if the page started it."""
-        return "\n".join(self._ends(commands.LOG)[1].decode(errors="replace").splitlines()[-40:])
+        return scrubbed("\n".join(self._ends(commands.LOG)[1].decode(errors="replace").splitlines()[-40:]))
 
     @cached_property
     def lines(self) -> list[Metrics]:
@@ -132,6 +140,12 @@ class SeenRun:
         first, last = (parse_metrics(part) for part in self._ends("metrics.jsonl"))
         finite = ({name: value for name, value in line.items() if math.isfinite(value)} for line in first + last)
         return [line for line in finite if "step" in line]
+
+    @property
+    def all_lines(self) -> list[Metrics]:
+        with suppress(OSError, UserError):
+            return parse_metrics(self.file("metrics.jsonl").read_bytes())
+        return []
 
     @property
     def step(self) -> int:
@@ -161,7 +175,7 @@ class SeenRun:
             "loss": "loss",
         }
         for name, title in measures.items():
-            if values := [line[name] for line in self.lines if name in line]:
+            if values := [line[name] for line in comparable_lines(self.lines) if name in line]:
                 return title, values[0], values[-1]
         return None
 

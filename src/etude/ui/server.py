@@ -32,7 +32,7 @@ def serve(runs: Path, host: str, port: int | None) -> None:
         class Server(uvicorn.Server):
             async def startup(self, sockets: list[socket.socket] | None = None) -> None:
                 await super().startup(sockets)
-                print(f"Open http://{shown}:{port}/?token={token}", flush=True)
+                print(f"Open http://{shown}:{port}/{token}/", flush=True)
                 print(f"Runs are in {runs}. Ctrl-C ends the page, and runs go on without it.", flush=True)
 
         if not reach.is_loopback:
@@ -42,7 +42,7 @@ def serve(runs: Path, host: str, port: int | None) -> None:
                 file=sys.stderr,
             )
         with closing(Chats()) as chats, suppress(KeyboardInterrupt):
-            app = Guard(build_app(Library(runs), chats), token, host, port)
+            app = Guard(build_app(Library(runs), chats), token, host)
             # An open page holds a stream, which would delay the shutdown and then be logged as an error.
             settings = uvicorn.Config(
                 app, log_level="critical", proxy_headers=False, ws="none", timeout_graceful_shutdown=1

@@ -15,6 +15,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from etude.errors import UserError
+from etude.system.secrets import scrubbed
 from etude.types import Message
 
 P = ParamSpec("P")
@@ -92,9 +93,9 @@ def notice(text: str, tone: str = "plain", title: str = "") -> str:
 
 def explanation(error: Exception) -> str:
     if isinstance(error, UserError | OSError):
-        return str(error)
-    _log_once(traceback.format_exc())
-    return f"This cannot be shown. A file of the run may be damaged. ({type(error).__name__}: {error})"
+        return scrubbed(str(error))
+    _log_once(scrubbed(traceback.format_exc()))
+    return scrubbed(f"This cannot be shown. A file of the run may be damaged. ({type(error).__name__}: {error})")
 
 
 @lru_cache(maxsize=64)

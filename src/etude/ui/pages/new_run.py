@@ -74,12 +74,14 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
 
     @explaining
     def check(texts: str) -> str:
-        return notice(commands.check(sound(texts).yaml), "log", "The check passed")
+        draft = sound(texts)
+        return notice(commands.check(draft.yaml, draft.secrets), "log", "The check passed")
 
     @explaining
     def start(texts: str, visit: Visit) -> str:
         visit.just_started, name = False, json.loads(texts).get(NAME.key, "").strip()
-        library.start(name, sound(texts).yaml)
+        draft = sound(texts)
+        library.start(name, draft.yaml, draft.secrets)
         visit.run, visit.just_started = name, True
         return notice(f"{name} has been started. It is under Runs.", "good")
 
