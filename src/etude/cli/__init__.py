@@ -110,7 +110,7 @@ def export(
     dtype: Annotated[
         Literal["bfloat16", "float32"] | None, typer.Option(help="By default the run's, and float32 for an adapter.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is in OUT_DIR.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT_DIR.")] = False,
 ) -> None:
     """Write a run's model, with its tokenizer, as a folder that plain transformers opens."""
     from etude.runs.display import notes_on_stderr
@@ -190,8 +190,9 @@ def main() -> None:
         app(prog_name="etude")
     except (UserError, RunError) as error:
         from etude.runs.display import plain
+        from etude.system.secrets import scrubbed
 
-        print(f"Error: {plain(str(error))}", file=sys.stderr)
+        print(f"Error: {plain(scrubbed(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 

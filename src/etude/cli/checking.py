@@ -16,12 +16,14 @@ from etude.runs.display import notes_on_stderr, plain
 from etude.runs.folder import RunFolder
 from etude.runs.opening import inherited_settings
 from etude.runs.resuming import continued
+from etude.runs.trackers import check_trackers_installed
 
 log = logging.getLogger("etude")
 
 
 def print_check(config: Config, *, rows_only: bool) -> None:
     check_files_exist(config.data)
+    check_trackers_installed(config)
     with loading_libraries():  # after the file check, so that a missing file is reported at once
         from etude.api.check import report, rows
         from etude.loading.plan import make_plan

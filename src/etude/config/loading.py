@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from etude.config.moves import Move
-from etude.config.paths import STARTING_RUN, anchor_paths
+from etude.config.paths import LAUNCH_CONFIG, STARTING_RUN, anchor_paths
 from etude.config.schema import explain, locate
 from etude.config.section import Section
 from etude.config.tree import Config, default_reward
@@ -96,7 +96,7 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
     if is_run:
         file = path / "config.yaml"
     elif path.is_file():
-        file = path
+        file, is_run = path, path.name in ("config.yaml", LAUNCH_CONFIG) and path.with_name("status.json").exists()
     elif str(path) in recipes():
         file = recipes()[str(path)]
     elif path.is_dir():
@@ -106,7 +106,7 @@ def _read(path: Path) -> tuple[Path, dict[str, Any]]:
     else:
         raise UserError(f"{path} is not a file, a run folder or a recipe. {did_you_mean(str(path), recipes())}")
     tree = parse_tree(read_text(file), str(file))
-    return file, where_it_lies(tree, path) if is_run else tree
+    return file, where_it_lies(tree, file.parent) if is_run else tree
 
 
 def where_it_lies(saved: dict[str, Any], run: Path) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """Updates the absolute paths in a run's config after its whole project has been moved or copied."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.system.file_patterns import matches_a_path
 from etude.system.user_code import named_file
 
 
@@ -25,25 +25,16 @@ class Move:
         return cls(before, now)
 
     def followed(self, tree: Any) -> Any:
-        """Returns `tree` with each path that no longer exists replaced by its new location, if that exists."""
+        """Returns `tree` with each path into the old folder replaced by its new location, if that exists."""
         if isinstance(tree, dict):
             return {key: self.followed(inner) for key, inner in tree.items()}
         if isinstance(tree, list):
             return list(map(self.followed, tree))
-        moved = self._moved_path(tree)
-        return moved if moved and not _exists(tree) else tree
-
-    def left_behind(self, tree: Any) -> Iterator[str]:
-        """Yields the paths that still point into the old folder, although the new one has the same file."""
-        if isinstance(tree, dict | list):
-            for inner in tree.values() if isinstance(tree, dict) else tree:
-                yield from self.left_behind(inner)
-        elif self._moved_path(tree) and _exists(tree) and self.old.resolve() != self.new.resolve():
-            yield tree
+        return self._moved_path(tree) or tree
 
     def _moved_path(self, value: Any) -> str | None:
         old, new = (os.path.join(folder, "") for folder in (self.old, self.new))  # noqa: PTH118
-        if old == new or not isinstance(value, str) or not value.startswith(old):
+        if not isinstance(value, str) or not value.startswith(old) or self.old.resolve() == self.new.resolve():
             return None
         moved = new + value.removeprefix(old)
         return moved if _exists(moved) else None
@@ -52,4 +43,4 @@ class Move:
 def _exists(setting: str) -> bool:
     """True if the setting names a path that exists. It may end in `:function` or `@split`."""
     readings = (setting, named_file(setting), setting.rpartition("@")[0])
-    return any(os.path.exists(path) for path in readings if path)  # noqa: PTH110
+    return any(matches_a_path(str(path)) for path in readings if path)

@@ -12,9 +12,12 @@ from etude.config.built_in import BUILT_IN
 from etude.config.data import CHAT_TEMPLATE_MODES
 from etude.config.generator import in_full
 from etude.errors import UserError
+from etude.system.file_patterns import matches_a_path
 
 STARTING_RUN = "starting-run"
 """A run keeps its copy of the run that it started from in a subfolder of this name."""
+LAUNCH_CONFIG = "launch.yaml"
+"""The web page writes the config of a run that it starts to a file of this name, in the run's folder."""
 
 _WITH_SPLIT = r"(.*)(@[^@/\\]+)"
 _WITH_NAME = r"(.*\.py)(:[\w.]+|)"
@@ -89,7 +92,7 @@ def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool, names
     for folder in folders:
         for name, suffix in readings:
             path = folder / os.path.expanduser(name)  # noqa: PTH111 - this one leaves an unknown ~user as it is
-            if os.path.exists(path):  # noqa: PTH110 - this one takes a name too long for the system as absent
+            if matches_a_path(str(path)):
                 return _absolute(path) + suffix
     return value
 

@@ -19,6 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
 from etude.config.section import Section
+from etude.system.secrets import as_written, concealed
 from etude.system.user_code import name_of, named_file, qualified_name
 
 
@@ -35,7 +36,9 @@ class RewardConfig(Section):
     weight: float = 1.0
     """The weight of this reward. An episode's reward is the weighted sum of all the rewards listed."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra keyword arguments for the function, or for the constructor of a class."""
+    """Extra keyword arguments for the function, or for the constructor of a class. `${env:NAME}` reads a
+    [secret](runs.md#secrets) from the environment.
+    """
     convention: Literal["auto", "etude", "verl", "easyr1", "trl", "swift"] = "auto"
     """The calling convention of the function. `auto` detects it from the signature."""
     timeout: float | None = Field(None, gt=0)
@@ -88,13 +91,6 @@ class RewardConfig(Section):
             raise ValueError("expected a built-in name such as math, or file.py:function")
         return value
 
-    @model_validator(mode="after")
-    def _keep_secrets_out(self) -> Self:
-        """Refuses an API key in the judge's settings, because the config is saved with the run."""
-        if self.path == "judge" and ("api_key" in self.kwargs or "@" in urlsplit(str(self.kwargs.get("url"))).netloc):
-            raise ValueError("the judge takes its key from the environment: set OPENAI_API_KEY or kwargs.api_key_env")
-        return self
-
     @field_serializer("path", when_used="json")
     def _write_path(self, path: str | Callable[..., Any]) -> str:
         return path_as_json(path)
@@ -109,7 +105,9 @@ def path_as_json(path: object) -> str:
 
 
 def kwargs_as_json(kwargs: dict[str, Any]) -> Any:
-    return to_jsonable_python(_sets_sorted(kwargs), fallback=lambda value: f"<object {qualified_name(value)}>")
+    plain = _sets_sorted(as_written(kwargs))
+    written = to_jsonable_python(plain, fallback=lambda value: f"<object {qualified_name(value)}>")
+    return as_written(concealed(written, ("object",)))  # the fields of a dataclass may hold secrets too
 
 
 def _sets_sorted(value: Any) -> Any:

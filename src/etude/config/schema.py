@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 from etude.config.section import Section
 from etude.config.tree import Config
 from etude.errors import UserError, did_you_mean
+from etude.system.secrets import scrubbed
 
 _MOST_SHOWN = 10
 # Maps other trainers' names for a setting to Etude's, where the two are too different for a spelling hint.
@@ -37,6 +38,7 @@ _FOR_AN_OBJECT = {
 
 class ConfigError(UserError):
     def __init__(self, by_key: dict[str, str]) -> None:
+        by_key = {key: scrubbed(message) for key, message in by_key.items()}
         lines = list(by_key.values())
         rest = [f"And {len(lines) - _MOST_SHOWN:,} more."] if len(lines) > _MOST_SHOWN else []
         super().__init__("\n".join(lines[:_MOST_SHOWN] + rest))

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, PresetConfig
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
 from etude.config.rollout import RolloutConfig
-from etude.config.section import Section, one_or_many
+from etude.config.section import Section, one_or_many, with_secrets_concealed
 from etude.config.tuner import LoraConfig, Targeted, TunerConfig, WithDropout
 
 
@@ -63,8 +63,8 @@ class RunConfig(Section):
     """The number of steps between evaluations. The model is also evaluated at the start and after the last step."""
     save_every: int = Field(10, ge=1)
     """The number of steps between checkpoints. The last step and each new best are saved too."""
-    keep_last: int = Field(2, ge=1)
-    """The number of recent checkpoints to keep, in addition to the best one."""
+    keep_last: int | None = Field(None, ge=1)
+    """The number of recent checkpoints to keep, in addition to the best one. null: 2, or on a resume, as before."""
     best_metric: str = "val/reward"
     """The metric that picks the best checkpoint and drives early stopping. For an offline algorithm, the default means
     the lowest `val/loss`.
@@ -94,6 +94,8 @@ def default_reward(tree: dict[str, Any]) -> str:
 class Config(Section):
     """Holds all the settings that define a run."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # a refused setting may hold a secret
+
     model: ModelConfig
     tuner: TunerConfig = LoraConfig()
     algorithm: AlgorithmConfig = PresetConfig()
@@ -105,6 +107,11 @@ class Config(Section):
     """
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _conceal_secrets(cls, tree: Any) -> Any:
+        return with_secrets_concealed(tree)
 
     @model_validator(mode="before")
     @classmethod

@@ -31,11 +31,14 @@ from etude.model.loading import adapter_kind, load_architecture
 from etude.model.memory import GB, Budgets, Footprint, estimate, footprint, gpu_budgets, main_memory_budgets
 from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
+from etude.runs.metric_names import check_metric_names, watched_metrics
 from etude.runs.opening import lineage
 from etude.runs.resuming import check_fingerprint
 from etude.types import Task
 
 log = logging.getLogger("etude")
+
+_KEEP_LAST = 2
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,8 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         _check_images(plan)
     if config.run.shard and plan.why_plain:
         raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. Use run.processes without it.")
-    _check_watched_metrics(plan)
+    if training and tasks_known:
+        _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
 
@@ -259,6 +263,7 @@ def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> 
             **{f"rollout.engine.{key}": value for key, value in of_engine.items() if getattr(engine, key, 0) is None},
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,
+            "run.keep_last": run.keep_last or _KEEP_LAST,
             **_watched(config),
         },
     )
@@ -311,10 +316,10 @@ def _check_images(plan: Plan) -> None:
 
 
 def _check_watched_metrics(plan: Plan) -> None:
-    run, schedule = plan.config.run, plan.config.optim.schedule
-    watched = {"optim.schedule.metric": schedule.metric} if isinstance(schedule, PlateauConfig) else {}
-    if run.early_stop_patience:
-        watched["run.best_metric"] = run.best_metric
+    check_metric_names(plan.config)
+    watched = watched_metrics(plan.config)
+    if not plan.config.run.early_stop_patience:  # a run can do without a best checkpoint
+        del watched["run.best_metric"]
     for key, metric in watched.items():
         if metric.startswith("val/") and not plan.validation:
             raise UserError(

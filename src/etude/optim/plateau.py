@@ -59,8 +59,11 @@ class PlateauSchedule(Schedule):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record = _Record(**state["record"])
         if state.get("goal", self._goal) != self._goal:  # another metric's best means nothing
-            self._record.best, self._record.bad = None, 0
+            self.forget()
         super().load_state_dict(state)
+
+    def forget(self) -> None:
+        self._record.best, self._record.bad = None, 0
 
     def _judge(self, value: float) -> None:
         config, record = self._config, self._record

@@ -28,6 +28,9 @@ class Schedule:
     def observe(self, metrics: Mapping[str, float] | float) -> None:
         """Call after each scheduled evaluation."""
 
+    def forget(self) -> None:
+        """Forgets the values observed so far, because later ones are on another scale."""
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}
 

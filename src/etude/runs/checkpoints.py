@@ -3,8 +3,8 @@
 import hashlib
 import json
 import logging
-import shutil
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -15,11 +15,13 @@ from etude.config.tree import RunConfig
 from etude.errors import RunError, UserError
 from etude.runs.files import by_step, step_name, sync, write_whole
 from etude.runs.folder import FORMAT, check_format
+from etude.system.removal import remove_empty_folders, remove_files, remove_scratch, sha256_of
 from etude.types import Metrics
 
 log = logging.getLogger("etude")
 
 _NO_MANIFEST = "manifest.json is missing or damaged"
+_PRUNED = re.compile(r"^pruned-\d+-")
 _IN_EVERY_MANIFEST = ("step", "metrics", "origin", "files")
 
 
@@ -39,12 +41,17 @@ class Checkpoint:
     The scores may since have been added to `metrics`, but the saved state does not reflect them.
     """
 
+    @property
+    def reward_changed_after(self) -> int | None:
+        """The last step that an earlier version of the reward scored, or None if the reward had never changed."""
+        return self.origin.get("reward_changed_after")
+
     def damage(self) -> str | None:
         """Describes the first file that is missing or corrupt, or returns None if all are intact."""
         for name, digest in self.files.items():
             if not (self.path / name).is_file():
                 return f"{name} is missing"
-            if _sha256(self.path / name) != digest:
+            if sha256_of(self.path / name) != digest:
                 return f"{name} does not match its checksum"
         return None
 
@@ -52,7 +59,6 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path, config: RunConfig) -> None:
         self._folder, self._config = folder, config
-        self._sign = 1 if config.best_mode == "max" else -1
 
     def newest_sound(self) -> Checkpoint | None:
         """Returns the newest checkpoint that passes its checksums, or None if there is no checkpoint at all."""
@@ -68,7 +74,7 @@ class Checkpoints:
         if faults:
             raise UserError(
                 f"No checkpoint in {self._folder} can be used. {'. '.join(faults)}. "
-                "Restore one from a copy, or remove that folder to start again from step 0."
+                "Restore one from a copy, or start again in another run.dir."
             )
         return None
 
@@ -96,11 +102,10 @@ class Checkpoints:
         """Renames the damaged checkpoints that a resume from `step` passed over, and clears unfinished work."""
         for later_step, path in by_step(self._folder).items():
             if later_step > step:
-                names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
-                path.rename(next(name for name in names if not name.exists()))
-        for leftover in self._folder.glob(".step-*"):
-            shutil.rmtree(leftover)
-        self._prune()
+                _set_aside(path, "damaged")
+        for kind in ("partial", "shards", "old"):
+            for leftover in self._folder.glob(f".step-*.{kind}"):
+                remove_scratch(leftover)
 
     def has(self, step: int) -> bool:
         return (self._folder / step_name(step)).exists()
@@ -121,7 +126,7 @@ class Checkpoints:
         try:
             partial.mkdir(parents=True)
             write(partial)
-            files = {file.name: _sha256(file) for file in sorted(partial.iterdir())}
+            files = {file.name: sha256_of(file) for file in sorted(partial.iterdir())}
             manifest = _manifest(Checkpoint(final, step, metrics, origin, files, before_evaluation))
             (partial / "manifest.json").write_text(manifest, encoding="utf-8")
             for path in (*partial.iterdir(), partial):
@@ -129,45 +134,73 @@ class Checkpoints:
             partial.rename(final)
             sync(self._folder)
         except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            remove_scratch(partial)
             kept = [f" {path.name} is intact." for path in by_step(self._folder).values()][-1:]
             raise RunError(
                 f"Cannot save step {step} in {self._folder}: {error.strerror or error}.{''.join(kept)} "
                 "Make room there, and start the run again."
             ) from error
         finally:
-            shutil.rmtree(self.place_for_shards(step), ignore_errors=True)
+            remove_scratch(self.place_for_shards(step))
         self._prune()
 
-    def replace_metrics(self, step: int, metrics: Metrics) -> None:
+    def replace_metrics(self, step: int, metrics: Metrics, origin: dict[str, Any]) -> None:
         checkpoint = _read(self._folder / step_name(step))
         assert checkpoint is not None
-        write_whole(checkpoint.path / "manifest.json", _manifest(replace(checkpoint, metrics=metrics)))
+        write_whole(checkpoint.path / "manifest.json", _manifest(replace(checkpoint, metrics=metrics, origin=origin)))
         self._prune()
 
     def best(self) -> Checkpoint | None:
-        """Returns the checkpoint with the best `run.best_metric`. In a tie, the earliest wins."""
-        name = self._config.best_metric
-        readable = filter(None, map(_read, by_step(self._folder).values()))
-        scored = [checkpoint for checkpoint in readable if name in checkpoint.metrics]
-        return max(scored, key=lambda checkpoint: self._sign * checkpoint.metrics[name], default=None)
+        """Returns the checkpoint with the best `run.best_metric`, among those that the latest reward scored.
 
-    def would_be_best(self, metrics: Metrics) -> bool:
-        name, best = self._config.best_metric, self.best()
-        return name in metrics and (best is None or self._sign * metrics[name] > self._sign * best.metrics[name])
+        In a tie, the earliest wins.
+        """
+        saved = self._readable()
+        return self._best_of(saved, saved[-1].reward_changed_after) if saved else None
+
+    def would_be_best(self, metrics: Metrics, reward_changed_after: int | None) -> bool:
+        name, sign = self._config.best_metric, 1 if self._config.best_mode == "max" else -1
+        best = self._best_of(self._readable(), reward_changed_after)
+        return name in metrics and (best is None or sign * metrics[name] > sign * best.metrics[name])
+
+    def _readable(self) -> list[Checkpoint]:
+        return list(filter(None, map(_read, by_step(self._folder).values())))
+
+    def _best_of(self, saved: list[Checkpoint], reward_changed_after: int | None) -> Checkpoint | None:
+        comparable = (one for one in saved if one.reward_changed_after == reward_changed_after)
+        return _best(comparable, self._config.best_metric, self._config.best_mode)
 
     def _prune(self) -> None:
-        best = self.best()
-        for path in list(by_step(self._folder).values())[: -self._config.keep_last]:
-            if best is None or path != best.path:
-                # Rename it first, so that a half-deleted folder never has a checkpoint's name.
-                shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
+        """Removes all but the latest checkpoints and the best. What was best by an earlier reward or metric stays."""
+        saved, rivals = self._readable(), dict[tuple[Any, ...], list[Checkpoint]]()
+        for one in saved:
+            run = one.origin["config"]["run"]
+            rivals.setdefault((one.reward_changed_after, run["best_metric"], run["best_mode"]), []).append(one)
+        assert self._config.keep_last is not None
+        kept = [*saved[-self._config.keep_last :], self.best()]
+        kept += [_best(alike, *goal[1:]) for goal, alike in list(rivals.items())[:-1]]
+        for one in saved:
+            if one not in kept and not one.path.is_symlink():
+                _set_aside(one.path, "pruned")  # so that a half-deleted folder never has a checkpoint's name
+        for pruned in filter(None, map(_read, self._folder.glob("pruned-*"))):
+            remove_files(pruned.path, [*pruned.files, "manifest.json"])
+            remove_empty_folders([pruned.path])  # it stays if the user has put a file of their own there
+
+
+def _best(checkpoints: Iterable[Checkpoint], metric: str, mode: str) -> Checkpoint | None:
+    scored = [checkpoint for checkpoint in checkpoints if metric in checkpoint.metrics]
+    return (max if mode == "max" else min)(scored, key=lambda checkpoint: checkpoint.metrics[metric], default=None)
+
+
+def _set_aside(path: Path, reason: str) -> Path:
+    names = (path.with_name(f"{reason}-{number}-{path.name}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def _read(path: Path) -> Checkpoint | None:
     with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         manifest = json.loads((path / "manifest.json").read_bytes())
-        if manifest.pop("sha256") == _seal(manifest) and path.name == step_name(manifest["step"]):
+        if manifest.pop("sha256") == _seal(manifest) and _PRUNED.sub("", path.name) == step_name(manifest["step"]):
             check_format(manifest["format"], path)
             parts = {name: manifest[name] for name in _IN_EVERY_MANIFEST}
             return Checkpoint(path, **parts, before_evaluation=manifest.get("before_evaluation", False))
@@ -184,8 +217,3 @@ def _manifest(checkpoint: Checkpoint) -> str:
 def _seal(manifest: dict[str, Any]) -> str:
     """Returns the manifest's own checksum."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,6 +11,13 @@ _COLUMNS = 3
 
 
 def draw_curves(lines: Sequence[Metrics], file: Path) -> None:
+    from matplotlib import rc_context
+
+    with rc_context({"text.parse_math": False, "text.usetex": False}):  # a metric's name may hold the user's text
+        _draw(lines, file)
+
+
+def _draw(lines: Sequence[Metrics], file: Path) -> None:
     from matplotlib.figure import Figure  # slow to import; and without pyplot, no window system is touched
     from matplotlib.ticker import MaxNLocator
 

@@ -1,8 +1,9 @@
 """Hashes the user's code and rewards, so that a resume notices an edit. Moving a file changes no hash."""
 
+import ast
 import hashlib
-import inspect
 import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,42 +11,82 @@ from typing import Any
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
 from etude.runs.opening import is_run, open_run
-from etude.system.user_code import name_of, named_file
+from etude.system.code_sources import own_source, sources_behind
+from etude.system.hub import folder_of_model
+from etude.system.removal import sha256_of
+from etude.system.secrets import without_secrets
+
+_SCORING_SETTINGS = {"weight", "kwargs"}
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "tokenizer*", "chat_template.*")
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """Maps the name of each Python file or object in the config to a hash of its source."""
+    """Maps the name of each Python file or object that the config uses, directly or not, to a hash of its source."""
     texts: dict[str, set[str]] = {}
-    for name, text in filter(None, map(_source, config.user_code)):
+    for name, text in (source for code in config.user_code for source in sources_behind(code)):
         texts.setdefault(name, set()).add(text)
     return {name: _digest(sorted(sources)) for name, sources in texts.items()}
 
 
-def reward_digest(config: Config) -> str:
-    """Returns a hash of everything visible that decides a score: the rewards' code, weights and keywords."""
-    return _digest([] if config.algorithm.row_format else list(map(_definition, config.reward)))
+def scoring_digest(config: Config) -> str:
+    """Returns a hash of everything visible that decides a score. Comments, layout and secrets do not count.
+
+    That is the rewards' code and settings, a reward model's files, and an environment whose rewards are used.
+    """
+    if config.algorithm.row_format:
+        return _digest([])
+    parts: list[Any] = [
+        [_unnamed(reward), _code(reward.path), _model_files(reward), without_secrets(_settings(reward))]
+        for reward in config.reward
+    ]
+    if (env := config.rollout.env) and any(reward.path == "env" for reward in config.reward):
+        parts.append([_code(env.path), without_secrets(env.model_dump(mode="json", include={"kwargs"}))])
+    return _digest(parts)
 
 
-def _definition(reward: RewardConfig) -> list[Any]:
-    source: Any = _source(reward.path)
+def has_same_reward(config: Config, origin: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """True if the config, whose origin is `origin`, scores as the run did when it wrote the `saved` origin."""
+    if "scoring" in saved:
+        return bool(saved["scoring"] == origin["scoring"])
+    if "reward" not in saved or config.algorithm.row_format:
+        return True
+    # Format 1 first had a narrower hash, of each reward's own text and its settings with any secrets in them.
+    before = [{key: entry[key] for key in _SCORING_SETTINGS} for entry in saved["config"]["reward"]]
+    if without_secrets(before) != without_secrets(list(map(_settings, config.reward))):
+        return False
+    pairs = zip(config.reward, before, strict=True)
+    definitions = [[_unnamed(one), _run_files(one) or own_source(one.path), settings] for one, settings in pairs]
+    return bool(_digest(definitions) == saved["reward"])
+
+
+def _unnamed(reward: RewardConfig) -> str:
+    return reward.model_copy(update={"name": None}).label
+
+
+def _settings(reward: RewardConfig) -> dict[str, Any]:
+    return reward.model_dump(mode="json", include=_SCORING_SETTINGS)
+
+
+def _code(code: Any) -> list[str]:
+    def without_comments() -> Iterator[str]:
+        for _, text in sources_behind(code):
+            with suppress(SyntaxError, ValueError):  # a nested function's text is indented, and a constant's is no code
+                text = ast.unparse(ast.parse(text.encode("latin-1")))
+            yield text
+
+    return sorted(without_comments())
+
+
+def _run_files(reward: RewardConfig) -> dict[str, str] | None:
     if reward.is_model and is_run(run := Path(str(reward.path))):
-        source = open_run(run, str(reward.kwargs.get("checkpoint", "last")))[1].files
-    named = reward.model_copy(update={"name": None}).label
-    return [named, source, reward.model_dump(mode="json", include={"weight", "kwargs"})]
-
-
-def _source(code: Any) -> tuple[str, str] | None:
-    with suppress(Exception):  # a function typed at a prompt has no source, and a file may have changed
-        if getattr(code, "__name__", None) == "<lambda>":  # a lambda's source would be its whole line
-            compiled = code.__code__
-            constants = [value for value in compiled.co_consts if isinstance(value, str | int | float)]
-            return name_of(code), repr((compiled.co_code, compiled.co_names, constants))
-        if not isinstance(code, str):
-            defined = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
-            return name_of(code), inspect.getsource(defined)
-        if file := named_file(code):
-            return file.name, file.read_bytes().decode("latin-1")
+        return open_run(run, str(reward.kwargs.get("checkpoint", "last")))[1].files
     return None
+
+
+def _model_files(reward: RewardConfig) -> dict[str, str] | None:
+    if (files := _run_files(reward)) or not reward.is_model or not (folder := folder_of_model(str(reward.path))):
+        return files
+    return {file.name: sha256_of(file) for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
 
 
 def _digest(value: Any) -> str:

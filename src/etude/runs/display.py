@@ -14,8 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.spinner import Spinner
 from rich.text import Text
 
-from etude.runs.folder import RunFolder
+from etude.runs.folder import RunFolder, comparable_lines
 from etude.runs.pace import Pace
+from etude.system.secrets import scrubbed
 from etude.types import CUT_OFF, Metrics, as_messages
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,6 +29,13 @@ class _Console(Console):
         self.quiet = True
 
 
+def _without_secrets(record: logging.LogRecord) -> bool:
+    if (message := scrubbed(record.getMessage())) != record.getMessage():
+        record.msg, record.args = message, ()
+    return True
+
+
+logging.getLogger("etude").addFilter(_without_secrets)
 _notes = _Console(stderr=True, soft_wrap=True)
 
 
@@ -83,7 +91,7 @@ class ProgressDisplay:
         if step:
             reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
             if unscored := line.get("reply/unscored"):
-                reward += f" (without {unscored:.0f} that got none)"
+                reward += f" ({unscored:.0f} got none)"
             progress = f"reward {reward}  length {line['reply/length']:.0f}" if "entropy" in line else _fit(line)
             text = f"{progress}  {line['time/step']:.1f} s a step  {self._pace.left} left"
             self._bar.update(self._task, completed=step, description=text)
@@ -101,12 +109,14 @@ class ProgressDisplay:
             self._bar.stop()
 
 
-def print_summary(folder: RunFolder, reward_changed_after: int | None = None) -> None:
-    console, lines = _Console(soft_wrap=True), folder.metrics()
+def print_summary(folder: RunFolder) -> None:
+    console, lines = _Console(soft_wrap=True), comparable_lines(folder.metrics())
     evaluations = [line for line in lines if "val/reward" in line]
+    if changed_after := lines[-1].get("reward_changed_after") if lines else None:
+        console.print(plain(f"\nThe reward was changed after step {changed_after}. These scores are all by the new one."))
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
-        before, after = (folder.episodes("validation", int(line["step"])) for line in (first, last))
+        before, after = (folder.held_out_episodes(line) for line in (first, last))
         measure = "accuracy" if {episode["reward"] for episode in before + after} <= {0, 1} else "reward"
         headline = f"{_held_out(first)} before, {_held_out(last)} after step {last['step']}"
         console.print(plain(f"\nHeld-out {measure} on {len(after)} tasks: {headline}", "bold"))
@@ -127,9 +137,6 @@ def print_summary(folder: RunFolder, reward_changed_after: int | None = None) ->
         names = [name for name in ("val/loss", "val/accuracy") if name in fits[0]]
         changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
         console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
-    if reward_changed_after:
-        caveat = f"The reward was changed after step {reward_changed_after}, so before and after may not compare."
-        console.print(plain(f"\n{caveat}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
 
 
@@ -139,8 +146,8 @@ def _fit(line: Metrics, prefix: str = "") -> str:
 
 
 def _held_out(line: Metrics) -> str:
-    left_out = f" (without {line['val/unscored']:.0f} that got no reward)" if line["val/unscored"] else ""
-    return f"{line['val/reward']:.3f}{left_out}"
+    unscored = f" ({count:.0f} got no reward, and count as the worst)" if (count := line.get("val/unscored")) else ""
+    return f"{line['val/reward']:.3f}{unscored}"
 
 
 def _verdict(episode: dict[str, Any]) -> str:

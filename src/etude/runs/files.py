@@ -8,15 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from etude.system.removal import remove_scratch
+from etude.system.secrets import without_known_secrets
+
 _TRIES = 40
 # JSON allows these characters unescaped, but many readers treat them as line ends.
 _LINE_LIKE = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
 
 def json_lines(records: Iterable[Any]) -> str:
-    return "".join(
-        json.dumps(record, ensure_ascii=False, default=str).translate(_LINE_LIKE) + "\n" for record in records
-    )
+    lines = (json.dumps(without_known_secrets(record), ensure_ascii=False, default=str) for record in records)
+    return "".join(line.translate(_LINE_LIKE) + "\n" for line in lines)
 
 
 def append(path: Path, content: str | bytes) -> None:
@@ -30,7 +32,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """Replaces a file atomically: a reader sees the old content or the new, never a part."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
+    remove_scratch(partial)
     append(partial, content)
     for _ in range(_TRIES):
         with suppress(PermissionError):  # Windows refuses while a reader, such as the web page, has the file open
@@ -59,4 +61,4 @@ def step_name(step: int) -> str:
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """Maps each step to the entry of `folder` that `step_name` named for it, oldest first."""
     numbers = {path: path.name.removeprefix("step-").removesuffix(suffix) for path in folder.glob(f"step-*{suffix}")}
-    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))
+    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal() and path.name == step_name(int(number)) + suffix))

@@ -19,15 +19,18 @@ from etude.images.decoding import encode
 from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
+from etude.system.removal import remove_empty_folders, remove_files
+from etude.system.secrets import scrubbed
 from etude.types import Group, Metrics, Task
 
 FORMAT = 1
 
 State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
-EpisodeLog: TypeAlias = Literal["episodes", "validation"]
+EpisodeLog: TypeAlias = Literal["episodes", "validation", "baseline"]
 
 _KEPT_PIXELS = 1024 * 1024
-_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "episodes", "validation", "tasks", "checkpoints")
+_STEP_LOGS = ("episodes", "validation", "baseline", "tasks")
+_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "checkpoints", *_STEP_LOGS, "curves.png", "STOP")
 
 
 def check_format(found: int, path: Path) -> None:
@@ -42,6 +45,24 @@ def parse_metrics(text: bytes) -> list[Metrics]:
         with suppress(ValueError, AttributeError):
             lines.append({name: value for name, value in json.loads(line).items() if isinstance(value, int | float)})
     return [line for line in lines if "step" in line]
+
+
+def comparable_lines(lines: Sequence[Metrics]) -> list[Metrics]:
+    """Returns the lines that the latest version of the reward scored.
+
+    If the reward has changed, they begin with a line for the baseline that was measured then.
+    """
+    changed_after = lines[-1].get("reward_changed_after") if lines else None
+    alike = [line for line in lines if line.get("reward_changed_after") == changed_after]
+    baseline = next((line["val/baseline"] for line in alike if "val/baseline" in line), None)
+    if changed_after is None or baseline is None or alike[0]["step"] == changed_after:
+        return alike
+    return [{"step": changed_after, "val/reward": baseline, "reward_changed_after": changed_after}, *alike]
+
+
+def held_out_log(line: Metrics) -> EpisodeLog:
+    """Returns the log that holds the held-out episodes of one of the `comparable_lines`."""
+    return "validation" if "val/length" in line or "reward_changed_after" not in line else "baseline"
 
 
 @cache
@@ -76,15 +97,14 @@ class RunFolder:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
         try:
             self._check_is_ours()
-            self.stop_file.unlink(missing_ok=True)
+            remove_files(self.path, [self.stop_file.name])
             yield
         finally:
             lock.release()
             if created and not (self.path / "status.json").exists():
                 with suppress(OSError):
-                    Path(lock.lock_file).unlink(missing_ok=True)
-                    for folder in created:
-                        folder.rmdir()
+                    remove_files(self.path, [self._lock.name])
+                    remove_empty_folders(created)
 
     def in_use(self) -> bool:
         if not self._lock.exists():
@@ -105,7 +125,20 @@ class RunFolder:
 
     def write_status(self, state: State, step: int, steps: int, error: str | None = None) -> None:
         status = {"format": FORMAT, "state": state, "step": step, "steps": steps, "pid": os.getpid()}
-        write_whole(self.path / "status.json", json.dumps(status | {"versions": _versions(), "error": error}, indent=2))
+        status |= {"versions": _versions(), "error": error and scrubbed(error)}
+        status |= {"checkpoint": max(by_step(self.checkpoints), default=None)}
+        write_whole(self.path / "status.json", json.dumps(status, indent=2))
+
+    def check_can_start_afresh(self, save_every: int) -> None:
+        """Refuses to start from step 0 over the logs of a run whose checkpoints were removed."""
+        status = self.status()
+        step = status["step"] if isinstance(status.get("step"), int) else 0
+        # The first releases did not note the last checkpoint in status.json.
+        if status.get("checkpoint", status.get("state") == "finished" or step > save_every):
+            raise UserError(
+                f"run.dir: {self.path} holds the logs of {step} steps, but its checkpoints are gone, so it cannot be "
+                "resumed. Put them back, or choose another folder."
+            )
 
     def write_config(self, config: Config) -> None:
         write_whole(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
@@ -119,6 +152,9 @@ class RunFolder:
     def episodes(self, log: EpisodeLog, step: int) -> list[dict[str, Any]]:
         file = self.path / log / f"{step_name(step)}.jsonl"
         return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+    def held_out_episodes(self, line: Metrics) -> list[dict[str, Any]]:
+        return self.episodes(held_out_log(line), int(line["step"]))
 
     def log_episodes(
         self, log: EpisodeLog, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]] = ()
@@ -159,10 +195,9 @@ class RunFolder:
     def cut_logs_after(self, step: int) -> None:
         """Removes what was logged after `step`, so that a resume from there logs no step twice."""
         self.cut_metrics_after(step)
-        for log in ("episodes", "validation", "tasks"):
-            for logged_step, file in by_step(self.path / log, ".jsonl").items():
-                if logged_step > step:
-                    file.unlink()
+        for log in _STEP_LOGS:
+            files = by_step(self.path / log, ".jsonl")
+            remove_files(self.path / log, [file.name for logged_step, file in files.items() if logged_step > step])
 
     def _kept(self, image: ImageRef) -> str:
         """Saves a copy of the image, so that the run can be shown without its data, and returns its relative path."""

@@ -37,7 +37,7 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
     held_out = [name for name in ("reward", "loss", "accuracy") if f"val/{name}" in checkpoint.metrics]
     training |= {f"held-out {name}": float(f"{checkpoint.metrics[f'val/{name}']:.4g}") for name in held_out}
     if unscored := checkpoint.metrics.get("val/unscored"):
-        training["held-out tasks that got no reward, and are left out"] = int(unscored)
+        training["held-out tasks that got no reward, and count as the worst"] = int(unscored)
     prompting = {
         "system prompt": data.system_prompt,
         "template of the user's message": read_text(Path(data.format_prompt)) if data.format_prompt else None,

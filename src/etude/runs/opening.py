@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from etude.config.data import CHAT_TEMPLATE_MODES
@@ -11,9 +12,12 @@ from etude.config.paths import STARTING_RUN
 from etude.config.tree import Config
 from etude.errors import UserError
 from etude.runs.checkpoints import Checkpoint, Checkpoints
+from etude.runs.files import append
+from etude.system.removal import RECORD
 
 log = logging.getLogger("etude")
 
+_STARTED_FROM = ".etude-runs"
 MARKS = ("config.yaml", "status.json")
 _IN_THIS_PROCESS = (
     "model.device=auto",
@@ -99,6 +103,34 @@ def inherited_settings(config: Config) -> dict[str, str]:
         if getattr(earlier, key) and not getattr(config.data, key):
             log.warning(f"The run that this one starts from was trained with a data.{key}, and this one has none.")
     return inherited
+
+
+def mark_as_started_from(config: Config) -> None:
+    """Notes in each export that the run starts from that it does, so that no later export replaces its files."""
+    assert config.run.dir is not None
+    for folder in (Path(path) for one in lineage(config) for path in (one.model.path, one.model.adapter) if path):
+        if (folder / RECORD).is_file():
+            with suppress(OSError, ValueError):  # it may be read-only, or on another drive
+                if (entry := os.path.relpath(config.run.dir, folder)) not in _marks(folder):
+                    append(folder / _STARTED_FROM, f"{entry}\n")
+
+
+def runs_started_from(folder: Path) -> list[Path]:
+    """Returns the runs that were marked as starting from an export, and that still need it."""
+
+    def needs_it(run: Path) -> bool:
+        with suppress(UserError):
+            paths = [path for one in lineage(load_config(run)) for path in (one.model.path, one.model.adapter) if path]
+            return any(Path(path).resolve() == folder.resolve() for path in paths)
+        return True
+
+    runs = {Path(os.path.abspath(folder / entry)) for entry in _marks(folder)}  # noqa: PTH100
+    return sorted(run for run in runs if is_run(run) and needs_it(run))
+
+
+def _marks(folder: Path) -> list[str]:
+    file = folder / _STARTED_FROM
+    return file.read_text(encoding="utf-8").splitlines() if file.is_file() else []
 
 
 def lineage(config: Config) -> list[Config]:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 # Maps a title to metrics' names or patterns. A metric is drawn once, in the first panel that matches it.
 _PANELS = {
-    "Reward": ("reward/mean", "val/reward"),
+    "Reward": ("reward/mean", "val/reward", "val/baseline"),
     "Loss": ("loss", "val/loss"),
     "Pair accuracy": ("accuracy", "val/accuracy"),
     "Scores": ("score/*",),

@@ -1,21 +1,17 @@
 """Decides which changes a run can resume with, and which would make it a different run."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.config.data import CHAT_TEMPLATE_MODES
+from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.config.loading import replace
-from etude.config.moves import Move
 from etude.config.paths import STARTING_RUN
 from etude.config.tree import Config
 from etude.errors import UserError
-from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import lineage, names_moved_model
-
-log = logging.getLogger("etude")
+from etude.system.secrets import without_secrets
 
 # These may not change on a resume. Each is a key, or a section with all its keys.
 _DEFINING = (
@@ -28,9 +24,12 @@ _DEFINING = (
 # make a resume inexact.
 _CHOSEN_ONCE = {
     "model.dtype": "auto",
+    "run.keep_last": None,  # not for exactness, but so that leaving it out of a command deletes nothing
     **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch")),
     **dict.fromkeys(("optim.micro_batch_tokens", "optim.activation_checkpointing")),
 }
+# A run that began before there were these settings read its rows as these values do.
+_AS_IT_WAS = {"data.val_overlap": "keep", "data.decimal": "point"}
 _FINGERPRINTS = {
     "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
     "rendering": "How tasks are rendered (a template, the system prompt, or the limits that cut them short) has",
@@ -56,10 +55,8 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if fixed_path else [])))
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
         raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_remedy(config)}")
-    if before["run.dir"] and config.run.dir:
-        settings = config.model_dump(mode="json", exclude={"run": True, "model": {"path"} if has_copy else set()})
-        if paths := list(Move.of_run(before["run.dir"], config.run.dir).left_behind(settings)):
-            log.warning(f"This run is a copy, and still reads {', '.join(paths)}. To use the copies, name them.")
+    chosen |= {key: value for key, value in _AS_IT_WAS.items() if key not in before}
+    chosen |= {key: value for key, value in _AS_IT_WAS.items() if before.get(key) == value and now[key] == _default(key)}
     return replace(config, chosen)
 
 
@@ -79,15 +76,8 @@ def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mappi
         )
 
 
-def reward_changed_after(origin: Mapping[str, Any], checkpoint: Checkpoint) -> int | None:
-    """Returns the last step that was scored by an earlier version of the reward, or None if it never changed."""
-    if checkpoint.origin.get("reward", origin["reward"]) == origin["reward"]:
-        return checkpoint.origin.get("reward_changed_after")
-    log.warning(
-        f"The reward has changed since step {checkpoint.step}. The best checkpoint, early stopping and the plateau "
-        "schedule still compare with the scores before. If its scale has changed, start a new run from this one."
-    )
-    return checkpoint.step
+def _default(key: str) -> Any:
+    return DataConfig.model_fields[key.removeprefix("data.")].default
 
 
 def _remedy(config: Config) -> str:
@@ -135,5 +125,5 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         elif isinstance(value, dict) and not key.endswith("kwargs"):
             flat |= _flat(value, f"{key}.")
         else:
-            flat[key] = value
+            flat[key] = without_secrets(value) if name in ("kwargs", "url") else value
     return flat

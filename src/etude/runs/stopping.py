@@ -1,4 +1,4 @@
-"""Reasons to end before the last step: a signal, a file in the run folder, or a metric that stopped improving."""
+"""Listens for a request to end before the last step: a signal, or a file in the run folder."""
 
 import _thread
 import logging
@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from etude.config.tree import RunConfig
 from etude.errors import Abandoned
-from etude.types import Metrics
+from etude.system.removal import remove_files
 
 log = logging.getLogger("etude")
 
@@ -55,7 +54,7 @@ class StopRequest:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-            self._file.unlink(missing_ok=True)
+            remove_files(self._file.parent, [self._file.name])
 
     @contextmanager
     def following_other_processes(self) -> Iterator[None]:
@@ -127,35 +126,3 @@ class StopRequest:
         if self._urgent:
             self.pass_on()
             self._interrupt_if_due()
-
-
-class EarlyStopping:
-    def __init__(self, config: RunConfig) -> None:
-        self._config = config
-        self._best: float | None = None
-        self._evaluations_since = 0
-        self._told_of_missing_metric = False
-
-    @property
-    def due(self) -> bool:
-        patience = self._config.early_stop_patience
-        return patience is not None and self._evaluations_since >= patience
-
-    def observe(self, metrics: Metrics) -> None:
-        config, value = self._config, metrics.get(self._config.best_metric)
-        if value is None:
-            if config.early_stop_patience and not self._told_of_missing_metric:
-                self._told_of_missing_metric = True
-                log.warning(f"run.best_metric: there is no {config.best_metric}. The metrics: {', '.join(metrics)}.")
-        elif self._best is None or (value > self._best if config.best_mode == "max" else value < self._best):
-            self._best, self._evaluations_since = value, 0
-        else:
-            self._evaluations_since += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        goal = [self._config.best_metric, self._config.best_mode]
-        return {"goal": goal, "best": self._best, "evaluations_since": self._evaluations_since}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["goal"] == self.state_dict()["goal"]:  # the best value of another metric does not apply
-            self._best, self._evaluations_since = state["best"], state["evaluations_since"]

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from etude.config.tree import Config
+from etude.errors import require_extra
 from etude.types import Listener, Metrics
 
 log = logging.getLogger("etude")
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int, continues: bool) -> None:
         from tensorboard.compat.proto import event_pb2, summary_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -36,20 +37,24 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int, continues: bool) -> None:
         import wandb
 
         id_file = folder / "wandb-id.txt"
-        if not first_step or not id_file.exists():
-            id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], encoding="utf-8")
+        if not continues or not id_file.exists():
+            taken = (wandb.run and wandb.run.id, id_file.exists() and first_step and id_file.read_text("utf-8"))
+            given = os.environ.get("WANDB_RUN_ID")
+            id_file.write_text(given if given and given not in taken else uuid.uuid4().hex[:12], encoding="utf-8")
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "etude"),
             name=os.environ.get("WANDB_NAME", folder.name),
             id=id_file.read_text(encoding="utf-8"),
             resume="allow",
+            reinit="create_new",  # the user's script may have a run of its own, which stays the current one
             dir=folder,
             config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off", silent=True, login_timeout=30),
+            # wandb's metadata would include the command line, where a key may have been typed.
+            settings=wandb.Settings(console="off", silent=True, login_timeout=30, x_disable_meta=True),
         )
         self._run.define_metric("*", step_metric="step")  # wandb's own step counter cannot go back after a resume
 
@@ -60,16 +65,22 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-KINDS: dict[str, Callable[[Path, Config, int], Listener]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+KINDS: dict[str, Callable[[Path, Config, int, bool], Listener]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+def check_trackers_installed(config: Config) -> None:
+    for name in config.run.trackers:
+        require_extra(name, name, "run.trackers")
 
 
 class Trackers:
-    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int, *, continues: bool) -> None:
+        """Opens the trackers. `continues` is true for a resume, unless the folder is a copy of another run's."""
         self._working: dict[str, Listener] = {}
         self._opened: dict[str, Listener] = {}
         for name in dict.fromkeys(config.run.trackers):
             with self._dropped_on_failure(name):
-                self._opened[name] = self._working[name] = KINDS[name](folder, config, first_step)
+                self._opened[name] = self._working[name] = KINDS[name](folder, config, first_step, continues)
 
     def log(self, line: Metrics) -> None:
         for name, tracker in list(self._working.items()):
@@ -87,5 +98,4 @@ class Trackers:
             yield
         except Exception as error:
             self._working.pop(name, None)
-            hint = f" Install it with: pip install {name}." if isinstance(error, ImportError) else ""
-            log.warning(f"The tracker {name} failed, and is dropped: {error}.{hint} metrics.jsonl has everything.")
+            log.warning(f"The tracker {name} failed, and is dropped: {error}. metrics.jsonl has everything.")

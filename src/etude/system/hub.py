@@ -42,6 +42,14 @@ def offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
+def folder_of_model(path: str) -> Path | None:
+    """Returns a model's own folder, or for a hub id the folder of its cached copy, if there is one."""
+    if Path(path).is_dir():
+        return Path(path)
+    file = try_to_load_from_cache(path, "config.json")
+    return Path(file).parent if isinstance(file, str) else None
+
+
 def answers(hub_id: str, file: str, repo_type: str | None = None) -> bool:
     """True if the hub responds to a single request. An HTTP error counts as a response."""
     try:

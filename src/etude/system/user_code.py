@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from etude.errors import UserError, did_you_mean
+from etude.system.secrets import scrubbed
 
 _FRAMEWORKS = {"verl": "verl or EasyR1", "swift": "ms-swift", "trl": "TRL", "open_r1": "Open R1"}
 _SWIFT_SCAFFOLDING = {"ORM", "AsyncORM", "orms"}
@@ -147,7 +148,7 @@ def user_traceback(error: BaseException) -> str:
     ours = (str(Path(__file__).parents[1] / "_")[:-1], str(Path(importlib.__file__).parent), "<frozen importlib")
     while report.stack and report.stack[0].filename.startswith(ours):
         del report.stack[0]
-    return "".join(report.format()).rstrip()
+    return scrubbed("".join(report.format()).rstrip())
 
 
 def qualified_name(code: object) -> str:

@@ -40,10 +40,10 @@ from etude.rewards.mathematics import stated_answer
 from etude.rollout.multi_turn import MultiTurnRollout
 from etude.rollout.single_turn import Rollout
 from etude.runs.checkpoints import Checkpoints
-from etude.runs.digests import code_digests, reward_digest
+from etude.runs.digests import code_digests, scoring_digest
+from etude.runs.early_stopping import EarlyStopping
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_starting_run, starting_run
-from etude.runs.stopping import EarlyStopping
 from etude.training.actor import Actor
 from etude.training.collectors import Collector, OfflineCollector
 from etude.training.lag import AsyncCollector
@@ -86,7 +86,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         "rendering": plan.rendering_fingerprint,
         "weights": tuned.fingerprint,
         "code": ranks.on_rank_zero(lambda: code_digests(config)),
-        "reward": ranks.on_rank_zero(lambda: reward_digest(config)),
+        "scoring": ranks.on_rank_zero(lambda: scoring_digest(config)),
     }
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks

@@ -7,6 +7,8 @@ from time import perf_counter
 
 from etude.errors import Abandoned
 from etude.model.memory import GB
+from etude.runs.folder import EpisodeLog
+from etude.runs.metric_names import check_metrics_are_measured
 from etude.runs.stopping import StopRequest
 from etude.training.trainer import Trainer
 from etude.types import Metrics, RolloutBatch, UpdateResult
@@ -21,14 +23,20 @@ def train_until_done(trainer: Trainer, stop_request: StopRequest) -> None:
             every = trainer.config.run.eval_every
             log.info(f"Evaluating on {len(trainer.validation):,} tasks, now and every {every} steps.")
             trainer.report({"step": 0} | evaluate(trainer, 0, stop_request))
+            check_metrics_are_measured(trainer.config, trainer.last_line)
         elif trainer.owes_evaluation:
             close_step(trainer, trainer.last_line, stop_request)
             trainer.save_scores()
+        elif trainer.owes_baseline:
+            log.info(f"Scoring step {trainer.step} by the new reward, as a baseline for the steps to come.")
+            evaluate(trainer, trainer.step, stop_request, "baseline")
         while not trainer.done and not any(trainer.ranks.gather(stop_request.__bool__)):
             step = trainer.step + 1
             with trainer.saving_on_failure():
                 line = {"step": step} | take_step(trainer, step, stop_request)
             close_step(trainer, line, stop_request)
+            if step == 1:
+                check_metrics_are_measured(trainer.config, line)
     trainer.save()
 
 
@@ -64,19 +72,22 @@ def close_step(trainer: Trainer, line: Metrics, stop_request: StopRequest) -> No
     if trainer.evaluates_at(step):
         with trainer.saving_if_evaluation_fails(line):
             line = line | evaluate(trainer, step, stop_request)
+    line = line | trainer.since_reward_changed(line)
     trainer.observe(line)
     trainer.report(line)
-    would_be_best = partial(trainer.checkpoints.would_be_best, line)
+    would_be_best = partial(trainer.checkpoints.would_be_best, line, trainer.reward_changed_after)
     is_best = trainer.is_scheduled(step) and trainer.ranks.on_rank_zero(would_be_best)
     if is_best or step % trainer.config.run.save_every == 0:
         trainer.save()
 
 
-def evaluate(trainer: Trainer, step: int, stop_request: StopRequest) -> Metrics:
+def evaluate(trainer: Trainer, step: int, stop_request: StopRequest, log_name: EpisodeLog = "validation") -> Metrics:
     started = perf_counter()
     with _abandonable(trainer, stop_request):
         groups, result = trainer.collector.evaluate(trainer.validation, step)
-    trainer.ranks.on_rank_zero(lambda: trainer.folder.log_episodes("validation", step, groups, result.advantages))
+    trainer.ranks.on_rank_zero(lambda: trainer.folder.log_episodes(log_name, step, groups, result.advantages))
+    if trainer.owes_baseline:
+        trainer.origin["baseline"] = result.metrics.get("val/reward")
     return result.metrics | {"time/eval": perf_counter() - started}
 
 

@@ -18,8 +18,8 @@ from etude.optim.learner import Learner
 from etude.optim.schedules import Schedule
 from etude.rewards.grader import Grader
 from etude.runs.checkpoints import Checkpoint, Checkpoints
+from etude.runs.early_stopping import EarlyStopping
 from etude.runs.folder import RunFolder
-from etude.runs.stopping import EarlyStopping
 from etude.training.actor import Actor
 from etude.training.collectors import Collector
 from etude.training.lag import AsyncCollector
@@ -58,6 +58,29 @@ class Trainer:
     def done(self) -> bool:
         return not self.owes_evaluation and (self.step >= self.config.run.steps or self.early_stopping.due)
 
+    @property
+    def reward_changed_after(self) -> int | None:
+        """The last step that an earlier version of the reward scored, or None if the reward has never changed."""
+        return self.origin.get("reward_changed_after")
+
+    @property
+    def owes_baseline(self) -> bool:
+        """True if the reward has just changed, and the held-out tasks have not yet been scored by the new one."""
+        return bool(self.validation) and self.reward_changed_after == self.step and self.origin["baseline"] is None
+
+    def start_records_afresh(self) -> None:
+        """Forgets every score so far, because the reward has changed and its new scores do not compare with them."""
+        self.origin |= {"reward_changed_after": self.step, "baseline": None}
+        for part in (self.schedule, self.early_stopping, self.grader):
+            part.forget()
+
+    def since_reward_changed(self, line: Metrics) -> Metrics:
+        """Returns the metrics that tell a line's reader which scores it may be compared with."""
+        if self.reward_changed_after is None:
+            return {}
+        baseline = self.origin["baseline"] if "val/reward" in line else None
+        return {"reward_changed_after": self.reward_changed_after} | ({} if baseline is None else {"val/baseline": baseline})
+
     def is_scheduled(self, step: int) -> bool:
         """Returns whether the step's evaluation counts towards the schedule, early stopping and the best checkpoint.
 
@@ -89,9 +112,8 @@ class Trainer:
             for name, part in self._stateful().items():
                 write_state(folder, name, part.state_dict(), shards)
 
-        if not self.step or self.ranks.on_rank_zero(
-            lambda: self.checkpoints.has(self.step)
-        ):  # the config alone gives step 0
+        # Step 0 needs no checkpoint, since the config alone gives it.
+        if not self.step or self.ranks.on_rank_zero(lambda: self.checkpoints.has(self.step)):
             return
         shards = self.checkpoints.place_for_shards(self.step) if self.learner.policy.shards.split else None
         for name in ("weights", "optimizer", "algorithm") if shards else ():
@@ -104,7 +126,7 @@ class Trainer:
     def save_scores(self) -> None:
         """Adds the scores of an evaluation that was made up for to its checkpoint, without rewriting the state."""
         self.owes_evaluation = False
-        self.ranks.on_rank_zero(lambda: self.checkpoints.replace_metrics(self.step, self.last_line))
+        self.ranks.on_rank_zero(lambda: self.checkpoints.replace_metrics(self.step, self.last_line, self.origin))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._stateful().items():
@@ -113,6 +135,7 @@ class Trainer:
         if self._async_collector and "next_batch.json" in checkpoint.files:  # even if the lag has since been turned off
             self._async_collector.load_state_dict(read_state(checkpoint.path, "next_batch"))
         self.last_line = checkpoint.metrics
+        self.origin |= {key: checkpoint.origin.get(key) for key in ("reward_changed_after", "baseline")}
         self.actor.steps_learned = checkpoint.step
         if checkpoint.before_evaluation:
             self.owes_evaluation = self.evaluates_at(self.step) and "time/eval" not in self.last_line

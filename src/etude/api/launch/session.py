@@ -19,15 +19,17 @@ from etude.errors import Diverged, RunError, UserError
 from etude.loading.libraries import loading_libraries
 from etude.runs import resuming
 from etude.runs.advice import Advice
-from etude.runs.checkpoints import Checkpoints
+from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.curves import draw_curves
+from etude.runs.digests import has_same_reward
 from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
 from etude.runs.files import by_step
 from etude.runs.folder import RunFolder
-from etude.runs.opening import inherited_settings
+from etude.runs.metric_names import check_metrics_are_measured
+from etude.runs.opening import inherited_settings, is_run, mark_as_started_from
 from etude.runs.starting_copy import keep_starting_run
 from etude.runs.stopping import StopRequest
-from etude.runs.trackers import Trackers
+from etude.runs.trackers import Trackers, check_trackers_installed
 
 if TYPE_CHECKING:
     from etude.loading.plan import Plan
@@ -56,13 +58,13 @@ def train_as(config: Config, ranks: Ranks) -> Ending:
         open_parts.enter_context(notes_on_stderr(silent=not ranks.is_rank_zero))
         folder = RunFolder(ranks.on_rank_zero(lambda: folder_of(config)))
         ranks.on_rank_zero(lambda: open_parts.enter_context(folder.claimed()))
-        run = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
+        run, is_copy = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
         stop_request = StopRequest(folder.stop_file, silent=not ranks.is_rank_zero)
         with stop_request.listening():
             if ranks.is_rank_zero:
-                _carry_out(run, stop_request)
+                _leave_as_it_is(run) if run.done else _carry_out(run, stop_request, is_copy)
                 _say_how_it_ended(run)
-            else:
+            elif not run.done:
                 _loop(run, stop_request)
     return Ending(folder.path, run.step, stop_request.signal if ranks.is_rank_zero else None)
 
@@ -76,17 +78,19 @@ def folder_of(config: Config) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> "Trainer":
+def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> tuple["Trainer", bool]:
     """Checks the config and builds the trainer, restored from the newest checkpoint if there is one.
 
-    If a check fails, no files are left behind.
+    Also returns whether the folder is a copy of a run that still exists. If a check fails, no files are left behind.
     """
+    ranks.on_rank_zero(lambda: check_trackers_installed(config))
     checkpoint = ranks.on_rank_zero(Checkpoints(folder.checkpoints, config.run).newest_sound)
     if checkpoint:
         config = resuming.continued(config, checkpoint.origin["config"])
         if not config.run.epochs and config.run.steps < checkpoint.step:
             config = replace(config, {"run.steps": checkpoint.step})
     else:
+        ranks.on_rank_zero(lambda: folder.check_can_start_afresh(config.run.save_every))
         ranks.on_rank_zero(lambda: keep_starting_run(Path(config.model.path), folder, open_parts))
         config = replace(config, ranks.on_rank_zero(lambda: inherited_settings(config)))
 
@@ -106,24 +110,36 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     run = build_run(plan, grader, folder, ranks, open_parts)
     if any(other != run.origin["weights"] for other in ranks.gather(lambda: run.origin["weights"])):
         raise UserError("model.path does not hold the same weights on every machine.")
-    if checkpoint:
-        resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
-        ranks.each(lambda: run.restore(checkpoint))
-        changes = resuming.all_changes(config, run.origin, checkpoint.origin)
-        if run.done:
-            run.origin["reward_changed_after"] = checkpoint.origin.get("reward_changed_after")
-            log.warning(
-                f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "
-                "To go on, raise run.steps. To start afresh, choose another run.dir."
-            )
-        else:
-            log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
-            if run.owes_evaluation:
-                log.info("That step's evaluation had failed, and is tried again.")
-            run.origin["reward_changed_after"] = resuming.reward_changed_after(run.origin, checkpoint)
-    elif folder.status():
-        log.info("The run in this folder ended before its first checkpoint, so it starts again.")
-    return run
+    if checkpoint is None:
+        if folder.status():
+            log.info("The run in this folder ended before its first checkpoint, so it starts again.")
+        return run, False
+    _resume(run, checkpoint)
+    saved_in = Path(checkpoint.origin["config"]["run"]["dir"])
+    return run, is_run(saved_in) and not saved_in.samefile(folder.path)
+
+
+def _resume(run: "Trainer", checkpoint: Checkpoint) -> None:
+    config, ranks = run.config, run.ranks
+    resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
+    ranks.each(lambda: run.restore(checkpoint))
+    if reward_changed := not ranks.on_rank_zero(lambda: has_same_reward(config, run.origin, checkpoint.origin)):
+        run.start_records_afresh()
+    changes = resuming.all_changes(config, run.origin, checkpoint.origin)
+    if run.done:
+        log.warning(
+            f"This run already ended at step {run.step}, so nothing is trained{changes and f' ({changes})'}. "
+            "To go on, raise run.steps. To start afresh, choose another run.dir."
+        )
+        return
+    log.info(f"Resuming from step {run.step}.{changes and f' Changed from here on: {changes}.'}")
+    if run.owes_evaluation:
+        log.info("That step's evaluation had failed, and is tried again.")
+    if reward_changed:
+        log.info("The reward has changed, so the best checkpoint, early stopping and the schedule's record start afresh.")
+    else:  # a new reward may have other parts
+        measured = ranks.on_rank_zero(lambda: {name for line in run.folder.metrics() for name in line})
+        check_metrics_are_measured(config, measured)
 
 
 def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
@@ -159,22 +175,30 @@ def _loop(run: "Trainer", stop_request: StopRequest) -> None:
         train_until_done(run, stop_request)
 
 
-def _carry_out(run: "Trainer", stop_request: StopRequest) -> None:
+def _leave_as_it_is(run: "Trainer") -> None:
+    """Changes nothing in a run that has already ended, unless it was killed before it could say so in status.json."""
+    if run.folder.status().get("state") != "finished" and run.folder.status().get("step", run.step) == run.step:
+        _draw(run.folder)
+        run.folder.write_status("finished", run.step, max(run.step, run.config.run.steps))
+
+
+def _carry_out(run: "Trainer", stop_request: StopRequest, is_copy: bool) -> None:
     """Runs the loop on rank 0, with the display and trackers, and keeps status.json up to date."""
     folder, steps = run.folder, max(run.step, run.config.run.steps)
     first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
     try:
         with ExitStack() as listeners:
             folder.write_status("running", run.step, steps)
-            if not run.done:
-                folder.write_config(run.config)
+            folder.write_config(run.config)
+            mark_as_started_from(run.config)
             run.checkpoints.set_aside_after(run.step)
             folder.cut_logs_after(run.step or -1)
             if run.owes_evaluation:  # the step's line is written again, with its scores
                 folder.cut_metrics_after(run.step - 1)
             display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
             advice = Advice(run.config, folder.metrics())
-            for listener in (Trackers(folder.path, run.config, first_step), display, advice):
+            trackers = Trackers(folder.path, run.config, first_step, continues=bool(run.step) and not is_copy)
+            for listener in (trackers, display, advice):
                 run.listeners.append(listeners.enter_context(closing(listener)))
             _loop(run, stop_request)
     except KeyboardInterrupt:
@@ -204,7 +228,7 @@ def _draw(folder: RunFolder) -> None:
 
 def _say_how_it_ended(run: "Trainer") -> None:
     settings = run.config.run
-    print_summary(run.folder, run.origin.get("reward_changed_after"))
+    print_summary(run.folder)
     if run.early_stopping.due:
         log.info(f"Ended early: {settings.best_metric} had no new best in {settings.early_stop_patience} evaluations.")
     elif not run.done:
