@@ -1,7 +1,11 @@
+import json
 import os
+import re
 import shlex
 import subprocess
 import threading
+from pathlib import Path
+from string import ascii_lowercase
 
 import pytest
 from small_vllm import Refused, SmallVllm
@@ -59,6 +63,138 @@ def test_pictures_go_with_the_prompts_that_have_them(seeing_runs, serve):
     server = serve()
     assert max(gaps(seeing_runs.train({"data.shuffle": False, "run.steps": 2}))) < 1e-4
     assert {"content_parts" in body for body in server.asked} == {True, False}
+
+
+def test_images_that_come_again_after_whole_weights_are_encoded_anew(seeing_runs, serve):
+    serve()
+    changes = {"tuner": "full", "run.steps": 1, "data.shuffle": False, "rollout.max_new_tokens": 2}
+    assert max(gaps(seeing_runs.train(changes | {"rollout.engine.retries": 0}))) < 1e-4
+
+
+def test_images_need_a_route_that_is_looked_for_before_the_run(seeing_runs, serve):
+    serve().scale_out = False
+    with pytest.raises(etude.UserError, match="--enable-scale-out"):
+        seeing_runs.train()
+
+
+RAW, REPLAYING = {"logprobs_mode": "raw_logprobs"}, {"trace_replay": True}
+
+
+@pytest.mark.parametrize(
+    ("started", "rollout"),
+    [
+        (REPLAYING, {"top_k": 20, "top_p": 0.8, "temperature": 0.6}),
+        (RAW, {"top_k": 20}),
+        (RAW, {"top_p": 0.5, "min_p": 0.3}),
+    ],
+    ids=str,
+)
+def test_a_cut_does_not_reweight_the_loss(started, rollout, runs, serve):
+    vars(serve()).update(started)
+    changes = {f"rollout.{key}": value for key, value in rollout.items()} | {"run.steps": 1, "data.val_files": None}
+    (line,) = runs.train(changes).metrics
+    (unweighted,) = runs.train(changes | {"algorithm.mismatch_cap": None}, "unweighted").metrics
+    assert line["sampler/logprob_gap"] < 1e-4 and line["grad_norm"] > 0
+    assert line["grad_norm"] == pytest.approx(unweighted["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("started", "changes", "said"),
+    [
+        ({}, {"rollout.top_p": 0.9}, "after the cut.*without --logprobs-mode"),
+        ({}, {"rollout.top_k": 5, "rollout.temperature": 0.9}, "after the cut.*--enable-trace-replay"),
+        (RAW, {"rollout.temperature": 0.9}, "--logprobs-mode processed_logprobs"),
+        ({"max_model_len": 12}, {}, "holds 12 tokens.*may have 13.*--max-model-len"),
+        ({"max_model_len": 100}, {"rollout.tools": "calculator"}, "holds 100 tokens.*rollout.max_episode_tokens"),
+        ({}, {"rollout.temperature": 0.001}, "would sample at 0.01"),
+    ],
+)
+def test_a_server_that_cannot_sample_as_asked_is_refused_before_the_run(started, changes, said, runs, serve):
+    vars(server := serve()).update(started)
+    with pytest.raises(etude.UserError, match=said):
+        runs.train(changes)
+    assert not server.asked and not (runs.folder / "run").exists()
+
+
+def test_a_server_that_comes_back_with_other_flags_is_refused(runs, serve):
+    server = serve()
+    server.faults = [lambda: None] * 2 + [lambda: server.restart() or vars(server).update(RAW)]
+    with pytest.raises(etude.RunError, match="--logprobs-mode processed_logprobs"):
+        runs.train({"rollout.temperature": 0.9, "data.val_files": None})
+    assert saved_steps(runs.folder / "run") == [1]
+
+
+def test_a_reply_that_the_server_cuts_short_is_not_learned_from(runs, serve):
+    serve().most_new_tokens = 3
+    with pytest.raises(etude.RunError, match=r"after 3 of its 6 tokens.*--generation-config vllm"):
+        runs.train()
+
+
+def test_replies_end_at_more_stop_strings_than_the_server_takes(runs, serve):
+    serve()
+    changes = {"rollout.stop": list(ascii_lowercase), "rollout.max_new_tokens": 12, "data.val_files": None}
+    folder = runs.train(changes | {"run.steps": 1}).dir
+    episodes = map(json.loads, record(folder)["episodes"]["episodes/step-000001.jsonl"].splitlines())
+    replies = [episode["reply"] for episode in episodes if episode["stop"] == "stop_string"]
+    assert all(re.fullmatch("[^a-z]*[a-z]", reply) for reply in replies) and max(r[-1] for r in replies) > "d"
+
+
+def test_a_rank_that_is_too_high_is_not_tried_again_unless_the_server_is_dying(runs, serve):
+    server = serve()
+    server.max_lora_rank = 1
+    with pytest.raises(etude.RunError, match=r"greater than max_lora_rank.*--max-lora-rank"):
+        runs.train()
+    assert server.routes.count("/v1/load_lora_adapter") == 1 and not server.asked
+    server.healthy = False
+    with pytest.raises(etude.RunError, match="tries: 4"):
+        runs.train()
+
+
+def test_a_missing_route_is_not_tried_again(runs, serve):
+    server = serve()
+    server.faults = [refusing(404, "Not Found")] * 99
+    with pytest.raises(etude.RunError, match="404"):
+        runs.train({"data.val_files": None, "data.rollout_batch_size": 1})
+    assert len(server.asked) == 1
+
+
+def test_a_packed_copy_of_a_tied_head_is_renewed(runs, serve):
+    serve().tied_head = "packed"
+    assert max(gaps(runs.train({"tuner": "full", "run.steps": 2}))) < 1e-4
+
+
+def test_a_tied_head_that_stays_stale_is_refused_before_anything_is_sampled(runs, serve):
+    server = serve()
+    server.tied_head = "stale"
+    with pytest.raises(etude.RunError, match="keeps its old copy of this model's head"):
+        runs.train({"tuner": "full"})
+    assert not server.asked
+
+
+def test_the_key_goes_to_the_server_and_into_no_message_or_file(runs, serve, monkeypatch, notes):
+    serve().key = "right-secret"
+    monkeypatch.setenv("VLLM_API_KEY", "wrong-secret")
+    with pytest.raises(etude.UserError, match="api_key_env") as refused:
+        runs.train()
+    monkeypatch.setenv("VLLM_API_KEY", "right-secret")
+    files = [file for file in runs.train({"run.steps": 1}).dir.rglob("*") if file.is_file()]
+    assert "-secret" not in f"{refused.value}{notes.text}" and not any(b"-secret" in f.read_bytes() for f in files)
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:8000?key=a-secret", "http://me:a-secret@127.0.0.1:8000"])
+def test_a_key_in_the_url_is_refused_and_not_quoted(url, runs):
+    with pytest.raises(etude.UserError, match="at least one server"):
+        runs.config({"rollout.engine.kind": "vllm", "rollout.engine.url": []})
+    with pytest.raises(etude.UserError, match="api_key_env") as refused:
+        runs.config({"rollout.engine.kind": "vllm", "rollout.engine.url": url})
+    assert "a-secret" not in str(refused.value)
+
+
+def test_the_documented_server_has_a_gpu_and_an_environment_of_its_own():
+    page = (Path(__file__).parents[2] / "docs/scaling.md").read_text().replace("\\\n", "")
+    server_gpus, program = re.search(r"CUDA_VISIBLE_DEVICES=(\S+) .* (\S*vllm) serve", page).groups()
+    trainer_gpus = re.search(r"CUDA_VISIBLE_DEVICES=(\S+) etude train .*vllm", page)[1]
+    assert set(server_gpus.split(",")).isdisjoint(trainer_gpus.split(",")) and program.endswith("/bin/vllm")
 
 
 def test_no_sampling_field_is_left_to_the_server(runs, serve):

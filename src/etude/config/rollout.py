@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from etude.config.generator import KeylessUrl, UsersCode
@@ -25,7 +25,7 @@ class VllmConfig(Section):
 
     kind: Literal["vllm"] = "vllm"
     """Samples from [vLLM servers](scaling.md#vllm)."""
-    url: Annotated[tuple[KeylessUrl, ...], one_or_many] = Field(min_length=1)
+    url: Annotated[tuple[KeylessUrl, ...], one_or_many]
     """The server's URL, such as http://127.0.0.1:8000, or a list of URLs."""
     api_key_env: str = "VLLM_API_KEY"
     """The name of the environment variable that holds the API key, if the servers need one."""
@@ -37,6 +37,15 @@ class VllmConfig(Section):
     """
     concurrency: int = Field(64, ge=1, le=4096)
     """The number of groups that each training process has in flight on each server."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if not urls:  # pydantic's own check of the length would quote a refused URL, with its password
+            raise ValueError("it must name at least one server")
+        if any("?" in url or "#" in url for url in urls):
+            raise ValueError("it must look like http://127.0.0.1:8000, with no query. Give a key through api_key_env")
+        return urls
 
 
 class EnvConfig(UsersCode):

@@ -180,6 +180,8 @@ class Config(Section):
             raise ValueError(f"rollout.engine.kind vllm would be idle, as {self.algorithm.kind} samples nothing")
         if change := {"reft": "edits hidden states", "llama_pro": "adds blocks"}.get(self.tuner.kind):
             raise ValueError(f"tuner.kind {self.tuner.kind} {change}, which vLLM cannot follow. Use the native engine")
+        if self.rollout.temperature < 0.01:
+            raise ValueError("rollout.temperature is below 0.01, and vLLM would sample at 0.01. Raise it")
 
     def _check_online(self, algorithm: OnlineConfig) -> None:
         data, tuner = self.data, self.tuner

@@ -25,6 +25,7 @@ from etude.data.generators.proposer import SampleFns
 from etude.distributed.ranks import Ranks
 from etude.engines.interface import Engine, Vocabulary
 from etude.engines.local import local_engine
+from etude.engines.vllm.checks import Needs
 from etude.engines.vllm.engine import VllmEngine
 from etude.envs.session import EnvSetup
 from etude.errors import UserError
@@ -44,7 +45,7 @@ from etude.runs.digests import code_digests, scoring_digest
 from etude.runs.early_stopping import EarlyStopping
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_starting_run, starting_run
-from etude.training.actor import Actor
+from etude.training.actor import Actor, sampling_of
 from etude.training.collectors import Collector, OfflineCollector
 from etude.training.lag import AsyncCollector
 from etude.training.trainer import Trainer
@@ -171,7 +172,12 @@ def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, 
         write_adapter(tuned.tuner.as_peft(), place, config.model.path, torch.float32)
 
     writer = write_lora if _is_plain_lora(config) else None
-    return VllmEngine(vocabulary, config.rollout.engine, folder.sampler_weights, ranks, writer)
+    context, setting = plan.longest_prompt + config.rollout.max_new_tokens, "rollout.max_new_tokens"
+    if config.rollout.has_turns:
+        context, setting = plan.episode_tokens, "rollout.max_episode_tokens"
+    sampling, banned = sampling_of(config.rollout, greedy=False), tuple(tuned.policy.banned)
+    needs = Needs(sampling, vocabulary, banned, context, setting, images=plan.processing is not None)
+    return VllmEngine(needs, config.rollout.engine, folder.sampler_weights, ranks, writer)
 
 
 def _is_plain_lora(config: Config) -> bool:

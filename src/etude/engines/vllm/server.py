@@ -1,15 +1,17 @@
 """One vLLM server, and getting the policy's weights onto it. It may restart at any time, and forget them."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.config.rollout import VllmConfig
+from etude.engines.vllm.checks import Needs, check_context, check_sampling
 from etude.errors import RunError
 from etude.system.endpoint import JsonServer, PassingError, Refusal
 
-_QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter"), 10
+_QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter", "/health"), 10
 
 OURS = "etude-"
 """The prefix of the name of any weights that Etude has put on a server."""
@@ -24,20 +26,33 @@ class Weights:
 
 
 class Server:
-    def __init__(self, url: str, config: VllmConfig) -> None:
+    def __init__(self, url: str, config: VllmConfig, needs: Needs) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._http = JsonServer(self.url, config.api_key_env, config.timeout, largest_response=2**30)
         self._quick = JsonServer(self.url, config.api_key_env, min(config.timeout, _QUICK_SECONDS))
         self._lock = threading.Lock()
         self._holding: Weights | None = None
-        self._base_name = ""
+        self._needs, self._base_name = needs, ""
+        self.replays = False
+        """Whether a reply drawn with a cut must be replayed, for its log-probs from before the cut."""
+
+    def check(self) -> None:
+        """Raises `RunError` if the server, as it was last started, cannot sample as the run needs."""
+        base = self._models()[0]
+        self._base_name = base["id"]
+
+        def ask(route: str, body: dict[str, Any], remedy: str) -> Any:
+            return self._call(route, body | {"model": self._base_name}, remedy)
+
+        check_context(self.url, base.get("max_model_len"), self._needs)
+        self.replays = check_sampling(self.url, ask, self._needs)
 
     def sample(self, route: str, body: dict[str, Any], weights: Weights) -> Any:
         self.load(weights)
         try:
             model = weights.name if weights.is_adapter else self._base_name
             self._check_holds(weights)
-            answer = self._call(route, body | {"model": model, "cache_salt": weights.name}, missing_passes=True)
+            answer = self._call(route, body | {"model": model, "cache_salt": weights.name})
             self._check_holds(weights)
         except PassingError:
             self._holding = None
@@ -47,23 +62,26 @@ class Server:
     def load(self, weights: Weights) -> None:
         with self._lock:
             if self._holding != weights:
-                names = self.names()
+                self.check()
                 if not weights.is_adapter:
-                    self._base_name = names[0]
                     self._load_whole(weights)
-                elif weights.name not in names:
+                elif weights.name not in self.names():
                     self._load_adapter(weights)
                 self._holding = weights
 
     def names(self) -> list[str]:
         """Returns the name of the model that the server serves, and then those of its adapters."""
-        try:
-            return [model["id"] for model in self._call("/v1/models")["data"]]
-        except (LookupError, TypeError):
-            raise RunError(f"rollout.engine.url: {self.url} does not answer as a vLLM server does.") from None
+        return [model["id"] for model in self._models()]
 
     def unload(self, name: str) -> None:
         self._call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def _models(self) -> list[dict[str, Any]]:
+        answer = self._call("/v1/models")
+        with suppress(LookupError, TypeError):
+            if (models := list(answer["data"])) and all(model["id"] for model in models):
+                return models
+        raise RunError(f"rollout.engine.url: {self.url} does not answer as a vLLM server does.")
 
     def _check_holds(self, weights: Weights) -> None:
         """Samples with these weights. A restarted server reports a lost adapter, but not lost whole weights."""
@@ -82,7 +100,8 @@ class Server:
             f"and must be able to read {weights.folder.parent}."
         )
         try:
-            self._call("/v1/load_lora_adapter", {"lora_name": weights.name, "lora_path": str(weights.folder)}, remedy)
+            body = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+            self._send_weights("/v1/load_lora_adapter", body, remedy)
         except RunError:
             if weights.name not in self.names():  # another rank may have been quicker
                 raise
@@ -90,18 +109,30 @@ class Server:
     def _load_whole(self, weights: Weights) -> None:
         if self._version() != weights.name:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
-            self._call("/collective_rpc", body, f"It must be able to read {weights.folder.parent}.")
+            self._send_weights("/collective_rpc", body, f"It must be able to read {weights.folder.parent}.")
+            # A reload empties the workers' image features, and the scheduler would go on counting on them.
+            self._call("/reset_encoder_cache", {})
             self._call("/update_weight_version", {"new_version": weights.name})
+
+    def _send_weights(self, route: str, body: Any, remedy: str) -> None:
+        """Asks the server to load weights. It rejects them with HTTP 500, which is final if it is still healthy."""
+        try:
+            self._call(route, body, remedy)
+        except PassingError as error:
+            if not str(error).startswith("answered HTTP 500"):
+                raise
+            self._call("/health")
+            raise RunError(f"The vLLM server at {self.url}{route} {error}") from None
 
     def _version(self) -> str:
         answer = self._call("/weight_info", None, "To take whole weights, it needs VLLM_SERVER_DEV_MODE=1.")
         return str(answer.get("weight_version")) if isinstance(answer, dict) else ""
 
-    def _call(self, route: str, body: Any = None, remedy: str = "", missing_passes: bool = False) -> Any:
+    def _call(self, route: str, body: Any = None, remedy: str = "") -> Any:
         try:
             return (self._quick if route in _QUICK_ROUTES else self._http).call(route, body)
         except Refusal as refusal:
-            if missing_passes and refusal.status == 404:
+            if refusal.status == 404 and "The model `" in str(refusal):  # a restart has lost the adapter
                 raise PassingError(str(refusal)) from None
             remedy = "Check the key in rollout.engine.api_key_env." if refusal.status == 401 else remedy
             raise RunError(f"The vLLM server at {self.url}{route} {refusal}. {remedy}".strip()) from None
