@@ -5,15 +5,16 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from etude.algorithms.user_functions import check_user_functions
+from etude.chat.literal_text import unguarded
 from etude.config.algorithm import OnlineConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
+from etude.data.columns import fold
 from etude.distributed.ranks import Ranks
 from etude.envs.own_thread import EnvFailed
 from etude.envs.session import EnvSession, EnvSetup
@@ -26,12 +27,18 @@ from etude.types import Task, Trajectory
 
 log = logging.getLogger("etude")
 
+_ROWS_SAMPLED = 200
+
 
 def rows(plan: Plan) -> Iterator[dict[str, Any]]:
     """Yields each training row as the model will see it, for `etude check --rows`."""
     for task in plan.data.rows:
         prompt = plan.renderer.render(task)
-        row = {"prompt": prompt.text, "answer": task.answer, "images": [list(one.size) for one in prompt.images]}
+        row = {
+            "prompt": unguarded(prompt.text),
+            "answer": task.answer,
+            "images": [list(one.size) for one in prompt.images],
+        }
         replies = [episode.reply for episode in plan.transcriber.group(task).episodes] if plan.transcriber else []
         yield row | ({"replies": replies} if replies else {})
 
@@ -43,6 +50,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     task = None if isinstance(config.data.generator, CustomConfig) else plan.first_task()
     task = _as_started(plan, task or source.take(1)[0])
     plan.sources.check_requests()
+    _refuse_rows_for_offline_training(plan)
     prompt = plan.renderer.render(task)
     yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
     yield _decoded(plan, prompt.tokens)
@@ -78,9 +86,6 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"Images add the vision encoder's activations, and up to {config.model.image_cache_gb:g} GB of features"
     if shortage := _shortage(need, free):
         yield f"warning: {shortage}"
-    for name in config.run.trackers:
-        if find_spec(name) is None:
-            yield f"warning: the tracker {name} is not installed, and would be dropped. Run: pip install {name}"
 
 
 def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
@@ -88,6 +93,7 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     _ = plan.sources.source  # builds the generator now, so that it fails before the weights load
     plan.sources.check_requests()
+    _refuse_rows_for_offline_training(plan)
     if isinstance(plan.config.algorithm, OnlineConfig):
         check_user_functions(plan.config.algorithm)
     if plan.config.rollout.env and (first := plan.first_task()):
@@ -106,6 +112,32 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
         _memory(plan, count_tuned(plan.config, plan.backend.dtype), ranks.size), _free(plan, ranks.on_this_machine)
     ):
         log.warning(shortage)
+
+
+def _refuse_rows_for_offline_training(plan: Plan) -> None:
+    """Refuses rows that hold replies to learn from, if the default reward would take each reply for a maths answer."""
+    config = plan.config
+    if plan.transcriber or config.data.answer_key or [reward.path for reward in config.reward] != ["math"]:
+        return
+    tasks = list(islice(plan.data.rows, _ROWS_SAMPLED))
+    if config.rollout.env or 2 * sum(task.answer is None or _is_prose(task.answer) for task in tasks) <= len(tasks):
+        return
+    if {"chosen", "rejected", "rejected_response"}.intersection(map(fold, tasks[0].extra)):
+        found, kind = "chosen and rejected replies", "dpo"
+    elif any(task.answer for task in tasks):
+        found, kind = "answers that are prose", "sft"
+    else:
+        return
+    raise UserError(
+        f"The rows hold {found}, and the math reward of {config.algorithm.kind} would find no answer to check in them. "
+        f"To learn from these replies, set algorithm.kind={kind}. For RL, set reward, or name the column of final "
+        "answers in data.answer_key."
+    )
+
+
+def _is_prose(answer: str) -> bool:
+    """True for a sentence with no number, formula or boxed answer that a reply could be compared with."""
+    return len(answer.split()) > 3 and not re.search(r"[\d$\\=]", answer)
 
 
 def _as_started(plan: Plan, task: Task) -> Task:

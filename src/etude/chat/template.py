@@ -17,7 +17,7 @@ _DIRECTIVES = [f"%{letter}" for letter in "aAbBdHIjmMpSyY"]
 _FIXED = {name: datetime(2025, 1, 1).strftime(name) for name in _DIRECTIVES}
 _FIXED |= {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2025-01-01", "%T": "00:00:00"}
 _FILTERS = "".join(f"|replace('{name}', '{text}')" for name, text in _FIXED.items())
-_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}{{ '' }}"
+FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}{{ '' }}"
 _PROBE = "some words to look for"
 
 
@@ -129,7 +129,7 @@ class ChatTemplate:
         continues = messages[-1]["role"] == "assistant" and not finished
         text: str = self._tokenizer.apply_chat_template(
             messages,
-            chat_template=_FIXED_DATE + source if "strftime_now" in source else source,
+            chat_template=FIXED_DATE + source if "strftime_now" in source else source,
             tokenize=False,
             add_generation_prompt=not (continues or finished),
             continue_final_message=continues,

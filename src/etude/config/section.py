@@ -29,7 +29,9 @@ def with_secrets_concealed(tree: Any, place: tuple[str, ...] = ()) -> Any:
     if place[-1:] in (("kwargs",), ("url",)):
         return concealed(dict(tree) if isinstance(tree, Mapping) else tree, place)
     if isinstance(tree, Section):
-        return tree.model_copy(update=with_secrets_concealed({key: getattr(tree, key) for key in tree.model_fields_set}, place))
+        return tree.model_copy(
+            update=with_secrets_concealed({key: getattr(tree, key) for key in tree.model_fields_set}, place)
+        )
     if isinstance(tree, Mapping) and place[-1:] != ("chat_template_kwargs",):
         return {key: with_secrets_concealed(inner, (*place, str(key))) for key, inner in tree.items()}
     if type(tree) in (list, tuple):

@@ -11,16 +11,23 @@ from etude.model.vision.processing import Processing, processor_chat_template
 from etude.runs.opening import lineage
 
 
+def tokenizer_source(config: Config) -> str:
+    """Returns the folder or hub id of the run's tokenizer.
+
+    An adapter's own is preferred to its base model's, as it may bring a chat template and an end token that the base
+    lacks.
+    """
+    models = [earlier.model for earlier in lineage(config)]
+    return next((model.adapter for model in models if model.adapter and has_tokenizer(model.adapter)), models[-1].path)
+
+
 def load_prompting(config: Config) -> tuple[Any, Processing | str]:
     """Returns the tokenizer, and either the processor or the reason why there is none.
 
-    A missing processor is an error only once an image turns up. An adapter's own tokenizer is preferred to its base
-    model's, as it may bring a chat template and an end token that the base lacks.
+    A missing processor is an error only once an image turns up.
     """
-    models = [earlier.model for earlier in lineage(config)]
-    base = models[-1].path
+    base, source = lineage(config)[-1].model.path, tokenizer_source(config)
     architecture = load_architecture(base)
-    source = next((model.adapter for model in models if model.adapter and has_tokenizer(model.adapter)), base)
     tokenizer = load_tokenizer(source)
     if not reads_images(architecture):
         return tokenizer, TEXT_ONLY

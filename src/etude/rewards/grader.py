@@ -28,6 +28,8 @@ class Grader:
         self._seed, self._total_steps, self._ranks = seed, total_steps, ranks
         self._reward_set = RewardSet(rewards, seed)
         self._monitor = Monitor()
+        self.floor = 0.0
+        """A reply without a reward counts as this in every mean. It is the lowest reward so far, and at most 0."""
 
     def grade(
         self, groups: Sequence[Group], step: int, *, validation: bool = False, first: int = 0
@@ -63,6 +65,8 @@ class Grader:
             for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
         )
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
+        rewards = (episode.reward for group in groups for episode in group.episodes)
+        self.floor = min([self.floor, *(reward for reward in rewards if reward is not None)])
         return groups, {"reward/errors": float(sum(map(bool, errors)))} | part_metrics(groups)
 
     def _judge(self, samples: list[Sample], progress: Progress) -> list[dict[str, Verdict]]:
@@ -86,10 +90,15 @@ class Grader:
         return probe(self._reward_set, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._monitor.state_dict()
+        return self._monitor.state_dict() | {"floor": self.floor}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
         self._monitor.load_state_dict(state)
+        self.floor = state.get("floor", 0.0)
+
+    def forget(self) -> None:
+        """Forgets the scores and errors so far, which came from another reward."""
+        self.load_state_dict({})
 
     def close(self) -> None:
         self._reward_set.close()

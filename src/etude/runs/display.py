@@ -113,7 +113,9 @@ def print_summary(folder: RunFolder) -> None:
     console, lines = _Console(soft_wrap=True), comparable_lines(folder.metrics())
     evaluations = [line for line in lines if "val/reward" in line]
     if changed_after := lines[-1].get("reward_changed_after") if lines else None:
-        console.print(plain(f"\nThe reward was changed after step {changed_after}. These scores are all by the new one."))
+        console.print(
+            plain(f"\nThe reward was changed after step {changed_after}. These scores are all by the new one.")
+        )
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
         before, after = (folder.held_out_episodes(line) for line in (first, last))

@@ -61,4 +61,10 @@ def step_name(step: int) -> str:
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """Maps each step to the entry of `folder` that `step_name` named for it, oldest first."""
     numbers = {path: path.name.removeprefix("step-").removesuffix(suffix) for path in folder.glob(f"step-*{suffix}")}
-    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal() and path.name == step_name(int(number)) + suffix))
+    return dict(
+        sorted(
+            (int(number), path)
+            for path, number in numbers.items()
+            if number.isdecimal() and path.name == step_name(int(number)) + suffix
+        )
+    )

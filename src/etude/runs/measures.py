@@ -7,15 +7,20 @@ from statistics import fmean
 from etude.types import Episode, Group, Metrics
 
 
-def training_metrics(groups: Sequence[Group]) -> Metrics:
+def rewards_of(episodes: Sequence[Episode], floor: float) -> list[float]:
+    """Returns the episodes' rewards, with `floor` for each that has none. Leaving those out could raise a mean."""
+    return [floor if episode.reward is None else episode.reward for episode in episodes]
+
+
+def training_metrics(groups: Sequence[Group], floor: float) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    unscored = sum(episode.reward is None for episode in episodes)
     sizes = size_metrics(groups)
-    return ({"reward/mean": fmean(rewards)} if rewards else {}) | {
+    return ({"reward/mean": fmean(rewards_of(episodes, floor))} if unscored < len(episodes) else {}) | {
         "groups/informative": fmean(group.informative for group in groups),
         "entropy": sum(episode.entropy for episode in episodes) / sizes["tokens/completion"],
         **sizes,
-        **({"reply/unscored": len(episodes) - len(rewards)} if len(rewards) < len(episodes) else {}),
+        **({"reply/unscored": unscored} if unscored else {}),
         **_turn_metrics(episodes),
     }
 
@@ -39,23 +44,23 @@ def solve_rates(groups: Sequence[Group], solved_at: float) -> Metrics:
     return {f"solved/{origin}": fmean(rates) for origin, rates in sorted(by_origin.items())}
 
 
-def validation_metrics(groups: Sequence[Group], by_part: Metrics) -> Metrics:
-    """Returns the `val/` metrics. Episodes without a reward are left out of its means, and counted instead."""
+def validation_metrics(groups: Sequence[Group], by_part: Metrics, floor: float) -> Metrics:
+    """Returns the `val/` metrics. An episode without a reward counts as `floor`. If none has one, there is no mean."""
     episodes = [episode for group in groups for episode in group.episodes]
-    by_source: dict[str, list[float]] = defaultdict(list)
+    unscored = sum(episode.reward is None for episode in episodes)
+    by_source: dict[str, list[Episode]] = defaultdict(list)
     for group in groups:
-        by_source[group.task.origin] += [episode.reward for episode in group.episodes if episode.reward is not None]
-    rewards = [reward for source in by_source.values() for reward in source]
-    metrics = {"val/reward": fmean(rewards)} if rewards else {}
-    if len(by_source) > 1:
-        metrics |= {
-            f"val/source/{source}": fmean(source_rewards)
-            for source, source_rewards in by_source.items()
-            if source_rewards
-        }
+        by_source[group.task.origin] += group.episodes
+    subsets = {"val/reward": [episode for own in by_source.values() for episode in own]}
+    subsets |= {f"val/source/{source}": own for source, own in by_source.items() if len(by_source) > 1}
+    metrics = {
+        name: fmean(rewards_of(own, floor))
+        for name, own in subsets.items()
+        if any(episode.reward is not None for episode in own)
+    }
     return metrics | {
         **{f"val/{name}": value for name, value in by_part.items()},
-        "val/unscored": len(episodes) - len(rewards),
+        "val/unscored": unscored,
         "val/length": fmean(episode.action_count for episode in episodes),
         "val/cut_off": fmean(episode.cut_off for episode in episodes),
         **{f"val/{name}": value for name, value in _turn_metrics(episodes).items()},

@@ -56,7 +56,9 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:
         raise UserError(f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. {_remedy(config)}")
     chosen |= {key: value for key, value in _AS_IT_WAS.items() if key not in before}
-    chosen |= {key: value for key, value in _AS_IT_WAS.items() if before.get(key) == value and now[key] == _default(key)}
+    chosen |= {
+        key: value for key, value in _AS_IT_WAS.items() if before.get(key) == value and now[key] == _default(key)
+    }
     return replace(config, chosen)
 
 

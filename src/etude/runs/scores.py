@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import Any, TypedDict
 
+from etude.runs.measures import rewards_of
 from etude.types import Group, reaches
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -18,10 +19,16 @@ class Interval(TypedDict):
 
 
 def summarise(groups: Sequence[Group], start: Sequence[Group] | None, passing: float) -> dict[str, Any]:
-    """Returns the scores overall and by source. `start` holds the starting model's groups for the same tasks."""
+    """Returns the scores overall and by source. `start` holds the starting model's groups for the same tasks.
+
+    A reply without a reward does not pass, and counts as the lowest reward that either model got, or as 0 if that is
+    lower.
+    """
+    episodes = (episode for group in (*groups, *(start or ())) for episode in group.episodes)
+    floor = min([0.0, *(episode.reward for episode in episodes if episode.reward is not None)])
 
     def of(places: Sequence[int]) -> dict[str, Any]:
-        return _summary([groups[at] for at in places], start and [start[at] for at in places], passing)
+        return _summary([groups[at] for at in places], start and [start[at] for at in places], passing, floor)
 
     sources: dict[str, list[int]] = {}
     for place, group in enumerate(groups):
@@ -54,39 +61,34 @@ def share_interval(values: Sequence[float]) -> Interval:
     return Interval(mean=share, low=0.0 if share == 0 else low, high=1.0 if share == 1 else high)
 
 
-def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: float) -> dict[str, Any]:
+def _summary(groups: Sequence[Group], start: Sequence[Group] | None, passing: float, floor: float) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group.episodes]
     summary: dict[str, Any] = {
         "tasks": len(groups),
         "unscored": sum(episode.reward is None for episode in episodes),
         "cut_off": fmean(episode.cut_off for episode in episodes),
     }
-    now = _by_task(groups, passing)
+    now = _by_task(groups, passing, floor)
     summary |= {name: _interval(name, values) for name, values in now.items()}
     if start:
-        before = _by_task(start, passing)
+        before = _by_task(start, passing, floor)
         summary["start"] = {name: _interval(name, values) for name, values in before.items()}
-        gains = {name: [now[name][at] - old for at, old in before[name].items() if at in now[name]] for name in now}
+        gains = {name: [new - old for new, old in zip(now[name], before[name], strict=False)] for name in now}
         summary["difference"] = {name: _gain_interval(values) if values else None for name, values in gains.items()}
     return summary
 
 
-def _by_task(groups: Sequence[Group], passing: float) -> dict[str, dict[int, float]]:
-    """Maps each measure to its value by task, for the tasks that have enough scored samples."""
+def _by_task(groups: Sequence[Group], passing: float, floor: float) -> dict[str, list[float]]:
+    """Maps each measure to its value for each task. The lists are empty if no reply at all has a reward."""
     samples = len(groups[0].episodes)
-    rewards = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
-    measures = {"reward": {at: fmean(task_rewards) for at, task_rewards in enumerate(rewards) if task_rewards}}
+    scored = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
+    measures = {"reward": [fmean(rewards_of(group.episodes, floor)) for group in groups]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        measures[f"pass@{k}"] = {
-            at: pass_at(k, sum(reaches(reward, passing) for reward in task_rewards), len(task_rewards))
-            for at, task_rewards in enumerate(rewards)
-            if len(task_rewards) >= k
-        }
-    return measures
+        measures[f"pass@{k}"] = [pass_at(k, sum(reaches(one, passing) for one in own), samples) for own in scored]
+    return measures if any(scored) else {name: [] for name in measures}
 
 
-def _interval(name: str, by_task: dict[int, float]) -> Interval | None:
-    values = list(by_task.values())
+def _interval(name: str, values: Sequence[float]) -> Interval | None:
     if not values:
         return None
     return share_interval(values) if name != "reward" or set(values) <= {0, 1} else mean_interval(values)

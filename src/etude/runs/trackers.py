@@ -65,7 +65,10 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-KINDS: dict[str, Callable[[Path, Config, int, bool], Listener]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+KINDS: dict[str, Callable[[Path, Config, int, bool], Listener]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
 
 
 def check_trackers_installed(config: Config) -> None:

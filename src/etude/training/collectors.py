@@ -76,7 +76,9 @@ class OnlineCollector:
             rounds.append(batch)
             counts.update({name: n for name, n in batch.metrics.items() if name.startswith((*_COUNTS, "time/"))})
             missing -= sum(group.informative for group in groups)
-        metrics = training_metrics(seen) | part_metrics(seen) | solve_rates(seen, self.data.solved_at)
+        metrics = (
+            training_metrics(seen, self.grader.floor) | part_metrics(seen) | solve_rates(seen, self.data.solved_at)
+        )
         metrics |= {name: value for batch in rounds for name, value in batch.metrics.items()} | counts
         if greedy := [g.greedy.reward for g in seen if g.greedy and g.greedy.reward is not None]:
             metrics["baseline/greedy"] = fmean(greedy)
@@ -97,7 +99,7 @@ class OnlineCollector:
 
     def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]:
         groups, by_part = self.grader.grade(self.actor.predict(tasks), step, validation=True)
-        return groups, UpdateResult((), validation_metrics(groups, by_part))
+        return groups, UpdateResult((), validation_metrics(groups, by_part, self.grader.floor))
 
     def _roll_out(self, count: int, step: int, first_slot: int = 0) -> Rollouts:
         started = perf_counter()

@@ -79,7 +79,9 @@ class Trainer:
         if self.reward_changed_after is None:
             return {}
         baseline = self.origin["baseline"] if "val/reward" in line else None
-        return {"reward_changed_after": self.reward_changed_after} | ({} if baseline is None else {"val/baseline": baseline})
+        return {"reward_changed_after": self.reward_changed_after} | (
+            {} if baseline is None else {"val/baseline": baseline}
+        )
 
     def is_scheduled(self, step: int) -> bool:
         """Returns whether the step's evaluation counts towards the schedule, early stopping and the best checkpoint.

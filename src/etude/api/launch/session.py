@@ -136,7 +136,9 @@ def _resume(run: "Trainer", checkpoint: Checkpoint) -> None:
     if run.owes_evaluation:
         log.info("That step's evaluation had failed, and is tried again.")
     if reward_changed:
-        log.info("The reward has changed, so the best checkpoint, early stopping and the schedule's record start afresh.")
+        log.info(
+            "The reward has changed, so the best checkpoint, early stopping and the schedule's record start afresh."
+        )
     else:  # a new reward may have other parts
         measured = ranks.on_rank_zero(lambda: {name for line in run.folder.metrics() for name in line})
         check_metrics_are_measured(config, measured)

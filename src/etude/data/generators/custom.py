@@ -12,8 +12,8 @@ from etude.data.generators.pool import Pool
 from etude.data.lazy import LazyTasks
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
-from etude.system.seeds import derive_seed
 from etude.system.secrets import revealed
+from etude.system.seeds import derive_seed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback
 from etude.types import Group, RolloutBatch, Task
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from etude.engines.vllm.weights import has_tied_head, tokens_to_mark, write_merg
 from etude.errors import RunError, UserError
 from etude.model.policy import Policy
 from etude.system.endpoint import PassingError, pause_after
+from etude.system.removal import remove_scratch
 
 log = logging.getLogger("etude")
 
@@ -92,7 +92,7 @@ class VllmEngine:
         self._threads.terminate()
         if self._ranks.is_rank_zero:
             self._drop_all_but(None)
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_scratch(self._folder)
 
     def _check_servers(self) -> None:
         for server in self._servers:
@@ -150,7 +150,7 @@ class VllmEngine:
             try:
                 tokens, _ = only_sample(server.sample(*question(greedy, self._needs.vocabulary, (), None), weights))
             finally:
-                shutil.rmtree(weights.folder, ignore_errors=True)
+                remove_scratch(weights.folder)
             if tokens[0] not in marked:
                 return False
         return True
@@ -164,7 +164,7 @@ class VllmEngine:
                         server.unload(name)
         for folder in self._folder.glob("*"):
             if folder.name != kept:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_scratch(folder)
 
     def _sample(self, handle: int, request: Request, weights: Weights) -> list[Completion]:
         processing, servers = self._policy.processing, self._servers

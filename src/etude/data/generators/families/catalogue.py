@@ -8,8 +8,8 @@ from etude.config.generator import FamilyConfig, FunctionConfig, GymConfig, Leve
 from etude.data.generators.families import arithmetic, long_arithmetic, reviews, shapes, sorting, strings, word_problems
 from etude.data.generators.families.gym import GymFamily
 from etude.errors import UserError
-from etude.system.seeds import derive_seed
 from etude.system.secrets import revealed
+from etude.system.seeds import derive_seed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback, was_an_object
 from etude.types import Task
 
