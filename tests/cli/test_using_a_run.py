@@ -1,4 +1,4 @@
-"""`etude export`, `etude eval` and `etude chat`."""
+"""`etude eval`, `etude chat` and `etude.load`."""
 
 import io
 import json
@@ -8,24 +8,12 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
-import transformers
-from safetensors.torch import load_file
 from tiny_runs import digits, write_rows
 
 import etude
 from etude.api import evaluation
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
-from etude.tuners.adapters import AdapterTuner
-
-
-def greedy_reply(folder, question):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    tokens = model.generate(torch.tensor([chat["input_ids"]]), max_new_tokens=6, do_sample=False)
-    return tokenizer.decode(tokens[0, len(chat["input_ids"]) :], skip_special_tokens=True)
 
 
 @pytest.fixture
@@ -35,87 +23,11 @@ def run(runs):
     return runs.train(falling | {"run.eval_every": 1})
 
 
-@pytest.mark.parametrize(("choice", "step"), [([], 3), (["--checkpoint", "best"], 1), (["--checkpoint=1"], 1)])
-def test_plain_transformers_gives_the_replies_that_the_run_logged(choice, step, run, command):
-    assert command("export", run.dir, "out", *choice)[0] == 0
-    logged = {step: RunFolder(run.dir).episodes("validation", step) for step in (1, 3)}
-    assert logged[1] != logged[3]
-    assert [greedy_reply("out", one["prompt"]) for one in logged[step]] == [one["reply"] for one in logged[step]]
-    assert f"steps: {step}" in Path("out/README.md").read_text()
-
-
-def test_the_export_carries_the_runs_template_and_a_card_without_local_paths(runs, command, tmp_path):
-    Path("chat.jinja").write_text("say " + tiny.TEMPLATE)
-    run = runs.train({"data.chat_template": str(tmp_path / "chat.jinja"), "data.format_prompt": None})
-    assert command("export", run.dir, "out", "data.system_prompt=``` <b>be brief")[0] == 0
-    assert transformers.AutoTokenizer.from_pretrained("out").chat_template.startswith("say ")
-    card = Path("out/README.md").read_text()
-    assert "````yaml\nsystem prompt: '``` <b>be brief'\n````" in card
-    assert "train.jsonl" in card and str(tmp_path.parent) not in card
-
-
-def test_a_precision_can_be_asked_for_and_rounding_that_swamps_the_training_is_reported(runs, command):
-    run = runs.train({"optim.lr": 1e-6})
-    for options, file in ((["--adapter"], "adapter_model"), ([], "model")):
-        code, _, notes = command("export", run.dir, "out", "--dtype", "bfloat16", "--overwrite", *options)
-        assert code == 0 and ("--dtype float32" in notes) == (not options)
-        assert {tensor.dtype for tensor in load_file(f"out/{file}.safetensors").values()} == {torch.bfloat16}
-    assert not Path("out/adapter_config.json").exists()
-
-
-def test_nothing_is_overwritten_unasked_and_some_things_never(run, runs, command, tiny_model):
-    Path("notes").mkdir()
-    Path("notes/mine.txt").write_text("keep")
-    assert command("export", run.dir, "out")[0] == 0
-    for arguments, cause in [
-        (["out"], "add --overwrite"),
-        (["notes", "--overwrite"], "not a model's folder"),
-        (["notes/mine.txt", "--overwrite"], "not a model's folder"),
-        ([run.dir, "--overwrite"], "holds the run"),
-        ([tiny_model, "--overwrite"], "starting model"),
-        (["notes/mine.txt/out"], "Cannot write"),
-    ]:
-        code, _, error = command("export", run.dir, *arguments)
-        assert code == 2 and cause in error
-    Path("out/checkpoint-10").mkdir()
-    assert "also holds the folder checkpoint-10" in command("export", run.dir, "out", "--overwrite")[2]
-    second = runs.train({"model.path": str(run.dir)}, "second")
-    assert "starting model" in command("export", second.dir, tiny_model, "--overwrite")[2]
-    assert Path("notes/mine.txt").read_text() == "keep"
-
-
-def test_an_empty_working_folder_is_filled_and_not_replaced(run, command, monkeypatch):
-    Path("out").mkdir()
-    monkeypatch.chdir("out")
-    assert command("export", run.dir, ".")[0] == 0
-    assert Path("model.safetensors").exists()
-
-
-def test_a_bfloat16_gemma_passes_the_exports_check(runs, command, tmp_path):
-    model = tiny.save_model(tmp_path / "gemma", "gemma3", hidden_size=40)  # whose root bfloat16 rounds by 0.2%
-    assert command("export", runs.train({"model.path": model, "model.dtype": "bfloat16"}).dir, "out")[0] == 0
-
-
 def test_eval_survives_its_checkpoint_being_pruned(run, command, monkeypatch):
     play = evaluation._roll_out
     prune = partial(shutil.rmtree, run.dir / "checkpoints", ignore_errors=True)
     monkeypatch.setattr(evaluation, "_roll_out", lambda *arguments: prune() or play(*arguments))
     assert json.loads(command("eval", run.dir, "--json")[1])["reward"]["mean"] == run.metrics[-1]["val/reward"]
-
-
-def test_an_export_that_computes_something_else_is_not_written(run, command, monkeypatch):
-    assert command("export", run.dir, "out")[0] == 0
-    before = Path("out/model.safetensors").read_bytes()
-    monkeypatch.setattr("etude.model.adapted.AdaptedLinear.weight", property(lambda layer: layer.base.weight))
-    files = AdapterTuner.peft_files
-    monkeypatch.setattr(
-        AdapterTuner, "peft_files", lambda tuner, config, t: files(tuner, config | {"lora_alpha": 1}, t)
-    )
-    for options in ([], ["--adapter"]):
-        code, _, error = command("export", run.dir, "out", "--overwrite", *options)
-        assert code == 1 and "logits differ" in error
-    assert Path("out/model.safetensors").read_bytes() == before
-    assert not list(Path().glob("out/.*"))
 
 
 def test_a_run_is_used_after_its_data_has_gone_and_its_base_has_moved(runs, command, tmp_path):
@@ -244,7 +156,8 @@ def test_eval_of_an_offline_run_takes_the_rows_that_it_held_out(runs, command, m
     code, _, notes = command("eval", folder)
     assert code == 0 and "trained on" not in notes
     assert played == {episode["task_id"] for episode in RunFolder(folder).episodes("validation", 1)}
-    assert "rows that were trained on" in command("eval", folder, "data.val_fraction=0.5")[2]
+    code, _, error = command("eval", folder, "data.val_fraction=0.5")
+    assert code == 2 and "rows that were trained on" in error
     assert command("eval", folder, "data.train_files=train.jsonl")[0] == 0
 
 

@@ -81,13 +81,11 @@ def test_a_reward_model_scores_alike_in_training_as_a_reward_and_exported(family
     assert "AutoModelForSequenceClassification" in (tmp_path / "out/README.md").read_text()
 
 
-def test_a_run_reads_the_end_of_a_text_that_is_past_its_positions(runs, tmp_path, command, notes):
+def test_a_run_reads_the_end_of_a_text_that_is_past_its_positions(runs, tmp_path):
     model = {"model.path": tiny.save_model(tmp_path / "model", "gpt2", n_positions=120), "data.chat_template": "off"}
     folder = runs.train({"algorithm": "reward_model"} | model | runs.pairs()).dir
     long, cut = TrainedReward(str(folder))(["abc" * 50, "bc" + "abc" * 39], ["1", "1"])
     assert long == pytest.approx(cut, abs=1e-5)
-    command("export", folder, "out")
-    assert "its chat template alone does not do" in notes.text
 
 
 def share(reply):

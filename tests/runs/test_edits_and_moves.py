@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from etude.runs.digests import reward_digest
+from etude.runs.digests import scoring_digest
 from etude.runs.folder import RunFolder
 
 CHANGED = "The reward has changed"
@@ -47,9 +47,9 @@ def test_a_function_that_was_defined_again_or_weighted_anew_is_announced(runs, n
 
 def test_a_lambda_changes_with_its_own_text_alone(runs):
     digests = [
-        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 1})),
-        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 2})),
-        reward_digest(runs.config({"reward": lambda reply, task: len(reply) * 3, "run.steps": 2})),
+        scoring_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 1})),
+        scoring_digest(runs.config({"reward": lambda reply, task: len(reply) * 2, "run.steps": 2})),
+        scoring_digest(runs.config({"reward": lambda reply, task: len(reply) * 3, "run.steps": 2})),
     ]
     assert digests[0] == digests[1] != digests[2]
 
@@ -94,14 +94,13 @@ def test_a_project_that_moved_as_a_whole_goes_on(project, command):
     assert [RunFolder(Path("new/runs", name)).status()["step"] for name in ("first", "second")] == [4, 4]
 
 
-def test_a_copied_project_says_which_originals_it_still_reads(project, command):
+def test_a_copied_project_reads_its_own_files_and_a_linked_one_the_originals(project, command):
     shutil.copytree("old", "new")
-    code, _, said = command("train", "new/runs/first", "run.steps=4")
-    [warning] = [line for line in said.splitlines() if "is a copy" in line]
-    assert code == 0 and "old/mine.py" in warning and "old/train.jsonl" in warning
-    assert "old/runs/first" not in command("train", "new/runs/second")[2].partition("is a copy")[2].splitlines()[0]
     Path("link").symlink_to("old")
-    assert "is a copy" not in command("train", "link/runs/first", "run.steps=4")[2]
+    for given, wanted in (("new", "new"), ("link", "old")):
+        assert command("train", f"{given}/runs/first", "run.steps=4")[0] == 0
+        config = Path(given, "runs/first/config.yaml").read_text()
+        assert f"{wanted}/mine.py" in config and f"{wanted}/train.jsonl" in config
 
 
 def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, notes):
@@ -141,4 +140,4 @@ def test_a_reward_with_a_forgotten_else_is_shown_up(runs, command, capsys):
     unscored = sum(episode["reward"] is None for episode in RunFolder(result.dir).episodes("episodes", 1))
     assert result.metrics[1]["reply/unscored"] == unscored > 0
     said = capsys.readouterr().err
-    assert "returns None for a wrong answer" in said and f"without {unscored} that got none" in said
+    assert "returns None for a wrong answer" in said and f"({unscored} got none)" in said

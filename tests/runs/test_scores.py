@@ -41,13 +41,10 @@ def test_the_paired_interval_covers_the_true_gain_and_is_narrower_than_either_sc
     assert 0.91 < fmean(covered) < 0.98
 
 
-def test_a_reply_without_a_reward_is_counted_and_left_out():
-    scores = summarise(groups([1, None], [None, None], [0, 0]), groups([0, 0], [1, 1], [None, None]), passing=1)
-    assert (scores["unscored"], scores["reward"]["mean"], scores["pass@2"]["mean"]) == (3, 0.5, 0)
-    assert scores["difference"] == {
-        **{name: {"mean": 1, "low": None, "high": None} for name in ("reward", "pass@1")},
-        "pass@2": None,
-    }
+def test_a_reply_without_a_reward_fails_and_counts_as_the_worst():
+    scores = summarise(groups([1, None], [None, None], [0, 0]), groups([-1, 0], [1, 1], [None, None]), passing=1)
+    assert (scores["unscored"], scores["reward"]["mean"], scores["pass@2"]["mean"]) == (3, -1 / 3, 1 / 3)
+    assert [scores["difference"][name]["mean"] for name in ("reward", "pass@1")] == pytest.approx([-1 / 6, -1 / 6])
 
 
 def test_a_gain_on_few_tasks_is_neither_certain_nor_past_what_is_possible():

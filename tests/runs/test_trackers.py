@@ -16,18 +16,26 @@ def test_tensorboard_holds_each_step_once_after_a_resume(runs):
     assert [event.tensor_proto.float_val[0] for event in events] == pytest.approx([x["reward/mean"] for x in lines])
 
 
-def test_weights_and_biases_keeps_one_run_offline(runs, monkeypatch, notes):
+@pytest.fixture
+def wandb(runs, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(runs.folder))
     import wandb
 
-    try:
-        runs.train({"run.trackers": "wandb"})
-        folder = runs.train({"run.trackers": "wandb", "run.steps": 4}).dir
-    finally:
-        wandb.teardown()
+    yield wandb
+    wandb.teardown()
+
+
+def test_weights_and_biases_keeps_one_run_offline_and_leaves_a_scripts_own_alone(runs, wandb, notes):
+    own = wandb.init(dir=runs.folder)
+    runs.train({"run.trackers": "wandb"})
+    folder = runs.train({"run.trackers": "wandb", "run.steps": 4}).dir
+    assert wandb.run is own
+    own.log({"mine": 1})  # a finished run would refuse this
+    own.finish()
+    assert b"sampler/logprob_gap" not in next(runs.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     files = list(folder.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{(folder / 'wandb-id.txt').read_text()}.wandb"}
     assert all(b"sampler/logprob_gap" in file.read_bytes() for file in files)
@@ -41,9 +49,9 @@ def test_a_tracker_that_fails_never_stops_a_run(method, runs, monkeypatch, notes
     assert notes.text.count("The tracker tensorboard failed") == 1
 
 
-def test_a_tracker_that_is_not_installed_is_named(runs, monkeypatch, notes, command):
+def test_a_tracker_that_is_not_installed_is_refused_before_the_run(runs, monkeypatch, command):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert runs.train({"run.trackers": "wandb"}).step == 3
-    assert "pip install wandb" in notes.text
-    shown = command("check", runs.yaml({"run.trackers": ["tensorboard", "wandb"]}))[1]
-    assert "pip install wandb" in shown and "tensorboard" not in shown
+    for verb in ("train", "check"):
+        code, _, error = command(verb, runs.yaml({"run.trackers": ["tensorboard", "wandb"]}))
+        assert code == 2 and "needs wandb. Run: pip install" in error
+    assert not (runs.folder / "run").exists()

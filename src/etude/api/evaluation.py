@@ -38,9 +38,9 @@ def evaluate(
     if not plan.validation:
         raise UserError("There are no tasks to evaluate on. Set data.val_files.")
     if checkpoint and config.data.splits_rows and plan.data_fingerprint != checkpoint.origin["data"]:
-        log.warning(
+        raise UserError(
             "The data, or how it is read, differs from the run's, so data.val_fraction may now choose rows that were "
-            "trained on. To be sure, give data.val_files."
+            "trained on. Give data.val_files."
         )
     with open_grader(config) as grader:
         log.info(f"The reward is {' + '.join(reward.label for reward in config.reward)}.")

@@ -9,7 +9,8 @@ from etude.types import Metrics
 class EarlyStopping:
     def __init__(self, config: RunConfig) -> None:
         self._config = config
-        self.forget()
+        self._best: float | None = None
+        self._evaluations_since = 0
 
     @property
     def due(self) -> bool:
@@ -27,8 +28,7 @@ class EarlyStopping:
 
     def forget(self) -> None:
         """Forgets the best value, so that later values are compared only with each other."""
-        self._best: float | None = None
-        self._evaluations_since = 0
+        self._best, self._evaluations_since = None, 0
 
     def state_dict(self) -> dict[str, Any]:
         goal = [self._config.best_metric, self._config.best_mode]

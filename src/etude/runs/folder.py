@@ -124,7 +124,7 @@ class RunFolder:
         return {}
 
     def write_status(self, state: State, step: int, steps: int, error: str | None = None) -> None:
-        status = {"format": FORMAT, "state": state, "step": step, "steps": steps, "pid": os.getpid()}
+        status: dict[str, Any] = {"format": FORMAT, "state": state, "step": step, "steps": steps, "pid": os.getpid()}
         status |= {"versions": _versions(), "error": error and scrubbed(error)}
         status |= {"checkpoint": max(by_step(self.checkpoints), default=None)}
         write_whole(self.path / "status.json", json.dumps(status, indent=2))

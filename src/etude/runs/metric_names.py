@@ -58,7 +58,8 @@ def check_metrics_are_measured(config: Config, measured: Collection[str]) -> Non
     for key, metric in watched_metrics(config).items():
         held_out = metric.startswith("val/")
         alike = [name for name in measured if name.startswith("val/") == held_out and name != "step"]
-        if metric in measured or not alike:
+        # An evaluation in which no reply got a reward has no `val/reward`, though later ones may.
+        if metric in measured or not alike or (metric == "val/reward" and "val/unscored" in measured):
             continue
         misspelt = metric not in _FIXED and get_close_matches(metric, alike, cutoff=0.85)
         if misspelt or (held_out and not metric.startswith(_COUNTS)):

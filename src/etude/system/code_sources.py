@@ -136,4 +136,4 @@ def _is_users(path: Path) -> bool:
 @functools.cache
 def _installed_folders() -> list[Path]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return [Path(folder).resolve() for folder in (*folders, Path(__file__).parents[1])]
+    return [Path(folder).resolve() for folder in (*folders, str(Path(__file__).parents[1]))]
