@@ -158,7 +158,7 @@ def test_eval_of_an_offline_run_takes_the_rows_that_it_held_out(runs, command, m
     assert played == {episode["task_id"] for episode in RunFolder(folder).episodes("validation", 1)}
     code, _, error = command("eval", folder, "data.val_fraction=0.5")
     assert code == 2 and "rows that were trained on" in error
-    assert command("eval", folder, "data.train_files=train.jsonl")[0] == 0
+    assert "Give data.val_files" in command("eval", folder, "data.train_files=train.jsonl")[2]
 
 
 def test_eval_says_that_it_does_not_read_other_training_files(run, command):

@@ -114,7 +114,7 @@ def test_validation_keeps_its_last_partial_batch_and_reports_each_source(runs):
 
 def test_held_out_tasks_without_a_reward_are_shown_beside_the_score(runs, capsys):
     runs.train({"reward": lambda reply, task: None if task.prompt.startswith("3") else 1})
-    assert "1.000 (without 1 that got no reward) before" in capsys.readouterr().out
+    assert "0.800 (1 with no reward, counted as the worst) before" in capsys.readouterr().out
 
 
 def test_a_summary_claims_no_gain_where_there_was_none(runs, capsys):

@@ -148,7 +148,7 @@ def _fit(line: Metrics, prefix: str = "") -> str:
 
 
 def _held_out(line: Metrics) -> str:
-    unscored = f" ({count:.0f} got no reward, and count as the worst)" if (count := line.get("val/unscored")) else ""
+    unscored = f" ({count:.0f} with no reward, counted as the worst)" if (count := line.get("val/unscored")) else ""
     return f"{line['val/reward']:.3f}{unscored}"
 
 
