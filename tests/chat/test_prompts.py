@@ -69,7 +69,8 @@ def test_a_rows_own_system_message_wins(render):
 )
 def test_bos_stands_exactly_once(render, byte_tokenizer, template, adds_bos, text, setting):
     tokens = render(text, byte_tokenizer(template, adds_bos), chat_template=setting).tokens
-    assert (tokens[0], tokens.count(BOS), len(tokens)) == (BOS, 1, 2)
+    as_text = text if template and setting == "auto" else "a"
+    assert (tokens[0], tokens.count(BOS), len(tokens)) == (BOS, 1, 1 + len(as_text))
 
 
 def test_a_bos_that_the_model_never_sees_is_not_added(render):

@@ -103,7 +103,7 @@ def test_wrong_paths_get_a_remedy(write, tmp_path):
     with pytest.raises(UserError, match=r"Did you mean train\.jsonl"):
         check_files_exist(DataConfig(train_files=tmp_path / "trian.jsonl"))
     with pytest.raises(UserError, match=r"Save it as one of .*\.csv"):
-        check_files_exist(DataConfig(train_files=write("", "a.xlsx")))
+        check_files_exist(DataConfig(train_files=write("", "a.ods")))
     with pytest.raises(UserError, match=r"data\.format_prompt names a Jinja file"):
         check_files_exist(DataConfig(format_prompt="Solve {{ content }} " * 30))
 

@@ -99,10 +99,30 @@ def test_validation_is_a_sequence_with_origins_that_tell_files_apart(write, load
     assert validation[-1].id == "hard/test.jsonl:3"
 
 
-def test_validation_prompts_in_the_training_data_are_warned_of(write, load):
-    held = [{"prompt": "new"}, {"prompt": [{"role": "user", "content": " q3\n"}]}]
-    (warning,) = load(write(numbered(5)), val_files=write(held, "val.jsonl")).warnings
-    assert "also holds 1 of its 2 validation prompts (first: val.jsonl:2)" in warning
+def test_validation_prompts_are_not_trained_on_unless_that_is_asked_for(write, load):
+    train = write(numbered(5))
+    held = write([{"prompt": "new"}, {"prompt": [{"role": "user", "content": " q3\n"}]}], "val.jsonl")
+    data = load(train, val_files=held)
+    assert (sorted(set(answers(data.source().take(20)))), len(data.validation)) == ([0, 1, 2, 4], 2)
+    assert "dropped 1 row (first: train.jsonl:4): the prompt is in the validation data" in data.warnings[0]
+    data = load(train, val_files=held, val_overlap="keep")
+    assert answers(data.rows) == [0, 1, 2, 3, 4]
+    assert "also holds 1 of its 2 validation prompts (first: val.jsonl:2)" in data.warnings[0]
+
+
+def test_a_file_that_is_named_for_both_purposes_serves_both_with_a_warning(write, load):
+    data = load(path := write(numbered(3)), val_files=path)
+    assert answers(data.rows) == answers(data.validation) == [0, 1, 2]
+    assert "the validation score will be too high" in data.warnings[0]
+
+
+def test_a_split_column_sorts_the_rows_of_a_file_whose_name_gives_no_split(write, load):
+    rows = [row | {"split": split} for row, split in zip(numbered(4), ["train", "Test", None, "dev"], strict=True)]
+    data = load(path := write(rows, "all.jsonl"), val_files=path)
+    assert (answers(data.rows), answers(data.validation)) == ([0, 2], [1, 3])
+    assert "dropped 2 rows (first: line 2): the split column holds it out" in data.warnings[0]
+    assert load(path, val_overlap="keep").train_count == load(write(rows, "train.jsonl")).train_count == 4
+    assert load(write(rows[1::2], "hard.jsonl")).train_count == 2
 
 
 def test_a_held_out_fraction_shares_no_prompt_with_training_and_ignores_the_seed(write, load):

@@ -16,7 +16,7 @@ def test_a_second_load_converts_nothing_and_reports_the_same(write, load, monkey
     second = load(write(ROWS))
     assert list(second.rows) == list(first.rows)
     assert (second.report, second.warnings, second.fingerprint) == (first.report, first.warnings, first.fingerprint)
-    assert load(write(ROWS, "copy.jsonl")).rows[0].id == "copy.jsonl:1"
+    assert load(write(ROWS, "train-copy.jsonl")).rows[0].id == "train-copy.jsonl:1"
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(write, pairs):

@@ -60,12 +60,45 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(write, pairs, name):
 
 
 def test_guesses_are_reported(write, load):
-    data = load(write(b"My sums\n" + SAVED["excel.csv"] + b"Third?;0,33\r\nWhole?;7.0\r\n", "a.csv"))
+    data = load(write(b"My sums\n" + SAVED["excel.csv"] + b"Third?;0,33\r\nWhole?;7.0\r\n", "a.csv"), decimal="point")
     assert "a.csv: cells are separated by semicolons" in data.report
     assert any("header is on line 2" in line for line in data.report)
     assert "Windows-1252" in data.warnings[0]
     assert "(line 7): an answer like 2,5" in data.warnings[1]
     assert [(task.answer, task.extra["answer"]) for task in data.rows][3:] == [("0,33", "0,33"), ("7", "7.0")]
+
+
+def semicolons(*answers):
+    return table([(f"Q{number}", answer) for number, answer in enumerate(answers)], delimiter=";")
+
+
+@pytest.mark.parametrize(
+    ("others", "settings", "wanted"),
+    [
+        ([], {"decimal": "comma"}, ["1.125", "1000"]),
+        ([], {"decimal": "point"}, ["1,125", "1.000"]),
+        (["2,5"], {}, ["1.125", "1000", "2.5"]),
+        (["-1.234,5 €", "1,5E-03", "x, y"], {}, ["1.125", "1000", "-1234.5 €", "1.5E-03", "x, y"]),
+        (["2.5"], {}, ["1,125", "1.000", "2.5"]),
+    ],
+)
+def test_answers_in_a_semicolon_table_follow_its_decimal_mark(write, load, others, settings, wanted):
+    tasks = load(write(semicolons("1,125", "1.000", *others), "a.csv"), **settings).rows
+    assert [task.answer for task in tasks] == [task.extra["answer"] for task in tasks] == wanted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        semicolons("1,125", "1.000"),
+        semicolons("1,125", "2,5", "2.5"),
+        semicolons("1,125", "1,2", "1,2,3"),
+        "question;answer;chapter\nQ;1,125;1.2\n",
+    ],
+)
+def test_a_decimal_mark_that_the_answers_do_not_settle_is_refused(write, load, text):
+    with pytest.raises(UserError, match=r"a\.csv, line 2: 1,125 is 1\.125 if .* Set data\.decimal"):
+        load(write(text, "a.csv"))
 
 
 def test_encoding_and_delimiter_can_be_given(write, pairs):
@@ -203,7 +236,7 @@ cells = st.text(" \n\t,;|\"'\\07aé", min_size=1, max_size=12).map(str.strip).fi
 )
 def test_any_table_survives_any_dialect(write, load, rows, delimiter, encoding, line_end):
     path = write(table(rows, delimiter=delimiter, lineterminator=line_end).encode(encoding), "a.csv")
-    assert [(task.prompt, task.extra["answer"]) for task in load(path).rows] == rows
+    assert [(task.prompt, task.extra["answer"]) for task in load(path, decimal="point").rows] == rows
 
 
 @quick

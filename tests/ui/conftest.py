@@ -15,7 +15,7 @@ def serving(folder, *arguments):
         command("ui", "--port=0", *arguments), cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True
     )
     try:
-        link = re.search(r"(http://(.*):(\d+))/\?token=(.*)", process.stdout.readline())
+        link = re.search(r"(http://(.*):(\d+))/(.*)/", process.stdout.readline())
         yield SimpleNamespace(
             link=link[0],
             root=link[1],
@@ -57,6 +57,7 @@ def page(browser, server):
         page = context.new_page()
         page.on("request", lambda sent: sent.url.startswith((server.root, "data:", "blob:")) or faults.append(sent.url))
         page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+        page.on("response", lambda answer: answer.status == 401 and faults.append(answer.url))
         page.on("pageerror", faults.append)
         yield page
     assert not faults

@@ -110,3 +110,27 @@ def test_a_new_run_needs_a_free_name_within_the_folder(name, tmp_path):
 def test_a_choice_that_looks_like_a_default_but_is_none_here_is_kept(settings):
     config = load_config(None, ["model.path=a/b", "data.train_files=a/b", *settings])
     assert form.read(form.changed_texts(config)).config == config
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        "{path: exact, kwargs: {api_key: typed-secret}}",
+        "[exact, {path: judge, kwargs: {url: 'http://127.0.0.1:9/v1?key=typed-secret', model: m}}]",
+    ],
+)
+def test_a_typed_secret_goes_to_the_environment_and_not_into_the_yaml_or_the_command(reward):
+    draft = form.read(BASE | {"reward": reward})
+    ((variable, secret),) = draft.secrets.items()
+    assert secret == "typed-secret"
+    for shown in (draft.yaml, draft.command):
+        assert secret not in shown and f"${{env:{variable}}}" in shown
+
+
+def test_a_secret_in_an_older_runs_config_is_not_shown(tmp_path):
+    (write_run(tmp_path / "old").path / "config.yaml").write_text(
+        "model: {path: a}\ndata: {generator: arithmetic}\nreward: {path: exact, kwargs: {api_key: saved-secret}}\n"
+    )
+    library = Library(tmp_path)
+    for shown in (library.open("old").config_text, starting_texts(library, "run", "old")["reward"]):
+        assert "saved-secret" not in shown and "${env:" in shown

@@ -1,7 +1,9 @@
 import json
 import os
 import signal
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from PIL import Image
 from playwright.sync_api import expect
@@ -13,12 +15,14 @@ from etude.images.finding import Finder
 from etude.runs.folder import RunFolder
 from etude.types import Episode, Group, Task, Trajectory
 
+SECRET = "my plain password"
 MARKUP = "<img src=x onerror='window.ran=1'><b>b</b> ![a](/x.png) {{7*7}} ${window.ran=1} @children"
 # It holds each step back until the test allows it, so that no step of the test depends on timing.
 REWARD = """
 import pathlib, time
 
-def compute_score(reward_inputs):
+def compute_score(reward_inputs, api_key):
+    assert api_key[::-1] == "drowssap nialp ym"
     allowed, taken = (pathlib.Path(__file__).with_name(name) for name in ("allowed", "taken"))
     if len(reward_inputs) == 16:
         while taken.exists() and len(taken.read_text()) >= int(allowed.read_text() or 0):
@@ -51,7 +55,6 @@ def button(page, name):
 
 def test_each_tuner_shows_its_own_fields_and_gives_the_command_lines_config(page, server, tmp_path):
     open_form(page, server)
-    assert "token" not in page.url
     field(page, "run.dir").fill("name")
     for kind in field(page, "tuner.kind").locator("option").all_inner_texts()[1:-1]:
         field(page, "tuner.kind").select_option(kind)
@@ -67,6 +70,26 @@ def test_each_tuner_shows_its_own_fields_and_gives_the_command_lines_config(page
     button(page, "Start").click()
     expect(page.locator("#outcome")).to_contain_text("tuner.rank")
     assert not (server.runs / "name").exists()
+
+
+def test_another_local_server_learns_nothing_that_opens_the_page(browser, server):
+    heard = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(f"{self.requestline}\n{self.headers}")
+            self.send_error(404)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour, browser.new_context() as context:
+        threading.Thread(target=neighbour.serve_forever, daemon=True).start()
+        page, address = context.new_page(), f"http://127.0.0.1:{neighbour.server_port}/"
+        open_form(page, server)
+        page.evaluate("address => { location.href = address }", address)
+        page.wait_for_url(address)
+        neighbour.shutdown()
+        assert heard and not any(server.token in request for request in heard)
+        assert (context.cookies(), page.evaluate("[document.referrer, localStorage.length]")) == ([], ["", 0])
+        assert page.goto(f"{server.root}/config").status == 401
 
 
 def test_users_and_models_text_stays_text(page, server, tmp_path):
@@ -140,7 +163,8 @@ def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, requ
     page.locator("#yaml-file").set_input_files(server.folder / "mine.yaml")
     expect(page.locator('[data-error="model.path"]')).to_contain_text("is required")
     texts = {"run.dir": "mine", "model.path": tiny_model, "data.train_files": "missing.jsonl"}
-    texts |= {"reward": "{path: reward.py:compute_score, timeout: 600}", "data.val_fraction": "0.25"}
+    reward = f"{{path: reward.py:compute_score, timeout: 600, kwargs: {{api_key: {SECRET}}}}}"
+    texts |= {"reward": reward, "data.val_fraction": "0.25"}
     for key, text in texts.items():
         field(page, key).fill(text)
     button(page, "Start").click()
@@ -191,6 +215,10 @@ def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, requ
     button(page, "Export the model").click()
     expect(page.locator("#exported")).to_contain_text("Exported")
     assert (server.folder / "-my model/model.safetensors").exists() and not (server.folder / "ran.jsonl").exists()
+
+    assert "${env:ETUDE_REWARD_API_KEY}" in page.locator("#command").text_content()
+    assert SECRET not in page.content()
+    assert [file for file in server.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []
 
     page.close()
     os.killpg(server.process.pid, signal.SIGINT)  # as Ctrl-C does

@@ -119,6 +119,7 @@ def test_samples_are_filtered_searched_and_followed(tmp_path):
     for step, rewards in {0: (0, 1), 10: (1, 0)}.items():
         tasks = [group(name, {f"at {step}": reward}, name) for name, reward in zip("xy", rewards, strict=True)]
         folder.log_episodes("validation", step, tasks)
+        folder.log_metrics({"step": step, "val/reward": 0.5})
     run = Library(tmp_path).open("run")
 
     def prompts(log, step, only="All", search=""):
@@ -131,6 +132,23 @@ def test_samples_are_filtered_searched_and_followed(tmp_path):
     assert [(step, one.mean) for step, one in episodes.follow(run, "y")] == [(0, 1), (10, 0)]
     html = samples_of(run, "episodes", 99)
     assert "Step 2" in html and html.index("Yes") < html.index(">no<")
+
+
+def test_after_a_change_of_reward_a_task_is_compared_with_the_new_rewards_baseline(tmp_path):
+    folder = write_run(tmp_path / "run", steps=0)
+    for log, step, reward in [
+        ("validation", 0, 10),
+        ("validation", 2, 20),
+        ("baseline", 2, 0.1),
+        ("validation", 4, 0.2),
+    ]:
+        folder.log_episodes(log, step, [group("x", {"reply": reward})])
+    for step, reward in [(0, 10), (2, 20)]:
+        folder.log_metrics({"step": step, "val/reward": reward})
+    folder.log_metrics({"step": 4, "val/reward": 0.2, "val/baseline": 0.1, "reward_changed_after": 2})
+    run = Library(tmp_path).open("run")
+    shown = [episodes.chosen_groups(run, "validation", step, "All", "")[0][0] for step in (0, 2, 4)]
+    assert [one.at_start for one in shown] == [None, 10, 0.1]
 
 
 def test_a_log_that_links_out_of_the_folder_is_not_read(tmp_path):

@@ -10,25 +10,27 @@ from run_folders import write_run
 
 def ask(server, path, method="GET", token=True, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    cookie = {"Cookie": f"etude-{server.port}={server.token}"} if token else {}
-    connection.request(method, path, headers=cookie | {name.replace("_", "-"): text for name, text in headers.items()})
+    path = f"/{server.token}{path}" if token else path
+    connection.request(method, path, headers={name.replace("_", "-"): text for name, text in headers.items()})
     answer = connection.getresponse()
     answer.body = answer.read()
     connection.close()
     return answer
 
 
-@pytest.mark.parametrize("path", ["/", "/?token=wrong", "/?token=%C3%A9", "/config", "/theme.css", "/image", "/none"])
+@pytest.mark.parametrize("path", ["/", "/wrong/", "/%C3%A9/", "/config", "/theme.css", "/image", "/none"])
 def test_nothing_is_answered_without_the_token(server, path):
     assert ask(server, path, token=False).status == 401
     assert ask(server, "/gradio_api/queue/join", "POST", token=False).status == 401
 
 
-def test_the_link_lets_in_and_leaves_a_cookie_that_scripts_and_other_sites_cannot_use(server):
-    answer = ask(server, f"/?token={server.token}", token=False)
+def test_the_token_lets_in_only_at_the_start_of_the_path_and_leaves_no_cookie(server):
+    answer = ask(server, "/")
     assert answer.status == 200 and len(server.token) >= 32
-    assert answer.headers["set-cookie"] == f"etude-{server.port}={server.token}; Path=/; HttpOnly; SameSite=Strict"
+    assert "set-cookie" not in answer.headers
     assert "default-src 'self'" in answer.headers["content-security-policy"]
+    for path in (f"/?token={server.token}", f"/config/{server.token}/", f"/{server.token[:-1]}/"):
+        assert ask(server, path, token=False, Cookie=f"etude-{server.port}={server.token}").status == 401
 
 
 def test_other_names_and_origins_are_refused_even_with_the_token(server):
@@ -37,7 +39,7 @@ def test_other_names_and_origins_are_refused_even_with_the_token(server):
     for origin in ("http://example.com", "null", "http://127.0.0.1:1"):
         assert ask(server, "/config", Origin=origin).status == 403
     assert ask(server, "/config", Host="localhost:9", Origin="http://localhost:9").status == 200
-    assert json.loads(ask(server, "/config", X_Forwarded_Host="example.com").body)["root"] == server.root
+    assert json.loads(ask(server, "/config", X_Forwarded_Host="example.com").body)["root"] + "/" == server.link
 
 
 def test_only_a_runs_own_images_are_served(server):

@@ -10,7 +10,7 @@ starts a new trajectory.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.chat.literal_text import guard
+from etude.chat.literal_text import guard, guarded_message
 from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
 from etude.system.text import HALF_CHARACTER
 from etude.types import Message, Task, Trajectory
@@ -51,12 +51,7 @@ class Conversation:
             content = HALF_CHARACTER.sub("\ufffd", message["content"])
             role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
             self.messages.append({**message, "role": role, "content": content})
-            guarded = {
-                key: guard(value, self._renderer.added_tokens)
-                for key, value in self.messages[-1].items()
-                if key != "role" and isinstance(value, str)
-            }
-            self._guarded.append(self.messages[-1] | guarded)
+            self._guarded.append(guarded_message(self.messages[-1], self._renderer.added_tokens))
 
     def prepare_turn(self) -> None:
         """Sets `prompt` for the next turn, extending the last trajectory's tokens where the template allows."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from etude.types import Message
 
@@ -15,8 +16,11 @@ _CONTEXT = 32
 
 def finder(spellings: Iterable[str]) -> re.Pattern[str]:
     """Returns a pattern that matches the first character of any of the spellings."""
-    known = "|".join(re.escape(text) for text in spellings if len(text.strip()) > 1)
-    return re.compile(f"(?={known or '(?!)'}).", re.DOTALL)
+    if not (known := [text for text in spellings if len(text.strip()) > 1]):
+        return re.compile("(?!)")
+    # Some tokenizers have a thousand special tokens, so they are tried only where one of their first characters stands.
+    firsts = re.escape("".join({text[0] for text in known}))
+    return re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, known))}).)", re.DOTALL)
 
 
 def guard(text: str, spellings: re.Pattern[str]) -> str:
@@ -28,8 +32,21 @@ def unguarded(text: str) -> str:
     return text.replace(BREAK, "")
 
 
+def guarded_message(message: Message, spellings: re.Pattern[str]) -> Message:
+    """Guards every text in a message, since templates also show its thinking and the arguments of its tool calls."""
+    return {**_with_texts_changed(message, lambda text: guard(text, spellings)), "role": message["role"]}
+
+
 def unguarded_messages(messages: Sequence[Message]) -> tuple[Message, ...]:
-    return tuple({**message, "content": unguarded(message["content"])} for message in messages)
+    return tuple(_with_texts_changed(message, unguarded) for message in messages)
+
+
+def _with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_texts_changed(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_texts_changed(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def tokens_of(texts: list[str], encode: Callable[[list[str]], list[list[int]]]) -> list[list[int]]:

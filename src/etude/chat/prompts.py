@@ -15,7 +15,7 @@ from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
-from etude.chat.literal_text import finder, guard, tokens_after, tokens_of, unguarded, unguarded_messages
+from etude.chat.literal_text import finder, guarded_message, tokens_after, tokens_of, unguarded, unguarded_messages
 from etude.chat.template import ChatTemplate
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
@@ -52,7 +52,7 @@ class Prompt:
     `text` has one placeholder for each, which `tokens` expands in full.
     """
 
-    @property
+    @cached_property
     def messages(self) -> tuple[Message, ...]:
         """These are the messages after the system prompt, `format_prompt` and any truncation are applied."""
         return unguarded_messages(self.guarded)
@@ -120,17 +120,17 @@ class PromptRenderer:
         if self.is_bare(task):
             return list(messages)
         by_assistant, by_others = self._typed_tokens
-        return [
-            {**m, "content": guard(m["content"], by_assistant if m["role"] == "assistant" else by_others)}
-            for m in messages
-        ]
+        return [guarded_message(m, by_assistant if m["role"] == "assistant" else by_others) for m in messages]
 
     @cached_property
     def _typed_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        special = [text for text in special if text not in (*self.image_tokens, MARK) and not _THOUGHT_TAG.match(text)]
-        frame = f"{self._template.frame}{self._tokenizer.eos_token}"
-        return finder(text for text in special if text in frame), finder(special)
+        """Returns the finders of the tokens that stay text in an assistant's message, and in any other."""
+        tokenizer = self._tokenizer
+        for_images = (*self.image_tokens, MARK) if self._spelling else ()  # `placed` checks these
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special = [text for text in special if text not in for_images and not _THOUGHT_TAG.fullmatch(text)]
+        boundaries = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+        return finder(text for text in special if text in boundaries or text in self._template.frame), finder(special)
 
     def shows_later(self, role: str) -> bool:
         return self._template.shows_later(role)

@@ -48,7 +48,8 @@ class Transcriber:
 
     def _turns(self, task: Task, reply: dict[str, Any]) -> list[Message]:
         """Returns a reply's turns. An end token that a row has typed at the end of one is left to the template."""
-        end = self._renderer.closing(task)[1]
+        is_scored_as_typed = self.reading.scored and self._renderer.is_bare(task)
+        end = "" if is_scored_as_typed else self._renderer.closing(task)[1]
         turns = [
             {**turn, "content": turn["content"].rstrip().removesuffix(end)}
             if end and turn["role"] == "assistant" and turn["content"].rstrip().endswith(end)
@@ -63,7 +64,8 @@ class Transcriber:
         text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
         scores = {"margin": reply["margin"]} if "margin" in reply else {}
         stop: Any = "eos" if paths == whole else "length"
-        return Episode(tuple(paths), unguarded_messages([*prompt.guarded, *turns]), unguarded(text), stop, 0, 0.0, reply.get("reward"), scores)
+        messages = (*prompt.messages, *unguarded_messages(turns))
+        return Episode(tuple(paths), messages, unguarded(text), stop, 0, 0.0, reply.get("reward"), scores)
 
     def _fitted(self, paths: list[Trajectory], prompt: Prompt) -> list[Trajectory]:
         length = len(prompt.tokens) + self._config.max_reply_length

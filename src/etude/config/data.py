@@ -51,7 +51,9 @@ class DataConfig(Section):
     `val_files` is set.
     """
     val_overlap: Literal["drop", "keep"] = "drop"
-    """What to do with a training row whose prompt is in `val_files` too. A file with no other rows is always kept."""
+    """What to do with a training row that is held out: its prompt is in `val_files` too, or its `split` column names
+    a held-out split. A file with no other rows is always kept.
+    """
     layout: LayoutName | None = None
     """The layout of the rows, which says where the prompt and the answer are. null: detected for each file."""
     prompt_key: str | None = Field(None, min_length=1)
@@ -73,7 +75,7 @@ class DataConfig(Section):
     """The character that separates the cells of CSV and TSV files. null: detected."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark of the answers in CSV and TSV files. null: a point, or where semicolons separate the cells,
-    whichever the file's numbers show.
+    whichever the file's answers show.
     """
     system_prompt: str | None = None
     """The system message that is added to each row that has none."""

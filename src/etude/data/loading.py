@@ -19,6 +19,7 @@ from etude.data.lazy import LazyTasks
 from etude.data.preparation import prepare
 from etude.data.readers.files import open_source
 from etude.data.readers.locations import HubId, LocalData, locate, short_names
+from etude.data.readers.splits import split_of
 from etude.data.sources.mixing import MixedSource
 from etude.data.sources.selection import SelectingSource
 from etude.data.store import Store
@@ -96,7 +97,9 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcrib
 
     report = [*_file_reports("train", train), *_file_reports("validation", validation)]
     warnings = [f"{file.name}: {warning}" for file in chain(train, validation) for warning in file.store.warnings]
-    warnings += _files_left_out(locations)
+    of_other_splits, unread = _files_left_out(locations)
+    report += of_other_splits
+    warnings += unread
     if config.val_overlap == "drop" and validation:
         train, dropped = _without_validation_prompts(train, validation)
         warnings += dropped
@@ -115,18 +118,34 @@ def load_data(config: DataConfig, renderer: PromptRenderer, seed: int, transcrib
     return data
 
 
-def _files_left_out(locations: Sequence[LocalData | HubId]) -> list[str]:
+def _files_left_out(locations: Sequence[LocalData | HubId]) -> tuple[list[str], list[str]]:
+    """Names the files that lie in the given folders and that no entry reads.
+
+    Returns lines of the report for those whose names put them in another split, and warnings for the rest.
+    """
     local = [location for location in locations if isinstance(location, LocalData)]
-    read = {file for location in local for file in location.files}
-    warnings = []
-    for location in local:
-        if names := [name for name in location.left_out if location.path / name not in read]:
-            listed = ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
-            warnings.append(f"{location.path.name}: not read, for want of a split or a known format: {listed}.")
-    return warnings
+    settled = {file for location in local for file in location.files}
+    report, warnings = [], []
+    for location in filter(lambda location: location.left_out, local):
+        names = [name for name in location.left_out if location.path / name not in settled]
+        settled.update(location.path / name for name in names)
+        own = (None, split_of(location.files[0].relative_to(location.path).as_posix()))
+        if elsewhere := [name for name in names if split_of(name) not in own]:
+            report.append(f"{location.path.name}: not read, since the name gives another split: {_listed(elsewhere)}")
+        if unsorted := [name for name in names if split_of(name) in own]:
+            warnings.append(
+                f"{location.path.name}: not read, for want of the split's name or a known format: {_listed(unsorted)}."
+            )
+    return report, warnings
 
 
-def _without_validation_prompts(train: list[_Selection], validation: list[_Selection]) -> tuple[list[_Selection], list[str]]:
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+
+
+def _without_validation_prompts(
+    train: list[_Selection], validation: list[_Selection]
+) -> tuple[list[_Selection], list[str]]:
     """Returns the training rows whose prompts are not held out, and a warning for each file that lost some.
 
     A file that holds nothing else stays whole, since the user has then named those rows for training.

@@ -12,13 +12,14 @@ from etude.chat.prompts import PromptRenderer
 from etude.chat.transcripts import Transcriber
 from etude.config.data import DataConfig
 from etude.data.cache import cached_store
-from etude.data.columns import is_blank
+from etude.data.columns import is_blank, look_up
 from etude.data.formats.conversion import convert
 from etude.data.formats.layouts import Layout, detect_layout, sample_rows
 from etude.data.formats.replies import with_replies
 from etude.data.formats.row_images import RowImages
 from etude.data.identity import prompt_hash
 from etude.data.readers.files import RowSource
+from etude.data.readers.splits import split_of
 from etude.data.rows import Findings, Row, RowError
 from etude.data.store import Store, StoreWriter
 from etude.errors import UnusableRow, UserError
@@ -29,7 +30,7 @@ _TRUNCATE = "set data.overlong to truncate"
 _BATCH_ROWS = 512
 _BATCH_IMAGES = 32  # a task may hold its images' bytes
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
-_READING_SETTINGS |= {"decimal", "image_key", "image_dir", "image_urls"}
+_READING_SETTINGS |= {"decimal", "val_overlap", "image_key", "image_dir", "image_urls"}
 
 
 def prepare(
@@ -45,6 +46,7 @@ def prepare(
         renderer.fingerprint,
         config.model_dump(include=_READING_SETTINGS),
         validation,
+        split_of(source.name) is None,
         transcriber and (astuple(transcriber.reading), config.max_reply_length),
     ]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -66,6 +68,10 @@ def reading_code() -> list[Path]:
 def _code_hash() -> str:
     """Hashes the code that reads rows. This replaces a version number, which someone would forget to raise."""
     return hashlib.sha256(b"".join(file.read_bytes() for file in reading_code())).hexdigest()
+
+
+def _is_held_out(row: Row) -> bool:
+    return isinstance(split := look_up(row.columns, "split"), str) and split_of(split) in ("validation", "test")
 
 
 def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
@@ -96,6 +102,8 @@ class _Preparation:
         self._validation = validation
         self._findings = Findings()
         self._read = 0
+        self._marks: set[bool] = set()
+        """This holds True if some row's `split` column holds it out, and False if some row's does not."""
 
     def write(self, writer: StoreWriter) -> None:
         source, findings = self._source, self._findings
@@ -128,13 +136,27 @@ class _Preparation:
         writer.finish(notes, warnings, self._images.anchors)
 
     def _rows(self, findings: Findings) -> Iterator[Row]:
-        return (row for row in self._source.rows(findings) if not all(map(is_blank, row.columns.values())))
+        for row in self._source.rows(findings):
+            if not all(map(is_blank, row.columns.values())):
+                self._marks.add(_is_held_out(row))
+                yield row
+
+    def _check_split(self, row: Row) -> None:
+        """Raises `UnusableRow` for a row of the other split, in a file whose `split` column sorts its rows.
+
+        Where the file's own name gives its split, the column only says where the rows once came from.
+        """
+        sorts_rows = len(self._marks) == 2 and self._config.val_overlap == "drop"
+        if sorts_rows and _is_held_out(row) != self._validation and not split_of(self._source.name):
+            verdict = "does not hold it out" if self._validation else "holds it out"
+            raise UnusableRow(f"the split column {verdict}. To use every row, set data.val_overlap to keep")
 
     def _tasks(self, rows: Iterable[Row], layout: Layout) -> Iterator[tuple[Row, Task]]:
         for row in rows:
             self._read += 1
             where = self._source.describe(row)
             try:
+                self._check_split(row)
                 task = convert(row, layout, where, self._findings)
                 if self._transcriber:
                     form = self._transcriber.reading.form

@@ -29,10 +29,19 @@ def command(*arguments: str | Path) -> list[str]:
     return [sys.executable, "-P", "-X", "utf8", "-m", "etude", *map(str, arguments)]
 
 
+def _with(secrets: Mapping[str, str] | None) -> dict[str, str]:
+    """Returns a command's environment. Secrets travel in it, since other users can read a command's arguments."""
+    return {**os.environ, **(secrets or {})}
+
+
 def run_to_end(*arguments: str | Path, secrets: Mapping[str, str] | None = None) -> str:
     """Runs an `etude` command and returns its output. If it fails, raises a `UserError` with that output."""
     ended = subprocess.run(
-        command(*arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={**os.environ, **(secrets or {})}
+        command(*arguments),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=_with(secrets),
     )
     printed = ended.stdout.decode(errors="replace").strip()
     if ended.returncode:
@@ -62,7 +71,7 @@ def train(folder: Path, *arguments: str | Path, secrets: Mapping[str, str] | Non
     remove_files(folder, [LOG])
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
-            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={**os.environ, **(secrets or {})}, **APART
+            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=_with(secrets), **APART
         )
     write_whole(folder / PID, f"{process.pid}\n{mark}\n")
     threading.Thread(target=process.wait, daemon=True).start()

@@ -102,7 +102,7 @@ def chosen_groups(run: SeenRun, log: str, step: int, only: str, search: str) -> 
 
 
 def _baseline_of(run: SeenRun, step: int) -> list[SeenGroup]:
-    """Returns the groups of the first evaluation that had the same reward as that of `step`, if it was an earlier one."""
+    """Returns the groups of the first evaluation with the same reward as `step`, if that was an earlier one."""
     lines = comparable_lines([line for line in run.all_lines if line["step"] <= step])
     first = next((line for line in lines if "val/reward" in line or "val/loss" in line), None)
     return groups(run, held_out_log(first), int(first["step"])) if first and first["step"] != step else []

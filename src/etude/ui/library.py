@@ -34,6 +34,8 @@ class Library:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.title = str(root.relative_to(Path.cwd()) if Path.cwd() in root.parents else root)
+        self._secrets: dict[Path, Mapping[str, str]] = {}
+        """Holds what was typed for each run that this server started, so that the page can resume it."""
 
     def names(self) -> list[str]:
         """Returns the runs' names, newest first."""
@@ -46,7 +48,7 @@ class Library:
         path = _within(self.root, name or "")
         if not name or not _made(path):
             raise UserError(f"There is no run {name} in {self.root}." if name else "Choose a run first.")
-        return SeenRun(name, path)
+        return SeenRun(name, path, self._secrets.get(path))
 
     def place_for(self, name: str) -> Path:
         """Returns the folder for a new run. The name of a run that failed before it started may be used again."""
@@ -62,14 +64,16 @@ class Library:
         folder = self.place_for(name)
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(folder / commands.CONFIG, config)
+        self._secrets[folder] = secrets or {}
         commands.train(folder, folder / commands.CONFIG, secrets=secrets)
 
 
 class SeenRun:
     """A snapshot of one run's folder."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, secrets: Mapping[str, str] | None = None) -> None:
         self.name, self.path, self._folder = name, path, RunFolder(path)
+        self._secrets = secrets
 
     def file(self, name: str) -> Path:
         return _within(self.path, name)
@@ -204,7 +208,7 @@ class SeenRun:
             overrides.append(f"run.steps={steps}")
         if finished and self.step < self.steps:  # it stopped early, and would stop again at once
             overrides.append("run.early_stop_patience=null")
-        commands.train(self.path, source, *overrides)
+        commands.train(self.path, source, *overrides, secrets=self._secrets)
 
     def _count(self, name: str) -> int | None:
         return value if isinstance(value := self.status.get(name), int) else None

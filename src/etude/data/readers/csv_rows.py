@@ -3,20 +3,19 @@
 import csv
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
-from typing import Literal, TextIO, TypeAlias
+from functools import partial
+from typing import Literal, TextIO
 
 from etude.config.data import DataConfig
-from etude.data.columns import ANSWER_COLUMNS, FALLBACK_PROMPT_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, fold
+from etude.data.columns import ANSWER_COLUMNS, REJECTED_COLUMNS, REPLY_COLUMNS, fold
+from etude.data.readers.decimal_marks import decimal_mark_of, with_decimal_point
+from etude.data.readers.tables import Record, find_header, known_columns, rows_of_table
 from etude.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Findings, Row
 from etude.errors import UserError
 from etude.system.text import Readable
-from etude.data.readers.tables import Record, find_header, known_columns, rows_of_table
-from etude.data.readers.decimal_marks import decimal_mark_of, with_decimal_point
 
+_ANSWERS = (*ANSWER_COLUMNS, *REPLY_COLUMNS, *REJECTED_COLUMNS, "label", "margin")
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _NOT_A_ROW = re.compile(r"```\w*|\x1a|\|?(?: *:?-{3,}:? *\|)+(?: *:?-{3,}:? *)?")  # A fence, DOS's end mark, a rule.
 
@@ -71,21 +70,27 @@ def read_csv_rows(path: Readable, encoding: str, config: DataConfig, findings: F
     if table.delimiter != usual:
         findings.notes.append(f"cells are separated by {_DELIMITERS.get(table.delimiter, repr(table.delimiter))}")
 
-    rows = rows_of_table(path, table, header_line, known, findings)
+    mark: str | None = config.decimal or "point"
+    rows = partial(rows_of_table, path, table, header_line, known)
     # Spreadsheets separate cells with semicolons wherever numbers are written with a decimal comma.
-    mark = config.decimal or (decimal_mark_of(table.records()) if table.delimiter == ";" else "point")
-    answers = {*ANSWER_COLUMNS, *REPLY_COLUMNS, "label", "margin", fold(config.answer_key or "answer")}
-    for row in rows:
-        for name, cell in row.columns.items() if mark != "point" else ():
-            if fold(name) in answers and (number := with_decimal_point(cell)) != cell:
-                if mark is None:
-                    raise UserError(
-                        f"{path}, {row.place}: {cell} is {number} if this file has decimal commas, and its other "
-                        "numbers do not settle that. Set data.decimal to comma or point."
-                    )
-                row.columns[name] = number
-                findings.row_notes.add("{rows}: the answer was read with a decimal comma, as in 2,5 for 2.5", row)
+    if table.delimiter == ";" and not config.decimal:
+        mark = decimal_mark_of(row.columns[name] for row in rows(Findings()) for name in _answer_columns(row, config))
+    for row in rows(findings):
+        for name in _answer_columns(row, config) if mark != "point" else ():
+            if (number := with_decimal_point(cell := row.columns[name])) == cell:
+                continue
+            if mark is None:
+                raise UserError(
+                    f"{path}, {row.place}: {cell} is {number} if this file has decimal commas, and its other "
+                    "answers do not settle that. Set data.decimal to comma or point."
+                )
+            row.columns[name] = number
+            findings.row_notes.add("{rows}: a number was read with a decimal comma, as in 2,5 for 2.5", row)
         yield row
+
+
+def _answer_columns(row: Row, config: DataConfig) -> list[str]:
+    return [name for name in row.columns if fold(name) in (*_ANSWERS, fold(config.answer_key or "answer"))]
 
 
 def _quotes_are_balanced(table: _Table) -> bool:

@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from etude.data.readers.tables import Record
-
-_WITH_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?(?: ?%)?")
-_WITH_POINT = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3})+)(?:\.\d+)?(?: ?%)?")
+_UNIT = r"(?:[eE][-+]?\d+)?(?:\s?[%€$£]|\s[^\W\d]{1,4})?"
+_WITH_COMMA = re.compile(rf"[-+−]?(?:\d+|[1-9]\d{{0,2}}(?:[.\s]\d{{3}})+)(?:,\d+)?{_UNIT}")
+_WITH_POINT = re.compile(rf"[-+−]?(?:\d+|[1-9]\d{{0,2}}(?:[,\s]\d{{3}})+)(?:\.\d+)?{_UNIT}")
 _LIST = re.compile(r"-?\d+(?:,-?\d+){2,}")
 
 
-def decimal_mark_of(records: Iterable[Record]) -> Literal["point", "comma"] | None:
-    """Returns the decimal mark that the table's numbers show, or None if they show neither or both."""
-    shown: set[Literal["point", "comma"]] = set()
-    for cell in (cell for _, cells in records for cell in cells if len(cell) < 40):
-        comma, point = _WITH_COMMA.fullmatch(cell), _WITH_POINT.fullmatch(cell) or _LIST.fullmatch(cell)
-        if bool(comma) != bool(point):
-            shown.add("comma" if comma else "point")
-    return shown.pop() if len(shown) == 1 else None
+def decimal_mark_of(answers: Iterable[str]) -> Literal["point", "comma"] | None:
+    """Returns the decimal mark that the answers show, or None if they show neither or both."""
+    comma = point = lists = False
+    for answer in answers:
+        with_comma, with_point = bool(_WITH_COMMA.fullmatch(answer)), bool(_WITH_POINT.fullmatch(answer))
+        comma |= with_comma and not with_point
+        point |= with_point and not with_comma
+        lists |= bool(_LIST.fullmatch(answer))  # beside 1,2,3 the answer 1,2 may be a list too
+    return "comma" if comma and not (point or lists) else "point" if point and not comma else None
 
 
 def with_decimal_point(cell: str) -> str:

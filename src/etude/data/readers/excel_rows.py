@@ -19,14 +19,18 @@ from etude.errors import UserError
 MAX_UNPACKED_BYTES = 1 << 30
 
 
-def sheet_names(path: Path) -> list[str]:
-    """Returns the names of the visible sheets that hold anything."""
+def sheets_in(path: Path) -> dict[str, bool]:
+    """Maps the name of each visible sheet that holds anything to whether it has a column that Etude knows."""
+    known = known_columns(DataConfig())
     with _workbook(path) as book:
-        return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_records(sheet))]
+        filled = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_records(sheet)))
+        return {sheet.title: find_header(_Sheet(sheet), known)[0][0] > 0 for sheet in filled}
 
 
 def read_excel_rows(path: Path, sheet: str, config: DataConfig, findings: Findings) -> Iterator[Row]:
     with _workbook(path) as book:
+        if others := [other.title for other in book.worksheets if other.title != sheet and any(_records(other))]:
+            findings.notes.append(f"rows are from the sheet {sheet}, and none from {', '.join(others)}")
         table, known = _Sheet(book[sheet]), known_columns(config)
         yield from rows_of_table(path, table, find_header(table, known)[1], known, findings)
 
@@ -77,8 +81,9 @@ def _text(cell: Any) -> str:
         return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, int | float):
         return str(value)
-    percent = cell.number_format.endswith("%")
+    form: str = cell.number_format
+    percent = form.endswith("%")
     # Excel keeps 15 digits, and any further ones are rounding error.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}") * (100 if percent else 1)
     text = format(number.normalize(), "f") + "%" * percent
-    return text.zfill(len(cell.number_format)) if re.fullmatch("0+", cell.number_format) else text
+    return text.zfill(len(form)) if re.fullmatch("0+", form) else text

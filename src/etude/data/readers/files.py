@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.config.data import DataConfig
+from etude.data.readers.compressed import OPENERS, CompressedFile, content_suffix
 from etude.data.readers.csv_rows import read_csv_rows
+from etude.data.readers.excel_rows import read_excel_rows
 from etude.data.readers.json_rows import read_json_rows
 from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, EXCEL_SUFFIXES, HubId, LocalData
 from etude.data.readers.splits import choose_split
-from etude.data.readers.compressed import OPENERS, CompressedFile, content_suffix
-from etude.data.readers.excel_rows import read_excel_rows
 from etude.data.rows import Findings, Row
 from etude.system.text import Readable, detect_encoding, unreadable
 
@@ -41,12 +41,17 @@ def open_source(location: LocalData | HubId, name: str, config: DataConfig, vali
 
     def rows(findings: Findings) -> Iterator[Row]:
         for file, part in zip(location.files, parts, strict=True):
+            row = None
             for row in _read_file(file, location.sheets.get(file, ""), config, findings):
                 row.part = part
                 yield row
+            if row is None:
+                findings.warnings.append(f"{part} has no rows. Check that it was written or downloaded in full.")
 
     folder = location.path if location.in_folder else location.path.parent
-    return RowSource(name, str(location.path), _digest(location.files, [*parts, *location.sheets.values()]), rows, folder)
+    return RowSource(
+        name, str(location.path), _digest(location.files, [*parts, *location.sheets.values()]), rows, folder
+    )
 
 
 def _open_hub(location: HubId, name: str, validation: bool) -> RowSource:
@@ -81,7 +86,8 @@ def _digest(files: Iterable[Path], labels: list[str]) -> str:
     for path in files:
         try:
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest() + (content_suffix(path) + path.suffix).lower().encode())
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update((content_suffix(path) + path.suffix).lower().encode())
         except OSError as error:
             raise unreadable(path, error) from None
     return digest.hexdigest()

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.data.readers.compressed import OPENERS, content_suffix
-from etude.data.readers.excel_rows import sheet_names
-from etude.data.readers.splits import choose_split, files_of_split, missing_shard, split_of
-from etude.system.file_patterns import files_matching, split_pattern
+from etude.data.readers.excel_rows import sheets_in
+from etude.data.readers.splits import choose_split, files_of_split, missing_shard, split_of, split_word
 from etude.errors import UserError, did_you_mean
+from etude.system.file_patterns import files_matching, split_pattern
 from etude.system.text import read_text
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -33,7 +33,9 @@ class LocalData:
     files: tuple[Path, ...]
     split: str | None = None
     left_out: tuple[str, ...] = ()
-    """The files beside them that may hold rows too, and that belong to no other split."""
+    """These are the paths, within `path`, of the other files that may hold rows."""
+    pattern: str | None = None
+    """The files were found in `path` by this pattern."""
     sheets: Mapping[Path, str] = field(default_factory=dict)
     """Maps each workbook among the files to the sheet that is read."""
 
@@ -69,7 +71,8 @@ def locate(entry: str, validation: bool) -> LocalData | HubId:
 
 def short_names(locations: Sequence[LocalData | HubId]) -> list[str]:
     """Names each location by the shortest ending of its path that tells it from the others."""
-    paths = {location.path.parts for location in locations if isinstance(location, LocalData)}
+    local = [location for location in locations if isinstance(location, LocalData)]
+    paths = {location.path.parts for location in local}
     names = []
     for location in locations:
         if isinstance(location, HubId):
@@ -79,6 +82,8 @@ def short_names(locations: Sequence[LocalData | HubId]) -> list[str]:
             while any(other != parts and other[-depth:] == parts[-depth:] for other in paths):
                 depth += 1
             name = Path(*parts[-depth:]).as_posix()
+            if location.pattern and sum(other.path == location.path for other in local) > 1:
+                name += f":{location.pattern}"
         names.append(name + (f"@{location.split}" if location.split else ""))
     return names
 
@@ -99,7 +104,7 @@ def _locate(entry: str, validation: bool) -> LocalData | HubId:
     if glob.has_magic(pattern):
         if not (matching := files_matching(folder, pattern)):
             raise UserError(f"no file matches {path}. Check the pattern.")
-        return _among(folder, matching, split or split_of(pattern), validation)
+        return _among(folder, matching, split or split_word(pattern), validation, pattern)
     hub, is_file = _HUB_ID.fullmatch(name), path.suffix.lower() in (*_SUFFIXES, *_UNREAD_DATA_SUFFIXES, ".yaml")
     if hub and not is_file and not Path(hub["owner"]).is_dir():
         return HubId(hub["repository"], hub["subset"], split)
@@ -118,10 +123,11 @@ def _in_file(path: Path, split: str | None, validation: bool) -> LocalData:
 
 
 def _sheet(workbook: Path, named: str | None, validation: bool) -> str:
-    if not (sheets := sheet_names(workbook)):
+    if not (sheets := sheets_in(workbook)):
         raise UserError(f"{workbook} has no rows. Check that it was saved in full.")
     if named is None:
-        return sheets[0] if len(sheets) == 1 else choose_split(workbook, sheets, validation)
+        likely = [sheet for sheet, has_tasks in sheets.items() if has_tasks or split_of(sheet)]  # not a page of notes
+        return next(iter(sheets)) if len(sheets) == 1 else choose_split(workbook, likely or sheets, validation)
     if not (found := [sheet for sheet in sheets if sheet.casefold() == named.casefold()]):
         raise UserError(f"{workbook} has no sheet {named}. {did_you_mean(named, sheets)}")
     return found[0]
@@ -156,52 +162,72 @@ def _in_folder(folder: Path, split: str | None, validation: bool) -> LocalData:
     return _among(folder, files_matching(folder, "**"), split, validation)
 
 
-def _among(folder: Path, names: Sequence[str], split: str | None, validation: bool) -> LocalData:
+def _among(
+    folder: Path, names: Sequence[str], split: str | None, validation: bool, pattern: str | None = None
+) -> LocalData:
     """Chooses the files to read among `names`, which are paths within `folder`."""
-    names = [name for name in names if Path(name).name not in _METADATA_FILES and not _is_clutter(name)]
+    names = [name for name in names if _may_hold_rows(name)]
     if not (readable := [name for name in names if _is_readable(Path(name))]):
         raise UserError(f"{folder} holds no data files. Name a folder with {', '.join(_SUFFIXES)} files.")
     chosen, split = _of_split(folder, readable, split, validation)
-    _check_is_one_data_set(folder, chosen)
-    beside = files_matching(folder, f"{glob.escape(str(Path(chosen[0]).parent))}/*")
-    if shard := missing_shard(chosen, [name for name in beside if _is_readable(Path(name))]):
-        raise UserError(f"{folder} lacks the shard {shard}. Download it, or list the files that are to be read.")
-    others = (name for name in names if name not in chosen and split_of(name) in (None, split_of(chosen[0])))
-    left_out = [name for name in others if {*map(str.lower, Path(name).suffixes)} & {*_SUFFIXES, *_UNREAD_DATA_SUFFIXES}]
+    _check_is_one_data_set(folder, chosen, may_differ=pattern is not None)
+    _check_has_every_shard(folder, chosen)
     files = tuple(folder / name for name in sorted(chosen, key=Path))
     sheets = {file: _sheet(file, None, validation) for file in files if file.suffix.lower() in EXCEL_SUFFIXES}
-    return LocalData(folder, files, split, tuple(left_out), sheets)
+    return LocalData(folder, files, split, tuple(sorted({*names} - {*chosen})), pattern, sheets)
 
 
-def _is_clutter(name: str) -> bool:
-    """True for a file that a program leaves beside the data, such as Excel's lock or the resource forks in a zip."""
-    return name.startswith("__MACOSX/") or Path(name).name.startswith("~$")
+def _may_hold_rows(name: str) -> bool:
+    """False for notes and images, and for what programs leave beside the data, such as Excel's lock file."""
+    file = Path(name)
+    if file.name in _METADATA_FILES or file.name.startswith("~$") or name.startswith("__MACOSX/"):
+        return False
+    is_note = file.name.lower() in ("readme.txt", "license.txt", "requirements.txt")
+    return not is_note and any(suffix.lower() in (*_SUFFIXES, *_UNREAD_DATA_SUFFIXES) for suffix in file.suffixes)
 
 
 def _of_split(folder: Path, names: list[str], split: str | None, validation: bool) -> tuple[list[str], str | None]:
     """Returns the files of the named split, or else of the one that suits the purpose, and that split's name."""
-    available = sorted(set(filter(None, map(split_of, names))))
-    unsorted = [name for name in names if split_of(name) is None]
-    if unsorted and "train" not in available and (split == "train" or not (split or (validation and available))):
-        return unsorted, split
-    if split is None and available == [split_of(folder.name)]:  # the folder's own name says which split it is
-        split = available[0]
+    if split == "all" and not files_of_split(names, split):  # as in `datasets`
+        return names, split
+    available = sorted(set(filter(None, map(split_word, names))))
+    kinds = set(map(split_of, available))
+    if (unsorted := [name for name in names if not split_word(name)]) and "train" not in kinds:
+        if split == "train" or not (split or (validation and available)):
+            return unsorted, split
+    elif unsorted and validation and not split and kinds == {"train"}:
+        raise UserError(f"{folder} has training files, and none that is named for validation. Name the file to use.")
+    if split is None and kinds == {split_of(folder.name)}:  # the folder's own name says which split it is
+        return names, available[0]
     split = split or choose_split(folder, available, validation)
     if not (chosen := files_of_split(names, split)):
         remedy = did_you_mean(split, available) if available else f"Remove @{split}."
         raise UserError(f"{folder} has no file with {split} in its name. {remedy}")
-    return chosen, split
+    # A word such as `algebra` is no split's name, and may stand in `algebra_train` and `algebra_test` alike.
+    return chosen if split_of(split) else _of_split(folder, chosen, None, validation)[0], split
 
 
-def _check_is_one_data_set(folder: Path, names: list[str]) -> None:
-    kinds = {(Path(name).parent, content_suffix(Path(name))): name for name in names}
-    twice = [[name, unpacked] for name in names if (unpacked := name.removesuffix(Path(name).suffix)) in names]
-    if len(kinds) > 1 or twice:
-        first, second, *_ = twice[0] if twice else kinds.values()
-        raise UserError(
-            f"{folder} holds several data sets, or one in several formats: {first} and {second}. "
-            "Name a subfolder, or list the files."
+def _check_is_one_data_set(folder: Path, names: list[str], *, may_differ: bool) -> None:
+    """Refuses a file that is there in two formats and, unless they `may_differ`, a mix of formats or folders."""
+    stems: dict[Path, str] = {}
+    for name in names:
+        file, first = Path(name), Path(names[0])
+        twin = stems.setdefault(
+            (file.with_suffix("") if file.suffix.lower() in OPENERS else file).with_suffix(""), name
         )
+        differs = (file.parent, content_suffix(file)) != (first.parent, content_suffix(first))
+        if twin != name or (differs and not may_differ):
+            raise UserError(
+                f"{folder} holds several data sets, or one in several formats: {names[0] if twin == name else twin} "
+                f"and {name}. Name a subfolder, or list the files."
+            )
+
+
+def _check_has_every_shard(folder: Path, names: list[str]) -> None:
+    parents = {glob.escape(Path(name).parent.as_posix()) for name in names}
+    present = [name for parent in parents for name in files_matching(folder, f"{parent}/*") if _is_readable(Path(name))]
+    if shard := missing_shard(names, present):
+        raise UserError(f"{folder} lacks the shard {shard}. Download it, or list the files that are to be read.")
 
 
 def _saved_shards(folder: Path) -> tuple[Path, ...]:

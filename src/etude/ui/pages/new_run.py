@@ -10,6 +10,7 @@ import gradio as gr
 from etude.config.loading import as_tree, forget_tuners_defaults, parse_tree, recipes, validate
 from etude.config.yaml_text import value_as_text
 from etude.errors import UserError
+from etude.system.secrets import scrubbed
 from etude.ui import commands, form
 from etude.ui.library import Library
 from etude.ui.views import QUIET, STATIC, Visit, explaining, explanation, notice, render, view
@@ -61,7 +62,7 @@ def new_run_page(library: Library, visit: gr.State) -> Any:
         return {
             "fields": render("fields.html", essential=essential, sections=sections),
             "starts": render("starts.html", recipes=recipes(), runs=library.names()),
-            "errors": draft.errors,
+            "errors": {key: scrubbed(message) for key, message in draft.errors.items()},
             "yaml": draft.yaml,
             "command": draft.command,
         }
