@@ -62,7 +62,7 @@ def evaluate(
 def _for_evaluation(config: Config) -> Config:
     data = config.data
     if not data.val_files and data.train_files and not data.val_fraction and not _holds_tasks_out(data):
-        log.warning("There is no data.val_files, so this is the score on data.train_files.")
+        log.warning("There is no data.val_files, so the tasks are read from data.train_files.")
         return replace(config, {"data.val_files": [file.path for file in data.train_files], "data.train_files": None})
     return replace(config, {"data.train_files": None, "data.generator": None}) if data.val_files else config
 

@@ -73,9 +73,14 @@ def check_fingerprint(name: str, fingerprint: str, config: Config, origin: Mappi
     if origin.get(name, fingerprint) != fingerprint:  # a format 1 checkpoint may lack the rendering's fingerprint
         # Name a changed model too, since another tokenizer also changes the data's fingerprint.
         model = _changed_settings(config, origin["config"], "model.path")
+        files = " To name a folder's files, write data@test or data@all." * (name == "data" and _reads_a_folder(config))
         raise UserError(
-            f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_remedy(config)}"
+            f"{_FINGERPRINTS[name]} changed since this run began{model and f' ({model})'}. {_remedy(config)}{files}"
         )
+
+
+def _reads_a_folder(config: Config) -> bool:
+    return any(Path(file.path).is_dir() for file in (*config.data.train_files, *config.data.val_files))
 
 
 def _default(key: str) -> Any:
