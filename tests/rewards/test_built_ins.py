@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -55,6 +56,46 @@ def test_json_schema(check, write):
     check("json_schema", expected, schema=write(json.dumps(PERSON), "person.json"))
     check("json_schema", expected, column="shape", extra={"shape": json.dumps(PERSON)})
     check("json_schema", {"[1]": 1, "7": 0, "[NaN]": 0, "[" * 100_000: 0})
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "said", "kwargs"),
+    [
+        ("math", "7", "\\boxed{7}", {}),
+        ("exact", "7", "The answer is 7.", {}),
+        ("choice", "B", "The answer is B.", {}),
+        ("regex", "7", "=7", {"pattern": r"=(?P<answer>\d+)"}),
+        ("regex", "7", "\\boxed{7}", {"pattern": "boxed"}),
+    ],
+)
+def test_an_unfinished_thought_is_no_answer(name, answer, said, kwargs, check):
+    check(name, {f"<think>\n{said}": 0, f"[THINK]{said}": 0, f"<think>Hm.</think>{said}": 1}, answer=answer, **kwargs)
+
+
+def test_thoughts_of_any_spelling_are_not_the_form_of_a_reply(check):
+    check("format", {"<answer>7</answer><think>Hm": 0, "<answer>7</answer> Done": 1}, tags="answer", text_after=True)
+    check("json_schema", {"[THINK]Hm.[/THINK][1]": 1, "<think>[1]": 0, '["a </think> tag"]': 1})
+
+
+def test_an_unfinished_thought_escapes_no_penalty(make_grader, group, rewards_of):
+    grader = make_grader({"path": "regex", "weight": -1, "kwargs": {"pattern": "darn"}, "in_process": True})
+    assert rewards_of(grader, group("<think>darn", "darn", "<think>fine")) == [-1, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "kwargs"),
+    [("math", "7", {}), ("exact", "7", {}), ("choice", "B", {}), ("regex", "7", {"pattern": r"is (?P<answer>\d+)"})],
+)
+def test_an_answer_that_may_have_been_cut_short_earns_nothing(name, answer, kwargs, make_grader, group, rewards_of):
+    made = group(f"The answer is {answer}", f"The answer is {answer}. I hope", answer=answer)
+    cut_off = replace(made, episodes=tuple(replace(episode, stop="length") for episode in made.episodes))
+    assert rewards_of(make_grader({"path": name, "kwargs": kwargs, "in_process": True}), made, cut_off) == [1, 1, 0, 1]
+
+
+def test_exact_and_choice_take_the_last_stated_answer_and_a_worked_gold(check):
+    check("choice", {"\\boxed{A}. No, the answer is B.": 1, "\\boxed{B}. No, the answer is A.": 0}, answer="B")
+    check("choice", {"B": 1, "A": 0}, answer="A is too small. The answer is B.")
+    check("exact", {"\\boxed{Rome}. Sorry, the answer is Paris.": 1, "Paris": 1}, answer="The answer is Paris.")
 
 
 def test_length_counts_tokens(check):

@@ -171,6 +171,29 @@ RIGHT_REPLIES = [
     ("So we get \\(\\sqrt{2}\\), where $n$ is even.", r"\sqrt2"),
     ("\\boxed{7}", "Add them to get $\\boxed{7}$."),
     ("7", "3 + 4 = 7\n#### 7"),
+    ("\\boxed{45}", "There are 9 rows of 5. The final answer is $45$"),
+    ("\\boxed{0.5}", "Halve 1.\nFinal Answer: The final answer is $\\frac{1}{2}$. I hope it is correct."),
+    ("45", "9 * 5 = 45, so the answer is 45 apples in all."),
+    ("\\boxed{45}", "Each row has \\boxed{5}. The final answer is 45."),
+    ("\\boxed{B}", "Only 12 fits, so the answer is (B) 12."),
+    ("\\boxed{12}. No, the final answer is 83.", "83"),
+    ("\\boxed{12}\nWait, I forgot the rest.\n#### 83", "83"),
+    ("<answer>12</answer> Oops: \\boxed{83}", "83"),
+    ("#### 12\nActually, the answer is 83.", "83"),
+    ("The answer is 12. No wait, it's 83.", "83"),
+    ("\\boxed{x+1}. Sorry, the answer is $x+2$.", "x+2"),
+    ("\\boxed{72}. So the answer is 72 clips in 2 months.", "72"),
+    ("\\boxed{72}. So the answer is in the box.", "72"),
+    ("\\boxed{72}. So the answer is a multiple of 8.", "72"),
+    ("\\boxed{72}. If she had sold 2 more, the answer would be 74.", "72"),
+    ("\\boxed{120}, so the answer is 2 hours.", "120"),
+    ("\\boxed{\\frac{1}{3}}, so the answer is 0.33.", "1/3"),
+    ("\\boxed{\\sqrt{2}}. Wait, yes. The answer is about 1.4.", "\\sqrt2"),
+    ("\\boxed{12}, so the answer is (B).", "12"),
+    ("#### 72\n\nQuestion: Add 2 and 3.\nAnswer: 5", "72"),
+    ("<think>It is \\boxed{7}.</think>", "7"),
+    ("<reasoning>3 + 4 <answer>7</answer>", "7"),
+    ("I need no `<think>` tag. It is 7.", "7"),
 ]
 WRONG_REPLIES = [
     ("", "0"),
@@ -203,6 +226,17 @@ WRONG_REPLIES = [
     ("We meet at 4:00.", "0"),
     ("Call it CODE7.", "7"),
     ("<think>It is 7.</think>I cannot say.", "7"),
+    ("<think>Maybe it is 72 but wait", "72"),
+    ("<think>\nSo \\boxed{72}. The answer is 72.\n", "72"),
+    ("<think>Hm.</think><think><answer>72</answer>", "72"),
+    ("[THINK]So \\boxed{72}.", "72"),
+    ("<seed:think>72</seed:think>I cannot say.", "72"),
+    ("<think>Maybe it is 72.</think>", "72"),
+    ("\\boxed{12}. No, the final answer is 83.", "12"),
+    ("\\boxed{12}\nThe final answer is 83.", "12"),
+    ("The answer is 12. No wait, it's 83.", "12"),
+    ("\\boxed{12}. The answer is 83.", "12"),
+    ("\\boxed{9}", "There are 9 rows of 5. The final answer is $45$"),
 ]
 
 
@@ -230,6 +264,27 @@ def test_the_answer_is_found(reply, gold):
 @pytest.mark.parametrize(("reply", "gold"), WRONG_REPLIES)
 def test_a_hedge_or_a_mere_mention_earns_nothing(reply, gold):
     assert score(reply, gold) == 0.0
+
+
+def test_the_unfinished_sentence_of_a_cut_off_reply_is_no_answer():
+    unfinished = ["Maybe it is 72 but wait", "The answer is 72", "It is 72.", "So 72. Then add 5 to", "So 5. Then 72"]
+    assert [score(reply, "72", cut_off=True) for reply in unfinished] == [0] * 5
+    finished = ["So \\boxed{72}", "<answer>72</answer>", "She has 72 clips. I hope this hel", "#### 72\nNow", "72"]
+    assert [score(reply, "72", cut_off=True) for reply in finished] == [1] * 5
+
+
+@pytest.mark.parametrize("form", ["%s", "(%s, 1)", "y = %s"])
+@pytest.mark.parametrize(
+    "answer", ["(x+1)^{9999}", "(x+y+z)^{200}", r"\binom{x}{9999}", r"(1+\sqrt2)^{99999}", "(99999^{99999})^{99999}"]
+)
+def test_a_huge_wrong_answer_is_never_multiplied_out(answer, form, monkeypatch):
+    simplified = []
+    monkeypatch.setattr("etude.rewards.mathematics.symbolic.sympy_expr_eq", lambda *sides, **_: simplified.append(1))
+    assert score(f"\\boxed{{{form % answer}}}", form % "x+1") == 0.0 and not simplified
+
+
+def test_a_large_right_answer_still_matches():
+    assert score(r"\boxed{(1+x)^{200}}", "(x+1)^{200}") == score(r"\boxed{\frac{x^{201}}{x^{200}}}", "x") == 1.0
 
 
 def test_a_marked_answer_can_be_required():

@@ -1,5 +1,6 @@
 """Implements the `json_schema` reward."""
 
+import contextlib
 import functools
 import json
 import re
@@ -12,8 +13,8 @@ from jsonschema.protocols import Validator
 from jsonschema.validators import validator_for
 from referencing import Registry
 
+from etude.chat.thoughts import after_thinking
 from etude.errors import UserError, did_you_mean
-from etude.rewards.extraction import after_thinking
 from etude.types import Task
 
 _WRAPPERS = (re.compile(r"<answer>(.*)</answer>", re.DOTALL), re.compile(r"```(?:json)?(.*)```", re.DOTALL))
@@ -43,15 +44,19 @@ class JsonSchema:
                 advice = did_you_mean(self._column, task.extra) if task.extra else "It has no further columns."
                 raise UserError(f"The row has no schema in the column {self._column}. {advice}")
             validator = _validator(_as_text(task.extra[self._column]))
-        text = after_thinking(reply).strip()
-        for wrapper in _WRAPPERS:
-            if wrapped := wrapper.fullmatch(text):
-                text = wrapped[1].strip()
-        try:
-            value = json.loads(text, parse_constant=_refuse_constant)
-        except (ValueError, RecursionError):
-            return 0.0
-        return float(validator.is_valid(value))
+        # A reply that is JSON as a whole has no thinking, whatever tags its strings hold.
+        for text in (reply, after_thinking(reply)):
+            with contextlib.suppress(ValueError, RecursionError):
+                return float(validator.is_valid(_parsed(text)))
+        return 0.0
+
+
+def _parsed(text: str) -> Any:
+    text = text.strip()
+    for wrapper in _WRAPPERS:
+        if wrapped := wrapper.fullmatch(text):
+            text = wrapped[1].strip()
+    return json.loads(text, parse_constant=_refuse_constant)
 
 
 def _as_text(schema: Any) -> str:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from etude.chat.thoughts import after_thinking, split_thoughts
 from etude.errors import UserError
-from etude.rewards.extraction import after_thinking, find_statement, gold_answer
+from etude.rewards.extraction import gold_answer, score_if_finished
+from etude.rewards.mathematics.corrections import final_statement
 from etude.rewards.mathematics.notation import as_words, normalize
 from etude.types import Task
 
@@ -16,19 +18,22 @@ _ALSO_CHOSEN = re.compile(rf"\)?(?:[ ,/&]|\band\b|\bor\b|\bmaybe\b)+{_LETTER}")
 _AS_A_WORD = re.compile(r"[AI] (?!(?:or|and|is|because|since)\b)[a-z]")
 
 
-def exact(reply: str, task: Task, *, ignore_case: bool = False) -> float:
+def exact(reply: str, task: Task, *, ignore_case: bool = False, cut_off: bool = False) -> float:
     """1.0 if the reply, or the answer that it marks, is the gold text. Runs of white space count as one space."""
 
     def plain(text: str) -> str:
         return " ".join((text.casefold() if ignore_case else text).split())
 
-    gold = plain(gold_answer(task))
-    if plain(after_thinking(reply)) in (gold, plain(str(task.answer))):
-        return 1.0
-    statement = find_statement(reply)
-    in_sentence = statement.mark in ("phrase", "hashes")
-    expected = gold.removesuffix(".") if in_sentence else gold
-    return float(all(plain(text) == expected for text in statement.texts))
+    def score(text: str) -> float:
+        if not {plain(text), plain(after_thinking(text))}.isdisjoint(golds):
+            return 1.0
+        statement = final_statement(text)
+        in_sentence = statement.mark in ("phrase", "hashes")
+        expected = {gold.removesuffix(".") for gold in golds} if in_sentence else golds
+        return float(all(plain(stated) in expected for stated in statement.texts))
+
+    golds = {plain(gold_answer(task)), plain(str(task.answer))}
+    return score_if_finished(score, reply, cut_off)
 
 
 def env(reply: str, task: Task) -> float | None:
@@ -36,15 +41,19 @@ def env(reply: str, task: Task) -> float | None:
     return task.extra.get("env_reward")
 
 
-def choice(reply: str, task: Task) -> float:
+def choice(reply: str, task: Task, *, cut_off: bool = False) -> float:
     """1.0 if the reply picks the gold letter, and no other."""
     gold = as_words(normalize(gold_answer(task)))
     expected = re.fullmatch(r"\(?([A-Za-z])(?:[.):].*)?", gold)
     if expected is None:
         raise UserError(f"The choice reward needs a letter as the answer, not {gold!r}. Use exact or math instead.")
-    statement = find_statement(reply)
-    picked = {letter for text in statement.texts for letter in _letters(text, marked=statement.mark != "none")}
-    return float(picked == {expected[1].upper()})
+
+    def score(text: str) -> float:
+        statement = final_statement(text)
+        picked = {letter for one in statement.texts for letter in _letters(one, marked=statement.mark != "none")}
+        return float(picked == {expected[1].upper()})
+
+    return score_if_finished(score, reply, cut_off)
 
 
 def _letters(text: str, *, marked: bool) -> set[str]:
@@ -61,17 +70,29 @@ def _letters(text: str, *, marked: bool) -> set[str]:
 
 
 class Regex:
-    """1.0 if `pattern` is found in the reply. A group named `answer` must also equal the gold text."""
+    """1.0 if `pattern` is found in the reply. A group named `answer` must also equal the gold text.
 
-    def __init__(self, pattern: str, full_match: bool = False) -> None:
+    An unfinished thought earns nothing. It is searched only if a match `is_penalty`, as under a negative weight.
+    """
+
+    def __init__(self, pattern: str, full_match: bool = False, is_penalty: bool = False) -> None:
         try:
             self._pattern = re.compile(pattern, re.DOTALL)
         except (re.error, TypeError) as error:
             raise UserError(f"pattern {pattern!r} is not a regular expression: {error}.") from error
-        self._full_match = full_match
+        self._full_match, self._is_penalty = full_match, is_penalty
 
-    def __call__(self, reply: str, task: Task) -> float:
+    def __call__(self, reply: str, task: Task, *, cut_off: bool = False) -> float:
         gold = gold_answer(task) if "answer" in self._pattern.groupindex else None
+        if self._is_penalty:
+            return self._score(reply, gold)
+        parts = split_thoughts(reply)
+        if parts.unfinished_at is not None and not parts.said:
+            return 0.0
+        finished = reply[: parts.unfinished_at]
+        return score_if_finished(lambda text: self._score(text, gold), finished, cut_off and gold is not None)
+
+    def _score(self, reply: str, gold: str | None) -> float:
         found = [self._pattern.fullmatch(reply.strip())] if self._full_match else list(self._pattern.finditer(reply))
         last = found[-1] if found else None
         return float(last is not None and (gold is None or (last["answer"] or "").strip() == gold))
@@ -92,6 +113,8 @@ class Format:
         self._filled = [False, True] * len(tags) + [text_after]
 
     def __call__(self, reply: str) -> float:
+        if split_thoughts(reply).unfinished_at is not None:
+            return 0.0
         pieces = self._splitter.split(reply)
         return float(pieces[1::2] == self._marks and [bool(text.strip()) for text in pieces[::2]] == self._filled)
 

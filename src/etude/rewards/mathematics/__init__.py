@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-from etude.rewards.extraction import Statement, find_statement, gold_answer
+from etude.rewards.extraction import Statement, gold_answer, score_if_finished
+from etude.rewards.mathematics.corrections import final_statement
 from etude.rewards.mathematics.notation import as_words, normalize
 from etude.rewards.mathematics.prose import first_values, last_values
 from etude.rewards.mathematics.quantities import is_unit, read_quantity
@@ -30,14 +31,31 @@ _ARITHMETIC = re.compile(r"[\d\s.,+*/^(){}$-]+")
 _ADDS_OR_MULTIPLIES = re.compile(r"[\d)}]\s*[-+*]")
 
 
-def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> float:
+def math_answer(reply: str, task: Task, *, require_marked: bool = False, cut_off: bool = False) -> float:
     """1.0 if the reply's answer equals `task.answer` mathematically, and 0.0 if not.
 
-    The answer is taken from the first of these that the reply has: `\\boxed{}` or `<answer>` tags; `####`; a phrase
-    such as "the answer is"; and, unless `require_marked` is set, its last number or expression.
+    The answer is the last one that the reply states outside its thinking: in `\\boxed{}` or `<answer>` tags, after
+    `####`, or after a phrase such as "the answer is". Failing those, and unless `require_marked` is set, it is the last
+    number or expression. If the reply was `cut_off`, an answer in its unfinished last sentence does not count.
     """
+    gold = _gold_value(task)
+    return score_if_finished(lambda text: _score(text, gold, task, require_marked), reply, cut_off)
+
+
+def _gold_value(task: Task) -> str:
+    """Returns the normalized gold answer, taken out of its sentence if a worked solution states it in one."""
     gold = normalize(gold_answer(task))
-    statement = find_statement(reply)
+    statement = final_statement(str(task.answer))
+    if statement.mark not in ("phrase", "hashes"):
+        return gold
+    text = statement.texts[-1]
+    if statement.mark == "hashes" or _OPTION.fullmatch(as_words(normalize(text))):
+        return normalize(text)
+    return ", ".join(_answers_in(text, statement, gold="x"))
+
+
+def _score(reply: str, gold: str, task: Task, require_marked: bool) -> float:
+    statement = final_statement(reply)
     if require_marked and statement.mark == "none":
         return 0.0
     answers = [answer for text in statement.texts for answer in _answers_in(text, statement, gold)]
@@ -53,10 +71,10 @@ def math_answer(reply: str, task: Task, *, require_marked: bool = False) -> floa
 
 def stated_answer(reply: str) -> str | None:
     """Returns the single normalized value that a reply arrives at, or None."""
-    statement = find_statement(reply)
+    statement = final_statement(reply)
     found = (answer for text in statement.texts for answer in _answers_in(text, statement, gold="0"))
     answers = {_without_unit(_result_of(answer, "0")).strip() for answer in found}
-    return answers.pop() if len(answers) == 1 else None
+    return (answers.pop() or None) if len(answers) == 1 else None
 
 
 def _answers_in(text: str, statement: Statement, gold: str) -> list[str]:

@@ -6,6 +6,7 @@ they work by signal, so only in a main thread, and they turn a slow answer into 
 """
 
 import functools
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -17,6 +18,9 @@ from math_verify.grader import should_treat_as_complex, sympy_expr_eq
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _DIGITS = 60
 _LARGEST_EXPONENT = 100_000
+_MOST_DIGITS, _MOST_DIGITS_UNDER_ROOT = 1_000_000, 1000
+_MOST_TERMS = 100
+_SAMPLE_DIGITS = 30
 
 
 class _ExactParser(_Latex2Sympy):  # type: ignore[misc]
@@ -39,6 +43,8 @@ def equivalent(answer: str, gold: str, tolerance: Fraction) -> bool:
             return bool(given == expected)
         if _is_finite_number(given) and _is_finite_number(expected):
             return _same_number(given, expected, tolerance)
+        if _terms(given) > max(_MOST_TERMS, _terms(expected)) and not _agree_at_a_point(given, expected):
+            return False
         return bool(sympy_expr_eq(expected, given, _DIGITS, _DIGITS, allow_set_relation_comp=True))
     except Exception:  # The parser raises the base class for text that is not mathematics, which is a wrong answer.
         return False
@@ -69,12 +75,65 @@ def _same_number(given: Any, expected: Any, tolerance: Fraction) -> bool:
 
 
 def _is_astronomical(expression: Any) -> bool:
-    """True if the expression holds a huge power or factorial, which would take too long to evaluate."""
+    """True if the expression holds a huge power, factorial or sum, which would take too long to evaluate."""
+    return any(map(_is_huge, _nodes(expression)))  # Inner ones come first, so each size is safe to compute.
+
+
+def _is_huge(node: Any) -> bool:
+    if isinstance(node, sympy.Pow):
+        base, exponent = _size(node.base), _size(node.exp)
+        digits = abs(sympy.log(base, 10).evalf()) if base else 0
+        is_root_of_huge = 0 < exponent < 1 and digits > _MOST_DIGITS_UNDER_ROOT
+        return bool(is_root_of_huge or exponent > _LARGEST_EXPONENT or exponent * digits > _MOST_DIGITS)
+    if isinstance(node, sympy.factorial | sympy.gamma | sympy.exp | sympy.binomial):
+        return bool(min(map(_size, node.args)) > _LARGEST_EXPONENT)
+    return isinstance(node, sympy.Sum | sympy.Product) and _largest_number(node.limits) > _LARGEST_EXPONENT
+
+
+def _largest_number(parts: Any) -> int:
+    return int(max((_size(number) for part in parts for number in part.atoms(sympy.Number)), default=0))
+
+
+def _nodes(expression: Any) -> list[Any]:
+    parts = list(expression) if isinstance(expression, sympy.MatrixBase) else [expression]
+    return [node for part in parts if isinstance(part, sympy.Basic) for node in sympy.postorder_traversal(part)]
+
+
+def _size(expression: Any) -> Any:
+    """Returns the absolute value of a finite number, and 0 for anything else."""
+    size = abs(expression.evalf()) if _is_finite_number(expression) else sympy.Integer(0)
+    return size if size.is_Number and size.is_finite else sympy.Integer(0)
+
+
+def _terms(expression: Any) -> int:
+    """Estimates how many terms an expression has once it is multiplied out, which simplifying it would do."""
+    if isinstance(expression, sympy.MatrixBase):
+        return max(map(_terms, expression), default=1)
     if not isinstance(expression, sympy.Basic):
-        return False
-    for node in sympy.postorder_traversal(expression):  # Inner ones first, so each size is safe to compute.
-        if isinstance(node, sympy.Pow | sympy.factorial):
-            size = node.args[-1]
-            if size.is_number and abs(size.evalf()) > _LARGEST_EXPONENT:
-                return True
-    return False
+        return 1
+    if not expression.free_symbols and not any(power.exp.is_integer is False for power in expression.atoms(sympy.Pow)):
+        return 1  # A number with no root in it is computed, not multiplied out.
+    if isinstance(expression, sympy.binomial | sympy.factorial | sympy.gamma | sympy.Sum | sympy.Product):
+        return max(1, _largest_number(expression.args), *map(_terms, expression.args))
+    counts = [_terms(part) for part in expression.args]
+    if isinstance(expression, sympy.Pow) and (power := int(_size(expression.exp))):
+        # Even a lone symbol counts by its degree, since simplifying factors it.
+        return math.comb(min(counts[0], _MOST_TERMS) + power, power)
+    if isinstance(expression, sympy.Add):
+        return sum(counts)
+    return math.prod(counts) if isinstance(expression, sympy.Mul) else max(counts, default=1)
+
+
+def _agree_at_a_point(given: Any, expected: Any) -> bool:
+    """Tries an answer that is too large to multiply out at one point. False means that it is not the gold answer."""
+    if isinstance(given, sympy.Eq) and isinstance(expected, sympy.Expr):
+        given = given.rhs
+    if isinstance(expected, sympy.Eq) and isinstance(given, sympy.Expr):
+        expected = expected.rhs
+    if not (isinstance(given, sympy.Expr) and isinstance(expected, sympy.Expr)):
+        return _terms(given) <= _MOST_TERMS * _terms(expected)
+    symbols = sorted(given.free_symbols | expected.free_symbols, key=str)
+    names = sorted({str(symbol) for symbol in symbols})
+    point = {symbol: sympy.Float(0.7 + 0.13 * names.index(str(symbol)), _DIGITS) for symbol in symbols}
+    left, right = (side.xreplace(point).evalf(_DIGITS) for side in (given, expected))
+    return bool(abs(left - right) <= (abs(right) + 1) / sympy.Integer(10) ** _SAMPLE_DIGITS)
