@@ -133,8 +133,12 @@ class EndpointConfig(Section):
     """The URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
     model: str
     """The model's name on that server."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The name of the environment variable that holds the API key."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the API key. null: `OPENAI_API_KEY` for OpenAI's own API, and no
+    key for any other server.
+    """
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """Further fields for each request, such as `{reasoning_effort: low}`."""
     request_timeout: float = Field(60.0, gt=0)
     """The timeout for each request, in seconds."""
     retries: int = Field(2, ge=0)
@@ -159,7 +163,9 @@ class ProposerConfig(Pooled, WithHeldOut):
     examples: int = Field(3, ge=1)
     """The number of example expressions in each request. They are recent ones that the policy solved only sometimes."""
     max_new_tokens: int | None = Field(None, ge=1)
-    """The most tokens in one proposal. null: 16 for an expression, and 256 for a variant."""
+    """The most tokens in one proposal. null: 16 for an expression and 256 for a variant, or the server's own limit with
+    an `endpoint`, whose model may think first.
+    """
     train: bool = True
     """Whether the policy is also trained on the proposals that it writes."""
     endpoint: EndpointConfig | None = None

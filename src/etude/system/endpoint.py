@@ -1,19 +1,26 @@
-"""Sends JSON requests to a model server, such as an OpenAI-compatible one. The API key is never written anywhere."""
+"""Sends JSON requests to a model server. No message quotes a key, or a URL's password or query values."""
 
+import base64
 import json
+import math
 import os
+import re
 import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from email.message import Message
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, quote, unquote, unquote_plus, urlsplit
 
 from etude.errors import UserError
 
 _RETRYABLE_STATUSES = {408, 409, 425, 429}
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.5, 30.0, 120.0
+_OPTIONAL_KEYS = ("OPENAI_API_KEY", "VLLM_API_KEY")
+_SHORT_SECRET = 8
 
 
 class PassingError(Exception):
@@ -40,31 +47,53 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def pause_after(tries: int, asked: float = 0.0) -> float:
-    """Returns the seconds to wait after `tries` failures: exponential backoff, or what the server `asked`, up to 30."""
-    return min(max(asked, _FIRST_PAUSE * 2.0 ** min(tries - 1, 16)), _LONGEST_PAUSE)
+    """Returns the seconds to wait after `tries` failures: exponential backoff, or longer if the server `asked`."""
+    backoff = min(_FIRST_PAUSE * 2.0 ** min(tries - 1, 16), _LONGEST_PAUSE)
+    return max(backoff, min(asked, _LONGEST_ASKED_PAUSE))
+
+
+def split_url(url: str) -> SplitResult:
+    """Returns the parts of an HTTP URL, or raises a `UserError` that does not quote it."""
+    with suppress(ValueError):
+        address = urlsplit(str(url))
+        sendable = re.fullmatch(r"[!-~]*", address.path + address.query)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0 and sendable:
+            return address
+    raise UserError("url must look like http://127.0.0.1:8000/v1, with any special characters percent-encoded.")
 
 
 class JsonServer:
-    def __init__(self, url: str, api_key_env: str, timeout: float, largest_response: int = 4 * 2**20) -> None:
-        address = urlsplit(url)
-        if address.scheme not in ("http", "https") or not address.hostname:
-            raise UserError("url must look like http://127.0.0.1:8000/v1.")
-        self._key = os.environ.get(api_key_env, "").strip()
-        if not self._key and api_key_env not in ("OPENAI_API_KEY", "VLLM_API_KEY"):
-            raise UserError("the environment variable that api_key_env names is not set.")
-        if not (self._key.isascii() and self._key.isprintable()):  # The HTTP library's own complaint would quote it.
-            raise UserError(f"the key in {api_key_env} holds a line break or another character that no key has.")
-        self._url, self._timeout, self._largest_response = url, timeout, largest_response
+    def __init__(
+        self,
+        url: str,
+        api_key_env: str | None,
+        timeout: float,
+        largest_response: int = 4 * 2**20,
+        api_key: str | None = None,
+    ) -> None:
+        """Creates a client that sends `api_key`, the key in the variable `api_key_env`, or the URL's own login."""
+        address, key = split_url(url), _key(api_key, api_key_env)
+        login, _, host = address.netloc.rpartition("@")
+        if key and login:
+            raise UserError("url holds a login, and there is an API key too. A request can carry only one of them.")
+        user, _, password = login.partition(":")
+        basic = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode() if login else ""
+        self._headers = {"Content-Type": "application/json", "User-Agent": "etude"}
+        if key or login:
+            self._headers["Authorization"] = f"Bearer {key}" if key else f"Basic {basic}"
+        self.url = f"{address.scheme}://{host}{address.path}"
+        """This is the URL without its login and query, which messages may show."""
+        self._query = f"?{address.query}" if address.query else ""
+        values = [pair.split("=", 1)[-1] for pair in address.query.split("&")]
+        self._secrets = _finder([key, user, password, basic, *values])
+        self._timeout, self._largest_response = timeout, largest_response
         is_local = address.hostname in ("localhost", "127.0.0.1", "::1")
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if is_local else None))
 
     def call(self, route: str, body: Any = None) -> Any:
         """Sends a POST, or a GET if there is no body. Returns the response's JSON, or its text if it is not JSON."""
-        headers = {"Content-Type": "application/json", "User-Agent": "etude"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + route, data, headers)
+        request = urllib.request.Request(self.url + route + self._query, data, self._headers)
         try:
             try:
                 response = self._opener.open(request, timeout=self._timeout)
@@ -78,46 +107,47 @@ class JsonServer:
             with suppress(ValueError):
                 return json.loads(text)
             return text
-        message, pause = (
-            f"answered HTTP {response.status}: {self.quoted(text)}",
-            response.headers.get("Retry-After", ""),
-        )
+        message = f"answered HTTP {response.status}: {self.quoted(text)}"
         if response.status >= 500 or response.status in _RETRYABLE_STATUSES:
-            raise PassingError(message, float(pause) if pause.isdecimal() else 0.0)
+            raise PassingError(message, _asked_pause(response.headers))
         raise Refusal(message, response.status)
 
     def quoted(self, text: str) -> str:
-        """Quotes a server's text for an error message, shortened and without the API key, which some servers echo."""
-        return repr((text.replace(self._key, "[key]") if self._key else text).strip()[:300])
+        """Quotes a server's text for an error message, shortened and without the secrets, which some servers echo."""
+        return repr(self._secrets.sub("[key]", text).strip()[:300])
 
 
-class Endpoint(JsonServer):
-    """Requests chat completions from an OpenAI-compatible server, with a bounded number of retries."""
+def _key(api_key: str | None, api_key_env: str | None) -> str:
+    if api_key is not None and api_key_env is not None:
+        raise UserError("set api_key or api_key_env, not both.")
+    key = (os.environ.get(api_key_env, "") if api_key_env else str(api_key or "")).strip()
+    if not key and api_key_env and api_key_env not in _OPTIONAL_KEYS:
+        raise UserError("the environment variable that api_key_env names is not set.")
+    if not (key.isascii() and key.isprintable()):  # The HTTP library's own complaint would quote it.
+        where = api_key_env or "api_key"
+        raise UserError(f"the key in {where} holds a line break or another character that no key has.")
+    return key
 
-    def __init__(self, role: str, url: str, model: str, api_key_env: str, request_timeout: float, retries: int) -> None:
-        """Creates a client. Error messages call the server by its `role`, such as "judge"."""
-        address = urlsplit(url)
-        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        super().__init__(address._replace(path=f"{path}/chat/completions").geturl(), api_key_env, request_timeout)
-        self._role, self._model, self._retries = role, model, retries
 
-    def ask(self, messages: object, **settings: Any) -> tuple[str, bool]:
-        """Returns the model's reply, and whether it was cut off."""
-        body, tries = {"model": self._model, **settings, "stream": False, "messages": messages}, 0
-        while True:
-            tries += 1
-            try:
-                return self._completion(self.call("", body))
-            except Refusal as refusal:
-                raise UserError(f"The {self._role} at {self._url} {refusal}. Check url, model and the key.") from None
-            except PassingError as error:
-                if tries > self._retries:
-                    raise UserError(f"The {self._role} at {self._url} {error} (tries: {tries}).") from None
-                time.sleep(pause_after(tries, error.pause))
+def _finder(secrets: list[str]) -> re.Pattern[str]:
+    """Returns a pattern that finds each secret as it was sent, decoded, or escaped for a URL or for JSON."""
+    plain = {form for secret in secrets if secret for form in (secret, unquote(secret), unquote_plus(secret))}
+    escaped = {json.dumps(secret)[1:-1] for secret in plain}
+    forms = plain | escaped | {quote(one, safe="") for one in plain} | {one.replace("/", "\\/") for one in escaped}
+    # A short value, such as a version number, is hidden only where it stands alone.
+    patterns = [
+        re.escape(form) if len(form) >= _SHORT_SECRET else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
+        for form in sorted(forms, key=len, reverse=True)
+    ]
+    return re.compile("|".join(patterns) or "(?!)")
 
-    def _completion(self, answer: Any) -> tuple[str, bool]:
-        try:
-            choice = answer["choices"][0]
-            return str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length"
-        except (LookupError, TypeError):
-            raise PassingError(f"answered with no chat completion: {self.quoted(str(answer))}") from None
+
+def _asked_pause(headers: Message) -> float:
+    """Returns the seconds that a response asks the client to wait, given in milliseconds, in seconds or as a date."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(ValueError):
+            if 0 <= (seconds := float(headers.get(name, "")) / per_second) < math.inf:
+                return seconds
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
+    return 0.0

@@ -141,7 +141,8 @@ def server():
             serving.asked.append((self.headers["Authorization"], body))
             self.send_response(401 if len(serving.asked) > serving.limit else 200)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": f"{body['seed'] % 9999} + 1"}}]}).encode())
+            reply = f"<think>\n1 + 1 = 2\n</think>\n\n{body['seed'] % 9999} + 1\nEnjoy!"
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
 
         def log_message(self, *_):
             pass
@@ -155,13 +156,14 @@ def server():
 
 def test_another_model_proposes_and_its_failure_loses_nothing(server, runs, logged, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
-    endpoint = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "other"}
+    endpoint = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "other", "extra_body": {"top_p": 0.9}}
     changes = {"data.generator": {"kind": "proposer", "prompts": 1, "endpoint": endpoint}, "data.train_files": None}
     with pytest.raises(etude.RunError, match=r"The proposer at .* HTTP 401"):
         runs.train(changes)
     server.limit = 99
     result = runs.train(changes)
-    assert len(server.asked) == 4 * 4 and server.asked[0][0] == "Bearer made-up-key"
+    assert len(server.asked) == 4 * 4 and {authorization for authorization, _ in server.asked} == {None}
+    assert server.asked[0][1]["top_p"] == 0.9 and {"max_tokens", "stop"}.isdisjoint(server.asked[0][1])
     assert all(int(row["answer"]) == int(row["prompt"].split()[2]) + 1 for row in logged(result.dir, "tasks", 3))
     assert [e["origin"] for e in logged(result.dir, "episodes", 3)[::4]] == ["proposed", "proposed", "proposer"]
     assert not any(b"made-up-key" in file.read_bytes() for file in result.dir.rglob("*") if file.is_file())

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Protocol
 
+from etude.chat.thoughts import after_thinking
 from etude.config.generator import ProposerConfig
 from etude.data.expressions import expression_task
 from etude.data.generators.families.arithmetic import arithmetic
@@ -56,7 +57,7 @@ class Expressions:
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
         if proposal.stop != "length":  # the length limit may have cut a number short
             with suppress(ValueError):
-                return expression_task(re.split("[\n=]", proposal.reply.strip())[0].strip(" .?$`*"))
+                return expression_task(re.split("[\n=]", after_thinking(proposal.reply).strip())[0].strip(" .?$`*"))
         return None
 
 
@@ -87,7 +88,7 @@ class Variants:
         return [{"role": "user", "content": f"{order}\n\n{_question(examples[0])}"}]
 
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
-        row, text = examples[0], _LEAD_IN.sub("", proposal.reply.rpartition("</think>")[2].strip()).strip()
+        row, text = examples[0], _LEAD_IN.sub("", after_thinking(proposal.reply).strip()).strip()
         old = _question(row)
         # An added number is most often the answer, given away.
         keeps_numbers = set(_NUMBER.findall(text)) == set(_NUMBER.findall(old))

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Protocol
 
+from etude.chat.thoughts import after_thinking
 from etude.config.generator import EndpointConfig, ProposerConfig
 from etude.data.generators.pool import Pool
 from etude.data.generators.proposals import Expressions, Form, Variants
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
-from etude.system.endpoint import Endpoint
+from etude.system.chat_completions import Endpoint
 from etude.system.seeds import derive_seed
 from etude.types import Episode, Group, RolloutBatch, Task
 
@@ -56,7 +57,7 @@ class Proposer:
         self._config, self._seed, self._group_size, self._solved_at = config, seed, group_size, solved_at
         self._form: Form = Expressions() if config.form == "expressions" else Variants(config, rows)
         self._pool, self._has_rows = pool, bool(rows)
-        self._remote = _remote(config.endpoint) if config.endpoint else None
+        self._remote = _remote(config.endpoint, config.max_new_tokens) if config.endpoint else None
         self.sample_fns: SampleFns | None = None
         self._rounds = 0
         self._near_limit: list[str] = []
@@ -93,7 +94,7 @@ class Proposer:
         return tasks
 
     def observe(self, groups: Sequence[Group]) -> RolloutBatch:
-        rates = {group.task.id: rate for group in groups if (rate := group.solve_rate(self._solved_at)) is not None}
+        rates = {group.task.id: rate for group in groups if (rate := _rate(group, self._solved_at)) is not None}
         for task in (group.task for group in groups if group.task.id in rates and self._form.can_show(group.task)):
             line = as_json(task)
             others = [known for known in self._near_limit if known != line]
@@ -151,7 +152,7 @@ class Proposer:
         for prompt, group in zip(
             asked, self.sample_fns.solve(list(asked.values()), _seeds(rng, len(asked), votes)), strict=True
         ):
-            finished = (episode.reply for episode in group.episodes if episode.stop != "length")
+            finished = (episode.reply for episode in group.episodes if not episode.cut_off)
             counts = Counter(filter(None, map(self.sample_fns.answer_in, finished)))
             answers[prompt] = next((answer for answer, count in counts.items() if 2 * count > votes), None)
 
@@ -168,6 +169,12 @@ class Proposer:
             return _Proposal(next(admitted), NOT_NEW)
 
         return [proposal(task) for task in usable]
+
+
+def _rate(group: Group, solved_at: float) -> float | None:
+    """Returns a task's solve rate without its failed episodes, which would make it look hard and so pay more."""
+    scored = tuple(episode for episode in group.episodes if episode.reward is not None)
+    return replace(group, episodes=scored or group.episodes).solve_rate(solved_at)
 
 
 def _graded(group: Group, proposals: Sequence[_Proposal], rates: dict[str, float]) -> Group:
@@ -191,7 +198,8 @@ def _seeds(rng: random.Random, tasks: int, samples: int) -> list[tuple[int, ...]
     return [tuple(rng.getrandbits(31) for _ in range(samples)) for _ in range(tasks)]
 
 
-def _remote(config: EndpointConfig) -> Ask:
+def _remote(config: EndpointConfig, max_tokens: int | None) -> Ask:
+    """Returns a function that samples from a server. It sends no form's limits, since they would end a thought."""
     try:
         endpoint = Endpoint("proposer", **dict(config))
     except UserError as error:
@@ -199,8 +207,10 @@ def _remote(config: EndpointConfig) -> Ask:
 
     def ask(tasks: Sequence[Task], seeds: Sequence[tuple[int, ...]], **sampling: Any) -> list[Group]:
         def one(task: Task, seed: int) -> Episode:
-            limits = {"max_tokens": sampling["max_new_tokens"], "stop": list(sampling["stop"]) or None}
-            text, cut_off = endpoint.ask(task.prompt, temperature=1, seed=seed, **limits)
+            reply, cut_off = endpoint.ask(task.prompt, temperature=1, seed=seed, max_tokens=max_tokens)
+            text = after_thinking(reply).lstrip()
+            if ends := [text.index(stop) for stop in sampling["stop"] if stop in text]:
+                text, cut_off = text[: min(ends)], False
             return Episode((), (), text, "length" if cut_off else "eos", policy_version=0)
 
         try:
