@@ -56,6 +56,18 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
+class RawCompletion:
+    """Holds all that follows an episode's prompt, in the forms that TRL, verl and EasyR1 give to their rewards."""
+
+    text: str
+    """The decoded tokens, without any prefill or special token."""
+    tokens: tuple[int, ...] = ()
+    """The ids of all turns and of what stands between them. It is empty for one turn, whose actions are the ids."""
+    messages: tuple[Message, ...] = ()
+    """The turns as TRL parses them. It is empty if that gives one message which holds `text`."""
+
+
+@dataclass(frozen=True)
 class Episode:
     """One attempt at a task."""
 
@@ -69,12 +81,23 @@ class Episode:
     entropy: float = 0.0
     """The entropy of the sampling distribution, in nats, summed over the actions."""
     reward: float | None = None
-    """The total reward, or None if the reward abstained or failed. The episode then teaches nothing."""
+    """The total reward, or None if the reward abstained or the episode `failed`."""
     scores: Mapping[str, float] = field(default_factory=dict)
     env_reward: float | None = None
     """The sum of the rewards that the environment gave."""
     events: Mapping[str, int] = field(default_factory=dict)
     """With tools or an environment, counts the episode's `turns`, and its tool calls and faults of each kind."""
+    raw: RawCompletion | None = None
+    """The completion as other libraries would decode it, or None if that is just `reply`."""
+    failed: bool = False
+    """True if a reward or the environment raised, crashed or timed out on this episode."""
+    failure_reward: float | None = None
+    """What a failed episode counts as, which is no more than any reward in its batch. None if the batch has none."""
+
+    @property
+    def counted_reward(self) -> float | None:
+        """The reward that the episode is trained on. If it is None, the episode teaches nothing."""
+        return self.failure_reward if self.failed else self.reward
 
     @property
     def cut_off(self) -> bool:
@@ -98,12 +121,16 @@ class Group:
     @property
     def informative(self) -> bool:
         """True if the episodes' rewards are not all equal."""
-        return len({episode.reward for episode in self.episodes} - {None}) > 1
+        return len({episode.counted_reward for episode in self.episodes} - {None}) > 1
 
     def solve_rate(self, solved_at: float = 1.0) -> float | None:
-        """Returns the share of the rewards that reach `solved_at`, or None if no episode has a reward."""
+        """Returns the share of the episodes that reach `solved_at`, or None if the reward abstained on them all.
+
+        A failed episode counts as unsolved.
+        """
         rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
-        return sum(reaches(reward, solved_at) for reward in rewards) / len(rewards) if rewards else None
+        count = len(rewards) + sum(episode.failed for episode in self.episodes)
+        return sum(reaches(reward, solved_at) for reward in rewards) / count if count else None
 
 
 @dataclass(frozen=True)

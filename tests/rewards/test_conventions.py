@@ -163,6 +163,17 @@ def test_swift(prefix, write, make_grader, group, rewards_of):
     assert rewards_of(grader, group("7", "8", prompt=CHAT)) == [3, 1]
 
 
+def test_verl_and_swift_get_their_own_additions_to_a_row(make_grader, group, rewards_of):
+    def compute_score(solution_str, extra_info):
+        return extra_info == {"index": 1, "num_turns": 2, "rollout_reward_scores": {}}
+
+    def swift(completions, rollout_infos, prompt_id, request_id):
+        return [infos == {} and len(set(prompt_id)) == 1 and len(set(request_id)) == 2 for infos in rollout_infos]
+
+    grader = make_grader([compute_score, {"path": swift, "convention": "swift"}])
+    assert rewards_of(grader, group("7", "8", extra_info={"index": 1})) == [2, 2]
+
+
 def test_the_convention_can_be_set(make_grader, group, rewards_of):
     def anything(**kwargs):
         return kwargs["solution_str"] == kwargs["ground_truth"]

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
@@ -38,7 +39,7 @@ def test_rewards_with_one_name_are_kept_apart(make_grader, group):
 def test_errors_are_counted_apart_from_abstentions_and_wrong_answers(make_grader, group, caplog):
     [graded], metrics = make_grader(as_number).grade([group("-1", "-0.5", "pass", "0", "x", "nan", "inf", "0")], 1)
     assert [episode.reward for episode in graded.episodes] == [-1, -0.5, None, 0, None, None, None, 0]
-    assert metrics == {"reward/errors": 3, "reward/as_number": -0.375}
+    assert metrics == {"reward/errors": 3, "reward/as_number": pytest.approx((-1.5 - 3) / 7)}
     [warning] = caplog.messages
     assert "in as_number" in warning and "could not convert string to float: 'x'" in warning
     assert "conventions.py" not in warning
@@ -46,6 +47,52 @@ def test_errors_are_counted_apart_from_abstentions_and_wrong_answers(make_grader
 
 def test_an_error_in_one_part_voids_the_episode_and_an_abstention_does_not(make_grader, group, rewards_of):
     assert rewards_of(make_grader([as_number, lambda reply, task: 10]), group("1", "pass", "x")) == [11, 10, None]
+
+
+def counted(grader, *groups):
+    return [episode.counted_reward for graded in grader.grade(groups, 1)[0] for episode in graded.episodes]
+
+
+def test_a_failure_counts_as_the_worst_of_its_batch(make_grader, group):
+    grader = make_grader({"path": as_number, "in_process": True})
+    assert counted(grader, group("1", "x", "pass"), group("-2", "3")) == [1, -2, None, -2, 3]
+    assert counted(grader, group("101", "100", "x")) == [101, 100, 100]
+    [graded], metrics = grader.grade([group("1", "1", "1", "x")], 1)
+    assert (graded.episodes[3].counted_reward, metrics["reward/as_number"]) == (0, 0.75)
+    assert graded.informative and graded.solve_rate() == 0.75
+
+
+def test_a_failure_escapes_no_penalty(make_grader, group):
+    size = {"path": lambda reply, task: len(reply), "weight": -1, "in_process": True}
+    assert counted(make_grader([{"path": as_number, "in_process": True}, size]), group("1", "0", "x" * 9)) == [
+        0,
+        -1,
+        -9,
+    ]
+    grader = make_grader({"path": as_number, "weight": -1, "in_process": True})
+    assert counted(grader, group("0", "4", "x")) == [0, -4, -4]
+    assert grader.grade([group("0", "4", "x", "4")], 2)[1]["reward/as_number"] == 3
+
+
+def test_an_episode_that_broke_its_environment_is_a_failure(make_grader, group):
+    made = group("1", "0", "1")
+    broken = replace(made, episodes=(*made.episodes[:2], replace(made.episodes[2], stop="error")))
+    assert counted(make_grader({"path": as_number, "in_process": True}), broken) == [1, 0, 0]
+
+
+def test_a_score_too_large_to_average_is_an_error(make_grader, group, caplog):
+    [graded], metrics = make_grader({"path": as_number, "in_process": True}).grade([group("1e308", "1e308", *"010")], 1)
+    assert [episode.reward for episode in graded.episodes] == [None, None, 0, 1, 0] and metrics["reward/errors"] == 2
+    assert "1e+308, which is not a finite number between" in caplog.text
+
+
+def test_probe_shows_the_gold_answer_that_a_peers_function_gets(make_grader):
+    task = Task("?", "72", extra={"answer": "48 + 24\n#### 72"})
+    rewards = [lambda completions, answer, **_: [0] * len(answer), lambda solution_str, ground_truth: 0]
+    grader = make_grader([{"path": path, "in_process": True} for path in rewards])
+    trl, verl = grader.probe(task)[:2]
+    assert trl.endswith(r"gets answer='48 + 24\n#### 72'") and verl.endswith("gets ground_truth='72'")
+    assert not grader.reads_task_answer
 
 
 def test_a_first_batch_that_fails_throughout_stops_the_run(make_grader, group):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from etude.errors import RunError, UserError
+from etude.rewards.probe import RewardHangs
 
 MISHAPS = """
     import asyncio, os, sys
@@ -88,6 +89,49 @@ def test_a_reward_that_always_dies_is_not_tried_on_every_episode(tmp_path, make_
     with pytest.raises(RunError, match="process died"):
         make_grader(die).grade([group(*"abcdefgh")] * 8, 1)
     assert len((tmp_path / "calls").read_text()) == 8
+
+
+@pytest.mark.parametrize("parameters", ["completions", "reply, task"])
+def test_a_reward_that_always_hangs_costs_three_deadlines(parameters, write, tmp_path, make_grader, group):
+    path = write(f"""
+        import time
+
+        def reward({parameters}):
+            with open({str(tmp_path / "calls")!r}, "a") as calls:
+                calls.write("x")
+            time.sleep(3600)
+    """)
+    with pytest.raises(RunError, match="timed out"):
+        make_grader({"path": path, "timeout": 0.3}).grade([group(*"abcdefgh")] * 8, 1)
+    assert len((tmp_path / "calls").read_text()) == 3
+
+
+def test_an_async_reward_that_always_hangs_is_given_up_and_fails_the_probe(make_grader, group):
+    started = []
+
+    async def hang(reply, task):
+        started.append(reply)
+        await asyncio.Event().wait()
+
+    grader = make_grader({"path": hang, "timeout": 0.02, "concurrency": 8, "in_process": True})
+    with pytest.raises(RunError, match="timed out"):
+        grader.grade([group(*"abcdefgh")] * 8, 1)
+    assert len(started) <= 16
+    with pytest.raises(RewardHangs, match="any trial reply"):
+        grader.probe(group().task)
+
+
+def test_a_reward_whose_forked_child_returns_is_an_error(make_grader, group, rewards_of, caplog):
+    def forking(reply, task):
+        if reply != "plain" and (child := os.fork()):
+            os.waitpid(child, 0)
+        elif reply == "exits":
+            sys.exit()
+        return 1
+
+    grader = make_grader(forking)
+    assert rewards_of(grader, group("plain", "returns", "exits", "plain")) == [1, None, 1, 1]
+    assert "the child process returned too" in caplog.text
 
 
 def test_a_worker_that_died_between_steps_costs_nothing(make_grader, group, rewards_of):

@@ -97,6 +97,7 @@ def test_an_environment_that_fails_costs_its_own_episode(runs, notes):
     logged = RunFolder(result.dir).episodes("episodes", 1)
     assert {fault(episode["reply"]) for episode in logged if episode["stop"] == "error"} == {1, 2, 3}
     assert all((episode["reward"] is None) == (episode["stop"] == "error") for episode in logged)
+    assert all(episode["advantage"] < 0 for episode in logged if episode["stop"] == "error")
     assert notes.text.count("rollout.env failed") == 1 and len(closed) == 1 + sum(
         fault(one["reply"]) != 1 for one in logged
     )

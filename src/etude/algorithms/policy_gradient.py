@@ -97,13 +97,16 @@ class PolicyGradient:
         """Returns the episodes that have a reward, less their length penalty."""
 
         def shaped(episode: Episode | None) -> float | None:
-            if episode is None or episode.reward is None:
+            if episode is None or episode.counted_reward is None:
                 return None
             limit = self._rollout.most_actions
-            return episode.reward - length_penalty(episode.action_count, limit, self._resolved.length_penalty)
+            return episode.counted_reward - length_penalty(episode.action_count, limit, self._resolved.length_penalty)
+
+        def baseline(greedy: Episode | None) -> float | None:
+            return None if greedy is None or greedy.failed else shaped(greedy)  # a failure would flatter every reply
 
         return [
-            Reply(index, sample, episode, reward, shaped(group.greedy), torch.zeros(episode.action_count))
+            Reply(index, sample, episode, reward, baseline(group.greedy), torch.zeros(episode.action_count))
             for index, group in enumerate(groups)
             for sample, episode in enumerate(group.episodes)
             if (reward := shaped(episode)) is not None

@@ -23,6 +23,7 @@ from etude.loading.plan import Plan, networks_in_a_pass
 from etude.loading.policies import count_tuned
 from etude.model.memory import GB, Estimate, Parameters, estimate
 from etude.rewards.grader import Grader
+from etude.rewards.probe import RewardHangs
 from etude.types import Task, Trajectory
 
 log = logging.getLogger("etude")
@@ -57,7 +58,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     if prompt.images:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     if isinstance(config.algorithm, OnlineConfig):
-        yield f"\nIts answer: {task.answer}"
+        yield f"\nIts answer: {task.answer}" if grader.reads_task_answer else ""
         if not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
             yield from grader.probe(task, _solved_at(plan))
         check_user_functions(config.algorithm)
@@ -102,7 +103,7 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
         task = None if plan.transcriber or plan.config.rollout.env else plan.first_task()
         lines = grader.probe(task, _solved_at(plan)) if task else []
     except UserError as error:
-        if all(reward.path in BUILT_IN for reward in plan.config.reward):
+        if isinstance(error, RewardHangs) or all(reward.path in BUILT_IN for reward in plan.config.reward):
             raise
         lines = [f"warning: {error}"]  # a user's reward may expect a form that only the real replies have
     for line in lines:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from etude.images.image_ref import ImageRef, ImageRefs
-from etude.types import Episode, Group, Task, Trajectory
+from etude.types import Episode, Group, RawCompletion, Task, Trajectory
 
 _TAG = "\0type"
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict, str)}
@@ -27,9 +27,10 @@ STORED_FIELDS: dict[str, tuple[type, tuple[str, ...]]] = {
         Episode,
         (
             *("trajectories", "messages", "reply", "stop", "policy_version"),
-            *("entropy", "reward", "scores", "env_reward", "events"),
+            *("entropy", "reward", "scores", "env_reward", "events", "raw", "failed", "failure_reward"),
         ),
     ),
+    "raw completion": (RawCompletion, ("text", "tokens", "messages")),
     "group": (Group, ("task", "episodes", "greedy")),
 }
 """Maps the stored tag of each of Etude's dataclasses to the class, and to its fields in their stored order.

@@ -24,7 +24,11 @@ class Toolbox:
     """Runs tool calls for any thread. If the server dies, its calls in flight fail and a new server is started."""
 
     def __init__(self, sources: Sequence[str | Callable[..., Any]], timeout: float) -> None:
-        self.names = list(load_tools(sources))
+        tools = load_tools(sources)
+        self.names = list(tools)
+        self.parameters = {
+            name: list(tool.schema["function"]["parameters"]["properties"]) for name, tool in tools.items()
+        }
         try:
             self._packed = cloudpickle.dumps(list(sources))
         except Exception as error:

@@ -35,7 +35,7 @@ def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE)
 def _with_its_model(reward: RewardConfig, config: Config) -> RewardConfig:
     kind = TrainedReward if is_run(str(reward.path)) else Classifier
     kwargs = {"device": config.model.device} | reward.kwargs | {"model": reward.path}
-    changes = {"path": kind, "name": reward.name or reward.label, "kwargs": kwargs, "convention": "trl"}
+    changes = {"path": kind, "name": reward.name or reward.label, "kwargs": kwargs, "convention": "model"}
     return reward.model_copy(update=changes | {"in_process": True})
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from etude.types import StopReason, Task
+from etude.types import RawCompletion, StopReason, Task
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Style:
     convention: str
     batched: bool
     is_async: bool
+    parameters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Sample:
     stop: StopReason
     group: int
     seed: int
+    raw: RawCompletion | None = None
+    turn_ids: Sequence[Sequence[int]] = ()
+    """With tools or an environment, this holds `token_ids` turn by turn."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Verdict:
     score: float | None = None
     details: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
+    timed_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,10 +77,16 @@ class Failure:
     """Records that a whole call raised, crashed or timed out."""
 
     error: str
+    timed_out: bool = False
 
     @classmethod
-    def timed_out(cls, call: Call) -> "Failure":
-        return cls(f"The call timed out after {call.timeout:g} s. If it is only slow, raise the reward's timeout.")
+    def of_timeout(cls, call: Call) -> "Failure":
+        advice = "If it is only slow, raise the reward's timeout."
+        return cls(f"The call timed out after {call.timeout:g} s. {advice}", timed_out=True)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(error=self.error, timed_out=self.timed_out)
 
 
 Outcome = list[Verdict] | Failure

@@ -1,19 +1,17 @@
-"""Implements the five calling conventions of rewards: detects them, builds the arguments, and reads the results."""
+"""Implements the five calling conventions of rewards: detects them, makes the calls, and reads the results."""
 
 import inspect
-import math
 import numbers
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 from etude.errors import UserError, did_you_mean
-from etude.rewards.calls import Call, Sample, Style, Verdict
-from etude.types import CUT_OFF, Message, Task, as_messages
+from etude.rewards.arguments import easyr1_input, model_keywords, swift_keywords, trl_keywords, verl_keywords
+from etude.rewards.calls import Call, Style, Verdict
+from etude.types import CUT_OFF
 
 SIGNATURES = """\
   etude   (reply, task)
@@ -21,7 +19,12 @@ SIGNATURES = """\
   easyr1  (reward_inputs)
   trl     (completions, **kwargs)
   swift   a class with __call__(self, completions, **kwargs)"""
+BATCH_CONVENTIONS = ("trl", "swift", "model")
+"""These always get a whole batch, by keyword. `model` is how Etude calls its own wrappers of reward models."""
 
+_LARGEST_SCORE = 1e15
+"""Advantages are computed in float32, where the square of a much larger score would overflow."""
+_SCORE_RANGE = f"between -{_LARGEST_SCORE:g} and {_LARGEST_SCORE:g}"
 _REPLY_NAMES = {"reply", "response", "completion", "text", "output"}
 _ANSWER_NAMES = {"answer", "gold", "label", "target", "solution", "reference", "expected", "truth", "gt"}
 _VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
@@ -97,9 +100,10 @@ class Reward:
                 raise UserError(f"it takes no keyword {keyword}. {advice}")
         if convention in ("etude", "easyr1") and not self._positional_count:
             raise UserError(f"it takes no positional argument, so it cannot be called in the {convention} convention.")
-        if convention not in ("trl", "swift"):
+        if convention not in BATCH_CONVENTIONS:
             plural = "s" if self.style.batched else ""
             passed = {*by_position, *(name + plural for name in _VERL_NAMES if convention == "verl")}
+            passed |= {"cut_off"} if convention == "etude" else set()
             if missing := [name for name in parameters.required if name not in passed]:
                 raise UserError(
                     f"it needs {', '.join(missing)}, which the {convention} convention does not pass. "
@@ -112,6 +116,7 @@ class Reward:
         positional = parameters.positional
         if self.style.convention == "etude":
             takes_task = positional[1:2] == ["task"] or (len(positional) > 1 and positional[1] in parameters.required)
+            takes_task = takes_task and positional[1] != "cut_off"
             return 2 if takes_task or parameters.takes_more_positions else len(positional[:1])
         if self.style.convention == "easyr1":
             # EasyR1's first releases passed replies and answers as two lists.
@@ -131,18 +136,19 @@ class Reward:
         samples, count = call.samples, self._positional_count
         task, reply = samples[0].task, samples[0].reply
         if self.style.convention == "etude":
-            return self.function(*(reply, task)[:count], **self.kwargs)
+            asked = {"cut_off": samples[0].stop in CUT_OFF} if "cut_off" in self.parameters.names else {}
+            return self.function(*(reply, task)[:count], **{**asked, **self.kwargs})
         if self.style.convention == "easyr1":
-            inputs = [_easyr1_input(sample) for sample in samples]
+            inputs = [easyr1_input(sample) for sample in samples]
             if count == 2:
                 columns = ([one[key] for one in inputs] for key in ("response", "ground_truth"))
                 return self.function(*columns, **self.kwargs)
             return self.function(inputs if self.style.batched else inputs[0], **self.kwargs)
         if self.style.convention == "verl" and self.style.batched:
-            rows = [_verl_keywords(sample.task, sample.reply) for sample in samples]
+            rows = [verl_keywords(sample) for sample in samples]
             offered, first = {f"{name}s": [row[name] for row in rows] for name in _VERL_NAMES}, "solution_strs"
         elif self.style.convention == "verl":
-            offered, first = _verl_keywords(task, reply), "solution_str"
+            offered, first = verl_keywords(samples[0]), "solution_str"
         else:
             offered, first = self._batch_keywords(call, logged), "completions"
         positional = [offered.pop(first)] if count else []
@@ -154,33 +160,9 @@ class Reward:
         return self.function(*positional, **{**keywords, **self.kwargs})
 
     def _batch_keywords(self, call: Call, logged: dict[str, float]) -> dict[str, Any]:
-        samples = call.samples
-        rows = [_columns(sample.task) for sample in samples]
-        names = dict.fromkeys(name for row in rows for name in row)
-        keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
-        keywords["trainer_state"] = SimpleNamespace(
-            global_step=call.progress.steps_done, max_steps=call.progress.total_steps
-        )
-        token_ids = [list(sample.token_ids) for sample in samples]
-        if self.style.convention == "swift":
-            return keywords | {
-                "completions": [sample.reply for sample in samples],
-                "messages": [
-                    row.get("transcript") or _prompt_messages(sample.task) + _reply_messages(sample)
-                    for row, sample in zip(rows, samples, strict=True)
-                ],
-                "response_token_ids": token_ids,
-                "finish_reason": ["length" if sample.stop in CUT_OFF else "stop" for sample in samples],
-                "is_truncated": [sample.stop in CUT_OFF for sample in samples],
-            }
-        chat = self.as_messages or any(not isinstance(sample.task.prompt, str) for sample in samples)
-        return keywords | {
-            "prompts": [_prompt_messages(sample.task) if chat else sample.task.prompt for sample in samples],
-            "completions": [_reply_messages(sample) if chat else sample.reply for sample in samples],
-            "completion_ids": token_ids,
-            "log_metric": lambda name, value: logged.update(_numbers_in({name: value})),
-            "log_extra": lambda column, values: None,  # Fills a table of TRL's, which has no counterpart here.
-        }
+        if self.style.convention == "trl":
+            return trl_keywords(call, self.as_messages, lambda name, value: logged.update(_numbers_in({name: value})))
+        return swift_keywords(call) if self.style.convention == "swift" else model_keywords(call)
 
     def read(self, returned: Any, count: int, logged: Mapping[str, float]) -> list[Verdict]:
         """Converts the function's result into a verdict for each of `count` samples."""
@@ -208,7 +190,8 @@ class Reward:
             elif convention in _TOTAL_KEYS:
                 return Verdict(error=f"It returned the keys {list(value)}, and {convention} requires '{keys[0]}'.")
             elif any(part is not None and str(key) not in details for key, part in value.items()):
-                return Verdict(error=f"It returned {reprlib.repr(value)}, whose parts are not all finite numbers.")
+                problem = f"whose parts are not all finite numbers {_SCORE_RANGE}"
+                return Verdict(error=f"It returned {reprlib.repr(value)}, {problem}.")
             else:
                 value = sum(details.values()) if details else None
         elif convention == "verl" and isinstance(value, tuple | list) and value:
@@ -216,7 +199,7 @@ class Reward:
         if value is None:
             return Verdict(None, details)
         if (score := _finite(value)) is None:
-            return Verdict(error=f"It returned {reprlib.repr(value)}, which is not a finite number.")
+            return Verdict(error=f"It returned {reprlib.repr(value)}, which is not a finite number {_SCORE_RANGE}.")
         return Verdict(score, details)
 
 
@@ -233,52 +216,8 @@ def _finite(value: Any) -> float | None:
         score = float(_plain(value))
     except (TypeError, OverflowError):
         return None
-    return score if math.isfinite(score) else None
+    return score if abs(score) <= _LARGEST_SCORE else None
 
 
 def _numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
     return {str(key): number for key, value in values.items() if (number := _finite(value)) is not None}
-
-
-# Rows are copied on their way in: a group shares its task, and a reward may edit its arguments.
-
-
-def _verl_keywords(task: Task, reply: str) -> dict[str, Any]:
-    reward_model = task.extra.get("reward_model")
-    truth = reward_model.get("ground_truth") if isinstance(reward_model, Mapping) else None
-    return {
-        "data_source": task.extra.get("data_source", task.origin),
-        "solution_str": reply,
-        "ground_truth": _ground_truth(task) if truth is None else deepcopy(truth),
-        "extra_info": deepcopy(task.extra.get("extra_info") or {}),
-    }
-
-
-def _easyr1_input(sample: Sample) -> dict[str, Any]:
-    return {
-        "response": sample.reply,
-        "response_length": len(sample.token_ids),
-        "ground_truth": _ground_truth(sample.task),
-    }
-
-
-def _ground_truth(task: Task) -> Any:
-    raw = task.extra.get("answer")
-    return deepcopy(raw) if isinstance(raw, list | dict) else task.answer
-
-
-def _columns(task: Task) -> dict[str, Any]:
-    columns = deepcopy(dict(task.extra))
-    if task.answer is not None:
-        columns = {"answer": task.answer, "solution": task.answer} | columns
-    if task.images:
-        columns = {"image": task.images[0], "images": list(task.images)} | columns
-    return columns
-
-
-def _prompt_messages(task: Task) -> list[Message]:
-    return deepcopy(as_messages(task.prompt))
-
-
-def _reply_messages(sample: Sample) -> list[Message]:
-    return [{"role": "assistant", "content": sample.reply}]

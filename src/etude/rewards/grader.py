@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
-from statistics import fmean
 from typing import Any, Self
 
 from etude.config.reward import RewardConfig
 from etude.distributed.ranks import ALONE, Ranks
 from etude.rewards.calls import Progress, Sample, Verdict
+from etude.rewards.failures import part_metrics, with_failure_rewards
 from etude.rewards.monitor import Monitor
 from etude.rewards.probe import probe
 from etude.rewards.reward_set import RESERVED_NAMES, RewardSet
@@ -49,6 +49,8 @@ class Grader:
                 stop=episode.stop,
                 group=index,
                 seed=derive_seed(self._seed, step, validation, position),
+                raw=episode.raw,
+                turn_ids=_turn_ids(episode) if episode.events else (),
             )
             for position, (index, task, episode) in enumerate(episodes, first)
         ]
@@ -60,14 +62,26 @@ class Grader:
             if not validation:
                 self._monitor.record_scores(scores, list(self._reward_set.configs))
 
-        graded = (
-            replace(episode, reward=None if episode.stop == "error" else self._reward_set.total(row), scores=by_part)
-            for (_, _, episode), row, by_part in zip(episodes, rows, scores, strict=True)
-        )
+        scored = [
+            replace(episode, reward=None, scores=by_part, failed=True)
+            if by_reward or episode.stop == "error"
+            else replace(episode, reward=self._reward_set.total(row), scores=by_part)
+            for (_, _, episode), row, by_part, by_reward in zip(episodes, rows, scores, errors, strict=True)
+        ]
+        graded = iter(with_failure_rewards(scored, rows, self._reward_set.weights))
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
         rewards = (episode.reward for group in groups for episode in group.episodes)
         self.floor = min([self.floor, *(reward for reward in rewards if reward is not None)])
-        return groups, {"reward/errors": float(sum(map(bool, errors)))} | part_metrics(groups)
+        return groups, {"reward/errors": float(sum(map(bool, errors)))} | self.part_metrics(groups)
+
+    def part_metrics(self, groups: Sequence[Group]) -> Metrics:
+        """Returns the unweighted mean of each reward, and of each of its details, over graded groups."""
+        return part_metrics(groups, self._reward_set.weights)
+
+    @property
+    def reads_task_answer(self) -> bool:
+        """True if any reward is given the task, and so its `answer`. The others get the row's own columns."""
+        return any(style.convention == "etude" for style in self._reward_set.styles.values())
 
     def _judge(self, samples: list[Sample], progress: Progress) -> list[dict[str, Verdict]]:
         """Scores the samples across all ranks.
@@ -117,10 +131,13 @@ def _with_transcript(task: Task, episode: Episode) -> Task:
     return replace(task, extra={**task.extra, "transcript": list(episode.messages), "env_reward": episode.env_reward})
 
 
-def part_metrics(groups: Sequence[Group]) -> Metrics:
-    scores = [episode.scores for group in groups for episode in group.episodes]
-    parts = dict.fromkeys(part for by_part in scores for part in by_part)
-    return {f"reward/{part}": fmean(by_part[part] for by_part in scores if part in by_part) for part in parts}
+def _turn_ids(episode: Episode) -> list[list[int]]:
+    """Returns the tokens that the policy chose, with a list for each turn."""
+    return [
+        [path.tokens[action] for _, action in run]
+        for path in episode.trajectories
+        for _, run in groupby(enumerate(path.actions), key=lambda pair: pair[1] - pair[0])
+    ]
 
 
 def _scores(verdicts: Mapping[str, Verdict]) -> dict[str, float]:

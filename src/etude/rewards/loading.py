@@ -8,7 +8,7 @@ from typing import Any
 from etude.config.built_in import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
-from etude.rewards.conventions import SIGNATURES, Parameters, Reward, detect
+from etude.rewards.conventions import BATCH_CONVENTIONS, SIGNATURES, Parameters, Reward, detect
 from etude.system.user_code import load_module, load_object, user_traceback, was_an_object
 
 _ENTRY_NAMES = ("compute_score", "reward")
@@ -52,12 +52,12 @@ def _load(spec: RewardSpec) -> Reward:
             f"its signature {parameters.signature} does not say how to call it. "
             f"Use one of these, or set convention:\n{SIGNATURES}"
         )
-    batched = convention in ("trl", "swift") or (convention == "verl" and "solution_strs" in parameters.names)
+    batched = convention in BATCH_CONVENTIONS or (convention == "verl" and "solution_strs" in parameters.names)
     if convention == "easyr1":
         batched = not _is_sequential(spec.declared_type or declared_type(function), parameters)
     inner = innermost(function)
     is_async = any(map(inspect.iscoroutinefunction, (function, inner, type(inner).__call__)))
-    reward = Reward(function, kwargs, Style(convention, batched, is_async), spec.as_messages)
+    reward = Reward(function, kwargs, Style(convention, batched, is_async, tuple(parameters.names)), spec.as_messages)
     reward.check_signature()
     return reward
 

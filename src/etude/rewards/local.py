@@ -2,16 +2,20 @@
 
 import asyncio
 import inspect
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from etude.errors import UserError
 from etude.rewards.calls import Call, Failure, Outcome, RewardSpec
+from etude.rewards.forks import copies_ended, single_return
 from etude.rewards.loading import load_reward
 from etude.system.user_code import generators_restored, seed_generators, user_traceback
 
 _ASYNC_CONCURRENCY = 32
+_HOPELESS_AFTER = 8
+"""Once this many calls of an async reward have timed out and none has ended in time, the rest fail at once."""
 _Result = TypeVar("_Result")
 Report = Callable[[int, Outcome | None], None]
 """A report is called with a call's index: with None as the call starts, and with its outcome as it ends."""
@@ -58,9 +62,10 @@ class LocalRunner:
         logged: dict[str, float] = {}
         seed_generators(call.samples[0].seed)
         try:
-            returned = reward.invoke(call, logged)
-            if inspect.isawaitable(returned):  # A lambda around an async function.
-                returned = self._complete(asyncio.wait_for(returned, call.timeout))
+            with single_return():
+                returned = reward.invoke(call, logged)
+                if inspect.isawaitable(returned):  # A lambda around an async function.
+                    returned = self._complete(asyncio.wait_for(returned, call.timeout))
             return reward.read(returned, len(call.samples), logged)
         except KeyboardInterrupt:
             raise
@@ -69,11 +74,19 @@ class LocalRunner:
 
     async def _gather(self, calls: dict[int, Call], report: Report) -> None:
         slots = {name: asyncio.Semaphore(limit) for name, limit in self._concurrency.items()}
+        timeouts: Counter[str] = Counter()
+        answering: set[str] = set()
 
         async def run(index: int, call: Call) -> None:
             async with slots[call.reward]:
                 report(index, None)
-                report(index, await self._call_async(call))
+                hopeless = timeouts[call.reward] >= _HOPELESS_AFTER and call.reward not in answering
+                outcome = Failure.of_timeout(call) if hopeless else await self._call_async(call)
+                if isinstance(outcome, Failure) and outcome.timed_out:
+                    timeouts[call.reward] += 1
+                else:
+                    answering.add(call.reward)
+                report(index, outcome)
 
         await asyncio.gather(*(run(index, call) for index, call in calls.items()))
 
@@ -84,14 +97,15 @@ class LocalRunner:
         deadline = asyncio.timeout(call.timeout)
         try:
             async with deadline:
-                returned = reward.invoke(call, logged)
-                if inspect.isawaitable(returned):
-                    returned = await returned
+                with copies_ended():
+                    returned = reward.invoke(call, logged)
+                    if inspect.isawaitable(returned):
+                        returned = await returned
             return reward.read(returned, len(call.samples), logged)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return Failure.timed_out(call) if deadline.expired() else self._failure(call, error)
+            return Failure.of_timeout(call) if deadline.expired() else self._failure(call, error)
 
     def _complete(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
         self._loop = self._loop or asyncio.new_event_loop()

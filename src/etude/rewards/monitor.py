@@ -62,8 +62,8 @@ class Monitor:
                 if name not in self.first_errors:
                     self.first_errors[name] = error
                     log.warning(
-                        "Reward %s failed. Such episodes teach nothing, and are counted in reward/errors. "
-                        "The first error:\n%s",
+                        "Reward %s failed. Such an episode is trained on as the worst of its batch, and is counted in "
+                        "reward/errors. The first error:\n%s",
                         name,
                         error,
                     )

@@ -21,12 +21,15 @@ _CANCEL_GRACE = 1.0
 """An async call is cancelled inside its worker. The worker is killed if it is still busy this many seconds later."""
 _HOPELESS_AFTER = 8
 """Once a reward has lost this many workers without finishing a call, its other calls in the batch fail at once."""
+_HOPELESS_TIMEOUTS = 3
+"""This many timeouts are enough for a reward that has not finished a call in the whole run."""
 
 
 class WorkerPool:
     def __init__(self, specs: Sequence[RewardSpec], seed: int) -> None:
         packed = {spec.name: _pack(spec) for spec in specs}
         self._slots = [_WorkerSlot(packed, seed)]
+        self._proven: set[str] = set()
         try:
             self.styles = self._slots[0].start()
         except BaseException:
@@ -42,7 +45,7 @@ class WorkerPool:
         for call in calls:
             self._slots[dealt[call.reward] % self._widths[call.reward]].waiting.append(call)
             dealt[call.reward] += 1
-        results = _BatchResults()
+        results = _BatchResults(self._proven)
         try:
             while busy := [slot for slot in self._slots if slot.busy]:
                 for slot in busy:
@@ -66,14 +69,17 @@ class WorkerPool:
 class _BatchResults:
     """Collects the outcomes of one batch of calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, proven: set[str]) -> None:
+        """`proven` holds the rewards that have ever finished a call, and is added to."""
         self.outcomes: dict[Call, Outcome] = {}
+        self._proven = proven
         self._working: set[str] = set()
         self._losses: dict[str, list[Failure]] = {}
 
     def finished(self, call: Call, outcome: Outcome) -> None:
         self.outcomes[call] = outcome
         self._working.add(call.reward)
+        self._proven.add(call.reward)
 
     def lost(self, call: Call, failure: Failure) -> None:
         self.outcomes[call] = failure
@@ -83,7 +89,10 @@ class _BatchResults:
         """Returns the calls to run. Those of a reward that always hangs fail at once, instead of each timing out."""
         for call in calls:
             losses = self._losses.get(call.reward, [])
-            if len(losses) >= _HOPELESS_AFTER and call.reward not in self._working:
+            always_hangs = (
+                sum(loss.timed_out for loss in losses) >= _HOPELESS_TIMEOUTS and call.reward not in self._proven
+            )
+            if always_hangs or (len(losses) >= _HOPELESS_AFTER and call.reward not in self._working):
                 self.outcomes[call] = losses[0]
         return [call for call in calls if call not in self.outcomes]
 
@@ -179,7 +188,7 @@ class _WorkerSlot:
         # A worker lost between calls is charged to the next one, so that every loss shortens the queue.
         blamed = [self.sent.pop(index) for index in sorted(self._running) or [min(self.sent)]]
         if len(blamed) == 1:
-            results.lost(blamed[0], crash or Failure.timed_out(blamed[0]))
+            results.lost(blamed[0], crash or Failure.of_timeout(blamed[0]))
         else:
             self.suspects += blamed
         # Sorting by seed shuffles, so that one group of bad replies does not make the reward look hopeless.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from etude.errors import UserError
+from etude.rewards.arguments import gold_arguments
 from etude.rewards.calls import Progress, Sample, Verdict
 from etude.rewards.extraction import gold_answer
 from etude.rewards.reward_set import RewardSet
@@ -22,7 +23,11 @@ _WRAPPINGS = (
     "<think>Let me see.</think> <answer>\\boxed{%s}</answer>",
     "<reasoning>\nLet me see.\n</reasoning>\n<answer>\n%s\n</answer>\n",
 )
-_SHOWN_LENGTH = 80
+_SHOWN_LENGTH, _SHOWN_ARGUMENT = 80, 400
+
+
+class RewardHangs(UserError):
+    """Raised when a reward times out on every trial reply, so that training with it would only wait."""
 
 
 def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solved_at: float | None) -> list[str]:
@@ -37,6 +42,9 @@ def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solv
         for position, reply in enumerate(replies)
     ]
     rows = reward_set.judge(samples, progress)
+    for name in reward_set.configs:
+        if all(row[name].timed_out for row in rows):
+            raise RewardHangs(f"Reward {name} gave no score to any trial reply. {rows[0][name].error}")
     for reply, row in zip(replies, rows, strict=True):
         for name, verdict in row.items():
             if verdict.error is not None:
@@ -44,6 +52,7 @@ def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solv
 
     lines = [
         f"{name}: {reward_set.styles[name].convention} convention, weight {config.weight:g}"
+        + _given(reward_set, name, task)
         for name, config in reward_set.configs.items()
     ]
     if task.answer is None:
@@ -70,6 +79,19 @@ def probe(reward_set: RewardSet, task: Task, seed: int, progress: Progress, solv
             f"{max(totals[0::2]):g} and a wrong one up to {max(totals[1::2]):g}. Set it between the two."
         )
     return lines
+
+
+def _given(reward_set: RewardSet, name: str, task: Task) -> str:
+    """Returns the clause that shows which gold answer a peer's function gets, which may not be the task's own."""
+
+    def shown(value: object) -> str:
+        text, half = repr(value), _SHOWN_ARGUMENT // 2
+        return text if len(text) <= _SHOWN_ARGUMENT else f"{text[:half]} ... {text[-half:]}"
+
+    style, config = reward_set.styles[name], reward_set.configs[name]
+    given = {} if config.path == "length" else gold_arguments(style.convention, style.parameters, task)
+    listed = ", ".join(f"{key}={shown(config.kwargs.get(key, value))}" for key, value in given.items())
+    return f", gets {listed}" if listed else ""
 
 
 def _wrong_answer(gold: str) -> str:

@@ -24,6 +24,7 @@ _TIMEOUT, _TIMEOUT_PER_FURTHER_REPLY, _ASYNC_TIMEOUT = 30.0, 1.0, 300.0
 class RewardSet:
     def __init__(self, rewards: Sequence[RewardConfig], seed: int) -> None:
         self.configs = _by_unique_name(rewards)
+        self.weights = {name: config.weight for name, config in self.configs.items()}
         here = [_spec(name, config) for name, config in self.configs.items() if config.in_process]
         apart = [_spec(name, config) for name, config in self.configs.items() if not config.in_process]
         self._runners: list[Runner] = [LocalRunner(here)] if here else []
@@ -76,11 +77,14 @@ class RewardSet:
         fails is scored by a last call on all its replies that pass alone.
         """
         if len(call.samples) == 1:
-            return [Verdict(error=failure.error)]
+            return [failure.verdict]
 
         def attempt(batches: Sequence[Sequence[Sample]]) -> list[Outcome]:
             return self._run([self._call(call.reward, batch, call.progress) for batch in batches])
 
+        # Searching a reward that always hangs would cost a deadline for each group and each reply.
+        if failure.timed_out and all(_timed_out(attempt([[sample]])[0]) for sample in _two_trials(call.samples)):
+            return [failure.verdict] * len(call.samples)
         groups = [list(members) for _, members in groupby(call.samples, key=lambda sample: sample.group)]
         outcomes = attempt(groups) if len(groups) > 1 else [failure]
         failed = [group for group, outcome in zip(groups, outcomes, strict=True) if isinstance(outcome, Failure)]
@@ -96,9 +100,21 @@ class RewardSet:
             singles = [next(alone) for _ in group] if len(group) > 1 else [outcome]
             sound = [sample for sample, single in zip(group, singles, strict=True) if not isinstance(single, Failure)]
             last = attempt([sound])[0] if sound else []
-            scores = iter([Verdict(error=last.error)] * len(sound) if isinstance(last, Failure) else last)
-            verdicts += [Verdict(error=one.error) if isinstance(one, Failure) else next(scores) for one in singles]
+            scores = iter([last.verdict] * len(sound) if isinstance(last, Failure) else last)
+            verdicts += [one.verdict if isinstance(one, Failure) else next(scores) for one in singles]
         return verdicts
+
+
+def _timed_out(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failure) and outcome.timed_out
+
+
+def _two_trials(samples: Sequence[Sample]) -> list[Sample]:
+    """Returns two replies that are unlikely both to be at fault: the shortest, and a usual one that is not like it."""
+    shortest, *others = sorted(samples, key=lambda sample: len(sample.reply))
+    others = [sample for sample in others if sample.reply != shortest.reply] or others
+    others = [sample for sample in others if sample.group != shortest.group] or others
+    return [shortest, others[(len(others) - 1) // 2]]
 
 
 def _by_unique_name(rewards: Sequence[RewardConfig]) -> dict[str, RewardConfig]:
@@ -117,10 +133,11 @@ def _by_unique_name(rewards: Sequence[RewardConfig]) -> dict[str, RewardConfig]:
 
 
 def _spec(name: str, config: RewardConfig) -> RewardSpec:
+    penalty = {"is_penalty": True} if config.path == "regex" and config.weight < 0 else {}
     return RewardSpec(
         name=name,
         source=config.path,
-        kwargs=config.kwargs,
+        kwargs=penalty | config.kwargs,
         convention=config.convention,
         concurrency=config.concurrency,
         as_messages=config.as_messages,

@@ -14,9 +14,13 @@ from etude.envs.own_thread import EnvFailed
 from etude.envs.session import Answer, EnvSession, EnvSetup
 from etude.errors import RunError
 from etude.model.backend import explaining_out_of_memory
+from etude.rollout.completions import message_with_calls
 from etude.rollout.single_turn import Rollout
 from etude.system.seeds import derive_seed
-from etude.types import Episode, Group, StopReason, Task
+from etude.types import Episode, Group, Message, RawCompletion, StopReason, Task
+
+_REPLY_MARK = "\ufdd1"
+"""This Unicode noncharacter stands in for a reply, to find what a template puts after one."""
 
 
 @dataclass(eq=False)
@@ -34,6 +38,9 @@ class EpisodeState:
     entropy: float = 0.0
     env_reward: float = 0.0
     events: Counter[str] = field(default_factory=Counter)
+    raw_tokens: list[int] = field(default_factory=list)
+    """All the tokens after the first prompt, as they would stand if no template rewrote an earlier turn."""
+    raw_messages: list[Message] = field(default_factory=list)
 
     @property
     def turn_seed(self) -> int:
@@ -133,6 +140,12 @@ class MultiTurnRollout(Rollout):
         state.events["turns"] += 1
         end = self._tokenizer.decode(done.tokens[-1:]) if done.stop == "eos" else ""
         state.conversation.add_reply(turn.trajectories[0], turn.reply, end)
+        state.raw_tokens += done.tokens
+        written = turn.raw.text if turn.raw else turn.reply
+        if toolbox := self._setup.toolbox:
+            state.raw_messages.append(message_with_calls(turn.reply, written, toolbox.parameters))
+        else:
+            state.raw_messages += (turn.raw and turn.raw.messages) or [{"role": "assistant", "content": written}]
         cut_off, last = done.stop == "length", state.events["turns"] == self._config.max_turns
         state.events["turns/cut_off"] += cut_off
         answer = state.session.answer(turn.reply, state.turn_seed, cut_off=cut_off, last=last)
@@ -146,7 +159,7 @@ class MultiTurnRollout(Rollout):
             answer = pending.result()
         except EnvFailed as error:
             state.error = str(error)
-            self._setup.tell_once("rollout.env", "failed, so an episode has no reward", state.error)
+            self._setup.tell_once("rollout.env", "failed, so an episode counts as the worst of its batch", state.error)
             return self._end(state, "error")
         state.env_reward += answer.reward
         state.events.update(answer.events)
@@ -154,7 +167,23 @@ class MultiTurnRollout(Rollout):
         if answer.done or state.events["turns"] == self._config.max_turns:
             return self._end(state, "done" if answer.done else "max_turns")
         state.conversation.prepare_turn()
-        return len(state.conversation.prompt.tokens) < self._limit or self._end(state, "max_tokens")
+        if len(state.conversation.prompt.tokens) >= self._limit:
+            return self._end(state, "max_tokens")
+        state.raw_tokens += self._between_turns(state, len(answer.messages))
+        state.raw_messages += answer.messages
+        return True
+
+    def _between_turns(self, state: EpisodeState, responses: int) -> tuple[int, ...]:
+        """Returns the tokens from the end of the last turn to the start of the next, which hold these responses."""
+        conversation = state.conversation
+        if conversation.goes_on:
+            return conversation.prompt.tokens[len(conversation.trajectories[-1].tokens) :]
+        messages = list(conversation.messages)
+        messages[-responses - 1] = {"role": "assistant", "content": _REPLY_MARK}
+        _, marked, text = self.renderer.text(state.task, messages).rpartition(_REPLY_MARK)
+        if state.last and state.last.stop == "eos":
+            text = text.removeprefix("".join(self.renderer.closing(state.task)))
+        return self.renderer.tokens_after("\n", text) if marked else ()
 
     def _end(self, state: EpisodeState, stop: StopReason) -> bool:
         assert state.place is not None
@@ -173,4 +202,5 @@ class MultiTurnRollout(Rollout):
             entropy=state.entropy,
             env_reward=state.env_reward if self._config.env else None,
             events=dict(state.events),
+            raw=RawCompletion(self._plain_text(state.raw_tokens), tuple(state.raw_tokens), tuple(state.raw_messages)),
         )

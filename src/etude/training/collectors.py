@@ -12,7 +12,7 @@ from etude.chat.transcripts import Transcriber
 from etude.config.algorithm import ResolvedAlgorithm
 from etude.config.data import DataConfig
 from etude.distributed.ranks import ALONE, Ranks
-from etude.rewards.grader import Grader, part_metrics
+from etude.rewards.grader import Grader
 from etude.runs.measures import size_metrics, solve_rates, training_metrics, validation_metrics
 from etude.training.actor import Actor
 from etude.types import Group, RolloutBatch, Task, TaskSource, UpdateResult
@@ -76,9 +76,8 @@ class OnlineCollector:
             rounds.append(batch)
             counts.update({name: n for name, n in batch.metrics.items() if name.startswith((*_COUNTS, "time/"))})
             missing -= sum(group.informative for group in groups)
-        metrics = (
-            training_metrics(seen, self.grader.floor) | part_metrics(seen) | solve_rates(seen, self.data.solved_at)
-        )
+        metrics = training_metrics(seen, self.grader.floor) | self.grader.part_metrics(seen)
+        metrics |= solve_rates(seen, self.data.solved_at)
         metrics |= {name: value for batch in rounds for name, value in batch.metrics.items()} | counts
         if greedy := [g.greedy.reward for g in seen if g.greedy and g.greedy.reward is not None]:
             metrics["baseline/greedy"] = fmean(greedy)
