@@ -190,6 +190,18 @@ RIGHT_REPLIES = [
     ("\\boxed{\\frac{1}{3}}, so the answer is 0.33.", "1/3"),
     ("\\boxed{\\sqrt{2}}. Wait, yes. The answer is about 1.4.", "\\sqrt2"),
     ("\\boxed{12}, so the answer is (B).", "12"),
+    ("\\boxed{72}. Wait, the answer must be greater than 0, which holds.", "72"),
+    ("\\boxed{72}. Actually, the answer is the same with 2 methods.", "72"),
+    ("\\boxed{72}. Wait, maybe the answer is 9? No, that ignores May.", "72"),
+    ("\\boxed{72}. Wait, the answer is 9? No, that ignores May.", "72"),
+    ("\\boxed{72}. By the other rule the answer is 9, but that is wrong.", "72"),
+    ("\\boxed{72}. Check: when x = 2, the answer is 9, which matches.", "72"),
+    ("\\boxed{72}. The answer is 3 steps away from the question.", "72"),
+    ("\\boxed{3 million}. Wait, yes. The answer is indeed $3 million$.", "3000000"),
+    ("\\boxed{east}. Actually, the answer is unique.", "east"),
+    ("\\boxed{12}. No, the answer is actually 83 clips for her friends.", "83"),
+    ("\\boxed{The answer is no}", "The answer is no"),
+    ("\\boxed{\\sqrt{10^{2000}}}", "10^{1000}"),
     ("#### 72\n\nQuestion: Add 2 and 3.\nAnswer: 5", "72"),
     ("<think>It is \\boxed{7}.</think>", "7"),
     ("<reasoning>3 + 4 <answer>7</answer>", "7"),
@@ -284,7 +296,16 @@ def test_a_huge_wrong_answer_is_never_multiplied_out(answer, form, monkeypatch):
 
 
 def test_a_large_right_answer_still_matches():
-    assert score(r"\boxed{(1+x)^{200}}", "(x+1)^{200}") == score(r"\boxed{\frac{x^{201}}{x^{200}}}", "x") == 1.0
+    assert score(r"\boxed{(1+x)^{200}}", "(x+1)^{200}") == score(r"\boxed{x^{201} / x^{200} + 1}", "x+1") == 1.0
+    assert score(f"\\boxed{{{'(' * 40}1+x{')' * 40}}}", "x+1") == score(r"\boxed{y = x^{21}/x^{20} + 1}", "y=x+1") == 1
+
+
+def test_a_deep_answer_is_not_parsed_and_a_high_degree_is_not_solved(monkeypatch):
+    tried = []
+    monkeypatch.setattr("math_verify.grader.solve", lambda *equation: tried.append(equation))
+    assert score(r"\boxed{x^{90} + x = 1}", "y = 2x") == 0.0
+    monkeypatch.setattr("etude.rewards.mathematics.symbolic._parse", tried.append)
+    assert score(f"\\boxed{{{'(1+' * 40}x{')' * 40}}}", "x+1") == 0.0 and not tried
 
 
 def test_a_marked_answer_can_be_required():

@@ -62,7 +62,8 @@ def _score(reply: str, gold: str, task: Task, require_marked: bool) -> float:
     answers = list(dict.fromkeys(answers))
     if any(_leaves_the_sum_undone(answer, gold, task) for answer in answers):
         return 0.0
-    if answers and all(_equal(answer, gold) for answer in answers):
+    as_given = normalize(str(task.answer))  # A gold answer may be a sentence that is to be copied.
+    if answers and all(_equal(answer, gold) or _same_text(answer, as_given) for answer in answers):
         return 1.0
     # Several answers are a hedge, unless the gold answer is itself several.
     several = len(answers) > 1 and _LISTS_SEVERAL.search(gold) and read_quantity(gold) is None

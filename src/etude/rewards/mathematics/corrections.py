@@ -19,11 +19,21 @@ _MEANT = re.compile(
 )
 _NEXT_PROBLEM = re.compile(r"\n[\W\d]{0,8}(?:question|problem|exercise|example|q|user|human)\b[ \d*]{0,6}[:.\n]", re.I)
 _ASIDE = re.compile(
-    r"\b(?:if|unless|otherwise|suppose|had|without|would|might|think)\b"
+    r"\b(?:if|unless|otherwise|suppose|had|without|would|might|think|maybe|perhaps|says?|claims?|when|whether)\b"
+    r"|\b(?:this|that) answer\b"
     r"|\banswer to (?!(?:the|this|your) (?:question|problem))"
     r"|\b(?:wrong|incorrect|tempting|naive|previous|earlier|first|original|rounded|exact|decimal) answer\b"
     r"|\b(?:in (?!(?:conclusion|total|summary|fact|all|short)\b)\w+|as an? \w+|rounded[^,]*), the\b",
     re.IGNORECASE,
+)
+_REJECTED = re.compile(
+    r"\A[\s$*]*\?|\A[^\n]{0,80}?\b(?:that|this|which|it)(?: is|['’]s| would be) (?:wrong|incorrect|impossible)\b", re.I
+)
+_FILLER = re.compile(r"\A(?:(?:actually|really|indeed|in fact|instead|just|simply|still|equal to)\b[ ,]*)+", re.I)
+_OPENS_WITH_WORD = re.compile(r"[*\s]*[^\W\d_]{2,}(?:[ ,]|\Z)|an? [^\W\d_]{2}")
+_GOES_ON = re.compile(r"\S+(?: (?!(?:because|since|as|not|in|and|so)\b)[^\W\d_]+){3}")
+_VERDICT = re.compile(
+    r"(?:the )?(?:unique|same|fine|good|ok|okay|clear|obvious|final|unchanged|confirmed|above)\b", re.I
 )
 _APPROXIMATE = re.compile(r"\b(?:about|approximately|roughly|around|nearly|between)\b|\\approx|[≈~]")
 _OPTION = re.compile(r"\(?([A-J])(?:[.):].*)?")
@@ -38,9 +48,11 @@ def final_statement(reply: str) -> Statement:
         if later is None:
             break
         taken_back = bool(_TAKES_BACK.search(later.before))
-        is_aside = _ASIDE.search(re.split(r"[.!?\n]\s", later.before[-200:].rstrip())[-1])
+        later = replace(later, texts=tuple(_FILLER.sub("", text) for text in later.texts))
         # After a new question, an answer belongs to that question.
-        if is_aside or ("?" in later.before and not taken_back) or not _disagrees(statement, later, taken_back):
+        if ("?" in later.before and not taken_back) or _is_remark(later, taken_back):
+            break
+        if not _disagrees(statement, later, taken_back):
             break
         if not taken_back and not supersedes(later.before):
             return replace(statement, texts=(*statement.texts, *map(_value, later.texts)))
@@ -55,6 +67,18 @@ def _next_statement(text: str) -> Statement | None:
     return None if statement.mark == "none" else statement
 
 
+def _is_remark(later: Statement, taken_back: bool) -> bool:
+    """True if a statement only supposes, doubts or describes an answer, and does not give one."""
+    text, lead_in = later.texts[-1], re.split(r"[.!?\n]\s", later.before[-200:].rstrip())[-1]
+    is_announced = taken_back or "final" in lead_in.lower()
+    return bool(
+        _ASIDE.search(lead_in)
+        or any(map(_REJECTED.search, (text, later.after)))
+        or _VERDICT.match(text)
+        or (_GOES_ON.match(text) and not is_announced)
+    )
+
+
 def _value(text: str) -> str:
     whole = normalize(text)
     if read_quantity(whole) or _OPTION.fullmatch(as_words(whole)):
@@ -64,19 +88,21 @@ def _value(text: str) -> str:
 
 def _disagrees(earlier: Statement, later: Statement, taken_back: bool) -> bool:
     """True if the later statement gives another answer, and is not a remark, a rounding or a change of unit."""
-    if _APPROXIMATE.search(later.texts[-1]):
+    if _APPROXIMATE.search(later.texts[-1]) or normalize(later.texts[-1]) == normalize(earlier.texts[-1]):
         return False
     old, new = (_value(statement.texts[-1][-1000:]) for statement in (earlier, later))
     old_option, new_option = (_OPTION.fullmatch(as_words(text)) for text in (old, new))
     if old_option or new_option:  # An option's letter and its value are one answer.
         return bool(old_option and new_option and old_option[1] != new_option[1])
+    old_is_maths, new_is_maths = (bool(re.search(r"[\d\\+^=]", as_words(text))) for text in (old, new))
+    if old_is_maths and _OPENS_WITH_WORD.match(later.texts[-1]):  # As in "the answer is less than 100".
+        return False
     old_number, new_number = read_quantity(old), read_quantity(new)
     if old_number and new_number:
         may_be_converted = new_number.unit not in (None, old_number.unit, "dollar") and not taken_back
         is_whole_answer = taken_back or len(earlier.texts) == 1
         opens_with_it = taken_back or bool(re.match(r"[^\w\\]*[\d\\]", later.texts[-1]))
         return opens_with_it and is_whole_answer and not may_be_converted and not _restates(old_number, new_number)
-    old_is_maths, new_is_maths = (bool(re.search(r"[\d\\+^=]", as_words(text))) for text in (old, new))
     if not taken_back or old_is_maths != new_is_maths or as_words(old).casefold() in as_words(new).casefold().split():
         return False
     return new_is_maths or len(new.split()) <= len(old.split()) + 1

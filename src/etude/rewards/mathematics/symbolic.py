@@ -8,6 +8,7 @@ they work by signal, so only in a main thread, and they turn a slow answer into 
 import functools
 import math
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 import sympy
@@ -21,6 +22,7 @@ _LARGEST_EXPONENT = 100_000
 _MOST_DIGITS, _MOST_DIGITS_UNDER_ROOT = 1_000_000, 1000
 _MOST_TERMS = 100
 _SAMPLE_DIGITS = 30
+_MOST_FURTHER_BRACKETS, _HIGHEST_SOLVED_DEGREE = 8, 10
 
 
 class _ExactParser(_Latex2Sympy):  # type: ignore[misc]
@@ -37,6 +39,9 @@ class _ExactParser(_Latex2Sympy):  # type: ignore[misc]
 
 def equivalent(answer: str, gold: str, tolerance: Fraction) -> bool:
     """True if two normalized texts have the same value. An irrational value may be off by `tolerance`."""
+    answer = _without_doubled_brackets(answer)
+    if _depth(answer) > _depth(gold) + _MOST_FURTHER_BRACKETS:  # Parsing slows down steeply with depth.
+        return False
     try:
         given, expected = _parse(answer), _parse(gold)
         if _is_astronomical(given) or _is_astronomical(expected):
@@ -45,9 +50,36 @@ def equivalent(answer: str, gold: str, tolerance: Fraction) -> bool:
             return _same_number(given, expected, tolerance)
         if _terms(given) > max(_MOST_TERMS, _terms(expected)) and not _agree_at_a_point(given, expected):
             return False
+        if isinstance(given, sympy.Eq) and isinstance(expected, sympy.Eq) and _is_too_hard_to_solve(given, expected):
+            given, expected = given.lhs - given.rhs, expected.lhs - expected.rhs
         return bool(sympy_expr_eq(expected, given, _DIGITS, _DIGITS, allow_set_relation_comp=True))
     except Exception:  # The parser raises the base class for text that is not mathematics, which is a wrong answer.
         return False
+
+
+def _without_doubled_brackets(text: str) -> str:
+    """Turns each `((x))` into `(x)`."""
+    opened, closing = [], {}
+    for index, character in enumerate(text):
+        if character == "(":
+            opened.append(index)
+        elif character == ")" and opened:
+            closing[opened.pop()] = index
+    doubled = {at for start, end in closing.items() if closing.get(start + 1) == end - 1 for at in (start, end)}
+    return "".join(character for index, character in enumerate(text) if index not in doubled)
+
+
+def _depth(text: str) -> int:
+    return max(accumulate((character in "([") - (character in ")]") for character in text), default=0)
+
+
+def _is_too_hard_to_solve(given: Any, expected: Any) -> bool:
+    """True if an equation in one unknown has a high degree, above the gold one's. The library would solve it."""
+
+    def degree(equation: Any) -> int:
+        return _largest_number(power.exp for power in equation.atoms(sympy.Pow) if power.base.free_symbols)
+
+    return len(given.free_symbols) == 1 and degree(given) > max(_HIGHEST_SOLVED_DEGREE, degree(expected))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,11 +115,19 @@ def _is_huge(node: Any) -> bool:
     if isinstance(node, sympy.Pow):
         base, exponent = _size(node.base), _size(node.exp)
         digits = abs(sympy.log(base, 10).evalf()) if base else 0
-        is_root_of_huge = 0 < exponent < 1 and digits > _MOST_DIGITS_UNDER_ROOT
+        is_root_of_huge = 0 < exponent < 1 and digits > _MOST_DIGITS_UNDER_ROOT and not _is_exact_root(node, digits)
         return bool(is_root_of_huge or exponent > _LARGEST_EXPONENT or exponent * digits > _MOST_DIGITS)
     if isinstance(node, sympy.factorial | sympy.gamma | sympy.exp | sympy.binomial):
         return bool(min(map(_size, node.args)) > _LARGEST_EXPONENT)
     return isinstance(node, sympy.Sum | sympy.Product) and _largest_number(node.limits) > _LARGEST_EXPONENT
+
+
+def _is_exact_root(root: Any, digits: Any) -> bool:
+    """True if a root of a number with this many digits is whole. Any other would be simplified by factoring it."""
+    if digits > 10 * _MOST_DIGITS_UNDER_ROOT:
+        return False
+    base, exponent = root.base.doit(), root.exp.doit()
+    return bool(base.is_Integer and exponent.is_Rational and sympy.integer_nthroot(abs(base), exponent.q)[1])
 
 
 def _largest_number(parts: Any) -> int:
