@@ -1,5 +1,6 @@
 """Models as rewards: a `reward_model` run, or any sequence classifier. They run in the trainer's process."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from etude.chat.literal_text import BREAK, finder, guard, tokens_of
+from etude.chat.prompts import composed
+from etude.chat.thoughts import THOUGHT_TAG
 from etude.chat.transcripts import REPLIES, ReplySettings, Transcriber
 from etude.config.reward import RewardConfig
 from etude.config.tree import Config
@@ -45,6 +49,19 @@ def _exchange(prompt: Text, completion: Text) -> tuple[Text, str]:
     return (prompt[:-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt), reply
 
 
+def _apart_from_thoughts(spellings: re.Pattern[str]) -> re.Pattern[str]:
+    """Narrows a `finder` so that thinking tags stay tokens, as they do in a row."""
+    return re.compile(f"(?!{THOUGHT_TAG.pattern}){spellings.pattern}", spellings.flags)
+
+
+class _SampledReplies(Transcriber):
+    """Reads replies that a policy wrote. Any special token that one spells is text, so that it cannot forge a turn."""
+
+    def _turns(self, task: Task, reply: dict[str, Any]) -> list[Message]:
+        spellings = _apart_from_thoughts(self._renderer.special_tokens)
+        return [{**turn, "content": guard(turn["content"], spellings)} for turn in composed(reply["turns"])]
+
+
 class TrainedReward:
     """Scores replies with a `reward_model` run, prompted as in its training.
 
@@ -58,7 +75,7 @@ class TrainedReward:
         plan = plan_for_any_prompt(config)
         self._policy = load_trained(plan.config, plan.backend, chosen, plan.processing).policy
         self._head = reward_head(self._policy.network, chosen)
-        self._transcriber = Transcriber(plan.renderer, plan.config.data, ReplySettings("pair", scored=True))
+        self._transcriber = _SampledReplies(plan.renderer, plan.config.data, ReplySettings("pair", scored=True))
         self._positions = plan.positions
         self._budget = plan.config.optim.micro_batch_tokens or 1
 
@@ -109,6 +126,8 @@ class Classifier:
                 model, dtype=self._backend.dtype, trust_remote_code=False, use_kernels=False
             )
         self._network = network.to(self._backend.device).eval()
+        special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        self._spellings = _apart_from_thoughts(finder(special))
         settings = architecture.get_text_config()
         self._limit = min(self._tokenizer.model_max_length, getattr(settings, "max_position_embeddings", 1 << 20))
         # A decoder finds the end of a padded text by its config's pad token. Without one, it cannot take a batch.
@@ -141,17 +160,25 @@ class Classifier:
         return logits.float().cpu()
 
     def _encoded(self, prompt: Text, reply: str) -> Any:
-        """Tokenizes a prompt and reply. A text that is too long is cut from the left, so that the reply is kept."""
+        """Tokenizes a prompt and reply, in which the spelling of a special token is text.
+
+        A text that is too long is cut from the left, so that the reply is kept.
+        """
         messages = as_messages(prompt)
-        asked = "\n\n".join(message["content"] for message in messages if message["role"] != "system")
-        templated = self._text == "whole" and bool(self._tokenizer.chat_template)
-        if templated:
+        if self._text == "whole" and self._tokenizer.chat_template:
             whole = [*messages, {"role": "assistant", "content": reply}]
-            texts = [self._tokenizer.apply_chat_template(whole, tokenize=False)]
-        else:
-            gap = " " if reply[:1].isalnum() and not asked[-1:].isspace() else ""
-            texts = {"whole": [asked + gap + reply], "reply": [reply or " "], "pair": [asked, reply or " "]}[self._text]
-        return self._tokenizer(*texts, add_special_tokens=not templated, truncation=True, max_length=self._limit)
+            guarded = [{**message, "content": guard(message["content"], self._spellings)} for message in whole]
+            [tokens] = tokens_of([self._tokenizer.apply_chat_template(guarded, tokenize=False)], self._plain_tokens)
+            return {"input_ids": tokens[-self._limit :]}
+        asked = "\n\n".join(message["content"] for message in messages if message["role"] != "system")
+        gap = " " if reply[:1].isalnum() and not asked[-1:].isspace() else ""
+        texts = {"whole": [asked + gap + reply], "reply": [reply or " "], "pair": [asked, reply or " "]}[self._text]
+        # The tokenizer frames whole texts with its own tokens, so here a space breaks each spelling.
+        spaced = [guard(text, self._spellings).replace(BREAK, " ") for text in texts]
+        return self._tokenizer(*spaced, truncation=True, max_length=self._limit)
+
+    def _plain_tokens(self, texts: list[str]) -> list[list[int]]:
+        return list(self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 def _label_index(architecture: Any, label: str | None) -> int | None:
