@@ -52,3 +52,14 @@ def write(tmp_path):
         return str(tmp_path / name)
 
     return write_file
+
+
+@pytest.fixture
+def leaks(notes, capfd):
+    """Lists the files of a run, and the kinds of message, that hold a text."""
+
+    def find(folder, text):
+        files = [str(file) for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
+        return files + ["log"] * (text in notes.text) + ["output"] * (text in "".join(capfd.readouterr()))
+
+    return find

@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -10,9 +11,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from pydantic import ValidationError
 
-from etude.config.reward import RewardConfig
 from etude.errors import RunError, UserError
 from etude.rewards.judge import Judge
 from etude.system.chat_completions import default_key_variable
@@ -121,6 +120,27 @@ def test_the_judge_grades_what_is_said_and_an_unfinished_thought_gets_zero(ask, 
     assert ask(saying("Score: 10"), "<think>\nIt is 7") == 0 and not server.requests
     ask(saying("10"), "<think>It is 7.</think>8</said>", prompt="<said>{reply}</said> {thinking}")
     assert server.requests[0][2]["messages"][0]["content"] == "<said>8&lt;/said></said> It is 7."
+
+
+def test_a_reply_hides_nothing_from_a_judge_that_gives_a_penalty(server, make_grader, group, rewards_of):
+    server.answer = lambda question: saying("10" if "darn" in question else "0")
+    kwargs = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "m"}
+    grader = make_grader({"path": "judge", "kwargs": kwargs, "weight": -1, "in_process": True})
+    assert rewards_of(grader, group("<think>darn", "darn <think>Hm.</think> fine", "fine")) == [-1, -1, 0]
+
+
+def test_a_redirect_takes_the_key_nowhere(ask, server):
+    with pytest.raises(UserError, match="Redirects are not followed"):
+        ask((307, ""), api_key=KEY)
+    assert [path for path, _, _ in server.requests] == ["/v1/chat/completions"]
+
+
+@pytest.mark.parametrize(("status", "header", "tries"), [(429, "false", 1), (400, "true", 2)])
+def test_a_server_may_say_whether_to_try_again(status, header, tries, ask, server, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    with pytest.raises(UserError, match=f"HTTP {status}"):
+        ask((status, "no", {"x-should-retry": header}), retries=1)
+    assert len(server.requests) == tries
 
 
 def test_a_prompt_is_filled_from_the_columns(ask, server):
@@ -233,11 +253,34 @@ def test_a_server_that_is_down_is_named(make_grader, group):
             make_grader({"path": "judge", "kwargs": {"url": url, "model": "m", "retries": 0}}).grade([group("7")], 1)
 
 
-@pytest.mark.parametrize("kwargs", [{"api_key": KEY}, {"url": f"http://me:{KEY}@127.0.0.1/v1"}])
-def test_a_key_in_the_config_is_refused(kwargs):
-    with pytest.raises(ValidationError, match="environment") as caught:
-        RewardConfig(path="judge", kwargs=kwargs)
-    assert KEY not in str(caught.value)
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"url": "http://HOST/v1?key=KEY"},
+        {"url": "http://HOST/${env:JUDGE_ROUTE}/v1"},
+        {"url": "http://me:KEY@HOST/v1"},
+        {"url": "http://HOST/v1", "api_key": "KEY"},
+    ],
+)
+def test_a_key_in_the_config_reaches_the_judge_and_nothing_else(kwargs, server, runs, notes, leaks, monkeypatch):
+    def train(key, steps):
+        def answer(question):
+            refuses = re.search(r"<reply>\n[a-h].{5}\n", question)  # This is a sampled reply, and no trial one.
+            return (403, f"{server.requests[-1][:2]} is refused") if refuses else saying("Score: 5")
+
+        server.answer, server.requests = answer, []
+        if "JUDGE_ROUTE" in kwargs["url"]:
+            monkeypatch.setenv("JUDGE_ROUTE", key)
+        host = f"127.0.0.1:{server.server_port}"
+        given = {name: text.replace("HOST", host).replace("KEY", key) for name, text in kwargs.items()}
+        result = runs.train({"reward": {"path": "judge", "kwargs": given | {"model": "m"}}, "run.steps": steps})
+        login = base64.b64encode(f"me:{key}".encode()).decode()
+        assert server.requests and all(key in str(sent[:2]) or login in sent[1] for sent in server.requests)
+        return result.dir
+
+    train("sk-hushhush-first-1234", 1)
+    assert leaks(train("sk-hushhush-other-5678", 2), "hushhush") == [] and "HTTP 403" in notes.text
+    assert "chang" not in notes.text
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import random
 import threading
 from statistics import fmean
 
@@ -155,6 +156,21 @@ def test_a_gymnasium_environment_is_played_in_words(runs, command):
     heard = {episode["reply"]: (episode["messages"][-1]["content"], episode["reward"]) for episode in logged}
     assert (heard["1"], heard["2"]) == (("at 4", 0), ("at 1", 0))
     assert heard["7"] == heard["a"] == ("That is not a valid action. at 0", -1)
+
+
+def test_an_unfinished_thought_is_no_move_in_a_built_in_environment():
+    game, lake = (
+        Guessing(highest=1),
+        etude.GymEnv("FrozenLake-v1", str, lambda reply: int(reply[-1]), is_slippery=False),
+    )
+    for env in (game, lake):
+        env.rng = random.Random(0)
+        env.start()
+    assert [game.step(reply)[1] for reply in ("<think>1", "<think>1</think>2", "<think>2</think>1")] == [0, 0, 1]
+    assert [lake.step(reply)[0] for reply in ("<think>1", "<think>2</think>1")] == [
+        "That is not a valid action. 0",
+        "4",
+    ]
 
 
 def test_the_built_in_tool_and_game():

@@ -126,6 +126,12 @@ def test_a_tool_episode_is_given_whole():
     assert (seen.swift, seen.infos, seen.turn_ids) == (ANSWER, {"num_turns": 2}, list(map(list, engine.turns)))
 
 
+@pytest.mark.parametrize("last", [CALL.replace("4", "7"), "<tool_call>add(3, 7"])
+def test_an_episode_that_runs_out_of_turns_on_a_call_has_no_answer(last):
+    episode, _ = several_turns(qwen(), [CALL, last], tools=[add], max_turns=2)
+    assert (episode.stop, given(episode).math, given(episode).swift) == ("max_turns", 0, last)
+
+
 def test_turns_that_a_template_rewrites_are_given_as_they_were_written():
     class Doubting(Env):
         def step(self, reply):

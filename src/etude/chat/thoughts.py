@@ -12,6 +12,8 @@ _PROMPTED_TAGS = ("<thinking>", "<thought>", "<reasoning>")
 class SplitReply:
     said: str
     """This is the last text that stands outside any thought. It is empty if the reply is only thinking."""
+    all_said: str
+    """This is all the text that stands outside any thought, which is more than `said` if a thought interrupts it."""
     thinking: str
     """This is the text of the finished thoughts."""
     unfinished_at: int | None
@@ -20,7 +22,7 @@ class SplitReply:
 
 def split_thoughts(reply: str) -> SplitReply:
     """Splits a reply at its thinking tags. A closing tag with no opening one ends a thought that the prompt opened."""
-    said, thoughts, start = "", [], 0
+    said, thoughts, start = list[str](), [], 0
     opened: re.Match[str] | None = None
     for tag in THOUGHT_TAG.finditer(reply):
         if tag[0][1] == "/":
@@ -28,14 +30,15 @@ def split_thoughts(reply: str) -> SplitReply:
                 thoughts.append(reply[start : tag.start()])
                 opened, start = None, tag.end()
         elif opened is None and not reply.endswith(("`", '"', "'"), 0, tag.start()):  # A quoted tag is only mentioned.
-            said = reply[start : tag.start()] if reply[start : tag.start()].strip() else said
+            said.append(reply[start : tag.start()])
             opened, start = tag, tag.end()
     if opened and opened[0] in _PROMPTED_TAGS and (answer := reply.find("<answer>", start)) >= 0:
         thoughts.append(reply[start:answer])
         opened, start = None, answer
-    if opened is None and reply[start:].strip():
-        said = reply[start:]
-    return SplitReply(said, "\n".join(thoughts), opened.start() if opened else None)
+    if opened is None:
+        said.append(reply[start:])
+    said = [text for text in said if text.strip()] or [""]
+    return SplitReply(said[-1], "".join(said), "\n".join(thoughts), opened.start() if opened else None)
 
 
 def after_thinking(reply: str) -> str:

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     field_serializer,
     field_validator,
     model_validator,
@@ -16,6 +17,7 @@ from pydantic import (
 
 from etude.config.reward import kwargs_as_json, path_as_json
 from etude.config.section import Section
+from etude.system.secrets import Secret, as_written, concealed
 
 
 class _Generator(Section):
@@ -115,15 +117,23 @@ class CustomConfig(UsersCode, Pooled):
     """Generates tasks with your `etude.TaskGenerator` subclass. `data.generator: file.py:Class` is short for this."""
 
 
-def _keyless(url: str) -> str:
-    if "@" in urlsplit(url).netloc:
-        raise ValueError("the config is saved with the run, so give the key through api_key_env")
-    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
-        raise ValueError("it must look like http://127.0.0.1:8000/v1")
-    return url
+def _keyless(url: object) -> str | Secret:
+    """Checks a URL as it is written. One that begins with a variable is checked when it is used."""
+    if isinstance(url, str | Secret):
+        address = urlsplit(written := as_written(url))
+        if "@" in address.netloc:
+            raise ValueError("it must hold no login. Give the key through api_key_env")
+        if written.startswith("${env:") or (address.scheme in ("http", "https") and address.hostname):
+            return url
+    raise ValueError("it must look like http://127.0.0.1:8000/v1")
 
 
-KeylessUrl: TypeAlias = Annotated[str, AfterValidator(_keyless)]
+KeylessUrl: TypeAlias = Annotated[
+    str | Secret,
+    PlainValidator(_keyless, json_schema_input_type=str),
+    PlainSerializer(as_written, return_type=str, when_used="json"),
+]
+"""A server's URL with no login in it. It is a `Secret` if a part of it is one, so it must be revealed for use."""
 
 
 class EndpointConfig(Section):
@@ -143,6 +153,15 @@ class EndpointConfig(Section):
     """The timeout for each request, in seconds."""
     retries: int = Field(2, ge=0)
     """How many times a request is retried after a temporary failure."""
+
+    @field_validator("extra_body")
+    @classmethod
+    def _conceal_extra_body(cls, fields: dict[str, Any]) -> Any:
+        return concealed(fields, ("data", "generator", "endpoint", "extra_body"))
+
+    @field_serializer("extra_body", when_used="json")
+    def _write_extra_body(self, fields: dict[str, Any]) -> Any:
+        return kwargs_as_json(fields)
 
 
 class ProposerConfig(Pooled, WithHeldOut):

@@ -40,10 +40,10 @@ class VllmConfig(Section):
 
     @field_validator("url")
     @classmethod
-    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_urls(cls, urls: tuple[KeylessUrl, ...]) -> tuple[KeylessUrl, ...]:
         if not urls:  # pydantic's own check of the length would quote a refused URL, with its password
             raise ValueError("it must name at least one server")
-        if any("?" in url or "#" in url for url in urls):
+        if any("?" in str(url) or "#" in str(url) for url in urls):
             raise ValueError("it must look like http://127.0.0.1:8000, with no query. Give a key through api_key_env")
         return urls
 

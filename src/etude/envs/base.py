@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from etude.chat.thoughts import split_thoughts
 from etude.errors import require_extra
 from etude.system.user_code import load_object
 from etude.types import Message, Task
@@ -58,8 +59,10 @@ class GymEnv(Env):
         return f"{self._rules}\n\n{self._seen}".lstrip()
 
     def step(self, reply: str) -> tuple[str, float, bool]:
+        parts = split_thoughts(reply)
+        only_thinks = parts.unfinished_at is not None and not parts.said
         try:
-            action = self._parse(reply)
+            action = None if only_thinks else self._parse(reply[: parts.unfinished_at])
         except ValueError:
             action = None
         if action is None or action not in self._world.action_space:

@@ -2,6 +2,7 @@
 
 import re
 
+from etude.chat.thoughts import after_thinking
 from etude.data.expressions import value_of
 from etude.envs.base import Env
 
@@ -23,7 +24,7 @@ class Guessing(Env):
         return f"Guess my number from 1 to {self._highest}. Say only a number."
 
     def step(self, reply: str) -> tuple[str, float, bool]:
-        if (guess := re.search(r"[0-9]{1,9}", reply)) is None:
+        if (guess := re.search(r"[0-9]{1,9}", after_thinking(reply))) is None:
             return "Say a number.", 0.0, False
         if int(guess[0]) == self._hidden:
             return "Right!", 1.0, True

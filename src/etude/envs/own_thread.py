@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from etude.errors import UserError
+from etude.system.secrets import scrubbed
 from etude.system.user_code import user_traceback
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class OwnThread:
                     result = job()
                 except BaseException as error:  # sys.exit() too
                     explained = isinstance(error, EnvFailed | UserError)
-                    future.set_exception(EnvFailed(str(error) if explained else user_traceback(error)))
+                    future.set_exception(EnvFailed(scrubbed(str(error)) if explained else user_traceback(error)))
                 else:
                     future.set_result(result)
         self._runner.close()

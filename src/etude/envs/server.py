@@ -19,6 +19,7 @@ import psutil
 
 from etude.chat.tool_calls import ToolCall
 from etude.envs.tools import Tool, load_tools
+from etude.system.secrets import scrubbed
 from etude.system.user_code import seed_generators, user_traceback
 
 _MOST_CHARACTERS = 1 << 20
@@ -37,7 +38,7 @@ def serve(trainer: Connection) -> None:
     try:
         tools = load_tools(pickle.loads(trainer.recv()))
     except Exception as error:
-        trainer.send(str(error))
+        trainer.send(scrubbed(str(error)))
         return
     try:
         trainer.send(None)
@@ -109,9 +110,10 @@ def _answer(tool: Tool, call: ToolCall, seed: int, pipe: Connection, trainer: Co
     try:
         arguments = tool.bind(call)
     except ValueError as error:
-        pipe.send(Outcome(str(error), "bad_arguments"))
+        pipe.send(Outcome(scrubbed(str(error)), "bad_arguments"))
         return
     try:
         pipe.send(Outcome(tool.run(arguments)[:_MOST_CHARACTERS]))
     except BaseException as error:  # sys.exit() too
-        pipe.send(Outcome(f"{type(error).__name__}: {error}"[:_MOST_CHARACTERS], "raised", user_traceback(error)))
+        text = scrubbed(f"{type(error).__name__}: {error}"[:_MOST_CHARACTERS])  # the model could learn to repeat a key
+        pipe.send(Outcome(text, "raised", user_traceback(error)))

@@ -18,6 +18,7 @@ from etude.envs.own_thread import EnvFailed, OwnThread
 from etude.envs.server import Outcome
 from etude.envs.toolbox import Toolbox
 from etude.errors import UserError
+from etude.system.secrets import revealed, scrubbed, without_known_secrets
 from etude.system.seeds import derive_seed
 from etude.system.user_code import load_setting
 from etude.types import Message, Task
@@ -52,7 +53,7 @@ class EnvSetup:
     def tell_once(self, who: str, fault: str, text: str) -> None:
         if (who, fault) not in self._told:
             self._told.add((who, fault))
-            log.warning(f"{who} {fault.replace('_', ' ')}. Later cases are only counted.\n{text}".rstrip())
+            log.warning(f"{who} {fault.replace('_', ' ')}. Later cases are only counted.\n{scrubbed(text)}".rstrip())
 
 
 class EnvSession:
@@ -87,7 +88,7 @@ class EnvSession:
     def _start(self) -> str | list[Message]:
         if self._setup.env_class is None or self._config.env is None:
             return self._task.prompt
-        env = self._setup.env_class(**self._config.env.kwargs)
+        env = self._setup.env_class(**revealed(self._config.env.kwargs))
         place = self._task.id.rpartition(":")[2]  # not its file's name, which may change
         env.task, env.rng = self._task, random.Random(derive_seed("env", prompt_hash(self._task), place))
         self._env = env
@@ -100,7 +101,7 @@ class EnvSession:
         assert self._env is not None
         returned = self._thread.finished(self._env.step(reply))
         if not isinstance(returned, tuple | list) or len(returned) != 3:
-            raise EnvFailed(f"step must return (text or messages, reward, done), not {returned!r:.80}.")
+            raise EnvFailed(f"step must return (text or messages, reward, done), not {scrubbed(repr(returned)):.80}.")
         said, reward, done = returned
         if not math.isfinite(reward := float(reward or 0)):
             raise EnvFailed(f"step returned the reward {reward}.")
@@ -119,7 +120,8 @@ class EnvSession:
         return Answer(messages, events=tuple(events))
 
     def _shown(self, outcome: Outcome) -> str:
-        text, limit = f"Error: {outcome.text}" if outcome.fault else outcome.text, self._config.max_result_chars
+        text = f"Error: {without_known_secrets(outcome.text)}" if outcome.fault else outcome.text
+        limit = self._config.max_result_chars
         return text if len(text) <= limit else f"{text[:limit]}\n[cut at {limit} characters]"
 
 

@@ -14,6 +14,7 @@ class RewardSpec:
     name: str
     source: str | Callable[..., Any]
     kwargs: Mapping[str, Any]
+    """Its secrets stay `Secret`s until the reward is loaded, so that a worker knows what to hide in its messages."""
     convention: str
     concurrency: int | None
     as_messages: bool
@@ -44,6 +45,13 @@ class Sample:
     raw: RawCompletion | None = None
     turn_ids: Sequence[Sequence[int]] = ()
     """With tools or an environment, this holds `token_ids` turn by turn."""
+
+    @property
+    def ends_on_call(self) -> bool:
+        """True if the episode ran out of turns or tokens while it was still calling tools."""
+        last = self.raw.messages[-1] if self.turn_ids and self.raw and self.raw.messages else {}
+        # Without an environment, only a call leads to another turn, even if it is malformed.
+        return bool(last.get("tool_calls")) or (self.stop == "max_turns" and self.task.extra.get("env_reward") is None)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from etude.errors import UserError, did_you_mean
 from etude.rewards.arguments import easyr1_input, model_keywords, swift_keywords, trl_keywords, verl_keywords
 from etude.rewards.calls import Call, Style, Verdict
+from etude.system.secrets import scrubbed, without_known_secrets
 from etude.types import CUT_OFF
 
 SIGNATURES = """\
@@ -171,7 +172,7 @@ class Reward:
         returned = _plain(returned)
         if isinstance(returned, str | Mapping) or not isinstance(returned, Iterable):
             raise UserError(
-                f"It returned {reprlib.repr(returned)}, but the {self.style.convention} convention expects a list "
+                f"It returned {_shown(returned)}, but the {self.style.convention} convention expects a list "
                 "with a score for each reply."
             )
         verdicts = [self._verdict(value) for value in returned]
@@ -191,7 +192,7 @@ class Reward:
                 return Verdict(error=f"It returned the keys {list(value)}, and {convention} requires '{keys[0]}'.")
             elif any(part is not None and str(key) not in details for key, part in value.items()):
                 problem = f"whose parts are not all finite numbers {_SCORE_RANGE}"
-                return Verdict(error=f"It returned {reprlib.repr(value)}, {problem}.")
+                return Verdict(error=f"It returned {_shown(value)}, {problem}.")
             else:
                 value = sum(details.values()) if details else None
         elif convention == "verl" and isinstance(value, tuple | list) and value:
@@ -199,8 +200,13 @@ class Reward:
         if value is None:
             return Verdict(None, details)
         if (score := _finite(value)) is None:
-            return Verdict(error=f"It returned {reprlib.repr(value)}, which is not a finite number {_SCORE_RANGE}.")
+            return Verdict(error=f"It returned {_shown(value)}, which is not a finite number {_SCORE_RANGE}.")
         return Verdict(score, details)
+
+
+def _shown(value: Any) -> str:
+    """Quotes a result in short. Secrets are hidden first, since a part of one would not be recognised."""
+    return reprlib.repr(scrubbed(value) if isinstance(value, str) else without_known_secrets(value))
 
 
 def _plain(value: Any) -> Any:

@@ -31,7 +31,10 @@ _MOST_THREADS = 1024
 
 
 class Judge:
-    """Returns the score that the judge gives, divided by `max_score`. A judge that gives none is an error, not a 0."""
+    """Returns the score that the judge gives, divided by `max_score`. A judge that gives none is an error, not a 0.
+
+    A reply that is only thinking gets the worst score unasked. That is 1 if the score `is_penalty`, and otherwise 0.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Judge:
         retries: int = 2,
         extra_body: Mapping[str, Any] | None = None,
         api_key: str | None = None,
+        is_penalty: bool = False,
     ) -> None:
         if prompt is not None and "reply" not in (found[2] for found in _PLACEHOLDER.finditer(prompt)):
             raise UserError(
@@ -54,6 +58,7 @@ class Judge:
             raise UserError("max_score, max_tokens and request_timeout must be above 0, and retries at least 0.")
         self._endpoint = Endpoint("judge", url, model, api_key_env, request_timeout, retries, extra_body, api_key)
         self._template, self._max_score, self._max_tokens = prompt, max_score, max_tokens
+        self._worst = float(is_penalty)
         sections = {"task", "reference_answer", "reply", *re.findall(r"</([\w-]+)>", prompt or "")}
         self._section_tag = re.compile(rf"<(?=\s*/?\s*(?:{'|'.join(sections)})\s*>)", re.IGNORECASE)
         self._threads = ThreadPoolExecutor(_MOST_THREADS)  # Started as needed: the reward's concurrency is the limit.
@@ -62,7 +67,7 @@ class Judge:
         parts = split_thoughts(reply)
         messages = [{"role": "user", "content": self._question(parts, task)}]
         if reply.strip() and not parts.said:  # The reply is only thinking, so it has no answer to grade.
-            return 0.0
+            return self._worst
         ask = partial(self._endpoint.ask, messages, temperature=0, max_tokens=self._max_tokens)
         return self._score(*await asyncio.get_running_loop().run_in_executor(self._threads, ask))
 
@@ -71,7 +76,7 @@ class Judge:
         template = self._template or f"{_OPENING}{_TASK}{reference}{_REPLY}{_CLOSING}"
         values = {
             "prompt": task.prompt if isinstance(task.prompt, str) else "\n".join(map(_as_line, task.prompt)),
-            "reply": self._section_tag.sub("&lt;", reply.said),  # A reply cannot close its own section.
+            "reply": self._section_tag.sub("&lt;", reply.all_said),  # A reply cannot close its own section.
             "thinking": self._section_tag.sub("&lt;", reply.thinking),
             "max_score": f"{self._max_score:g}",
         }

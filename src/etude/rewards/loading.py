@@ -9,6 +9,7 @@ from etude.config.built_in import BUILT_IN
 from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import BATCH_CONVENTIONS, SIGNATURES, Parameters, Reward, detect
+from etude.system.secrets import revealed, scrubbed
 from etude.system.user_code import load_module, load_object, user_traceback, was_an_object
 
 _ENTRY_NAMES = ("compute_score", "reward")
@@ -19,7 +20,7 @@ def load_reward(spec: RewardSpec) -> Reward:
     try:
         return _load(spec)
     except UserError as error:
-        raise UserError(f"Reward {spec.name}: {error}") from error
+        raise UserError(scrubbed(f"Reward {spec.name}: {error}")) from None
 
 
 def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +43,7 @@ def _load(spec: RewardSpec) -> Reward:
                 "Pass it again from Python, or set reward=file.py:function."
             )
     function = _find(spec.source) if isinstance(spec.source, str) else spec.source
-    kwargs = dict(spec.kwargs)
+    kwargs = revealed(dict(spec.kwargs))
     if inspect.isclass(function) or _is_factory(function, kwargs):
         function, kwargs = _build(function, kwargs)
     parameters = Parameters(function, kwargs)

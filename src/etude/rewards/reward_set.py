@@ -12,12 +12,14 @@ from etude.rewards.calls import Call, Failure, Outcome, Progress, RewardSpec, Ru
 from etude.rewards.loading import declared_type
 from etude.rewards.local import LocalRunner
 from etude.rewards.pool import WorkerPool
+from etude.system.secrets import scrubbed
 from etude.system.seeds import derive_seed
 
 log = logging.getLogger("etude")
 
 RESERVED_NAMES = ("mean", "errors")
 """A reward cannot have one of these names, because `reward/mean` and `reward/errors` are metrics already."""
+_ANSWER_CHECKERS = ("math", "exact", "choice")
 _TIMEOUT, _TIMEOUT_PER_FURTHER_REPLY, _ASYNC_TIMEOUT = 30.0, 1.0, 300.0
 
 
@@ -68,7 +70,7 @@ class RewardSet:
         for runner in self._runners:
             runner_calls = [call for call in calls if call.reward in runner.styles]
             outcomes.update(zip(runner_calls, runner.run(runner_calls), strict=True))
-        return [outcomes[call] for call in calls]
+        return [_without_secrets(outcomes[call]) for call in calls]
 
     def _salvage(self, call: Call, failure: Failure) -> list[Verdict]:
         """Finds the replies that made a batch fail, and scores the others.
@@ -105,6 +107,13 @@ class RewardSet:
         return verdicts
 
 
+def _without_secrets(outcome: Outcome) -> Outcome:
+    """Hides the secrets in an outcome's errors, which go on into messages and checkpoints."""
+    if isinstance(outcome, Failure):
+        return replace(outcome, error=scrubbed(outcome.error))
+    return [replace(one, error=scrubbed(one.error)) if one.error else one for one in outcome]
+
+
 def _timed_out(outcome: Outcome) -> bool:
     return isinstance(outcome, Failure) and outcome.timed_out
 
@@ -133,7 +142,7 @@ def _by_unique_name(rewards: Sequence[RewardConfig]) -> dict[str, RewardConfig]:
 
 
 def _spec(name: str, config: RewardConfig) -> RewardSpec:
-    penalty = {"is_penalty": True} if config.path == "regex" and config.weight < 0 else {}
+    penalty = {"is_penalty": True} if config.path in ("regex", "judge") and config.weight < 0 else {}
     return RewardSpec(
         name=name,
         source=config.path,
@@ -147,6 +156,8 @@ def _spec(name: str, config: RewardConfig) -> RewardSpec:
 
 def _sample_for(name: str, config: RewardConfig, sample: Sample) -> Sample:
     """Returns the sample with a seed for this reward. Its images are removed for a built-in, which reads none."""
+    if sample.ends_on_call and config.path in _ANSWER_CHECKERS:  # A call's last argument is not an answer.
+        sample = replace(sample, reply="")
     blind = sample.task.images and isinstance(config.path, str) and config.path in BUILT_IN
     task = replace(sample.task, images=()) if blind else sample.task
     return replace(sample, task=task, seed=derive_seed(sample.seed, name))

@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, unquote_plus, urlsplit
 
 from etude.errors import UserError
+from etude.system.secrets import scrubbed
 
 _RETRYABLE_STATUSES = {408, 409, 425, 429}
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.5, 30.0, 120.0
@@ -81,8 +82,9 @@ class JsonServer:
         self._headers = {"Content-Type": "application/json", "User-Agent": "etude"}
         if key or login:
             self._headers["Authorization"] = f"Bearer {key}" if key else f"Basic {basic}"
-        self.url = f"{address.scheme}://{host}{address.path}"
-        """This is the URL without its login and query, which messages may show."""
+        self._address = f"{address.scheme}://{host}{address.path}"
+        self.url = scrubbed(self._address)
+        """This is the URL without its login, its query and any secret in its path, which messages may show."""
         self._query = f"?{address.query}" if address.query else ""
         values = [pair.split("=", 1)[-1] for pair in address.query.split("&")]
         self._secrets = _finder([key, user, password, basic, *values])
@@ -93,7 +95,7 @@ class JsonServer:
     def call(self, route: str, body: Any = None) -> Any:
         """Sends a POST, or a GET if there is no body. Returns the response's JSON, or its text if it is not JSON."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route + self._query, data, self._headers)
+        request = urllib.request.Request(self._address + route + self._query, data, self._headers)
         try:
             try:
                 response = self._opener.open(request, timeout=self._timeout)
@@ -108,13 +110,15 @@ class JsonServer:
                 return json.loads(text)
             return text
         message = f"answered HTTP {response.status}: {self.quoted(text)}"
-        if response.status >= 500 or response.status in _RETRYABLE_STATUSES:
+        is_passing = response.status >= 500 or response.status in _RETRYABLE_STATUSES
+        # OpenAI's and Anthropic's servers may say outright whether to try again.
+        if {"true": True, "false": False}.get(response.headers.get("x-should-retry", ""), is_passing):
             raise PassingError(message, _asked_pause(response.headers))
         raise Refusal(message, response.status)
 
     def quoted(self, text: str) -> str:
         """Quotes a server's text for an error message, shortened and without the secrets, which some servers echo."""
-        return repr(self._secrets.sub("[key]", text).strip()[:300])
+        return repr(scrubbed(self._secrets.sub("[key]", text)).strip()[:300])
 
 
 def _key(api_key: str | None, api_key_env: str | None) -> str:

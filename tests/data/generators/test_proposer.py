@@ -139,6 +139,7 @@ def server():
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             serving.asked.append((self.headers["Authorization"], body))
+            serving.path = self.path
             self.send_response(401 if len(serving.asked) > serving.limit else 200)
             self.end_headers()
             reply = f"<think>\n1 + 1 = 2\n</think>\n\n{body['seed'] % 9999} + 1\nEnjoy!"
@@ -167,3 +168,19 @@ def test_another_model_proposes_and_its_failure_loses_nothing(server, runs, logg
     assert all(int(row["answer"]) == int(row["prompt"].split()[2]) + 1 for row in logged(result.dir, "tasks", 3))
     assert [e["origin"] for e in logged(result.dir, "episodes", 3)[::4]] == ["proposed", "proposed", "proposer"]
     assert not any(b"made-up-key" in file.read_bytes() for file in result.dir.rglob("*") if file.is_file())
+
+
+def test_secrets_in_an_endpoint_reach_only_its_server(server, runs, notes):
+    def train(key, steps):
+        url = f"http://127.0.0.1:{server.server_port}/v1?key={key}"
+        endpoint = {"url": url, "model": "other", "extra_body": {"api_key": key}}
+        generator = {"kind": "proposer", "prompts": 1, "endpoint": endpoint}
+        runs.train({"data.generator": generator, "data.train_files": None, "run.steps": steps})
+        assert server.path == f"/v1/chat/completions?key={key}" and server.asked[-1][1]["api_key"] == key
+
+    with pytest.raises(etude.RunError, match="HTTP 401") as caught:
+        train("sk-hush-first-12345678", 3)
+    server.limit = 99
+    train("sk-hush-other-12345678", 3)
+    files = [file for file in (runs.folder / "run").rglob("*") if file.is_file()]
+    assert "hush" not in f"{caught.value}{notes.text}" and not any(b"sk-hush" in file.read_bytes() for file in files)

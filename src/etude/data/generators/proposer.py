@@ -15,6 +15,7 @@ from etude.data.generators.proposals import Expressions, Form, Variants
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
 from etude.system.chat_completions import Endpoint
+from etude.system.secrets import revealed
 from etude.system.seeds import derive_seed
 from etude.types import Episode, Group, RolloutBatch, Task
 
@@ -201,7 +202,7 @@ def _seeds(rng: random.Random, tasks: int, samples: int) -> list[tuple[int, ...]
 def _remote(config: EndpointConfig, max_tokens: int | None) -> Ask:
     """Returns a function that samples from a server. It sends no form's limits, since they would end a thought."""
     try:
-        endpoint = Endpoint("proposer", **dict(config))
+        endpoint = Endpoint("proposer", **revealed(dict(config)))
     except UserError as error:
         raise UserError(f"data.generator.endpoint: {error}") from None
 

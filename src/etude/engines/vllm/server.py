@@ -10,6 +10,7 @@ from etude.config.rollout import VllmConfig
 from etude.engines.vllm.checks import Needs, check_context, check_sampling
 from etude.errors import RunError
 from etude.system.endpoint import JsonServer, PassingError, Refusal
+from etude.system.secrets import Secret, revealed
 
 _QUICK_ROUTES, _QUICK_SECONDS = ("/v1/models", "/v1/unload_lora_adapter", "/health"), 10
 
@@ -26,10 +27,11 @@ class Weights:
 
 
 class Server:
-    def __init__(self, url: str, config: VllmConfig, needs: Needs) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._http = JsonServer(self.url, config.api_key_env, config.timeout, largest_response=2**30)
-        self._quick = JsonServer(self.url, config.api_key_env, min(config.timeout, _QUICK_SECONDS))
+    def __init__(self, url: str | Secret, config: VllmConfig, needs: Needs) -> None:
+        address = revealed(url).rstrip("/").removesuffix("/v1")
+        self._http = JsonServer(address, config.api_key_env, config.timeout, largest_response=2**30)
+        self._quick = JsonServer(address, config.api_key_env, min(config.timeout, _QUICK_SECONDS))
+        self.url = self._http.url
         self._lock = threading.Lock()
         self._holding: Weights | None = None
         self._needs, self._base_name = needs, ""
