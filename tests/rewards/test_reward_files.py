@@ -80,3 +80,12 @@ def test_a_reward_that_fails_only_on_the_trial_replies_still_trains(runs, notes)
 
     assert runs.train({"reward": only_short_replies}).step == 3
     assert "failed on the trial reply" in notes.text
+
+
+def test_check_shows_the_worked_solution_that_a_trl_reward_gets(runs, write, command):
+    rows = write_rows(
+        runs.folder / "gsm8k.jsonl", [{"question": f"{n}+24?", "answer": "48+24\n#### 72"} for n in "123"]
+    )
+    reward = write("def reward(completions, answer, **kwargs):\n    return [0.0] * len(answer)")
+    code, out, _ = command("check", runs.yaml({"data.train_files": rows, "data.val_files": None, "reward": reward}))
+    assert code == 0 and r"gets answer='48+24\n#### 72'" in out and "Its answer: 72" not in out

@@ -70,9 +70,10 @@ class Endpoint(JsonServer):
                 time.sleep(pause_after(tries, error.pause))
 
     def _body(self, messages: object, settings: Mapping[str, Any]) -> dict[str, Any]:
-        taken = {_FALLBACKS[name] if name in self._refused else name: value for name, value in settings.items()}
+        renamed = ((_FALLBACKS[name] if name in self._refused else name, value) for name, value in settings.items())
+        taken = {name: value for name, value in renamed if name}
         body = {"model": self._model, **taken, **self._extra_body, "stream": False, "messages": messages}
-        return {name: value for name, value in body.items() if name and value is not None}
+        return {name: value for name, value in body.items() if value is not None}
 
     def _refused_settings(self, refusal: Refusal, body: Mapping[str, Any]) -> list[str]:
         """Returns those of Etude's own settings that the server says the model does not support."""

@@ -10,7 +10,7 @@ from etude.rewards.mathematics.prose import first_values
 from etude.rewards.mathematics.quantities import Quantity, read_quantity
 
 _TAKES_BACK = re.compile(
-    r"\b(?:no(?=[,.!:;—-])|wait|oops|sorry|actually|instead|correction|(?:correct|right|real) answer"
+    r"\b(?:no(?=[,.!:;—-])|wait|oops|sorry|actually|instead|correction|second thought|(?:correct|right|real) answer"
     r"|(?:is|was|'s) (?:wrong|incorrect|not (?:right|correct))|(?:my|a|an) (?:mistake|error))\b",
     re.IGNORECASE,
 )
@@ -19,7 +19,7 @@ _MEANT = re.compile(
 )
 _NEXT_PROBLEM = re.compile(r"\n[\W\d]{0,8}(?:question|problem|exercise|example|q|user|human)\b[ \d*]{0,6}[:.\n]", re.I)
 _ASIDE = re.compile(
-    r"\b(?:if|unless|otherwise|suppose|had|without|would|might|think|maybe|perhaps|says?|claims?|when|whether)\b"
+    r"\b(?:if|unless|otherwise|suppose|had|without|would|might|think|maybe|perhaps|says?|claims?|whether)\b"
     r"|\b(?:this|that) answer\b"
     r"|\banswer to (?!(?:the|this|your) (?:question|problem))"
     r"|\b(?:wrong|incorrect|tempting|naive|previous|earlier|first|original|rounded|exact|decimal) answer\b"
@@ -31,7 +31,8 @@ _REJECTED = re.compile(
 )
 _FILLER = re.compile(r"\A(?:(?:actually|really|indeed|in fact|instead|just|simply|still|equal to)\b[ ,]*)+", re.I)
 _OPENS_WITH_WORD = re.compile(r"[*\s]*[^\W\d_]{2,}(?:[ ,]|\Z)|an? [^\W\d_]{2}")
-_GOES_ON = re.compile(r"\S+(?: (?!(?:because|since|as|not|in|and|so)\b)[^\W\d_]+){3}")
+_CONCLUDES = re.compile(r"(?:\A\W*|\b(?:so|thus|therefore|hence)\b[ ,]*)(?:the |my )?answer\b", re.IGNORECASE)
+_HAS_WORDS = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|%")
 _VERDICT = re.compile(
     r"(?:the )?(?:unique|same|fine|good|ok|okay|clear|obvious|final|unchanged|confirmed|above)\b", re.I
 )
@@ -68,14 +69,18 @@ def _next_statement(text: str) -> Statement | None:
 
 
 def _is_remark(later: Statement, taken_back: bool) -> bool:
-    """True if a statement only supposes, doubts or describes an answer, and does not give one."""
+    """True if a statement only supposes, doubts or describes an answer.
+
+    Unless it is marked, called final or introduced as a correction, only a plain "the answer is 83" gives an answer.
+    """
     text, lead_in = later.texts[-1], re.split(r"[.!?\n]\s", later.before[-200:].rstrip())[-1]
-    is_announced = taken_back or "final" in lead_in.lower()
+    is_announced = taken_back or "final answer" in lead_in.lower() or later.mark != "phrase"
+    is_plain = _CONCLUDES.search(lead_in) and not _HAS_WORDS.search(text)
     return bool(
         _ASIDE.search(lead_in)
         or any(map(_REJECTED.search, (text, later.after)))
         or _VERDICT.match(text)
-        or (_GOES_ON.match(text) and not is_announced)
+        or not (is_announced or is_plain)
     )
 
 

@@ -171,7 +171,11 @@ def _agree_at_a_point(given: Any, expected: Any) -> bool:
     if isinstance(expected, sympy.Eq) and isinstance(given, sympy.Expr):
         expected = expected.rhs
     if not (isinstance(given, sympy.Expr) and isinstance(expected, sympy.Expr)):
-        return _terms(given) <= _MOST_TERMS * _terms(expected)
+        if _terms(given) <= _MOST_TERMS * _terms(expected):
+            return True
+        # Relations, tuples and sets may match if each large part matches some part of the gold answer.
+        large = [part for part in given.args if _terms(part) > _MOST_TERMS]
+        return bool(large) and all(any(_agree_at_a_point(part, gold) for gold in expected.args) for part in large)
     symbols = sorted(given.free_symbols | expected.free_symbols, key=str)
     names = sorted({str(symbol) for symbol in symbols})
     point = {symbol: sympy.Float(0.7 + 0.13 * names.index(str(symbol)), _DIGITS) for symbol in symbols}
