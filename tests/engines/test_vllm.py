@@ -181,6 +181,13 @@ def test_the_key_goes_to_the_server_and_into_no_message_or_file(runs, serve, mon
     assert "-secret" not in f"{refused.value}{notes.text}" and not any(b"-secret" in f.read_bytes() for f in files)
 
 
+def test_the_url_may_come_from_a_variable(runs, serve, monkeypatch):
+    server = serve()
+    monkeypatch.setenv("SAMPLER_URL", runs.config().rollout.engine.url[0])
+    folder = runs.train({"rollout.engine.url": "${env:SAMPLER_URL}", "run.steps": 1}).dir
+    assert server.asked and "${env:SAMPLER_URL}" in (folder / "config.yaml").read_text()
+
+
 @pytest.mark.parametrize("url", ["http://127.0.0.1:8000?key=a-secret", "http://me:a-secret@127.0.0.1:8000"])
 def test_a_key_in_the_url_is_refused_and_not_quoted(url, runs):
     with pytest.raises(etude.UserError, match="at least one server"):

@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 from etude.config.generator import KeylessUrl, UsersCode
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind, one_or_many
+from etude.system.secrets import Secret
 
 
 class NativeConfig(Section):
@@ -20,12 +21,16 @@ class NativeConfig(Section):
     """The most replies that are decoded together. null: 256, or 1,024 on a GPU of 40 GB or more."""
 
 
+def _as_urls(urls: Any) -> Any:
+    return [urls] if isinstance(urls, str | Secret) else urls
+
+
 class VllmConfig(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     kind: Literal["vllm"] = "vllm"
     """Samples from [vLLM servers](scaling.md#vllm)."""
-    url: Annotated[tuple[KeylessUrl, ...], one_or_many]
+    url: Annotated[tuple[KeylessUrl, ...], BeforeValidator(_as_urls)]
     """The server's URL, such as http://127.0.0.1:8000, or a list of URLs."""
     api_key_env: str = "VLLM_API_KEY"
     """The name of the environment variable that holds the API key, if the servers need one."""

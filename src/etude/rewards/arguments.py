@@ -58,7 +58,9 @@ def swift_keywords(call: Call) -> dict[str, Any]:
         ],
         "prompt_id": [f"prompt_{sample.group}" for sample in samples],
         "request_id": [f"chatcmpl-{sample.seed:x}" for sample in samples],
-        "response_token_ids": [[*map(list, sample.turn_ids)] or [*sample.token_ids] for sample in samples],
+        "response_token_ids": [
+            list(map(list, sample.turn_ids)) if sample.turn_ids else list(sample.token_ids) for sample in samples
+        ],
         "rollout_infos": [{"num_turns": len(sample.turn_ids)} if sample.turn_ids else {} for sample in samples],
         "finish_reason": ["length" if sample.stop in CUT_OFF else "stop" for sample in samples],
         "is_truncated": [sample.stop in CUT_OFF for sample in samples],
