@@ -19,6 +19,7 @@ KEY = "q8Zr41xWm0Lp7Tt2Vb"
         {"headers": [["Authorization", f"Bearer {KEY}"]]},
         {"headers": [f"Authorization: Basic {KEY}"]},
         {"url": f"https://example.test/v1?version=2&key={KEY}"},
+        {"url": f"https://example.test/sk-{KEY}/v1"},
         {"database": f"postgres://me:{KEY}@example.test/db"},
         {"connection": f"host=example.test password={KEY}"},
         {"anything": f"sk-{KEY}"},
@@ -35,11 +36,18 @@ def test_a_secret_is_found_however_deep_it_stands(kwargs):
 
 @pytest.mark.parametrize(
     "kwargs",
-    [{"answer_key": "solution"}, {"eos_token": "<|im_end|>"}, {"max_tokens": 64}, {"url": "http://127.0.0.1/v1?n=2"}],
+    [
+        {"answer_key": "solution"},
+        {"eos_token": "<|im_end|>"},
+        {"max_tokens": [64]},
+        {"path": "models/sk-learned-from-rollouts"},
+        {"url": "http://127.0.0.1/v1?n=2"},
+    ],
     ids=str,
 )
 def test_ordinary_settings_are_left_alone(kwargs):
-    assert concealed(kwargs, ("reward", "kwargs")) == kwargs
+    assert concealed(kwargs, ("reward", "kwargs")) is kwargs
+    assert revealed(kwargs) is kwargs
 
 
 def test_a_secret_from_the_environment_is_read_when_it_is_used(monkeypatch):

@@ -70,7 +70,7 @@ class Grader:
         ]
         graded = iter(with_failure_rewards(scored, rows, self._reward_set.weights))
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]
-        rewards = (episode.reward for group in groups for episode in group.episodes)
+        rewards = (episode.counted_reward for group in groups for episode in group.episodes)
         self.floor = min([self.floor, *(reward for reward in rewards if reward is not None)])
         return groups, {"reward/errors": float(sum(map(bool, errors)))} | self.part_metrics(groups)
 

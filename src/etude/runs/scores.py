@@ -25,7 +25,7 @@ def summarise(groups: Sequence[Group], start: Sequence[Group] | None, passing: f
     lower.
     """
     episodes = (episode for group in (*groups, *(start or ())) for episode in group.episodes)
-    floor = min([0.0, *(episode.reward for episode in episodes if episode.reward is not None)])
+    floor = min([0.0, *(one.counted_reward for one in episodes if one.counted_reward is not None)])
 
     def of(places: Sequence[int]) -> dict[str, Any]:
         return _summary([groups[at] for at in places], start and [start[at] for at in places], passing, floor)

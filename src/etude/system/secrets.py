@@ -4,6 +4,7 @@ A secret is written as `${env:NAME}`, the environment variable that supplies it.
 given the name of a variable too, so that a saved config can say where it is to come from.
 """
 
+import operator
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -27,7 +28,7 @@ _DOUBTFUL_NAME = re.compile(r"(?:.*_)?(?:key|token|secret|sig|signature|pwd)")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=~:-]{16,}", re.ASCII)
 # In each of these patterns, the group `secret` is the part to hide.
 _KNOWN_FORMS = re.compile(
-    r"(?<![\w/-])(?P<secret>(?:sk-|gsk_|xai-|gh[pousr]_|github_pat_|xox[abp]-|AIza)[\w-]{12,}|hf_[A-Za-z0-9]{20,}"
+    r"(?<![\w-])(?P<secret>(?:sk-|gsk_|xai-|gh[pousr]_|github_pat_|xox[abp]-|AIza)[\w-]{12,}|hf_[A-Za-z0-9]{20,}"
     r"|AKIA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
     re.ASCII,
 )
@@ -80,11 +81,11 @@ class Secret:
 def concealed(value: Any, place: tuple[str, ...]) -> Any:
     """Returns `value` with a `Secret` in the place of each secret, at any depth. `place` is its key in the config."""
     if type(value) is dict:
-        return {key: concealed(inner, (*place, str(key))) for key, inner in value.items()}
+        return _rebuilt(value, [concealed(inner, (*place, str(key))) for key, inner in value.items()])
     if type(value) in (list, tuple):
         if len(value) == 2 and _words(place[-1]).endswith("headers") and all(isinstance(one, str) for one in value[:1]):
-            return type(value)([concealed(value[0], (*place, "0")), concealed(value[1], (*place, value[0]))])
-        return type(value)(concealed(inner, (*place, str(index))) for index, inner in enumerate(value))
+            return _rebuilt(value, [concealed(value[0], (*place, "0")), concealed(value[1], (*place, value[0]))])
+        return _rebuilt(value, [concealed(inner, (*place, str(index))) for index, inner in enumerate(value)])
     is_text = isinstance(value, str)
     if value == "" if is_text else type(value) is not int:
         return value
@@ -172,6 +173,8 @@ def _with_parts_replaced(text: str, replacement: Callable[[str], str]) -> str:
             likely = found.re is _HEADER_LINE or found["in_url"] or _RANDOM_LOOKING.fullmatch(secret)
             if not (likely and _may_name_a_secret(name)):
                 return found[0]
+        if found.re is _KNOWN_FORMS and text.endswith("/", 0, found.start()) and "://" not in text:
+            return found[0]  # a folder or a model may be named so
         if "${env:" in secret or secret == _HIDDEN:
             return found[0]
         start, end = (at - found.start() for at in found.span("secret"))
@@ -192,8 +195,13 @@ def _words(name: str) -> str:
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) is dict:
-        return {key: _mapped(inner, change) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(inner, change) for inner in value)
-    return change(value)
+    if type(value) not in (dict, list, tuple):
+        return change(value)
+    return _rebuilt(value, [_mapped(inner, change) for inner in (value.values() if type(value) is dict else value)])
+
+
+def _rebuilt(container: Any, items: list[Any]) -> Any:
+    """Returns a dict, list or tuple with new items. If none is new it is the same object, which its owner may share."""
+    if all(map(operator.is_, items, container.values() if type(container) is dict else container)):
+        return container
+    return dict(zip(container, items, strict=True)) if type(container) is dict else type(container)(items)
