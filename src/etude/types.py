@@ -11,7 +11,7 @@ Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
 StopReason: TypeAlias = Literal["eos", "stop_string", "length", "done", "max_turns", "max_tokens", "error"]
 CUT_OFF: tuple[StopReason, ...] = ("length", "max_tokens")
-ReplyForm: TypeAlias = Literal["reply", "pair", "unpaired"]
+RowFormat: TypeAlias = Literal["reply", "pair", "unpaired"]
 """What an offline algorithm needs in a row: a reply, a chosen and a rejected one, or replies marked good or bad."""
 
 
@@ -53,6 +53,8 @@ class Trajectory:
     """The sampler's log-prob of each action."""
     images: tuple["ImageRef", ...] = ()
     """The images that the placeholders in `tokens` stand for, in order."""
+    weights: tuple[float, ...] = ()
+    """The weight of each action in SFT's loss. It is empty if they are all 1."""
 
 
 @dataclass(frozen=True)

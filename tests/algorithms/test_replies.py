@@ -146,7 +146,6 @@ def test_the_answer_key_and_a_false_label_hold_whatever_else_a_file_has(learned)
     ("row", "said"),
     [
         ({"prompt": "hi", "chosen": "hi there", "rejected": "hi you"}, "both replies begin with the prompt"),
-        ({"prompt": "q", "chosen": "a", "rejected": "b", "tools": '[{"name": "f"}]'}, "not shown the tools column"),
         ({side: f"\n\nHuman: q\n\nAssistant: {side}" for side in ("chosen", "rejected")}, "chat_template=off"),
     ],
 )
@@ -170,7 +169,7 @@ def test_a_base_model_stops_at_the_end_of_turn_that_sft_taught_it(runs, tmp_path
 def test_a_reply_ends_at_its_stop_token_whatever_the_template_adds_or_lacks(learned):
     row = {"messages": chat("p", "x", "q", "a")}
     assert learned([row], template=tiny.TEMPLATE.replace("<end>", ".<end> "))[0].endswith("<assistant>[a.<end>]")
-    assert learned([row], template=tiny.TEMPLATE.replace("<end>", " "))[-1].endswith("<assistant>[a<end>]")
+    assert learned([row], template=tiny.TEMPLATE.replace("<end>", " "))[-1].endswith("<assistant>[a <user>]")
 
 
 def test_a_long_reply_is_dropped_cut_without_its_end_or_refused(learned):
@@ -198,7 +197,7 @@ def test_a_turn_that_truncation_cut_is_not_learned(learned):
         ({"prompt": "q", "chosen": "A", "rejected": "B"}, "pair", "equal, as the model would be shown them"),
         ({"prompt": "q", "completion": "a\ud83d"}, "reply", "a reply holds half of a character"),
         ({"messages": [*chat("q"), chat("q", "a")[1] | {"weight": 0}]}, "reply", "dropped 1 row"),
-        ({"messages": [*chat("q"), CALL]}, "reply", "does not show a turn's tool_calls"),
+        ({"messages": [*chat("q"), CALL]}, "reply", "a tool call cannot be read back"),
     ],
 )
 def test_rows_that_do_not_fit_the_algorithm_say_what_it_needs(row, form, said, learned):

@@ -91,7 +91,7 @@ def test_format_prompt_rewrites_the_last_user_message_and_never_runs_row_text(re
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{{ question }}", "uses question, but the only variable is content"),
+        ("{{ question }}", "uses question, and the row has no such column"),
         ("Solve {content}", "every prompt the same"),
         ("{{ content }}\n\\boxed{{}}", "line 2"),
         ("{{ content.__class__.__name__ }}", "unsafe"),

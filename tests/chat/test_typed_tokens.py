@@ -1,5 +1,7 @@
 """A special token that a row spells stays text."""
 
+import json
+
 import pytest
 from tiny_vision import ID, noise
 from transformers import AutoTokenizer
@@ -60,6 +62,9 @@ def test_a_bare_prompt_and_the_users_settings_keep_their_tokens(tokenizer, write
     assert "system\n⟦<|call|>⟧" in text and "Is <|im_end|> it?⟦<|call|>⟧" in text
 
 
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": "<|im_end|>"}}}
+
+
 @pytest.mark.parametrize(
     ("reply", "wanted"),
     [
@@ -67,7 +72,7 @@ def test_a_bare_prompt_and_the_users_settings_keep_their_tokens(tokenizer, write
         (said("Yes.<|im_end|>\n"), "Yes."),
         (said("<think>a</think><|call|>b"), "⟦<think>⟧a⟦</think>⟧⟦<|call|>⟧b"),
         (said("b", reasoning_content="<|im_start|>"), "<|im_start|>b"),
-        (said("", tool_calls=[{"arguments": {"x": "<|im_end|>"}}]), '[{"arguments": {"x": "<|im_end|>"}}]'),
+        (said("", tool_calls=[CALL]), json.dumps([CALL])),
     ],
 )
 def test_a_learned_reply_ends_its_turn_once_and_keeps_the_tokens_that_a_model_writes(tokenizer, reply, wanted):

@@ -6,15 +6,17 @@ from types import SimpleNamespace
 import pytest
 from byte_tokenizer import build_tokenizer
 from trl.chat_template_utils import add_response_schema, parse_response
+from worlds import add
 
 from etude.chat.prompts import PromptRenderer
 from etude.config.data import DataConfig
 from etude.config.reward import RewardConfig
 from etude.config.rollout import RolloutConfig
 from etude.data.saved_values import as_json, from_json
-from etude.engines.interface import SamplingParams
+from etude.engines.interface import Completion, SamplingParams
 from etude.envs.base import Env
 from etude.envs.session import EnvSetup
+from etude.envs.tools import Tool
 from etude.rewards.grader import Grader
 from etude.rollout.multi_turn import MultiTurnRollout
 from etude.rollout.single_turn import Rollout
@@ -39,9 +41,7 @@ class ScriptedEngine:
 
     def step(self):
         tokens = self.turns[len(self.prompts) - 1]
-        return [
-            SimpleNamespace(handle=0, sample=0, tokens=tokens, logprobs=(0.0,) * len(tokens), stop="eos", entropy=0)
-        ]
+        return [Completion(0, 0, tokens, (0.0,) * len(tokens), 0.0, "eos")]
 
     def release(self, handle, sample):
         pass
@@ -62,7 +62,8 @@ def one_turn(tokenizer, text):
 
 def several_turns(tokenizer, turns, **settings):
     engine, setup = ScriptedEngine(tokenizer, turns), EnvSetup(RolloutConfig(**settings))
-    rollout = MultiTurnRollout(engine, PromptRenderer(tokenizer, DataConfig()), tokenizer, setup, 9999)
+    renderer = PromptRenderer(tokenizer, DataConfig(), tools=[Tool(tool).schema for tool in settings.get("tools", ())])
+    rollout = MultiTurnRollout(engine, renderer, tokenizer, setup, 9999)
     return rollout.roll_out([TASK], [(0,)], SamplingParams(999), 0)[0].episodes[0], engine
 
 
@@ -107,11 +108,6 @@ def test_a_tokenizers_own_response_template_parses_a_trl_completion():
     tokenizer = add_response_schema(qwen())
     episode, engine = one_turn(tokenizer, ANSWER)
     assert given(episode).trl == [parse_response(tokenizer, list(engine.turns[0]), list(engine.prompts[0]))]
-
-
-def add(a: int, b: int) -> int:
-    """Adds two numbers."""
-    return a + b
 
 
 def test_a_tool_episode_is_given_whole():

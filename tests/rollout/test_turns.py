@@ -30,7 +30,7 @@ TEMPLATES = {
     "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
     "gemma": ["<end_of_turn>", "<start_of_turn>"],
     "lfm2": ["<|im_end|>", "<|im_start|>"],
-    "olmo3_instruct": ["<|im_end|>", "<|im_start|>", "<|endoftext|>"],  # its calls are in a form of its own
+    "olmo3_instruct": ["<|im_end|>", "<|im_start|>", "<|endoftext|>"],
 }
 TASKS = [etude.Task("first"), etude.Task("and a second")]
 
@@ -115,7 +115,7 @@ def test_masks_are_exact_and_the_trainer_agrees(template, answering, tmp_path, a
     longest = stage.decode(max((episode.trajectories[0].tokens for episode in episodes), key=len))
     if answering == "tools":
         assert "Adds two numbers." in longest and "Error: there is no tool nothing" in longest
-        assert ("To use a tool" in longest) == (template in ("gemma", "lfm2", "olmo3_instruct"))
+        assert ("To use a tool" in longest) == (template == "gemma")
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "gpt2"])

@@ -20,6 +20,15 @@ def _mean_over_pairs(losses: Tensor, whole: Replies) -> Tensor:
 
 
 class Sft(Offline[SftConfig]):
+    def forward(self, groups: Batch) -> Tensor:
+        """Returns the log-prob of each reply token times the weight of its turn, as [tokens]."""
+        logprobs, paths = super().forward(groups), [path for group in groups for path in group]
+        if not any(path.weights for path in paths):
+            return logprobs
+        return logprobs * logprobs.new_tensor(
+            [one for path in paths for one in path.weights or [1] * len(path.actions)]
+        )
+
     def scores(self, sums: Tensor, replies: Replies) -> Tensor:
         return sums / replies.lengths
 

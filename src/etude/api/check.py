@@ -10,6 +10,8 @@ from typing import Any
 
 from etude.algorithms.user_functions import check_user_functions
 from etude.chat.literal_text import unguarded
+from etude.chat.report import describe_format
+from etude.chat.transcripts import DOCUMENTS
 from etude.config.algorithm import OnlineConfig
 from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
@@ -36,7 +38,7 @@ def rows(plan: Plan) -> Iterator[dict[str, Any]]:
     for task in plan.data.rows:
         prompt = plan.renderer.render(task)
         row = {
-            "prompt": unguarded(prompt.text),
+            "prompt": "" if DOCUMENTS in task.extra else unguarded(prompt.text),
             "answer": task.answer,
             "images": [list(one.size) for one in prompt.images],
         }
@@ -53,8 +55,9 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     plan.sources.check_requests()
     _refuse_rows_for_offline_training(plan)
     prompt = plan.renderer.render(task)
-    yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
-    yield _decoded(plan, prompt.tokens)
+    if DOCUMENTS not in task.extra:
+        yield f"\nA prompt as the model will see it ({task.id}, {len(prompt.tokens)} tokens):"
+        yield _decoded(plan, prompt.tokens)
     if prompt.images:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     if isinstance(config.algorithm, OnlineConfig):
@@ -67,6 +70,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
     else:
         yield from _learned_text(plan, task)
+    if DOCUMENTS not in task.extra and not plan.renderer.is_bare(task):
+        yield from describe_format(plan.renderer, task)
 
     path = f"the plain path, since {plan.why_plain}" if plan.why_plain else "the fast path"
     yield f"\nModel: {plan.architecture.model_type}, {plan.backend.dtype_name} on {plan.backend.device}, on {path}"
@@ -171,7 +176,15 @@ def _learned_text(plan: Plan, task: Task) -> Iterator[str]:
     assert plan.transcriber is not None
     scored = plan.transcriber.reading.scored
     for episode in plan.transcriber.group(task).episodes:
-        which = "its reply" if episode.reward is None else "a good reply" if episode.reward else "a bad reply"
+        which = (
+            "its text"
+            if DOCUMENTS in task.extra
+            else "its reply"
+            if episode.reward is None
+            else "a good reply"
+            if episode.reward
+            else "a bad reply"
+        )
         yield f"\nWith {which}, where the loss is on what is in ⟦brackets⟧:"
         yield from ("".join(marked(path)) for path in episode.trajectories)
 

@@ -8,10 +8,13 @@ starts a new trajectory.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from etude.chat.literal_text import guard, guarded_message
+from etude.chat.literal_text import guarded_message
 from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
+from etude.chat.reply_text import reply_text
+from etude.errors import UnusableRow, UserError
 from etude.system.text import HALF_CHARACTER
 from etude.types import Message, Task, Trajectory
 
@@ -26,7 +29,9 @@ class Conversation:
         self.goes_on = False
         """True if the current prompt begins with the whole of the last trajectory."""
         self._guarded = list(prompt.guarded)
-        self._written = self._end = ""
+        self._spellings: list[str] = []
+        """The last reply's text as it was sampled, and as the template writes it, without its end token."""
+        self._end = ""
 
     def add_reply(self, turn: Trajectory, reply: str, end: str) -> None:
         """Appends a sampled turn. `end` is the text of the end token that stopped it, or empty if none did."""
@@ -40,29 +45,45 @@ class Conversation:
         self.trajectories.append(turn)
         if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply already includes
             del self.messages[-1], self._guarded[-1]
-        guarded = guard(reply, self._renderer.special_tokens)
         self.messages.append({"role": "assistant", "content": reply})
-        self._guarded.append({"role": "assistant", "content": guarded})
-        self._written, self._end = guarded.removeprefix(guard(self.prompt.prefill, self._renderer.special_tokens)), end
+        message, self._spellings = self._for_the_template(reply)
+        self._guarded.append(message)
+        self._end = end
 
     def add_messages(self, messages: Sequence[Message]) -> None:
         """Appends messages from tools or the environment. A role that the template would not show becomes `user`."""
         for message in messages:
             content = HALF_CHARACTER.sub("\ufffd", message["content"])
-            role = message["role"] if self._renderer.shows_later(message["role"]) else "user"
+            role = message["role"] if self._renderer.shows_later(self._task, message["role"]) else "user"
             self.messages.append({**message, "role": role, "content": content})
             self._guarded.append(guarded_message(self.messages[-1], self._renderer.added_tokens))
 
     def prepare_turn(self) -> None:
         """Sets `prompt` for the next turn, extending the last trajectory's tokens where the template allows."""
         renderer, task = self._renderer, self._task
-        text, before = renderer.text(task, self._guarded), self.prompt.text + self._written
-        gap, usual_end = renderer.closing(task)
-        self.goes_on = text.startswith(before)
-        if self.goes_on:
-            endings = (gap + self._end, self._end, gap + usual_end) if self._end else ()
-            before += next((ending for ending in endings if text.startswith(ending, len(before))), "")
+        text, (gap, usual_end) = renderer.text(task, self._guarded), renderer.closing(task)
+        endings = (gap + self._end, self._end, gap + usual_end) if self._end else ("",)
+        pasts = (self.prompt.text + spelling + ending for spelling in self._spellings for ending in endings)
+        before = next(filter(text.startswith, pasts), None)
+        self.goes_on = before is not None
+        if before is not None:
             tokens = self.trajectories[-1].tokens + renderer.tokens_after(before, text[len(before) :])
         else:
             tokens = renderer.tokens(task, text, self.prompt.images)
         self.prompt = Prompt(tuple(self._guarded), text, tokens, prefill_of(self._guarded, text), self.prompt.images)
+
+    def _for_the_template(self, reply: str) -> tuple[Message, list[str]]:
+        """Returns a reply as the message that a server would give the template, and its spellings after the prompt."""
+        renderer, task, form = self._renderer, self._task, self._renderer.reply_format
+        as_sampled, prefill = renderer.as_typed(
+            task, [{"role": "assistant", "content": text} for text in (reply, self.prompt.prefill)]
+        )
+        spellings = [as_sampled["content"].removeprefix(prefill["content"])]
+        if self.prompt.guarded[-1]["role"] == "assistant":
+            return as_sampled, spellings
+        parsed = renderer.parser.message_of(reply, renderer.tools(task))
+        (message,) = renderer.as_typed(task, [parsed | {"content": parsed["content"].lstrip()}])
+        with suppress(UnusableRow, UserError):
+            text = reply_text(renderer, task, self.prompt, message)
+            return message, [*spellings, text.removesuffix(form.call_end or "").removesuffix(form.closing[1])]
+        return as_sampled, spellings

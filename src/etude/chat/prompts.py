@@ -4,19 +4,22 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-from jinja2 import meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from etude.chat.format_prompt import FormatPrompt
 from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
 from etude.chat.literal_text import finder, guarded_message, tokens_after, tokens_of, unguarded, unguarded_messages
+from etude.chat.parsing import ReplyParser
+from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
+from etude.chat.thoughts import THOUGHT_TAG
+from etude.chat.tool_calls import CALL_MARKERS
+from etude.chat.tool_format import ToolFormat
+from etude.chat.tool_schemas import Schema, tools_of
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
 from etude.errors import UserError
 from etude.images.decoding import BadImage
@@ -28,8 +31,7 @@ from etude.types import Message, Task, as_messages
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\])\s*\Z")
-_THOUGHT_TAG = re.compile(r"</?(?:think|thinking|thought|reasoning|seed:think)>|\[/?THINK\]")
+_OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\]|<\|channel>thought)\s*\Z")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
 
@@ -64,7 +66,7 @@ class PromptRenderer:
         tokenizer: "PreTrainedTokenizerBase",
         config: DataConfig,
         images: ImageSpelling | str = TEXT_ONLY,
-        tools: Sequence[dict[str, Any]] = (),
+        tools: Sequence[Schema] = (),
     ) -> None:
         """Sets up rendering for a model.
 
@@ -75,7 +77,9 @@ class PromptRenderer:
         self._tokenizer = tokenizer
         self._config, self.max_length = config, config.max_prompt_length
         self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
-        self._format = None if self._format_source is None else self._compile_format(self._format_source)
+        self._format = None if self._format_source is None else FormatPrompt(self._format_source, config.format_prompt)
+        self.format_columns = self._format.columns if self._format else frozenset()
+        """These are the columns that `data.format_prompt` names."""
         self._own_template = None
         if config.chat_template not in CHAT_TEMPLATE_MODES:
             self._own_template = _read_setting("chat_template", config.chat_template)
@@ -85,7 +89,11 @@ class PromptRenderer:
                 f"data.chat_template is {config.chat_template}, but that gives no chat template. "
                 "Name a Jinja file that holds one, or set it to auto."
             )
-        self._template = ChatTemplate(tokenizer, self._own_template, config, tools)
+        self.template = ChatTemplate(tokenizer, self._own_template, config)
+        self.reply_format = ReplyFormat(self.template)
+        self.parser = ReplyParser(tokenizer, self.reply_format.style)
+        self.tool_format = ToolFormat(self.template, self.reply_format, self.parser, must_parse=bool(tools))
+        self._tools = list(tools)
         self._bos = _bos_in_use(tokenizer)
 
     def render(self, task: Task) -> Prompt:
@@ -128,16 +136,37 @@ class PromptRenderer:
         tokenizer = self._tokenizer
         for_images = (*self.image_tokens, MARK) if self._spelling else ()  # `placed` checks these
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        special = [text for text in special if text not in for_images and not _THOUGHT_TAG.fullmatch(text)]
+        special = [text for text in special if text not in for_images and not THOUGHT_TAG.fullmatch(text)]
         boundaries = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-        return finder(text for text in special if text in boundaries or text in self._template.frame), finder(special)
+        framing = [text for text in special if text in boundaries or text in self.template.frame]
+        return finder(text for text in framing if text not in CALL_MARKERS), finder(special)
 
-    def shows_later(self, role: str) -> bool:
-        return self._template.shows_later(role)
+    def tools(self, task: Task) -> list[Schema]:
+        """Returns the JSON schemas of the tools that the task is shown."""
+        try:
+            return tools_of(task, self._tools)
+        except ValueError as error:
+            raise _task_error(task, f"{error}. Fix the row, or rename the column.") from None
+
+    def shows_later(self, task: Task, role: str) -> bool:
+        """True if the model would see a message of this role after its reply."""
+        return (role == "tool" and bool(self.tools(task))) or self.template.shows_later(role)
+
+    def alone(self, task: Task, reply: Message) -> str:
+        """Returns what the template writes for a reply that follows one question, from the start of its turn."""
+        (reply,) = self._for_template(task, [reply])
+        reply = self.tool_format.calling(reply) if reply.get("tool_calls") else reply
+        return self.reply_format.alone(reply, self.tools(task) if self.tool_format.writes_calls else ())
+
+    def document_tokens(self, text: str) -> tuple[int, ...]:
+        """Returns the tokens of a plain document, with the boundaries that the model saw around one in pretraining."""
+        tokens, end = self._encode([unicodedata.normalize("NFC", text)])[0], self._tokenizer.eos_token_id
+        start = [] if self._bos is not None else self._with_start([])
+        return (*start, *tokens, *([] if end is None or tokens[-1] == end else [end]))
 
     def closing(self, task: Task) -> tuple[str, str]:
         """Returns the text between a reply's last word and its end token, and that token."""
-        return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self._template.closing
+        return ("", self._tokenizer.eos_token or "") if self.is_bare(task) else self.reply_format.closing
 
     @property
     def own_sources(self) -> tuple[str | None, str | None]:
@@ -150,17 +179,16 @@ class PromptRenderer:
 
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:
-        """Returns a pattern that matches the first character of any special token's text."""
-        return self._finder(token for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        """Returns a `finder` of the special tokens and the marks of images, other than thinking tags."""
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        for_images = [*self.image_tokens, MARK] * bool(self._spelling)
+        return finder(text for text in special + for_images if not THOUGHT_TAG.fullmatch(text))
 
     @cached_property
     def added_tokens(self) -> re.Pattern[str]:
-        """Returns a pattern like `special_tokens` that also covers ordinary added tokens, such as tool result tags."""
-        return self._finder(self._tokenizer.added_tokens_decoder.values())
-
-    def _finder(self, tokens: Iterable[Any]) -> re.Pattern[str]:
-        spellings = [token.content for token in tokens] + [*self.image_tokens, MARK] * bool(self._spelling)
-        return finder(spellings)
+        """Returns a `finder` of every added token, whether special or ordinary like the tags around a tool's result."""
+        spellings = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
+        return finder(spellings + [*self.image_tokens, MARK] * bool(self._spelling))
 
     def without_format_prompt(self) -> "PromptRenderer":
         """Returns a renderer with no `format_prompt` and no length limit, for prompts that are not the run's tasks."""
@@ -169,7 +197,7 @@ class PromptRenderer:
 
     @property
     def stop_tokens(self) -> frozenset[int]:
-        return self._template.stop_tokens
+        return self.reply_format.stop_tokens
 
     @property
     def takes_images(self) -> bool:
@@ -236,7 +264,7 @@ class PromptRenderer:
             self._own_template or tokenizer.chat_template,
             config.chat_template == "off",
             self._format_source,
-            self._template.tools,
+            self._tools,
             config.model_dump(include={"system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong"}),
             self._spelling and (self._spelling.fingerprint, config.min_pixels, config.max_pixels),
         ]
@@ -274,10 +302,12 @@ class PromptRenderer:
         messages = self.as_typed(task, own_messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if self._format and users:
+            columns = self._format.values(task.extra)
+            columns = columns if self.is_bare(task) else self._as_text(columns)
             try:
-                content = self._format.render(content=messages[users[-1]]["content"])
-            except Exception as error:  # A template is the user's code, and can raise anything.
-                raise _task_error(task, f"data.format_prompt failed: {error}. Fix the template.") from None
+                content = self._format.render(messages[users[-1]]["content"], columns)
+            except ValueError as error:
+                raise _task_error(task, str(error)) from None
             messages[users[-1]] = {**messages[users[-1]], "content": content}
         if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
@@ -294,12 +324,24 @@ class PromptRenderer:
         """True if the task's prompt is given to the model as plain text, without a chat template."""
         return not self.has_template or (self._config.chat_template == "off" and isinstance(task.prompt, str))
 
+    def _as_text(self, value: Any) -> Any:
+        """Guards the texts within a row's value, so that special tokens spelled in them stay text."""
+        return guarded_message({"role": "", "value": value}, self._typed_tokens[1])["value"]
+
+    def _for_template(self, task: Task, messages: list[Message]) -> list[Message]:
+        """Returns the messages with their thoughts and images in the form that the template takes."""
+        bare, in_place = self.is_bare(task), self.reply_format.with_thought_in_place
+        messages = [in_place(m) if m["role"] == "assistant" else m for m in messages]
+        if not bare and (self.template.takes_parts if self._spelling else self.template.needs_parts):
+            return [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
+        if self._spelling and task.images:
+            return [{**m, "content": m["content"].replace(MARK, self._spelling.fenced_token)} for m in messages]
+        return messages
+
     def text(self, task: Task, messages: list[Message], *, finished: bool = False) -> str:
-        bare = self.is_bare(task)
-        if not bare and (self._template.takes_parts if self._spelling else self._template.needs_parts):
-            messages = [{**m, "content": as_parts(m["content"], marked=bool(task.images))} for m in messages]
-        elif self._spelling and task.images:
-            messages = [{**m, "content": m["content"].replace(MARK, self._spelling.fenced_token)} for m in messages]
+        bare, tools, messages = self.is_bare(task), self.tools(task), self._for_template(task, messages)
+        if bare and tools:
+            raise _task_error(task, "tools are shown by a chat template. Set data.chat_template, or rename the column.")
         if bare:
             if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
                 raise _task_error(
@@ -309,7 +351,7 @@ class PromptRenderer:
                 )
             return "\n\n".join(message["content"] for message in messages if message["content"])
         try:
-            return self._template.render(messages, finished=finished)
+            return self.tool_format.render(messages, self._as_text(tools), finished=finished)
         except Exception as error:  # Templates raise whatever they like at roles that they do not take.
             reason = str(error).partition("\n")[0][:300].rstrip(".")
             raise _task_error(
@@ -337,23 +379,6 @@ class PromptRenderer:
             if boundary is not None:
                 return [boundary]
         raise UserError("A prompt has no tokens, and the tokenizer has no BOS or EOS to start from. Give it some text.")
-
-    def _compile_format(self, source: str) -> jinja2.Template:
-        where = f"data.format_prompt: {self._config.format_prompt}"
-        environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
-        try:
-            variables = meta.find_undeclared_variables(environment.parse(source))
-            template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"{where}, line {error.lineno}: {error.message} "
-                "(literal double braces go between {% raw %} and {% endraw %})."
-            ) from None
-        if unknown := sorted(variables - {"content"}):
-            raise UserError(f"{where} uses {unknown[0]}, but the only variable is content.")
-        if not variables:
-            raise UserError(f"{where} would make every prompt the same. Put {{{{ content }}}} where the prompt goes.")
-        return template
 
 
 def _task_error(task: Task, problem: str) -> UserError:
@@ -397,5 +422,9 @@ def prefill_of(messages: list[Message], text: str) -> str:
     begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     if not text.endswith(begun):  # The template trimmed it.
         begun = begun.strip()
-    opened = _OPEN_THOUGHT.search(text.removesuffix(begun)[-64:])
-    return (opened.group() if opened else "") + unguarded(begun)
+    return open_thought(text.removesuffix(begun)) + unguarded(begun)
+
+
+def open_thought(prompt: str) -> str:
+    """Returns the end of a prompt if that opens a thought, and otherwise empty text."""
+    return opened[0] if (opened := _OPEN_THOUGHT.search(prompt[-64:])) else ""

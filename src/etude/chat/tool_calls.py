@@ -1,76 +1,94 @@
-"""Finds the tool calls in a reply. Only literals are read, and nothing is run."""
+"""Finds the tool calls in a reply, in the form of any model family."""
 
-import ast
 import json
 import re
 import warnings
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from typing import Any
 
+from etude.chat.call_syntaxes import ToolCall, literal, read_calls
+from etude.chat.thoughts import split_thoughts
 from etude.system.literals import unpack
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([\w.-]+)>(.*?)(?:</function>|\Z)", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([\w-]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_WRAPPING = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>|```\w*)|```\Z")
+__all__ = ["CALL_MARKERS", "ToolCall", "as_message_field", "find_calls", "split_calls", "with_types"]
+
+# Maps the text that opens a block of calls to the text that closes it. A block also ends where the next one opens.
+_BLOCKS = {
+    "<tool_call>": "</tool_call>",
+    "<|tool_call>": "<tool_call|>",
+    "<|tool_call|>": "<|/tool_call|>",
+    "<|tool_call_start|>": "<|tool_call_end|>",
+    "<function_calls>": "</function_calls>",
+    "<atem:function_calls>": "</atem:function_calls>",
+    "<seed:tool_call>": "</seed:tool_call>",
+    "<｜DSML｜ calls>": "</｜DSML｜ calls>",
+    "<｜DSML｜function_calls>": "</｜DSML｜function_calls>",
+    "<｜tool▁call▁begin｜>": "<｜tool▁call▁end｜>",
+    "[TOOL_CALLS]": "[/TOOL_CALLS]",
+}
+_AROUND_BLOCKS = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
+_WITHIN_BLOCKS = ("[ARGS]", "[CALL_ID]", "<｜tool▁sep｜>", "｜DSML｜", '<|"|>', "<arg_key>", "</arg_key>")
+
+CALL_MARKERS = frozenset([*_BLOCKS, *_BLOCKS.values(), *_AROUND_BLOCKS, *_WITHIN_BLOCKS, "<arg_value>", "</arg_value>"])
+"""A decoded reply keeps these even where they are special tokens, since its calls could not be read without them."""
+
+_OPENING = re.compile("|".join(map(re.escape, _BLOCKS)))
+_FUNCTION = re.compile(r"<function=[\w.-]+>.*?(?:</function>|\Z)", re.DOTALL)
+_WRAPPING = re.compile(r"\A(?:<\|python_tag\|>|```\w*)|```\Z")
 _BEGUN = re.compile(r'\[?\s*(?:\{\s*"name"\s*:\s*"([\w.-]+)"|(\w+)\(\w+=)')
-_LONGEST_EXPRESSION = 1 << 16
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    positional: tuple[Any, ...] = ()
-    malformed: bool = False
+_LONGEST_SCALAR = 100
 
 
 def find_calls(reply: str, tools: Container[str]) -> list[ToolCall]:
-    """Returns the tool calls in a reply: those in tags after its thinking, or the whole reply if it is a call.
+    """Returns the tool calls that a reply makes outside its thinking."""
+    return split_calls(split_thoughts(reply).all_said, tools)[1]
 
-    Untagged text that is not a call is a final answer, and gives an empty list.
+
+def split_calls(said: str, tools: Container[str]) -> tuple[str, list[ToolCall]]:
+    """Returns the text before the first call, and the calls: those in tags, or the whole text if it is a call.
+
+    Untagged text that is not a call is a final answer, and has no calls.
     """
-    text = reply.rpartition("</think>")[2]
-    blocks = _TAGGED.findall(text) or [found[0] for found in _FUNCTION.finditer(text)]
-    if blocks:
-        return [call for block in blocks for call in _read(block.strip()) or [ToolCall(malformed=True)]]
-    calls = _read(whole := _WRAPPING.sub("", text.strip()).strip())
+    if first := _OPENING.search(said):
+        inside = said[first.end() :].split(first[0])
+        blocks = [block.partition(_BLOCKS[first[0]])[0] for block in inside]
+    elif first := _FUNCTION.search(said):
+        blocks = _FUNCTION.findall(said)
+    if first:
+        calls = [call for block in blocks for call in read_calls(block.strip()) or [ToolCall(malformed=True)]]
+        return said[: first.start()].removesuffix(_AROUND_BLOCKS[0]).rstrip(), calls
+    calls = read_calls(whole := _WRAPPING.sub("", said.strip()).strip(), tagged=False)
     if not calls and (begun := _BEGUN.match(whole)) and (begun[1] or begun[2]) in tools:
-        return [ToolCall(malformed=True)]
-    return calls if whole.lstrip("[ \n").startswith("{") or any(call.name in tools for call in calls) else []
+        return "", [ToolCall(malformed=True)]
+    is_call = calls and (whole.lstrip("[ \n").startswith("{") or any(call.name in tools for call in calls))
+    return ("", calls) if is_call else (said, [])
 
 
-def _read(text: str) -> list[ToolCall]:
-    """Parses text that consists only of tool calls. Returns an empty list for any other text."""
-    if found := _FUNCTION.fullmatch(text):
-        named = dict(_PARAMETER.findall(found[2]))
-        arguments = named or unpack(found[2].strip() or "{}")
-        return [ToolCall(found[1], arguments)] if isinstance(arguments, dict) else []
-    try:
-        if isinstance(value := unpack(text), list | dict):
-            return [_from_json(one) for one in (value if isinstance(value, list) else [value])]
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(text[:_LONGEST_EXPRESSION], mode="eval").body
-        return [_from_python(one) for one in (body.elts if isinstance(body, ast.List) else [body])]
-    except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError, MemoryError):
-        return []
+def with_types(arguments: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts arguments that were written as text, as some formats write them all, to the types of their schemas."""
+
+    def converted(value: Any, schema: Any) -> Any:
+        if not isinstance(value, str) or not isinstance(schema, dict) or _may_be_text(schema):
+            return value
+        with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
+            if len(value) <= _LONGEST_SCALAR:
+                return json.loads(json.dumps(literal(value.strip())))
+        return unpack(value)
+
+    return {name: converted(value, properties.get(name)) for name, value in arguments.items()}
 
 
-def _from_json(value: Any) -> ToolCall:
-    value = value.get("function", value)
-    arguments = unpack(value["arguments" if "arguments" in value else "parameters"])
-    if not isinstance(value["name"], str) or not isinstance(arguments, dict):
-        raise ValueError
-    return ToolCall(value["name"], arguments)
+def as_message_field(call: ToolCall, properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a call as an entry of a message's `tool_calls`. `properties` holds the schemas of its parameters."""
+    arguments = dict(zip(properties, call.positional, strict=False)) | call.arguments
+    return {"type": "function", "function": {"name": call.name, "arguments": with_types(arguments, properties)}}
 
 
-def _from_python(node: ast.expr) -> ToolCall:
-    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and all(one.arg for one in node.keywords)):
-        raise ValueError
-    arguments = {str(one.arg): _literal(one.value) for one in node.keywords}
-    return ToolCall(node.func.id, arguments, tuple(map(_literal, node.args)))
-
-
-def _literal(node: ast.expr) -> Any:
-    return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)  # a name may be true or null
+def _may_be_text(schema: Mapping[str, Any]) -> bool:
+    options = schema.get("anyOf") or schema.get("oneOf") or [schema]
+    return any(
+        "str" in str(one.get("type", "")) or any(isinstance(value, str) for value in one.get("enum", ()))
+        for one in options
+        if isinstance(one, dict)
+    )

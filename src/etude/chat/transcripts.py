@@ -1,5 +1,6 @@
 """Turns a row's replies into episodes, with the tokens that the model would have had to sample to write them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,19 +8,23 @@ from typing import Any
 from etude.chat.image_marks import MARK
 from etude.chat.literal_text import unguarded, unguarded_messages
 from etude.chat.prompts import Prompt, PromptRenderer, composed
+from etude.chat.reply_text import reply_text
 from etude.config.data import DataConfig
 from etude.errors import UnusableRow, UserError
-from etude.types import Episode, Group, Message, ReplyForm, Task, Trajectory
+from etude.types import Episode, Group, Message, RowFormat, Task, Trajectory
 
 REPLIES = "etude/replies"
 """This key of a task's `extra` lists its replies. Each has `turns`, and may have a `reward` and a `margin`."""
+DOCUMENTS = "etude/documents"
+"""In place of replies, this key may list sequences of tokens. All but the first token of each are learned."""
+WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale")
 
 
 @dataclass(frozen=True)
 class ReplySettings:
     """Describes how an offline algorithm reads a row's replies."""
 
-    form: ReplyForm
+    form: RowFormat
     earlier_turns: bool = False
     """True if the assistant's turns inside the prompt are trained on too."""
     scored: bool = False
@@ -35,6 +40,10 @@ class Transcriber:
 
         Under `overlong: drop`, a long one is returned whole for the caller to drop.
         """
+        if documents := task.extra.get(DOCUMENTS):
+            paths = tuple(Trajectory(tuple(tokens), tuple(range(1, len(tokens))), ()) for tokens in documents)
+            text = "\n".join(map(self._renderer.parser.text_of, documents))
+            return Group(task, (Episode(paths, (), text, "eos", 0),))
         prompt = self._renderer.render(task)
         return Group(task, tuple(self._episode(task, prompt, reply) for reply in task.extra[REPLIES]))
 
@@ -73,7 +82,7 @@ class Transcriber:
         def cut(path: Trajectory) -> Trajectory:
             tokens = path.tokens[:length]
             actions = (len(tokens) - 1,) if self.reading.scored else tuple(at for at in path.actions if at < length)
-            return replace(path, tokens=tokens, actions=actions)
+            return replace(path, tokens=tokens, actions=actions, weights=path.weights[: len(actions)])
 
         return [path for path in map(cut, paths) if path.actions] if self._config.overlong == "truncate" else paths
 
@@ -84,35 +93,20 @@ class Transcriber:
             tokens = self._finished(task, prompt, turns)
             return [Trajectory((*tokens, tokens[-1]), (len(tokens),), (), prompt.images)]
         messages, paths = [*prompt.guarded, *turns], list[Trajectory]()
+        is_weighted = any(_weight(message) not in (0, 1) for message in messages)
         for index in self._trained_turns(task, prompt, messages):
             asked = prompt if index == len(prompt.guarded) else self._renderer.up_to(task, messages[:index], prompt)
-            tokens = asked.tokens + self._reply_tokens(task, asked, messages[index])
+            text = reply_text(self._renderer, task, asked, messages[index])
+            tokens = asked.tokens + self._renderer.tokens_after(asked.text, text)
             actions = tuple(range(len(asked.tokens), len(tokens)))
+            weights = (_weight(messages[index]),) * len(actions) * is_weighted
             if paths and asked.tokens[: len(paths[-1].tokens)] == paths[-1].tokens:
-                actions = paths.pop().actions + actions
-            paths.append(Trajectory(tokens, actions, (), asked.images))
+                earlier = paths.pop()
+                actions, weights = earlier.actions + actions, earlier.weights + weights
+            paths.append(Trajectory(tokens, actions, (), asked.images, weights))
         if not paths:
             raise UnusableRow("every assistant turn has a weight of 0")
         return paths
-
-    def _reply_tokens(self, task: Task, prompt: Prompt, reply: Message) -> tuple[int, ...]:
-        """Returns the tokens that the model would sample after `prompt` to write `reply`, including the stop token."""
-
-        def as_templated(turn: Message) -> str:
-            if self._renderer.is_bare(task) or prompt.guarded[-1]["role"] == "assistant":
-                return ""
-            whole = self._renderer.text(task, [*prompt.guarded, turn], finished=True)
-            return whole[len(prompt.text) :] if whole.startswith(prompt.text) else ""
-
-        gap, end = self._renderer.closing(task)
-        text, calls = as_templated(reply), reply.get("tool_calls")
-        if calls and text == as_templated({key: value for key, value in reply.items() if key != "tool_calls"}):
-            raise UnusableRow("the chat template does not show a turn's tool_calls, so they cannot be learned")
-        if text and (calls or reply["content"].strip() in text):
-            text = (text[: text.rindex(end)] if end and end in text else text.rstrip()) + end
-        else:  # the template opens a thought for a new reply, or drops that of a finished one
-            text = _continuation(prompt, reply) + gap + end
-        return self._renderer.tokens_after(prompt.text, text)
 
     def _finished(self, task: Task, prompt: Prompt, turns: list[Message]) -> tuple[int, ...]:
         """Returns the tokens of a whole exchange, as a classifier sees it."""
@@ -145,17 +139,11 @@ class Transcriber:
         return [
             index
             for index in (*earlier, *range(first, len(messages)))
-            if messages[index]["role"] == "assistant"
-            and 0 not in (messages[index].get("weight"), messages[index].get("loss"))  # OpenAI's key, ms-swift's key
+            if messages[index]["role"] == "assistant" and _weight(messages[index])
         ]
 
 
-def _continuation(prompt: Prompt, reply: Message) -> str:
-    """Returns the reply's text as it follows the prompt, closing any thinking tag that the prompt opened."""
-    content: str = reply["content"]
-    opened = prompt.prefill.strip()
-    if not opened or prompt.guarded[-1]["role"] == "assistant":
-        return content
-    if (closed := f"{opened[0]}/{opened[1:]}") in content:
-        return content.lstrip().removeprefix(opened).lstrip("\n")
-    return f"{reply.get('reasoning_content', '')}\n{closed}\n\n{content}"
+def _weight(message: Message) -> float:
+    """Returns how much a turn counts in the loss, under the key of OpenAI, ms-swift or LlamaFactory."""
+    given = [float(message[key]) for key in WEIGHT_KEYS if isinstance(message.get(key), int | float)]
+    return math.prod(given)

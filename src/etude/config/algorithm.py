@@ -10,8 +10,8 @@ from pydantic.json_schema import SkipJsonSchema
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
 from etude.errors import did_you_mean
-from etude.system.user_code import was_an_object
-from etude.types import ReplyForm
+from etude.system.user_code import is_object_placeholder
+from etude.types import RowFormat
 
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
 Weighting: TypeAlias = Literal["token", "reply", "fixed", "sum"]
@@ -64,7 +64,7 @@ class ReferenceConfig(Section):
 
 
 def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(value, str) and value not in names and ":" not in value and not was_an_object(value):
+    if isinstance(value, str) and value not in names and ":" not in value and not is_object_placeholder(value):
         raise ValueError(f"there is no {value}. {did_you_mean(value, names)} For your own, write file.py:function")
     return value
 
@@ -206,7 +206,7 @@ class PpoConfig(OnlineConfig):
 
 
 class OfflineConfig(Section):
-    row_format: ClassVar[ReplyForm] = "pair"
+    row_format: ClassVar[RowFormat] = "pair"
 
     @property
     def has_reference(self) -> bool:
@@ -220,7 +220,7 @@ class WithReference(OfflineConfig):
 
 
 class SftConfig(OfflineConfig):
-    row_format: ClassVar[ReplyForm] = "reply"
+    row_format: ClassVar[RowFormat] = "reply"
 
     kind: Literal["sft"] = "sft"
     turns: Literal["all", "last"] = "all"
@@ -256,7 +256,7 @@ class OrpoConfig(OfflineConfig):
 
 
 class KtoConfig(WithReference):
-    row_format: ClassVar[ReplyForm] = "unpaired"
+    row_format: ClassVar[RowFormat] = "unpaired"
 
     kind: Literal["kto"] = "kto"
     desirable_weight: float = Field(1.0, gt=0)

@@ -9,6 +9,7 @@ BUILT_IN = {
     "length": "etude.rewards.text:Length",
     "repetition": "etude.rewards.text:Repetition",
     "json_schema": "etude.rewards.json_schema:JsonSchema",
+    "tool_call": "etude.rewards.tool_call:tool_call",
     "judge": "etude.rewards.judge:Judge",
     "env": "etude.rewards.text:env",
 }

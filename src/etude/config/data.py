@@ -80,7 +80,9 @@ class DataConfig(Section):
     system_prompt: str | None = None
     """The system message that is added to each row that has none."""
     format_prompt: PathText | None = None
-    """A Jinja file that rewrites each prompt. Its variable `content` is the string prompt, or the last user message."""
+    """A Jinja file that rewrites each prompt. Its variable `content` is the string prompt, or the last user message.
+    Each of the row's columns is a variable too.
+    """
     chat_template: PathText = "auto"
     """The chat template. `auto` uses the model's if it has one, `on` requires one, and `off` leaves string prompts as
     they are. Any other value is the path of a Jinja file.
@@ -90,7 +92,7 @@ class DataConfig(Section):
     max_prompt_length: int = Field(1024, ge=1)
     """The most tokens in a prompt, counted after the templates are applied and including image tokens."""
     max_reply_length: int = Field(1024, ge=1)
-    """The most tokens in a reply that an offline algorithm reads from a row."""
+    """The most tokens in a reply that an offline algorithm reads from a row. Plain text is packed to this length."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What to do with a row whose prompt or reply is too long. `drop` skips training rows but keeps validation rows
     whole, `truncate` cuts the end of the content, and `error` stops.

@@ -1,7 +1,7 @@
 """Defines the `rollout` settings, which say how episodes are sampled."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -70,7 +70,7 @@ class EnvConfig(UsersCode):
 
 
 def _as_list(tools: Any) -> Any:
-    return () if tools is None else [tools] if isinstance(tools, str) or callable(tools) else tools
+    return () if tools is None else [tools] if isinstance(tools, str | dict) or callable(tools) else tools
 
 
 class RolloutConfig(Section):
@@ -78,6 +78,10 @@ class RolloutConfig(Section):
     """The number of replies sampled for each prompt. Most algorithms compare them, and so need two or more."""
     max_new_tokens: int = Field(256, ge=1)
     """The most tokens in a reply, or in each turn of a multi-turn episode. A longer one is cut off."""
+    thinking_budget: int | None = Field(None, ge=0)
+    """A thought is [closed for the model](formats.md#a-thinking-budget) after this many tokens of a turn. The
+    model then answers. 0 turns thinking off. null: no limit.
+    """
     temperature: float = Field(1.0, gt=0)
     """The sampling temperature for training. Validation is greedy."""
     top_k: int | None = Field(None, ge=1)
@@ -92,9 +96,11 @@ class RolloutConfig(Section):
     """The run stops if `sampler/logprob_gap`, the gap between the sampler's and the trainer's log-probs, exceeds this.
     About 0.03 is normal in bfloat16.
     """
-    tools: Annotated[tuple[str | SkipJsonSchema[Callable[..., Any]], ...], BeforeValidator(_as_list)] = ()
+    tools: Annotated[
+        tuple[str | dict[str, Any] | SkipJsonSchema[Callable[..., Any]], ...], BeforeValidator(_as_list)
+    ] = ()
     """The tools that the model may call, each a function with type hints: `file.py:function`, `calculator` or, from
-    Python, the function itself.
+    Python, the function itself. A JSON schema is shown to the model too, and a call to it is left for the reward.
     """
     env: EnvConfig | None = None
     """The environment, which responds to each turn that calls no tool."""
@@ -118,14 +124,25 @@ class RolloutConfig(Section):
     """
     engine: Annotated[NativeConfig | VllmConfig, Field(discriminator="kind"), default_kind("native")] = NativeConfig()
 
+    @model_validator(mode="after")
+    def _budget_leaves_room(self) -> Self:
+        if self.thinking_budget is not None and self.thinking_budget >= self.max_new_tokens:
+            raise ValueError("thinking_budget must be below max_new_tokens, which counts the thought and the answer")
+        return self
+
+    @property
+    def functions(self) -> tuple[str | Callable[..., Any], ...]:
+        """The tools that Etude runs. The others are only JSON schemas."""
+        return tuple(tool for tool in self.tools if not isinstance(tool, dict))
+
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.env)
+        return bool(self.functions or self.env)
 
     @property
     def most_actions(self) -> int:
         return self.max_new_tokens * (self.max_turns if self.has_turns else 1)
 
     @field_serializer("tools", when_used="json")
-    def _write_tools(self, tools: tuple[Any, ...]) -> list[str]:
-        return list(map(path_as_json, tools))
+    def _write_tools(self, tools: tuple[Any, ...]) -> list[Any]:
+        return [tool if isinstance(tool, dict) else path_as_json(tool) for tool in tools]

@@ -129,7 +129,7 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.rollout.has_turns and self.data.chat_template == "off":
             raise ValueError("rollout.tools and rollout.env talk in messages, which need a data.chat_template")
-        if self.rollout.tools and self.rollout.max_turns == 1:
+        if self.rollout.functions and self.rollout.max_turns == 1:
             raise ValueError("rollout.max_turns is 1, so no tool's result would ever be read. Raise it")
         if not self.rollout.env and any(reward.path == "env" for reward in self.reward):
             raise ValueError("the reward env is the sum of an environment's rewards, but there is no rollout.env")
@@ -158,7 +158,7 @@ class Config(Section):
         env = self.rollout.env
         return [
             *(reward.path for reward in self.reward),
-            *self.rollout.tools,
+            *self.rollout.functions,
             *([env.path, *(env.kwargs.get(name, "") for name in ("describe", "parse"))] if env else []),
             getattr(self.data.generator, "path", ""),
             *(getattr(self.algorithm, part, None) or "" for part in ("advantage", "loss")),

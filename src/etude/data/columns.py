@@ -1,7 +1,7 @@
 """Lists the column names that other trainers use, and looks up a column's value in a row."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Final
 
@@ -13,8 +13,9 @@ PROMPT_COLUMNS = ("prompt", *CONVERSATION_COLUMNS, "problem", "question", "instr
 FALLBACK_PROMPT_COLUMNS = ("input", "text")
 """These columns often hold something else, so they are used only if there is no other prompt column."""
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
-REPLY_COLUMNS = ("completion", "response", "output", "chosen")
+REPLY_COLUMNS = ("completion", "response", "output", "chosen", "chosen_messages")
 """These columns hold a whole reference reply, which serves as the answer if there is no answer column."""
+CHOSEN_COLUMNS = ("chosen", "chosen_messages")
 REJECTED_COLUMNS = ("rejected", "rejected_response", "rejected_messages")
 IMAGE_COLUMNS = ("images", "image")
 UNREAD_MEDIA_COLUMNS = ("videos", "video", "audios", "audio")
@@ -56,6 +57,11 @@ def look_up(columns: Mapping[str, Any], key: str) -> Any:
         else:
             return MISSING
     return value
+
+
+def first_filled(columns: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    """Returns the value of the first of these columns that is not blank, or None."""
+    return next((value for key in keys if not is_blank(value := look_up(columns, key))), None)
 
 
 def is_blank(value: Any) -> bool:

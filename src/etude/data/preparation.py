@@ -6,14 +6,17 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 
+from etude.chat.format_prompt import variable_name
 from etude.chat.prompts import PromptRenderer
-from etude.chat.transcripts import Transcriber
+from etude.chat.transcripts import DOCUMENTS, Transcriber
 from etude.config.data import DataConfig
 from etude.data.cache import cached_store
 from etude.data.columns import is_blank, look_up
 from etude.data.formats.conversion import convert
+from etude.data.formats.documents import packed
 from etude.data.formats.layouts import Layout, detect_layout, sample_rows
 from etude.data.formats.replies import with_replies
 from etude.data.formats.row_images import RowImages
@@ -24,9 +27,10 @@ from etude.data.rows import Findings, Row, RowError
 from etude.data.store import Store, StoreWriter
 from etude.errors import UnusableRow, UserError
 from etude.system.text import count_of
-from etude.types import Task
+from etude.types import Task, as_messages
 
 _TRUNCATE = "set data.overlong to truncate"
+_DOCUMENTS_NOTE = "plain text, packed for continued pretraining, with no chat template"
 _BATCH_ROWS = 512
 _BATCH_IMAGES = 32  # a task may hold its images' bytes
 _READING_SETTINGS = {"layout", "prompt_key", "answer_key", "encoding", "delimiter", "max_prompt_length", "overlong"}
@@ -74,6 +78,10 @@ def _is_held_out(row: Row) -> bool:
     return isinstance(split := look_up(row.columns, "split"), str) and split_of(split) in ("validation", "test")
 
 
+def _key(row: Row) -> str:
+    return f"{'/' if row.part else ''}{row.part}:{row.key}"
+
+
 def _batch_of(tasks: Iterator[tuple[Row, Task]]) -> list[tuple[Row, Task]]:
     batch, images = [], 0
     for row, task in tasks:
@@ -113,12 +121,8 @@ class _Preparation:
         offline = self._transcriber is not None
         layout = detect_layout(sample, self._config, source.address, findings, offline=offline)
 
-        kept = 0
-        for (row, task), whole_length in self._measured(self._tasks(self._rows(findings), layout)):
-            length = self._fit(row, task, whole_length)
-            if length is not None and (reply := self._fit_reply(row, task)) is not None:
-                writer.add(task, f"{'/' if row.part else ''}{row.part}:{row.key}", length + reply, prompt_hash(task))
-                kept += 1
+        tasks = self._tasks(self._rows(findings), layout)
+        kept = (self._write_documents if self._reads_documents(layout) else self._write_rows)(tasks, writer)
 
         if mismatch := self._images.mismatch():
             raise UserError(mismatch)
@@ -128,12 +132,41 @@ class _Preparation:
         counts = f"kept {kept:,} of {count_of(self._read, 'row')}, dropped {self._read - kept:,}"
         counts += f"; {writer.rows_with_images:,} with images" if writer.rows_with_images else ""
         notes = [
-            layout.describe(with_answer=not offline),
+            _DOCUMENTS_NOTE if self._reads_documents(layout) else layout.describe(with_answer=not offline),
             *dict.fromkeys(findings.notes),
             counts,
             *findings.row_notes.lines(),
         ]
         writer.finish(notes, warnings, self._images.anchors)
+
+    def _write_rows(self, tasks: Iterator[tuple[Row, Task]], writer: StoreWriter) -> int:
+        """Stores the tasks that fit the length limits, and returns how many did."""
+        kept = 0
+        for (row, task), whole_length in self._measured(tasks):
+            length = self._fit(row, task, whole_length)
+            if length is not None and (reply := self._fit_reply(row, task)) is not None:
+                writer.add(task, _key(row), length + reply, prompt_hash(task))
+                kept += 1
+        return kept
+
+    def _write_documents(self, tasks: Iterator[tuple[Row, Task]], writer: StoreWriter) -> int:
+        """Stores the rows' text packed into tasks, and returns how many rows that was."""
+        counter = count()
+
+        def documents() -> Iterator[tuple[Row, str]]:
+            for (row, task), _ in zip(tasks, counter, strict=False):
+                if task.images or not isinstance(task.prompt, str):
+                    raise UserError(
+                        f"{task.id}: a row with no reply is plain text, so it can have no image or message."
+                    )
+                yield row, task.prompt
+
+        for row, task in packed(documents(), self._renderer, self._config.max_reply_length):
+            writer.add(task, _key(row), sum(map(len, task.extra[DOCUMENTS])), prompt_hash(task))
+        return next(counter)
+
+    def _reads_documents(self, layout: Layout) -> bool:
+        return layout.is_plain_text and self._transcriber is not None and self._transcriber.reading.form == "reply"
 
     def _rows(self, findings: Findings) -> Iterator[Row]:
         for row in self._source.rows(findings):
@@ -158,9 +191,11 @@ class _Preparation:
             try:
                 self._check_split(row)
                 task = convert(row, layout, where, self._findings)
-                if self._transcriber:
-                    form = self._transcriber.reading.form
-                    task = with_replies(task, row, layout, form, self._config, self._findings)
+                if variable_name(name := layout.prompt or "") in self._renderer.format_columns:
+                    task = replace(task, extra={**task.extra, name: look_up(row.columns, name)})
+                if self._transcriber and not self._reads_documents(layout):
+                    task = with_replies(task, row, layout, self._transcriber.reading, self._config, self._findings)
+                self._renderer.tool_format.check_calls(as_messages(task.prompt))
                 images = self._images.read(row, task, layout, self._findings)
                 yield row, replace(task, images=images) if images else task
             except UnusableRow as reason:

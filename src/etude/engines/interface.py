@@ -8,9 +8,12 @@ from etude.errors import UserError
 from etude.images.image_ref import ImageRef
 from etude.model.backend import explaining_out_of_memory
 from etude.model.policy import Policy
-from etude.types import StopReason
+from etude.types import StopReason, Trajectory
 
 SAMPLING_OUT_OF_MEMORY = ("sampling", "Lower rollout.engine.cache_gb or rollout.engine.max_batch.")
+
+FORCED = 1.0
+"""This impossible log-prob marks a token that was written for the model, and so is none of its actions."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Completion:
     """The sum of the entropies of the distributions that `logprobs` are from."""
     stop: StopReason | None
     """None if the reply was interrupted before it ended."""
+
+    def trajectory(self, prompt: tuple[int, ...], images: tuple[ImageRef, ...], start: int = 0) -> Trajectory:
+        """Returns the prompt and this reply. The actions are the tokens that the model drew, from index `start` on."""
+        drawn = [at for at in range(start, len(self.tokens)) if self.logprobs[at] != FORCED]
+        actions, logprobs = tuple(len(prompt) + at for at in drawn), tuple(self.logprobs[at] for at in drawn)
+        return Trajectory(prompt + self.tokens, actions, logprobs, images)
 
 
 @dataclass(frozen=True)

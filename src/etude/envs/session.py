@@ -4,6 +4,7 @@ import inspect
 import logging
 import math
 import random
+from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +49,7 @@ class EnvSetup:
 
     @cached_property
     def toolbox(self) -> Toolbox | None:
-        return Toolbox(self.config.tools, self.config.turn_timeout) if self.config.tools else None
+        return Toolbox(self.config.functions, self.config.turn_timeout) if self.config.functions else None
 
     def tell_once(self, who: str, fault: str, text: str) -> None:
         if (who, fault) not in self._told:
@@ -65,13 +66,16 @@ class EnvSession:
     def start(self) -> Future[str | list[Message]]:
         return self._thread.submit(self._start, self._config.turn_timeout)
 
-    def answer(self, reply: str, seed: int, *, cut_off: bool, last: bool) -> Future[Answer] | None:
+    def answer(
+        self, reply: str, seed: int, shown: Container[str], *, cut_off: bool, last: bool
+    ) -> Future[Answer] | None:
         """Starts computing the response to a turn, or returns None if nothing responds to it.
 
-        After the `last` turn no tool runs, but an environment still steps, to give its reward.
+        After the `last` turn no tool runs, but an environment still steps, to give its reward. `shown` names the tools
+        that the model was shown. A turn that calls only such tools as have no function counts as an answer.
         """
         calls = find_calls(reply, self._toolbox.names) if self._toolbox and not cut_off else []
-        if calls:
+        if self._toolbox and any(call.name not in shown or call.name in self._toolbox.names for call in calls):
             return _completed_future(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
         return self._thread.submit(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
 

@@ -26,9 +26,6 @@ class Toolbox:
     def __init__(self, sources: Sequence[str | Callable[..., Any]], timeout: float) -> None:
         tools = load_tools(sources)
         self.names = list(tools)
-        self.parameters = {
-            name: list(tool.schema["function"]["parameters"]["properties"]) for name, tool in tools.items()
-        }
         try:
             self._packed = cloudpickle.dumps(list(sources))
         except Exception as error:

@@ -11,10 +11,9 @@ from typing import Any
 import cloudpickle
 import pydantic
 
-from etude.chat.tool_calls import ToolCall
+from etude.chat.tool_calls import ToolCall, as_message_field
 from etude.config.built_in import TOOLS
 from etude.errors import UserError
-from etude.system.literals import unpack
 from etude.system.user_code import load_setting, name_of
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
@@ -50,10 +49,7 @@ class Tool:
         names = list(self._signature.parameters)
         if len(call.positional) > len(names) or not call.arguments.keys().isdisjoint(names[: len(call.positional)]):
             raise ValueError(f"{self.name} takes {', '.join(names) or 'no arguments'}")
-        given = dict(zip(names, call.positional, strict=False)) | call.arguments
-        for name, form in self.schema["function"]["parameters"]["properties"].items():
-            if name in given and "string" not in [one.get("type") for one in form.get("anyOf", [form])]:
-                given[name] = unpack(given[name])  # some formats write every argument as text
+        given = as_message_field(call, self.schema["function"]["parameters"]["properties"])["function"]["arguments"]
         try:
             checked = self._arguments.model_validate(given)
         except pydantic.ValidationError as error:

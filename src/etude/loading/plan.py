@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any
 
 from etude.chat.prompts import PromptRenderer
+from etude.chat.tool_schemas import Schema, read_schemas
 from etude.chat.transcripts import ReplySettings, Transcriber
 from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
@@ -125,8 +126,11 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     if backend.device.type == "mps" and config.run.processes > 1:
         backend = choose_backend("cpu", config.model.dtype)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
-    tools = [tool.schema for tool in load_tools(config.rollout.tools).values()]
+    tools = _tool_schemas(config)
     renderer = PromptRenderer(tokenizer, config.data, images, tools)
+    if config.rollout.thinking_budget == 0 and (switch := renderer.template.thinking_switch):
+        config = replace(config, {"data.chat_template_kwargs": config.data.chat_template_kwargs | {switch: False}})
+        renderer = PromptRenderer(tokenizer, config.data, images, tools)
     if config.rollout.has_turns and not renderer.has_template:
         raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
     # Evaluation may need the transcriber too: which rows a run held out depends on how it read their replies.
@@ -182,6 +186,14 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
+
+
+def _tool_schemas(config: Config) -> list[Schema]:
+    try:
+        given = read_schemas([tool for tool in config.rollout.tools if isinstance(tool, dict)])
+    except ValueError as error:
+        raise UserError(f"rollout.tools: {error}.") from None
+    return [*(tool.schema for tool in load_tools(config.rollout.functions).values()), *given]
 
 
 def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None:

@@ -58,7 +58,7 @@ class _SampledReplies(Transcriber):
     """Reads replies that a policy wrote. Any special token that one spells is text, so that it cannot forge a turn."""
 
     def _turns(self, task: Task, reply: dict[str, Any]) -> list[Message]:
-        spellings = _apart_from_thoughts(self._renderer.special_tokens)
+        spellings = self._renderer.special_tokens
         return [{**turn, "content": guard(turn["content"], spellings)} for turn in composed(reply["turns"])]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from etude.chat.conversation import Conversation
 from etude.chat.prompts import PromptRenderer
+from etude.chat.tool_schemas import properties_by_name
 from etude.engines.interface import SAMPLING_OUT_OF_MEMORY, Completion, Engine, Request, SamplingParams
 from etude.envs.own_thread import EnvFailed
 from etude.envs.session import Answer, EnvSession, EnvSetup
 from etude.errors import RunError
 from etude.model.backend import explaining_out_of_memory
-from etude.rollout.completions import message_with_calls
 from etude.rollout.single_turn import Rollout
 from etude.system.seeds import derive_seed
 from etude.types import Episode, Group, Message, RawCompletion, StopReason, Task
@@ -142,13 +142,15 @@ class MultiTurnRollout(Rollout):
         state.conversation.add_reply(turn.trajectories[0], turn.reply, end)
         state.raw_tokens += done.tokens
         written = turn.raw.text if turn.raw else turn.reply
-        if toolbox := self._setup.toolbox:
-            state.raw_messages.append(message_with_calls(turn.reply, written, toolbox.parameters))
+        if self._setup.toolbox:  # TRL splits off thoughts and calls, and otherwise gives the text as it was written
+            parsed = self.renderer.parser.message_of(turn.reply, self.renderer.tools(state.task))
+            state.raw_messages.append(parsed | ({"content": written} if parsed["content"] == turn.reply else {}))
         else:
             state.raw_messages += (turn.raw and turn.raw.messages) or [{"role": "assistant", "content": written}]
         cut_off, last = done.stop == "length", state.events["turns"] == self._config.max_turns
         state.events["turns/cut_off"] += cut_off
-        answer = state.session.answer(turn.reply, state.turn_seed, cut_off=cut_off, last=last)
+        shown = properties_by_name(self.renderer.tools(state.task))
+        answer = state.session.answer(turn.reply, state.turn_seed, shown, cut_off=cut_off, last=last)
         if answer is None:
             self._end(state, "max_tokens" if cut_off and len(done.tokens) < sampling.max_new_tokens else turn.stop)
         return answer

@@ -1,14 +1,12 @@
 """Rolls out tasks of one turn: messages become tokens, an engine samples, and the samples become episodes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from etude.chat.prompts import Prompt, PromptRenderer
-from etude.chat.thoughts import THOUGHT_TAG
 from etude.engines.interface import Completion, Engine, Request, SamplingParams, complete
-from etude.rollout.completions import parsed_message
-from etude.types import Episode, Group, RawCompletion, Task, Trajectory
+from etude.types import Episode, Group, RawCompletion, Task
 
 
 class Rollout:
@@ -29,7 +27,7 @@ class Rollout:
 
         def show(prompt: Prompt, tokens: tuple[int, ...]) -> None:
             assert watch is not None
-            watch(prompt.prefill + self._text(prompt, tokens))
+            watch(self.renderer.parser.text_of(tokens, prompt.prefill, prompt.tokens[-1:]))
 
         prompts = [(renderer or self.renderer).render(task) for task in tasks]
         requests = [
@@ -44,12 +42,14 @@ class Rollout:
     def episode(self, prompt: Prompt, sample: Completion, sampling: SamplingParams, policy_version: int) -> Episode:
         """Turns a finished reply into an episode of one turn."""
         assert sample.stop is not None
-        tokens = prompt.tokens + sample.tokens
-        trajectory = Trajectory(tokens, tuple(range(len(prompt.tokens), len(tokens))), sample.logprobs, prompt.images)
+        trajectory, parser = sample.trajectory(prompt.tokens, prompt.images), self.renderer.parser
         shown = sample.tokens[:-1] if sample.stop == "eos" else sample.tokens
-        reply = prompt.prefill + _up_to_stop(self._text(prompt, shown), sampling.stop)
+        reply = parser.reply_of(prompt.tokens, shown, prompt.prefill)
+        if sample.stop == "stop_string":
+            start = len(prompt.prefill) if reply.startswith(prompt.prefill) else 0
+            reply = reply[:start] + _up_to_stop(reply[start:], sampling.stop)
         text = _up_to_stop(self._plain_text(shown), sampling.stop)
-        parsed = parsed_message(self._tokenizer, prompt.tokens, sample.tokens)
+        parsed = parser.by_own_schema(prompt.tokens, sample.tokens)
         raw = RawCompletion(text, (), (parsed,) if parsed else ()) if parsed or text != reply else None
         asked = prompt.messages[:-1] if prompt.messages[-1]["role"] == "assistant" else prompt.messages
         messages = (*asked, {"role": "assistant", "content": reply})
@@ -58,31 +58,6 @@ class Rollout:
     def _plain_text(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text
-
-    @cached_property
-    def _special_tokens(self) -> tuple[set[int], set[int]]:
-        """Returns the ids of the special tokens that open or close a thought, and the ids of all the others."""
-        special = {id_: token.content for id_, token in self._tokenizer.added_tokens_decoder.items() if token.special}
-        thought_tags = {id_ for id_, text in special.items() if THOUGHT_TAG.fullmatch(text)}
-        return thought_tags, set(special) - thought_tags
-
-    def _text(self, prompt: Prompt, tokens: tuple[int, ...]) -> str:
-        """Decodes a reply. Of the special tokens only thinking tags are kept, so that a thought is not an answer."""
-
-        def decode(ids: tuple[int, ...]) -> str:
-            thought_tags, hidden = self._special_tokens
-            if thought_tags.isdisjoint(ids):
-                return self._plain_text(ids)
-            kept = [id_ for id_ in ids if id_ not in hidden]
-            text: str = self._tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-            return text
-
-        if not prompt.prefill:
-            return decode(tokens)
-        # Some tokenizers drop a text's leading space, which here stands between the prefill and the rest.
-        last = prompt.tokens[-1:]
-        whole, start = decode(last + tokens), decode(last)
-        return whole.removeprefix(start) if whole.startswith(start) else decode(tokens)
 
 
 def _up_to_stop(text: str, stops: Sequence[str]) -> str:

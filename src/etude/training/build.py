@@ -15,6 +15,7 @@ from etude.algorithms.critic import Critic
 from etude.algorithms.interface import Algorithm
 from etude.algorithms.offline import Offline
 from etude.algorithms.policy_gradient import PolicyGradient
+from etude.chat.thinking_budget import closing_tokens
 from etude.config.algorithm import OnlineConfig, PpoConfig, RewardModelConfig
 from etude.config.generator import ProposerConfig
 from etude.config.optim import DecayConfig, PlateauConfig
@@ -23,6 +24,7 @@ from etude.config.tree import Config
 from etude.config.tuner import AdaLoraConfig, LowRankConfig
 from etude.data.generators.proposer import SampleFns
 from etude.distributed.ranks import Ranks
+from etude.engines.budgeted import BudgetedEngine
 from etude.engines.interface import Engine, Vocabulary
 from etude.engines.local import local_engine
 from etude.engines.vllm.checks import Needs
@@ -148,6 +150,8 @@ def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary]
     decode = partial(plan.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     vocabulary = Vocabulary(stop_tokens(policy.network, plan.tokenizer) | plan.renderer.stop_tokens, decode)
     engine = make_engine(vocabulary) if make_engine else _own_engine(policy, plan, vocabulary)
+    if (budget := plan.config.rollout.thinking_budget) is not None:
+        engine = BudgetedEngine(engine, budget, partial(closing_tokens, plan.renderer))
     if plan.config.rollout.has_turns:
         return MultiTurnRollout(
             engine, plan.renderer, plan.tokenizer, EnvSetup(plan.config.rollout), plan.episode_tokens

@@ -8,7 +8,7 @@ from typing import Any
 
 from etude.chat.prompts import Prompt
 from etude.data.saved_values import as_json, from_json
-from etude.engines.interface import Completion
+from etude.engines.interface import FORCED, Completion
 from etude.types import Group, StopReason, Task
 
 
@@ -37,7 +37,7 @@ class Reply:
         """Returns the reply after weights of this version have written it as far as `later`."""
         kept = self.tokens_kept_in(later)
         first, total = (self.first_version, self.version_sum) if kept else (version, 0)
-        total += version * (len(later.tokens) - kept)
+        total += version * sum(logprob != FORCED for logprob in later.logprobs[kept:])
         return Reply(self.seed, later.tokens, later.logprobs, later.entropy, later.stop, first, total)
 
 

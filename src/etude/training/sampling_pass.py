@@ -141,7 +141,7 @@ class SamplingPass:
         trajectories = []
         for index, place in places.items():
             written = self._written[place]
-            kept, tokens = group.replies[index].tokens_kept_in(written), group.prompt.tokens + written.tokens
-            if actions := tuple(range(len(group.prompt.tokens) + kept, len(tokens))):
-                trajectories.append(Trajectory(tokens, actions, written.logprobs[kept:], group.prompt.images))
+            kept = group.replies[index].tokens_kept_in(written)
+            if (trajectory := written.trajectory(group.prompt.tokens, group.prompt.images, kept)).actions:
+                trajectories.append(trajectory)
         return trajectories

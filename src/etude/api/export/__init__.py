@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.api.export.base_files import copy_tokenizer, keep_base_configs
 from etude.api.export.chat_template import set_runs_template
 from etude.api.export.destination import check_destination, written_whole
+from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
 from etude.config.loading import replace
 from etude.config.tree import Config
@@ -176,7 +177,7 @@ def _prompting(config: Config) -> tuple[Any, Processing | None]:
 
 
 def _stop_at_a_turns_end(network: Any, tokenizer: Any, config: Config) -> None:
-    stops = stop_tokens(network, tokenizer) | ChatTemplate(tokenizer, None, config.data).stop_tokens
+    stops = stop_tokens(network, tokenizer) | ReplyFormat(ChatTemplate(tokenizer, None, config.data)).stop_tokens
     network.generation_config.eos_token_id = sorted(stops) or None
 
 

@@ -4,7 +4,18 @@ import os
 import re
 from typing import Any
 
-from etude.data.columns import IMAGE_COLUMNS, MISSING, UNREAD_MEDIA_COLUMNS, fold, is_blank, look_up, spelling
+from etude.data.columns import (
+    CHOSEN_COLUMNS,
+    IMAGE_COLUMNS,
+    MISSING,
+    REJECTED_COLUMNS,
+    UNREAD_MEDIA_COLUMNS,
+    first_filled,
+    fold,
+    is_blank,
+    look_up,
+    spelling,
+)
 from etude.data.formats.answers import as_text, gsm8k_value, read_answer
 from etude.data.formats.layouts import Layout, label_as_flag
 from etude.data.formats.messages import TEXT_AND_IMAGES_ONLY, is_conversation, read_history, read_messages
@@ -56,7 +67,7 @@ def convert(row: Row, layout: Layout, where: str, findings: Findings) -> Task:
 def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Message], Any]:
     """Returns the prompt, and the reference reply if the same column holds one."""
     if layout.name == "preference":
-        chosen, rejected = look_up(columns, "chosen"), look_up(columns, "rejected")
+        chosen, rejected = first_filled(columns, CHOSEN_COLUMNS), first_filled(columns, REJECTED_COLUMNS)
         if layout.prompt is None:
             return split_pair(chosen, rejected)[:2]
         _check_pair(_side(chosen), _side(rejected))
@@ -71,7 +82,8 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
         messages = read_messages(value, layout.prompt)
         if messages and messages[-1]["role"] == "assistant":
             if layout.ends_in_reference:
-                return messages[:-1], messages[-1]["content"]
+                calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
+                return messages[:-1], messages[-1]["content"] or calls or ""
             if not messages[-1]["content"]:
                 return messages[:-1], None
         return messages, None
@@ -103,7 +115,9 @@ def _check_prompt(prompt: str | list[Message]) -> None:
         texts, asked = [prompt], prompt
     else:
         texts = [message["content"] for message in prompt]
-        asked = next((message["content"] for message in reversed(prompt) if message["role"] != "assistant"), "")
+        asked = next(
+            (message["content"] for message in reversed(prompt) if message["role"] not in ("assistant", "tool")), ""
+        )
     if is_blank(asked):
         raise UnusableRow("the prompt is empty")
     check_characters(texts, "the prompt")

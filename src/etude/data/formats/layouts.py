@@ -54,6 +54,11 @@ class Layout:
         """True if a last assistant turn is a reference reply. Otherwise the model is to continue it."""
         return self.name == "messages" or (self.name != "plain" and fold(self.prompt or "") in CONVERSATION_COLUMNS)
 
+    @property
+    def is_plain_text(self) -> bool:
+        """True if the rows hold only documents, with no reply or answer."""
+        return fold(self.prompt or "") == "text" and self.answer is None
+
     @cached_property
     def appends_input(self) -> bool:
         return self.name == "alpaca" or (self.name != "plain" and fold(self.prompt or "") == "instruction")
@@ -120,7 +125,7 @@ def detect_layout(
         if (key := getattr(config, setting)) is not None and not sample.has(key):
             raise UserError(f"data.{setting}: {address} has no column {key}. {did_you_mean(key, sample.paths())}")
 
-    paired = sample.has("chosen") and sample.has("rejected")
+    paired = any(sample.has(f"chosen{kind}") and sample.has(f"rejected{kind}") for kind in ("", "_messages"))
     prompt = config.prompt_key or _find_prompt(sample, config.layout, paired, findings)
     if prompt is None and not (paired and config.layout in (None, "preference")):
         names = ", ".join(name[:40] for name in sample.names[:20]) or "none"
@@ -146,7 +151,7 @@ def detect_layout(
 
 def _note_other_columns(sample: _Sample, layout: Layout, findings: Findings, offline: bool) -> None:
     """Reports the columns that the model will not see, since a question that lacks its context raises no error."""
-    read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", *UNREAD_MEDIA_COLUMNS}
+    read = {fold(layout.prompt or ""), fold(layout.answer or ""), "system", "history", "tools", *UNREAD_MEDIA_COLUMNS}
     read.update([fold(layout.image)] if layout.image else IMAGE_COLUMNS)
     if layout.appends_input:
         read.add("input")

@@ -6,26 +6,37 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from etude.chat.transcripts import REPLIES
+from etude.chat.transcripts import REPLIES, ReplySettings
 from etude.config.data import DataConfig
-from etude.data.columns import CONVERSATION_COLUMNS, REJECTED_COLUMNS, REPLY_COLUMNS, is_blank, look_up
+from etude.data.columns import (
+    CHOSEN_COLUMNS,
+    CONVERSATION_COLUMNS,
+    REJECTED_COLUMNS,
+    REPLY_COLUMNS,
+    first_filled,
+    is_blank,
+    look_up,
+)
 from etude.data.formats.answers import as_text
 from etude.data.formats.conversion import check_characters, split_pair, with_context
 from etude.data.formats.layouts import Layout, label_as_flag
 from etude.data.formats.messages import is_conversation, read_messages
 from etude.data.rows import Findings, Row, RowError
 from etude.errors import UnusableRow
-from etude.system.literals import unpack
-from etude.types import Message, ReplyForm, Task
+from etude.types import Message, Task, as_messages
+
+_LAST_TURN = "the last assistant turn"
 
 
-def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: DataConfig, findings: Findings) -> Task:
+def with_replies(
+    task: Task, row: Row, layout: Layout, reading: ReplySettings, config: DataConfig, findings: Findings
+) -> Task:
     """Returns the task with the row's replies added to its `extra`. Raises `RowError` or `UnusableRow`."""
-    columns = row.columns
-    rejected = next((value for name in REJECTED_COLUMNS if not is_blank(value := look_up(columns, name))), None)
+    columns, form = row.columns, reading.form
+    rejected = first_filled(columns, REJECTED_COLUMNS)
     if (
         rejected is not None
-        and not is_blank(look_up(columns, "chosen"))
+        and first_filled(columns, CHOSEN_COLUMNS) is not None
         and not (form == "reply" and config.answer_key)
     ):
         source = "chosen" + " and rejected" * (form != "reply")
@@ -37,6 +48,8 @@ def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: 
         context, bad = ([], []) if rejected is None or form == "reply" else _context_and_reply(_turns(rejected))
         if context and _said(context) != _said(task.prompt):
             raise UnusableRow("the rejected conversation differs from the chosen one before its last reply")
+    if reading.earlier_turns and any(message["role"] == "assistant" for message in as_messages(task.prompt)):
+        source = "every assistant turn" if source == _LAST_TURN else f"{source}, and every earlier assistant turn"
     findings.row_notes.add(f"{{rows}}: what is learned is from {source}", row)
 
     label = look_up(columns, "label")
@@ -60,14 +73,12 @@ def with_replies(task: Task, row: Row, layout: Layout, form: ReplyForm, config: 
     if not all(any(map(_speaks, reply["turns"])) for reply in replies):
         raise UnusableRow("a reply has no assistant turn that says anything")
     check_characters([json.dumps(replies, ensure_ascii=False, default=str)], "a reply")
-    for doubt in _doubts(task, columns, [reply["turns"] for reply in replies], config):
+    for doubt in _doubts(task, [reply["turns"] for reply in replies], config):
         findings.row_warnings.add(f"{{rows}}: {doubt}", row)
     return replace(task, extra={**task.extra, REPLIES: replies})
 
 
-def _doubts(task: Task, columns: dict[str, Any], replies: list[list[Message]], config: DataConfig) -> Iterator[str]:
-    if not is_blank(unpack(look_up(columns, "tools"))):
-        yield "the model is not shown the tools column. To show it tools, name them in rollout.tools."
+def _doubts(task: Task, replies: list[list[Message]], config: DataConfig) -> Iterator[str]:
     if not isinstance(task.prompt, str):
         return
     if len(replies) > 1 and all(turns[0]["content"].startswith(task.prompt) for turns in replies):
@@ -113,7 +124,7 @@ def _with_prompt(task: Task, context: list[Message], columns: dict[str, Any]) ->
 def _pair(
     task: Task, columns: dict[str, Any], layout: Layout, rejected: Any
 ) -> tuple[Task, list[Message], list[Message]]:
-    chosen = look_up(columns, "chosen")
+    chosen = first_filled(columns, CHOSEN_COLUMNS)
     good, bad = _turns(chosen), _turns(rejected)
     if layout.prompt is None or good[0]["role"] != "assistant" != bad[0]["role"]:
         start, good_rest, bad_rest = split_pair(chosen, rejected)
@@ -135,7 +146,7 @@ def _lone_reply(columns: dict[str, Any], layout: Layout, answer_key: str | None)
     if not answer_key and layout.ends_in_reference and is_conversation(asked):
         last = read_messages(asked, layout.prompt or "")[-1]
         if _speaks(last):
-            return "the last assistant turn", [last]
+            return _LAST_TURN, [last]
     for name in [answer_key] if answer_key else [*REPLY_COLUMNS, *CONVERSATION_COLUMNS, "solution", layout.answer]:
         if name and name != layout.prompt and not is_blank(value := look_up(columns, name)):
             return name, _turns(value)
