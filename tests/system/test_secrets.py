@@ -24,6 +24,8 @@ KEY = "q8Zr41xWm0Lp7Tt2Vb"
         {"connection": f"host=example.test password={KEY}"},
         {"anything": f"sk-{KEY}"},
         {"token": KEY},
+        {"params": {"key": KEY}},
+        {"options": f'{{"retries": 2, "api_key": "{KEY}"}}'},
     ],
     ids=str,
 )
@@ -38,6 +40,13 @@ def test_a_secret_is_found_however_deep_it_stands(kwargs):
     "kwargs",
     [
         {"answer_key": "solution"},
+        {"answer_key": "gsm8k_final_answer"},
+        {"answer_key": "extra_info.ground_truth_v2"},
+        {"params": {"answer_key": "solution"}},
+        {"pad_token": "reserved_special_token_0"},
+        {"api_key": "EMPTY", "auth": "none"},
+        {"command": ["serve", "--no-auth", "--port", "8000"]},
+        {"prompt": 'Reply as {"key": "42", "password": "the word"}'},
         {"eos_token": "<|im_end|>"},
         {"max_tokens": [64]},
         {"path": "models/sk-learned-from-rollouts"},
@@ -48,6 +57,13 @@ def test_a_secret_is_found_however_deep_it_stands(kwargs):
 def test_ordinary_settings_are_left_alone(kwargs):
     assert concealed(kwargs, ("reward", "kwargs")) is kwargs
     assert revealed(kwargs) is kwargs
+
+
+def test_a_secret_in_a_command_line_is_named_by_its_option():
+    command = ["serve", "--api-key", "hush", "--port", "8000"]
+    hidden = concealed(command, ("command",))
+    assert as_written(hidden) == ["serve", "--api-key", "${env:ETUDE_COMMAND_API_KEY}", "--port", "8000"]
+    assert revealed(hidden) == command
 
 
 def test_a_secret_from_the_environment_is_read_when_it_is_used(monkeypatch):

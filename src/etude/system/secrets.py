@@ -7,7 +7,7 @@ given the name of a variable too, so that a saved config can say where it is to 
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,11 @@ _SECRET_NAME = re.compile(
 )
 # These hold one in a URL's query or a header. Elsewhere they may be a column's name or a model's token.
 _DOUBTFUL_NAME = re.compile(r"(?:.*_)?(?:key|token|secret|sig|signature|pwd)")
-_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=~:-]{16,}", re.ASCII)
+_WORD = r"(?:[a-z]{1,16}(?:\d{1,4}[a-z]?)?|\d{1,4})"
+# Words joined by `_` or `.`, as in `gsm8k_final_answer`, name a column or a model's token, however long they are.
+_RANDOM_LOOKING = re.compile(rf"(?!{_WORD}(?:[_.]{_WORD})+\Z)(?=.*\d)(?=.*[A-Za-z])[\w.+/=~:-]{{16,}}", re.ASCII)
+# These say that there is no secret, as vLLM's `api_key="EMPTY"` does.
+_PLACEHOLDERS = {"empty", "none", "null", "true", "false", "dummy", "unused", "not_needed", "no_key", "ollama"}
 # In each of these patterns, the group `secret` is the part to hide.
 _KNOWN_FORMS = re.compile(
     r"(?<![\w-])(?P<secret>(?:sk-|gsk_|xai-|gh[pousr]_|github_pat_|xox[abp]-|AIza)[\w-]{12,}|hf_[A-Za-z0-9]{20,}"
@@ -35,6 +39,7 @@ _KNOWN_FORMS = re.compile(
 _BEARER = re.compile(r"\bBearer (?P<secret>(?=\S*[\d_-])[\w.+/=~-]{6,})", re.ASCII)
 _USER_INFO = re.compile(r"(?<=\w)://(?P<secret>[^\s/?#\"']+)@")
 _ASSIGNMENT = re.compile(r"(?:(?P<in_url>[?&])|(?<![\w-]))(?P<name>[\w-]{1,64})=(?P<secret>[^\s&;#\"']+)")
+_JSON_FIELD = re.compile(r'"(?P<name>[\w-]{1,64})": *"(?P<secret>[^"\s]*\d[^"\s]*)"')
 _HEADER_LINE = re.compile(r"\A(?P<name>(?i:authorization|cookie)|\w+(?:-\w+)+): *(?P<secret>.+)\Z")
 
 _in_use: set[str] = set()
@@ -85,16 +90,18 @@ def concealed(value: Any, place: tuple[str, ...]) -> Any:
     if type(value) in (list, tuple):
         if len(value) == 2 and _words(place[-1]).endswith("headers") and all(isinstance(one, str) for one in value[:1]):
             return _rebuilt(value, [concealed(value[0], (*place, "0")), concealed(value[1], (*place, value[0]))])
-        return _rebuilt(value, [concealed(inner, (*place, str(index))) for index, inner in enumerate(value)])
+        return _rebuilt(value, [concealed(inner, _place_in(value, index, place)) for index, inner in enumerate(value)])
     is_text = isinstance(value, str)
-    if value == "" if is_text else type(value) is not int:
+    if (not value or _words(value) in _PLACEHOLDERS) if is_text else type(value) is not int:
         return value
     names = [_words(part) for part in place if not part.isdecimal()]
     name, variable = names[-1], "_".join(["etude", *(_words(part) for part in place if part != "kwargs")]).upper()
     if not is_text:  # YAML reads a password of digits as a number
         return _whole(value, variable) if name.endswith("password") else value
     if not _REFERENCE.search(value):
-        in_header = any(outer.endswith(("headers", "params", "query")) for outer in names[:-1])
+        # `params` may be a request's, or else any settings, among which `answer_key` names a column.
+        holders = ("headers",) if name.endswith("_key") else ("headers", "params", "query")
+        in_header = any(outer.endswith(holders) for outer in names[:-1])
         doubtful = _DOUBTFUL_NAME.fullmatch(name) and (in_header or _RANDOM_LOOKING.fullmatch(value))
         if doubtful or _SECRET_NAME.fullmatch(name) or value in _from_environment().values():
             return _whole(value, variable)
@@ -149,6 +156,13 @@ def scrubbed(message: str) -> str:
     return _with_parts_replaced(without_known_secrets(message), lambda _: _HIDDEN)
 
 
+def _place_in(items: Sequence[Any], index: int, place: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the place of a list's item. In a command line, the option before it is its name, as `--api-key` is."""
+    before = items[index - 1] if index else None
+    is_value = isinstance(before, str) and re.fullmatch(r"--[\w-]+", before) and not str(items[index]).startswith("-")
+    return (*place, str(before).lstrip("-") if is_value else str(index))
+
+
 def _whole(secret: Any, variable: str) -> Secret:
     """Returns a typed secret. If the environment holds it too, a resume will find it there under that name."""
     if name := next((name for name, value in _from_environment().items() if value == secret), None):
@@ -170,7 +184,7 @@ def _with_parts_replaced(text: str, replacement: Callable[[str], str]) -> str:
     def replaced(found: re.Match[str]) -> str:
         name, secret = found.groupdict().get("name"), found["secret"]
         if name and not _SECRET_NAME.fullmatch(_words(name)):
-            likely = found.re is _HEADER_LINE or found["in_url"] or _RANDOM_LOOKING.fullmatch(secret)
+            likely = found.re is _HEADER_LINE or found.groupdict().get("in_url") or _RANDOM_LOOKING.fullmatch(secret)
             if not (likely and _may_name_a_secret(name)):
                 return found[0]
         if found.re is _KNOWN_FORMS and text.endswith("/", 0, found.start()) and "://" not in text:
@@ -180,7 +194,7 @@ def _with_parts_replaced(text: str, replacement: Callable[[str], str]) -> str:
         start, end = (at - found.start() for at in found.span("secret"))
         return found[0][:start] + replacement(secret) + found[0][end:]
 
-    for pattern in (_HEADER_LINE, _USER_INFO, _ASSIGNMENT, _BEARER, _KNOWN_FORMS):
+    for pattern in (_HEADER_LINE, _USER_INFO, _ASSIGNMENT, _JSON_FIELD, _BEARER, _KNOWN_FORMS):
         text = pattern.sub(replaced, text)
     return text
 
