@@ -43,6 +43,21 @@ def test_it_hears_of_each_step_and_its_tasks_are_played_in_the_next(runs, logged
     ]
 
 
+def test_an_objects_key_is_neither_saved_nor_put_back_on_a_resume(runs):
+    class Asking(etude.TaskGenerator):
+        def __init__(self, key):
+            self.headers, self.calls = {"Authorization": key}, 0
+
+        def generate(self, groups):
+            self.calls += 1
+            return [etude.Task(f"made {self.calls}", 1)]
+
+    runs.train({"data.generator": Asking("hush-first"), "run.steps": 1})
+    folder = runs.train({"data.generator": (second := Asking("hush-second")), "run.steps": 2}).dir
+    assert (second.headers, second.calls) == ({"Authorization": "hush-second"}, 3)
+    assert not [file for file in folder.rglob("*") if file.is_file() and b"hush" in file.read_bytes()]
+
+
 def test_from_the_command_line_with_options_and_no_files(runs, command, logged):
     (runs.folder / "mine.py").write_text("from generators import Counting\n")
     arguments = [

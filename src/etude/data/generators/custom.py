@@ -12,7 +12,7 @@ from etude.data.generators.pool import Pool
 from etude.data.lazy import LazyTasks
 from etude.data.saved_values import as_json, from_json
 from etude.errors import RunError, UserError
-from etude.system.secrets import revealed
+from etude.system.secrets import concealed, revealed
 from etude.system.seeds import derive_seed
 from etude.system.user_code import load_object, name_of, seeded_generators, user_traceback
 from etude.types import Group, RolloutBatch, Task
@@ -60,8 +60,13 @@ class CustomSource:
         self._unsaved: set[str] = set()
         self._as_built: dict[str, str] = {}
         self._state = self._generators_state()
-        if self._generator is not found and self._saves_by_default:
-            self._as_built = {name: as_json(value) for name, value in self._generator.state_dict().items()}
+        if self._saves_by_default:
+            # An object that was passed in may have run before, so of its attributes only the secrets count as built.
+            self._as_built = {
+                name: as_json(value)
+                for name, value in self._generator.state_dict().items()
+                if self._generator is not found or concealed(value, (name,)) is not value
+            }
             self._state = self._generators_state()
 
     @property
