@@ -93,3 +93,18 @@ def test_a_misspelt_metric_is_refused_with_the_nearest_name(changes, nearest, ru
     with pytest.raises(UserError, match=f"Did you mean {nearest}"):
         runs.train(changes)
     assert not (runs.folder / "run/checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "metric"), [("grpo", "accuracy"), ("grpo", "kl"), ("grpo", "value/loss"), ("dpo", "reward/mean")]
+)
+def test_a_metric_that_only_another_algorithm_has_is_refused(algorithm, metric, runs):
+    with pytest.raises(UserError, match=f"does not measure {metric}"):
+        runs.train(runs.pairs() | {"algorithm": algorithm, "run.best_metric": metric})
+
+
+def test_a_reward_that_abstains_at_first_can_pick_the_best_checkpoint(runs, write):
+    late = with_reward(write, SCHEDULED.format(scores=[None, 2, 1]))["reward"] | {"name": "late"}
+    changes = {"reward": [runs.base["reward"], late], "run.best_metric": "val/reward/late"}
+    run = runs.train(changes | {"run.eval_every": 1, "run.steps": 2})
+    assert open_run(run.dir, "best")[1].step == 1

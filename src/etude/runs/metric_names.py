@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
+from etude.config.algorithm import PpoConfig
 from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
 from etude.errors import UserError, did_you_mean
@@ -47,6 +48,21 @@ def check_metric_names(config: Config) -> None:
     for key, metric in watched_metrics(config).items():
         if not is_metric_name(metric):
             raise UserError(f"{key}: there is no metric {metric}. {did_you_mean(metric, _FIXED)}")
+        if metric.startswith(_never_measured(config)):
+            raise UserError(
+                f"{key}: {config.algorithm.kind}, as it is set here, does not measure {metric}. Name another."
+            )
+
+
+def _never_measured(config: Config) -> tuple[str, ...]:
+    """Returns the beginnings of the names of training metrics that only another kind of run has."""
+    algorithm = config.algorithm
+    names = [] if isinstance(algorithm, PpoConfig) else ["value/"]
+    if algorithm.row_format:
+        names += ["reward/", "groups/", "solved/", "sampler/", "entropy"]
+    if not algorithm.row_format or algorithm.kind == "sft":
+        names += ["accuracy", "score/"]
+    return (*names, *([] if algorithm.has_reference else ["kl"]))
 
 
 def check_metrics_are_measured(config: Config, measured: Collection[str]) -> None:
@@ -55,11 +71,13 @@ def check_metrics_are_measured(config: Config, measured: Collection[str]) -> Non
     An evaluation gives all its metrics every time. A training step may lack some, so one of those is refused only if
     it looks like a misspelling of another.
     """
+    # A reward may have abstained on every task so far, or have been given a new name.
+    own_rewards = {f"{phase}reward/{reward.label}" for phase in ("", "val/") for reward in config.reward}
     for key, metric in watched_metrics(config).items():
         held_out = metric.startswith("val/")
         alike = [name for name in measured if name.startswith("val/") == held_out and name != "step"]
         # An evaluation in which no reply got a reward has no `val/reward`, though later ones may.
-        if metric in measured or not alike or (metric == "val/reward" and "val/unscored" in measured):
+        if metric in {*measured, *own_rewards} or not alike or (metric == "val/reward" and "val/unscored" in measured):
             continue
         misspelt = metric not in _FIXED and get_close_matches(metric, alike, cutoff=0.85)
         if misspelt or (held_out and not metric.startswith(_COUNTS)):
