@@ -3,6 +3,9 @@
 import errno
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -134,8 +137,25 @@ def test_an_export_that_a_run_started_from_is_not_replaced_while_that_run_exists
     assert command("export", run.dir, "out", "--overwrite")[0] == 0
 
 
-def test_the_next_export_clears_what_a_killed_one_left(run, command, write):
-    write("weights", "out/.etude-export-abc123/model.safetensors")
+def test_an_export_is_protected_by_whichever_link_a_run_reached_it(run, runs, command, tmp_path):
+    assert command("export", run.dir, "deep/down/out")[0] == 0
+    Path("latest").symlink_to(tmp_path / "deep/down/out")
+    second = runs.train({"model.path": str(tmp_path / "latest"), "run.steps": 1}, "second")
+    for name in ("deep/down/out", "latest"):
+        code, _, error = command("export", run.dir, name, "--overwrite")
+        assert code == 2 and str(second.dir) in error
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL.")
+def test_the_next_export_clears_what_a_killed_one_left(run, command):
+    killed_after_the_weights = (
+        "import os, signal, etude.api.export as export, etude.cli\n"
+        "export.keep_base_configs = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "etude.cli.main()"
+    )
+    killed = subprocess.run([sys.executable, "-c", killed_after_the_weights, "export", run.dir, "out"], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert list(Path("out").glob(".*/model.safetensors")) and not list(Path("out").glob("[!.]*"))
     assert command("export", run.dir, "out")[0] == 0
     assert [path.name for path in Path("out").glob(".*")] == [RECORD]
 
@@ -164,6 +184,19 @@ def test_an_export_keeps_the_form_of_its_bases_own_files(runs, command, tmp_path
     assert json.loads(Path("out/config.json").read_text()) == older | {"torch_dtype": "bfloat16"}
     for name in ("tokenizer_config.json", "tokenizer.json"):
         assert Path("out", name).read_bytes() == (base / name).read_bytes()
+
+
+def test_an_export_names_none_of_its_bases_own_code(runs, command, tmp_path):
+    """Phi-3 is such a base: transformers has its class, and its folder has one too."""
+    base = Path(tiny.save_model(tmp_path / "base"))
+    for name, classes in [
+        ("config.json", {"AutoConfig": "own.Config"}),
+        ("tokenizer_config.json", {"AutoTokenizer": [None, "own.Tokenizer"]}),
+    ]:
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | {"auto_map": classes}))
+    assert command("export", runs.train({"model.path": str(base), "run.steps": 1}).dir, "out")[0] == 0
+    for loader in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        loader.from_pretrained("out", trust_remote_code=True)
 
 
 def test_an_export_is_prompted_as_the_run_was_unless_told_otherwise(runs, command, write):

@@ -111,7 +111,7 @@ def mark_as_started_from(config: Config) -> None:
     for folder in (Path(path) for one in lineage(config) for path in (one.model.path, one.model.adapter) if path):
         if (folder / RECORD).is_file():
             with suppress(OSError, ValueError):  # it may be read-only, or on another drive
-                if (entry := os.path.relpath(config.run.dir, folder)) not in _marks(folder):
+                if (entry := os.path.relpath(Path(config.run.dir).resolve(), folder.resolve())) not in _marks(folder):
                     append(folder / _STARTED_FROM, f"{entry}\n")
 
 
@@ -124,7 +124,7 @@ def runs_started_from(folder: Path) -> list[Path]:
             return any(Path(path).resolve() == folder.resolve() for path in paths)
         return True
 
-    runs = {Path(os.path.abspath(folder / entry)) for entry in _marks(folder)}  # noqa: PTH100
+    runs = {(folder / entry).resolve() for entry in _marks(folder)}
     return sorted(run for run in runs if is_run(run) and needs_it(run))
 
 

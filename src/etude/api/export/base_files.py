@@ -29,7 +29,7 @@ def keep_base_configs(base: str, folder: Path) -> None:
     """Rewrites the config files that transformers saved in `folder` as the base's, with the settings that differ."""
     if (file := find_file(base, "config.json")) is not None:
         saved = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
-        _write(folder / "config.json", _patched(_read(file), load_architecture(base).to_dict(), saved))
+        _write(folder / "config.json", _without_code(_patched(_read(file), load_architecture(base).to_dict(), saved)))
     generation = folder / "generation_config.json"
     if generation.is_file() and (file := find_file(base, generation.name)) is not None:
         _write(generation, _read(file) | {"eos_token_id": _read(generation).get("eos_token_id")})
@@ -40,6 +40,9 @@ def copy_tokenizer(source: str, tokenizer: Any, folder: Path) -> None:
     for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
         if (file := find_file(source, name)) is not None:
             shutil.copyfile(file, folder / name)
+    settings = folder / "tokenizer_config.json"
+    if settings.is_file() and "auto_map" in (own := _read(settings)):
+        _write(settings, _without_code(own))
     if not (templates := tokenizer.chat_template):
         return
     named = templates if isinstance(templates, dict) else {"default": templates}
@@ -49,7 +52,6 @@ def copy_tokenizer(source: str, tokenizer: Any, folder: Path) -> None:
         path.write_text(template, encoding="utf-8", newline="")
     # Older programs look for the template in these two files alone.
     listed = [{"name": name, "template": text} for name, text in named.items()] if named is templates else templates
-    settings = folder / "tokenizer_config.json"
     if settings.is_file() and (own := _read(settings)).get("chat_template") not in (None, listed):
         _write(settings, own | {"chat_template": listed})
     if named is not templates and find_file(source, "chat_template.json"):
@@ -71,6 +73,14 @@ def _patched(written: dict[str, Any], before: dict[str, Any], after: dict[str, A
         elif key == "text_config":  # an older config has these settings at its top level
             patched = _patched(patched, before[key], value)
     return patched
+
+
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drops the names of the base's own Python files, which the run did not use and the export does not hold.
+
+    With them, `trust_remote_code=True` would open the base, and fail on the export.
+    """
+    return {key: value for key, value in settings.items() if key != "auto_map"}
 
 
 def _read(file: str | Path) -> dict[str, Any]:
