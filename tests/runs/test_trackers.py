@@ -42,6 +42,15 @@ def test_weights_and_biases_keeps_one_run_offline_and_leaves_a_scripts_own_alone
     assert "dropped:" not in notes.text
 
 
+def test_weights_and_biases_gets_no_key_from_the_config_or_the_command_line(runs, wandb, write, command):
+    reward = write("def reward(reply, task, api_key):\n    return len(reply)\n", "mine.py")
+    config = runs.yaml({"run.trackers": "wandb", "run.steps": 1, "reward.path": f"{reward}:reward"})
+    assert command("train", config, "reward.kwargs.api_key=hush-hush")[0] == 0
+    written = b"".join(file.read_bytes() for file in (runs.folder / "run").rglob("*") if file.is_file())
+    assert b"ETUDE_REWARD" in next(runs.folder.glob("run/wandb/offline-run-*/*.wandb")).read_bytes()
+    assert b"hush-hush" not in written
+
+
 @pytest.mark.parametrize("method", ["__init__", "log", "close"])
 def test_a_tracker_that_fails_never_stops_a_run(method, runs, monkeypatch, notes):
     monkeypatch.setattr(trackers.TensorBoard, method, lambda *arguments: 1 / 0)
