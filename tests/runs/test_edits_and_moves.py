@@ -2,12 +2,14 @@
 
 import shutil
 import string
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from etude.runs.digests import scoring_digest
 from etude.runs.folder import RunFolder
+from etude.system.user_code import load_object
 
 CHANGED = "The reward has changed"
 
@@ -52,6 +54,73 @@ def test_a_lambda_changes_with_its_own_text_alone(runs):
         scoring_digest(runs.config({"reward": lambda reply, task: len(reply) * 3, "run.steps": 2})),
     ]
     assert digests[0] == digests[1] != digests[2]
+
+
+class Scaled:
+    def __init__(self, scale, api_key):
+        self._scale, self.api_key, self.calls = scale, api_key, 0
+
+    def __call__(self, reply, task):
+        self.calls += 1
+        return self._scale * len(reply)
+
+
+def closed_over(scale, api_key):
+    calls = 0
+
+    def reward(reply, task):
+        nonlocal calls
+        calls += bool(api_key)
+        return scale * len(reply)
+
+    return reward
+
+
+def with_keywords(scale, api_key):
+    return partial(lambda reply, task, scale, api_key: scale * len(reply), scale=scale, api_key=api_key)
+
+
+@pytest.mark.parametrize("make", [Scaled, closed_over, with_keywords])
+def test_an_object_changes_with_its_settings_and_not_with_its_key_or_its_state(make, runs):
+    used = make(10, "another-key")
+    used("reply", None)
+    rewards = (make(10, "first-key"), used, make(0.1, "first-key"))
+    first, again, rescaled = (scoring_digest(runs.config({"reward": reward})) for reward in rewards)
+    assert first == again != rescaled
+
+
+def test_a_function_changes_with_the_globals_that_it_reads_and_not_with_their_keys_or_their_state(runs, write):
+    def digest(name, weights, key):
+        head = f"weights = {weights}\nseen = []\nAPI_KEY = '{key}'\n"
+        body = "def reward(reply, task):\n    seen.append(API_KEY)\n    return weights['length'] * len(reply)\n"
+        reward = load_object(f"{write(head + body, name)}:reward")
+        for _ in key:
+            reward("reply", None)
+        return scoring_digest(runs.config({"reward": reward}))
+
+    first = digest("a.py", {"length": 10}, "first")
+    assert first == digest("b.py", {"length": 10}, "second") != digest("c.py", {"length": 0.1}, "first")
+
+
+def test_what_decides_no_score_is_no_change_of_reward(runs, write):
+    def digest(steps, order, **changes):
+        script = f"def reward(reply, task):\n    return 1\nif __name__ == '__main__':\n    train(steps={steps})\n"
+        judge = {"path": "judge", "kwargs": {"url": "http://127.0.0.1:1/v1", "model": "small"} | changes}
+        return scoring_digest(runs.config({"reward": [judge, f"{write(script, 'script.py')}:reward"][::order]}))
+
+    assert digest(1, 1) == digest(2, -1, api_key_env="MY_KEY", request_timeout=300, retries=5)
+    assert digest(1, 1) != digest(1, 1, model="large")
+
+
+def test_an_exported_reward_model_changes_with_its_weights_and_not_with_its_place(runs, command, notes, tmp_path):
+    judge = runs.train(runs.pairs() | {"algorithm": "reward_model", "run.steps": 2, "run.save_every": 1}, "judge")
+    assert command("export", judge.dir, "first", "--checkpoint=1")[0] == 0
+    runs.train({"reward": str(tmp_path / "first"), "run.steps": 1})
+    moved = {"reward": {"path": str(Path("first").rename(tmp_path / "moved")), "kwargs": {"batch_size": 2}}}
+    assert "val/baseline" not in runs.train(moved | {"run.steps": 2}).metrics[-1]
+    assert command("export", judge.dir, "moved", "--overwrite")[0] == 0
+    last = runs.train(moved).metrics[-1]
+    assert last["reward_changed_after"] == 2 and "val/baseline" in last
 
 
 def test_a_set_among_a_rewards_keywords_is_saved_in_one_order(runs):

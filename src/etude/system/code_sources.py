@@ -1,17 +1,20 @@
 """Finds the text of the user's code, and of the user's other code that it relies on, without running any of it."""
 
 import ast
+import dis
 import functools
 import inspect
+import linecache
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
+from etude.system.secrets import without_secrets
 from etude.system.user_code import name_of, named_file
 
 Source: TypeAlias = tuple[str, str]
@@ -68,8 +71,7 @@ def _files_used_by(code: Any, sources: set[Source], seen: set[int]) -> Iterator[
         return
     seen.add(id(code))
     if isinstance(code, functools.partial):
-        plain = [value for value in (*code.args, *code.keywords.items()) if _is_constant(value)]
-        sources.add((f"the arguments of {name_of(code)}", ascii(plain)))
+        sources.update(_constants(f"the arguments of {name_of(code)}", dict(enumerate(code.args)) | code.keywords))
         yield from _files_used_by(code.func, sources, seen)
         return
     if isinstance(code, ModuleType):
@@ -82,16 +84,57 @@ def _files_used_by(code: Any, sources: set[Source], seen: set[int]) -> Iterator[
         if not _is_users(file):
             continue
         sources.update(filter(None, [own_source(defined)]))
+        enclosed = _enclosed_by(function)
+        sources.update(_constants(f"the settings of {name_of(code)}", enclosed | _given_to(code)))
+        for helper in filter(inspect.isfunction, enclosed.values()):
+            yield from _files_used_by(helper, sources, seen)
         names = set(_names_in(function.__code__))
         for name in names & function.__globals__.keys():
             if callable(value := function.__globals__[name]) or isinstance(value, ModuleType):
                 yield from _files_used_by(value, sources, seen)
-            elif name.isupper() and _is_constant(value):  # other globals may be counters or caches
-                sources.add((name, f"{name} = {value!a}"))
+            elif name.isupper() and _is_constant(value):
+                sources.update(_constants(name, {name: value}))
+            else:  # it may be a counter or a cache, so what counts is how it began
+                sources.update(_assignments(name, file))
         for name in names - function.__globals__.keys():  # it may be imported inside the function
             with suppress(OSError, SyntaxError):
                 if f"import {name}" in (text := inspect.getsource(function)) or f"from {name} import" in text:
                     yield from _module_files(name, _search_path(file.parent, Path.cwd()))
+
+
+def _constants(name: str, values: dict[Any, Any]) -> Iterator[Source]:
+    """Yields the text of each value that cannot change in place. A secret's value is left out."""
+    for key, value in values.items():
+        if _is_constant(value):
+            yield name, ascii(without_secrets({key: value}))
+
+
+def _enclosed_by(function: FunctionType) -> dict[str, Any]:
+    """Returns the variables that a function takes from the one that made it, other than those that it assigns to."""
+    assigned = {step.argval for step in dis.get_instructions(function.__code__) if step.opname == "STORE_DEREF"}
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return {name: value for name, value in found.items() if name not in assigned}
+
+
+def _given_to(code: Any) -> dict[str, Any]:
+    """Returns an object's attributes that are named as its constructor's parameters. Others may be its state."""
+    owner = getattr(code, "__self__", code)
+    if inspect.isroutine(owner) or inspect.isclass(owner) or not inspect.isfunction(type(owner).__init__):
+        return {}
+    parameters = inspect.signature(type(owner).__init__).parameters
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name.lstrip("_") in parameters}
+
+
+def _assignments(name: str, file: Path) -> Iterator[Source]:
+    """Yields the statements at the top of a file, or of a notebook's cell, that give a global its value."""
+    with suppress(SyntaxError, ValueError):
+        for statement in ast.parse("".join(linecache.getlines(str(file)))).body:
+            targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and name in map(ast.unparse, targets):
+                yield name, ascii(without_secrets(ast.unparse(statement)))
 
 
 def _names_in(compiled: CodeType) -> Iterator[str]:
