@@ -88,12 +88,11 @@ def test_extending_step_by_step_equals_one_long_run(runs):
         assert ours.items() >= theirs.items()  # each former last step keeps its evaluation
 
 
-def test_an_extended_schedule_keeps_its_horizon_and_says_so(runs, notes):
-    schedule = {"optim.schedule": {"kind": "linear", "lr_min": 1e-3}}
+def test_an_extended_schedule_goes_on_as_the_longer_one_would(runs):
+    schedule = {"optim.schedule": {"kind": "linear"}}
     runs.train(schedule | {"run.steps": 2})
     rates = [line["lr"] for line in runs.train(schedule | {"run.steps": 4}).metrics[1:]]
-    assert rates == pytest.approx([3e-3, 2e-3, 1e-3, 1e-3])
-    assert "keeps the 2 steps" in notes.text
+    assert rates == pytest.approx([3e-3, 1.5e-3, 1.5e-3, 0.75e-3])
 
 
 def test_a_moved_folder_resumes_by_its_name_alone(runs, command, notes):

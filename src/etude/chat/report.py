@@ -26,10 +26,10 @@ def round_trip(renderer: PromptRenderer, task: Task, message: Message) -> tuple[
 def describe_format(renderer: PromptRenderer, task: Task) -> Iterator[str]:
     task = replace(task, prompt="A question.", images=())
     form, tools = renderer.reply_format, renderer.tools(task)
-    sample: Message = {"role": "assistant", "content": "An answer."}
+    sample: Message = {"role": "assistant", "content": "an answer"}
     marks = form.thought_marks_ending(renderer.render(task).text)
     if form.thinks and form.style.closing.strip() not in marks:
-        sample["reasoning_content"] = "A thought."
+        sample["reasoning_content"] = "a thought"
     if tools:
         function = tools[0]["function"]
         arguments = dict.fromkeys(list(function["parameters"]["properties"])[:1], "a value")
@@ -44,7 +44,7 @@ def describe_format(renderer: PromptRenderer, task: Task) -> Iterator[str]:
     yield from (f"  {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in parsed.items() if key != "role")
     if tools and not renderer.tool_format.parses_calls:
         yield "warning: calls are in the template's own form, which Etude cannot read. Rewards will see them as text."
-    elif parsed["content"].strip() != sample["content"]:
+    elif parsed["content"].strip() != renderer.parser.text_of(renderer.tokens_after("\n", sample["content"])).strip():
         yield "warning: Etude does not know this template's markup, so rewards will see it as part of the answer."
     if tools and not renderer.tool_format.lists_tools:
         whose = "the template's own" if renderer.tool_format.writes_calls else "Etude's"

@@ -55,18 +55,6 @@ class DecaySchedule(Schedule):
         self._config, self._horizon = config, horizon
         super().__init__(optimizer, config)
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"horizon": self._horizon}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["horizon"] != self._horizon:
-            log.warning(
-                f"The {self._config.kind} schedule keeps the {state['horizon']} steps that it started with. "
-                f"After them the rate stays at optim.schedule.lr_min, which is {self._config.lr_min:g}."
-            )
-        self._horizon = state["horizon"]
-        super().load_state_dict(state)
-
     def _rate(self, base: float) -> float:
         warmup, floor = self._config.warmup_steps, min(self._config.lr_min, base)
         done = min(1.0, (self.steps - warmup) / max(1, self._horizon - warmup))
