@@ -1,9 +1,11 @@
 """Does the model learn to use a tool, and what do slow answers cost a step?
 
-    python benchmarks/agents.py OUT_DIR [calculator] [waiting]
+    python benchmarks/agents.py OUT_DIR [calculator] [waiting] [own] [overhead]
 
 `calculator` trains that recipe, and scores it at temperature 1 with its tool, and with one that only fails.
 `waiting` times steps of 32 episodes of 3 turns, with and without one answer in each episode that takes 3 s.
+`own` trains the same task through an agent of the OpenAI Agents SDK, and through an MCP server.
+`overhead` times the recipe's steps with its own tool and with that agent, in turn, twice each.
 """
 
 import argparse
@@ -19,6 +21,12 @@ from etude import Env
 
 HERE = Path(__file__).resolve()
 TURNS, STEPS = 3, 4
+EXAMPLES = HERE.parents[1] / "examples/agents"
+WAYS = {
+    "tools": [],
+    "agent": ["rollout.tools=null", f"rollout.agent={EXAMPLES}/calculator_agent.py:run"],
+    "mcp": ["rollout.tools=" + json.dumps([{"mcp": {"command": ["python", f"{EXAMPLES}/calculator_server.py"]}}])],
+}
 
 
 def calculator(expression: str) -> str:
@@ -68,15 +76,39 @@ def time_waiting(out: Path) -> None:
         )
 
 
+def metrics_of(run: Path, *settings: str) -> list[dict]:
+    watch(etude("train", "calculator", *settings, f"run.dir={run}"))
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def learn_through_own_code(out: Path) -> None:
+    for way in ("agent", "mcp"):
+        first, *_, last = metrics_of(out / way, *WAYS[way])
+        print(f"{way}: {first['val/reward']:.2f} before, {last['val/reward']:.2f} after", flush=True)
+
+
+def time_the_agent(out: Path) -> None:
+    """Both start from the trained run, so that nearly every episode calls the tool and takes two turns."""
+    settings = [f"model.path={out / 'agent'}", "data.generator.val_size=0", f"run.steps={STEPS}"]
+    for attempt, way in enumerate(["tools", "agent"] * 2):
+        lines = metrics_of(out / f"timed-{attempt}", *WAYS[way], *settings)[1:]
+        means = {name: fmean(line[name] for line in lines) for name in ("time/step", "time/rollout", "turns")}
+        print(way, ", ".join(f"{name} {mean:.2f}" for name, mean in means.items()), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    parser.add_argument("parts", nargs="*", default=["calculator", "waiting"])
+    parser.add_argument("parts", nargs="*", default=["calculator", "waiting", "own", "overhead"])
     asked = parser.parse_args()
     if "calculator" in asked.parts:
         learn_to_calculate(asked.out.absolute() / "calculator")
     if "waiting" in asked.parts:
         time_waiting(asked.out.absolute())
+    if "own" in asked.parts:
+        learn_through_own_code(asked.out.absolute())
+    if "overhead" in asked.parts:
+        time_the_agent(asked.out.absolute())
 
 
 if __name__ == "__main__":

@@ -32,7 +32,11 @@ def test_its_configs_and_commands_load(page):
 
 # How each block of Python is put to use, in order. FILE is where it has been saved.
 USES = {
-    "agents.md": [{"rollout.tools": "FILE:weather"}, {"rollout.env": "FILE:Guess", "reward": "env"}],
+    "agents.md": [
+        {"rollout.agent": "FILE:run"},
+        {"rollout.tools": "FILE:weather"},
+        {"rollout.env": "FILE:Guess", "reward": "env"},
+    ],
     "algorithms.md": [{"algorithm.advantage": "FILE:best", "algorithm.loss": "FILE:gentle"}],
     "rewards.md": [*[{"reward": "FILE"}] * 3, {"reward": "FILE", "reward.as_messages": True}, {"reward": "FILE"}],
     "tasks.md": [{"data.generator": "FILE:Harder"}],

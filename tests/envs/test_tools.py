@@ -9,16 +9,21 @@ import worlds
 
 from etude import UserError
 from etude.chat.tool_calls import ToolCall, find_calls
-from etude.envs.toolbox import Toolbox
-from etude.envs.tools import Tool, load_tools
+from etude.config.rollout import RolloutConfig
+from etude.envs.session import EnvSetup
+from etude.envs.tools import Tool
 
 ADD = ToolCall("add", {"a": 2, "b": 3})
 AS_JSON = '{"name": "add", "arguments": {"a": 2, "b": 3}}'
 
 
+def tool_set(tools, timeout):
+    return EnvSetup(RolloutConfig(tools=tools, turn_timeout=timeout)).tools
+
+
 @pytest.fixture(scope="module")
 def toolbox():
-    return Toolbox([f"{worlds.__file__}:{name}" for name in ("add", "shout", "roll", "misbehave", "meet")], timeout=60)
+    return tool_set([f"{worlds.__file__}:{name}" for name in ("add", "shout", "roll", "misbehave", "meet")], timeout=60)
 
 
 def test_a_schema_comes_from_the_signature_and_the_docstring():
@@ -51,7 +56,7 @@ def takes_an_object(thing: ThreadPoolExecutor):
 )
 def test_what_is_no_tool_is_refused(tools, said):
     with pytest.raises(UserError, match=said):
-        load_tools(tools)
+        tool_set(tools, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +119,7 @@ def test_what_a_hung_call_started_is_killed_with_it(tmp_path):
         (tmp_path / "pid").write_text(str(sleeper.pid))
         sleeper.wait()
 
-    toolbox = Toolbox([start_a_sleeper], timeout=2)
+    toolbox = tool_set([start_a_sleeper], timeout=2)
     assert toolbox.run([ToolCall("start_a_sleeper")], 0)[0].fault == "timed_out"
     with suppress(psutil.NoSuchProcess):
         sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
@@ -145,7 +150,7 @@ def test_calls_of_one_turn_and_of_many_episodes_all_run_at_once(toolbox, tmp_pat
 
 
 def test_a_call_that_hangs_is_killed_alone_and_a_dead_server_is_replaced():
-    toolbox = Toolbox([worlds.add, worlds.misbehave], timeout=2)
+    toolbox = tool_set([worlds.add, worlds.misbehave], timeout=2)
     assert [one.fault for one in toolbox.run([ToolCall("misbehave", {"how": "hang"}), ADD], 0)] == ["timed_out", None]
     assert toolbox.run([ToolCall("misbehave", {"how": "kill the server"})], 0)[0].fault == "crashed"
     assert toolbox.run([ADD], 0)[0].text == "5"
@@ -169,6 +174,6 @@ def test_where_nothing_can_fork_each_call_loads_its_tool_again(tmp_path):
     def twice(number: int):
         return 2 * number
 
-    toolbox = Toolbox([f"{tmp_path}/no_fork.py:loaded_here", twice], timeout=60)
+    toolbox = tool_set([f"{tmp_path}/no_fork.py:loaded_here", twice], timeout=60)
     outcomes = toolbox.run([ToolCall("loaded_here"), ToolCall("twice", {"number": 4})], seed=0)
     assert [outcome.text for outcome in outcomes] == ["true", "8"]

@@ -62,7 +62,9 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         yield f"\nIts images, within the bounds: {', '.join('{} x {}'.format(*one.size) for one in prompt.images)}"
     if isinstance(config.algorithm, OnlineConfig):
         yield f"\nIts answer: {task.answer}" if grader.reads_task_answer else ""
-        if not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
+        if config.rollout.agent:
+            yield _agent_line(plan)
+        elif not config.rollout.env:  # an environment's reward is known only once an episode is rolled out
             yield from grader.probe(task, _solved_at(plan))
         check_user_functions(config.algorithm)
         used = vars(config.algorithm.resolved).items()
@@ -102,10 +104,12 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     _refuse_rows_for_offline_training(plan)
     if isinstance(plan.config.algorithm, OnlineConfig):
         check_user_functions(plan.config.algorithm)
+    if plan.config.rollout.agent:
+        _agent_line(plan)
     if plan.config.rollout.env and (first := plan.first_task()):
         _as_started(plan, first)
     try:
-        task = None if plan.transcriber or plan.config.rollout.env else plan.first_task()
+        task = None if plan.transcriber or plan.config.rollout.env or plan.config.rollout.agent else plan.first_task()
         lines = grader.probe(task, _solved_at(plan)) if task else []
     except UserError as error:
         if isinstance(error, RewardHangs) or all(reward.path in BUILT_IN for reward in plan.config.reward):
@@ -126,7 +130,11 @@ def _refuse_rows_for_offline_training(plan: Plan) -> None:
     if plan.transcriber or config.data.answer_key or [reward.path for reward in config.reward] != ["math"]:
         return
     tasks = list(islice(plan.data.rows, _ROWS_SAMPLED))
-    if config.rollout.env or 2 * sum(task.answer is None or _is_prose(task.answer) for task in tasks) <= len(tasks):
+    if (
+        config.rollout.env
+        or config.rollout.agent
+        or 2 * sum(task.answer is None or _is_prose(task.answer) for task in tasks) <= len(tasks)
+    ):
         return
     if {"chosen", "rejected", "rejected_response"}.intersection(map(fold, tasks[0].extra)):
         found, kind = "chosen and rejected replies", "dpo"
@@ -146,9 +154,17 @@ def _is_prose(answer: str) -> bool:
     return len(answer.split()) > 3 and not re.search(r"[\d$\\=]", answer)
 
 
+def _agent_line(plan: Plan) -> str:
+    """Loads the agent, so that a mistake in its file shows before any weights load."""
+    from etude.rollout.agents import load_agent
+
+    name = path_as_json(load_agent(plan.config.rollout))
+    return f"The agent {name} writes the real prompts. It may get {plan.config.rollout.max_turns} replies an episode."
+
+
 def _as_started(plan: Plan, task: Task) -> Task:
     """Starts the task's environment, and returns the task with the prompt that the environment gives."""
-    session = EnvSession(EnvSetup(plan.config.rollout), task)
+    session = EnvSession(EnvSetup(plan.config.rollout, plan.tools), task)
     try:
         return replace(task, prompt=session.start().result())
     except EnvFailed as error:

@@ -60,17 +60,29 @@ class Conversation:
 
     def prepare_turn(self) -> None:
         """Sets `prompt` for the next turn, extending the last trajectory's tokens where the template allows."""
-        renderer, task = self._renderer, self._task
-        text, (gap, usual_end) = renderer.text(task, self._guarded), renderer.closing(task)
+        text, images = self._renderer.text(self._task, self._guarded), self.prompt.images
+        tokens = self._extended_to(text)
+        self.goes_on = tokens is not None
+        tokens = tokens or self._renderer.tokens(self._task, text, images)
+        self.prompt = Prompt(tuple(self._guarded), text, tokens, prefill_of(self._guarded, text), images)
+
+    def follow(self, task: Task, prompt: Prompt) -> bool:
+        """Takes a prompt that someone else has put together as the next turn's, if it continues the last trajectory."""
+        if prompt.images != self.prompt.images or (tokens := self._extended_to(prompt.text)) is None:
+            return False
+        self._task, self.prompt, self.goes_on = task, replace(prompt, tokens=tokens), True
+        self.messages += prompt.messages[len(self.messages) :]
+        self._guarded = list(prompt.guarded)
+        return True
+
+    def _extended_to(self, text: str) -> tuple[int, ...] | None:
+        """Returns the last trajectory's tokens and those that `text` adds, or None if `text` rewrites that turn."""
+        gap, usual_end = self._renderer.closing(self._task)
         endings = (gap + self._end, self._end, gap + usual_end) if self._end else ("",)
         pasts = (self.prompt.text + spelling + ending for spelling in self._spellings for ending in endings)
-        before = next(filter(text.startswith, pasts), None)
-        self.goes_on = before is not None
-        if before is not None:
-            tokens = self.trajectories[-1].tokens + renderer.tokens_after(before, text[len(before) :])
-        else:
-            tokens = renderer.tokens(task, text, self.prompt.images)
-        self.prompt = Prompt(tuple(self._guarded), text, tokens, prefill_of(self._guarded, text), self.prompt.images)
+        if (before := next(filter(text.startswith, pasts), None)) is None:
+            return None
+        return self.trajectories[-1].tokens + self._renderer.tokens_after(before, text[len(before) :])
 
     def _for_the_template(self, reply: str) -> tuple[Message, list[str]]:
         """Returns a reply as the message that a server would give the template, and its spellings after the prompt."""

@@ -158,6 +158,10 @@ class PromptRenderer:
         reply = self.tool_format.calling(reply) if reply.get("tool_calls") else reply
         return self.reply_format.alone(reply, self.tools(task) if self.tool_format.writes_calls else ())
 
+    def plain_tokens(self, text: str) -> tuple[int, ...]:
+        """Tokenizes text that gets no template."""
+        return tuple(self._encode([text])[0])
+
     def document_tokens(self, text: str) -> tuple[int, ...]:
         """Returns the tokens of a plain document, with the boundaries that the model saw around one in pretraining."""
         tokens, end = self._encode([unicodedata.normalize("NFC", text)])[0], self._tokenizer.eos_token_id

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -33,7 +34,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]"
 ModelOrRun = Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", show_default=False)]
 Which = Annotated[str | None, typer.Option("--checkpoint", help="last (the default), best, or a step's number.")]
 
-_CHAT_TOKENS = 256
+_CHAT_TOKENS, _SERVED_TOKENS = 256, 2048
 
 
 @app.command()
@@ -147,8 +148,37 @@ def chat(
             from etude.api.chat import Chat
             from etude.cli.chatting import answer_lines, converse
 
-        serve = answer_lines if as_json else converse
-        serve(Chat(config, None if start else chosen, greedy=not _is_set("rollout.temperature", settings)))
+        talk = answer_lines if as_json else converse
+        talk(Chat(config, None if start else chosen, greedy=not _is_set("rollout.temperature", settings)))
+
+
+@app.command()
+def serve(
+    model: ModelOrRun,
+    settings: Overrides = None,
+    checkpoint: Which = None,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs ETUDE_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any port that is free.")] = 8000,
+) -> None:
+    """Serve a model or a run through an OpenAI-compatible API."""
+    from etude.config.loading import replace
+    from etude.runs.display import notes_on_stderr
+    from etude.runs.opening import open_model_or_run
+
+    keep_freed_memory()
+    with notes_on_stderr():
+        config, chosen = open_model_or_run(model, checkpoint, settings or [])
+        if not _is_set("rollout.max_new_tokens", settings):
+            config = replace(config, {"rollout.max_new_tokens": max(config.rollout.max_new_tokens, _SERVED_TOKENS)})
+        with loading_libraries():
+            from etude.api.serve import serving
+
+        with serving(config, chosen, model, host, port) as (url, answering), suppress(KeyboardInterrupt):
+            print(f"Serving at {url}", flush=True)
+            while True:
+                answering.step()
 
 
 @app.command()
@@ -176,9 +206,9 @@ def ui(
 ) -> None:
     """Set up, launch and inspect runs in the browser."""
     require_extra("ui", "gradio", "The web page")
-    from etude.ui.server import serve
+    from etude.ui import server
 
-    serve(runs.expanduser().absolute(), host, port)
+    server.serve(runs.expanduser().absolute(), host, port)
 
 
 def main() -> None:

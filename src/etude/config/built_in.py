@@ -11,7 +11,9 @@ BUILT_IN = {
     "json_schema": "etude.rewards.json_schema:JsonSchema",
     "tool_call": "etude.rewards.tool_call:tool_call",
     "judge": "etude.rewards.judge:Judge",
+    "ranking": "etude.rewards.ranking:Ranking",
+    "code": "etude.rewards.code:Code",
     "env": "etude.rewards.text:env",
 }
-TOOLS = {"calculator": "etude.envs.built_in:calculator"}
+TOOLS = {"calculator": "etude.envs.built_in:calculator", "python": "etude.envs.built_in:python"}
 ENVS = {"guessing": "etude.envs.built_in:Guessing", "gymnasium": "etude.envs.base:GymEnv"}

@@ -83,9 +83,9 @@ class Pooled(_Generator):
 
 
 class FamilyConfig(Levelled):
-    kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews", "long_arithmetic"]
-    """Generates tasks from a built-in family. Use the reward `exact` for `strings`, a classifier for `reviews`, and
-    `math` for the others.
+    kind: Literal["arithmetic", "word_problems", "sorting", "strings", "reviews", "long_arithmetic", "functions"]
+    """Generates tasks from a built-in family. Use the reward `exact` for `strings`, a classifier for `reviews`,
+    `code` for `functions`, and `math` for the others.
     """
 
 

@@ -21,6 +21,7 @@ LAUNCH_CONFIG = "launch.yaml"
 
 _WITH_SPLIT = r"(.*)(@[^@/\\]+)"
 _WITH_NAME = r"(.*\.py)(:[\w.]+|)"
+_SCRIPT = r"(.*\.(?:py|[mc]?js|ts|sh))()"
 _PATH_KEYS = [
     ("model", "path"),
     ("model", "adapter"),
@@ -48,7 +49,7 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
         for key in algorithm.keys() & {"advantage", "loss"}:
             algorithm[key] = _anchor(algorithm[key], folders, _WITH_NAME, whole=False)
     if isinstance(rollout := tree.get("rollout"), dict):
-        for key in rollout.keys() & {"tools", "env"}:
+        for key in rollout.keys() & {"tools", "env", "agent"}:
             rollout[key] = _anchor(rollout[key], folders, _WITH_NAME, whole=False)
         if isinstance(env := rollout.get("env"), dict) and isinstance(given := env.get("kwargs"), dict):
             env["kwargs"] = {
@@ -82,6 +83,8 @@ def _anchor(value: Any, folders: list[Path], pattern: str, *, whole: bool, names
     """
     if isinstance(value, list):
         return [_anchor(item, folders, pattern, whole=whole, names=names) for item in value]
+    if isinstance(value, dict) and isinstance(server := value.get("mcp"), dict) and "command" in server:
+        return value | {"mcp": server | {"command": _anchor(server["command"], folders, _SCRIPT, whole=False)}}
     if isinstance(value, dict) and "path" in value:
         return value | {"path": _anchor(value["path"], folders, pattern, whole=whole, names=names)}
     if not isinstance(value, str) or not value or value in names:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, field_serializer, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from etude.config.generator import KeylessUrl, UsersCode
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind, one_or_many
-from etude.system.secrets import Secret
+from etude.system.secrets import Secret, as_written
 
 
 class NativeConfig(Section):
@@ -69,8 +69,34 @@ class EnvConfig(UsersCode):
         return value if isinstance(value, dict | EnvConfig) else {"path": value}
 
 
+class McpConfig(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    command: tuple[Any, ...] = ()
+    """The command that starts the server, which then talks over its standard input and output."""
+    env: dict[str, Any] = Field(default_factory=dict)
+    """Environment variables for that command. Of your own, it gets only a few such as PATH and HOME."""
+    url: Any = None
+    """The URL of a running server, which talks over streamable HTTP."""
+    headers: dict[str, Any] = Field(default_factory=dict)
+    """Headers for the requests to that URL."""
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("an MCP server needs either a command, as a list of words, or a url")
+        return self
+
+
+class McpTools(Section):
+    mcp: McpConfig
+
+
 def _as_list(tools: Any) -> Any:
-    return () if tools is None else [tools] if isinstance(tools, str | dict) or callable(tools) else tools
+    given = () if tools is None else [tools] if isinstance(tools, str | dict) or callable(tools) else tools
+    if not isinstance(given, list | tuple):
+        return given
+    return [McpTools(**tool) if isinstance(tool, dict) and "mcp" in tool else tool for tool in given]
 
 
 class RolloutConfig(Section):
@@ -97,21 +123,27 @@ class RolloutConfig(Section):
     About 0.03 is normal in bfloat16.
     """
     tools: Annotated[
-        tuple[str | dict[str, Any] | SkipJsonSchema[Callable[..., Any]], ...], BeforeValidator(_as_list)
+        tuple[str | SkipJsonSchema[InstanceOf[McpTools] | Callable[..., Any]] | dict[str, Any], ...],
+        BeforeValidator(_as_list),
     ] = ()
-    """The tools that the model may call, each a function with type hints: `file.py:function`, `calculator` or, from
-    Python, the function itself. A JSON schema is shown to the model too, and a call to it is left for the reward.
+    """[The tools](agents.md#tools) that the model may call: `calculator`, `python`, a function or a class as
+    `file.py:name` or from Python, or `{mcp: {command: [...]}}` or `{mcp: {url: ...}}`. A JSON schema is shown to the
+    model too, and a call to it is left for the reward.
     """
     env: EnvConfig | None = None
     """The environment, which responds to each turn that calls no tool."""
+    agent: str | SkipJsonSchema[Callable[..., Any]] | None = None
+    """[Your own agent](agents.md#your-own-agent), as `file.py:function` or from Python. It is called with a task and an
+    OpenAI-compatible endpoint, and returns the reward or its answer.
+    """
     max_turns: int = Field(4, ge=1)
-    """The most turns that the model takes in an episode with tools or an environment."""
+    """The most turns that the model takes in an episode with tools, an environment or an agent."""
     max_episode_tokens: int | None = Field(None, ge=2)
     """The most tokens in a multi-turn episode's context, including the prompt. null: as many as the model and the KV
     cache hold.
     """
     turn_timeout: float = Field(30, gt=0)
-    """The time limit for one tool call or one environment step, in seconds."""
+    """The time limit for one tool call, one environment step, or an agent's work between two calls, in seconds."""
     max_result_chars: int = Field(2000, ge=1)
     """A tool's result is cut off after this many characters."""
     advance: Literal["together", "alone"] = "together"
@@ -131,13 +163,13 @@ class RolloutConfig(Section):
         return self
 
     @property
-    def functions(self) -> tuple[str | Callable[..., Any], ...]:
+    def functions(self) -> tuple[str | Callable[..., Any] | McpTools, ...]:
         """The tools that Etude runs. The others are only JSON schemas."""
         return tuple(tool for tool in self.tools if not isinstance(tool, dict))
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.functions or self.env)
+        return bool(self.functions or self.env or self.agent)
 
     @property
     def most_actions(self) -> int:
@@ -145,4 +177,9 @@ class RolloutConfig(Section):
 
     @field_serializer("tools", when_used="json")
     def _write_tools(self, tools: tuple[Any, ...]) -> list[Any]:
-        return [tool if isinstance(tool, dict) else path_as_json(tool) for tool in tools]
+        plain = ({"mcp": as_written(dict(tool.mcp))} if isinstance(tool, McpTools) else tool for tool in tools)
+        return [tool if isinstance(tool, dict) else path_as_json(tool) for tool in plain]
+
+    @field_serializer("agent", when_used="json")
+    def _write_agent(self, agent: Any) -> str | None:
+        return agent and path_as_json(agent)

@@ -26,7 +26,7 @@ class Section(BaseModel):
 
 def with_secrets_concealed(tree: Any, place: tuple[str, ...] = ()) -> Any:
     """Returns a config tree with a `Secret` in the place of each secret in its `kwargs` and its URLs."""
-    if place[-1:] in (("kwargs",), ("url",)):
+    if place[-1:] in (("kwargs",), ("url",), ("mcp",)):
         return concealed(dict(tree) if isinstance(tree, Mapping) else tree, place)
     if isinstance(tree, Section):
         return tree.model_copy(

@@ -8,7 +8,7 @@ from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, Pre
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
-from etude.config.rollout import RolloutConfig
+from etude.config.rollout import McpTools, RolloutConfig
 from etude.config.section import Section, one_or_many, with_secrets_concealed
 from etude.config.tuner import LoraConfig, Targeted, TunerConfig, WithDropout
 
@@ -128,10 +128,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.rollout.has_turns and self.data.chat_template == "off":
-            raise ValueError("rollout.tools and rollout.env talk in messages, which need a data.chat_template")
+            raise ValueError("tools, an environment and an agent talk in messages, which need a data.chat_template")
+        if self.rollout.agent and (self.rollout.tools or self.rollout.env):
+            raise ValueError("rollout.agent brings its own tools, so it cannot have rollout.tools or rollout.env")
         if self.rollout.functions and self.rollout.max_turns == 1:
             raise ValueError("rollout.max_turns is 1, so no tool's result would ever be read. Raise it")
-        if not self.rollout.env and any(reward.path == "env" for reward in self.reward):
+        if not (self.rollout.env or self.rollout.agent) and any(reward.path == "env" for reward in self.reward):
             raise ValueError("the reward env is the sum of an environment's rewards, but there is no rollout.env")
         if self.tuner.kind == "peft" and not self.model.adapter:
             raise ValueError("tuner.kind peft continues training an existing adapter. Name it with model.adapter")
@@ -158,7 +160,8 @@ class Config(Section):
         env = self.rollout.env
         return [
             *(reward.path for reward in self.reward),
-            *self.rollout.functions,
+            *(tool for tool in self.rollout.functions if not isinstance(tool, McpTools)),
+            *filter(None, [self.rollout.agent]),
             *([env.path, *(env.kwargs.get(name, "") for name in ("describe", "parse"))] if env else []),
             getattr(self.data.generator, "path", ""),
             *(getattr(self.algorithm, part, None) or "" for part in ("advantage", "loss")),
@@ -220,6 +223,8 @@ class Config(Section):
                 )
         if self.rollout.max_lag:
             raise ValueError(f"rollout.max_lag samples later batches ahead, and {kind} samples nothing")
+        if self.rollout.agent:
+            raise ValueError(f"rollout.agent needs the model's own replies, and {kind} samples none. Remove it")
         if self.rollout.env:
             raise ValueError(f"rollout.env responds to the model's own replies, and {kind} samples none. Remove it")
         if kind == "kto" and self.data.rollout_batch_size == 1:

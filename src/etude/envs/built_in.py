@@ -1,16 +1,24 @@
-"""Defines the tool and the game that the recipes use. Neither runs a model's text as code."""
+"""Defines the built-in tools, and the game that a recipe uses."""
 
 import re
 
 from etude.chat.thoughts import after_thinking
 from etude.data.expressions import value_of
 from etude.envs.base import Env
+from etude.system import sandbox
 
 
 def calculator(expression: str) -> str:
     """Computes + - * / on whole numbers."""
     value = value_of(expression)
     return str(value.numerator) if value.denominator == 1 else f"{float(value):.12g}"
+
+
+def python(code: str) -> str:
+    """Runs a Python program and returns what it prints."""
+    result = sandbox.run(code, sandbox.Limits())
+    ending = f"[stopped at the limit on {result.exceeded}]" if result.exceeded else ""
+    return (result.stdout + result.stderr + ending).strip() or "[it printed nothing]"
 
 
 class Guessing(Env):

@@ -7,7 +7,6 @@ import random
 from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 from etude.chat.tool_calls import ToolCall, find_calls
@@ -17,7 +16,7 @@ from etude.data.identity import prompt_hash
 from etude.envs.base import Env
 from etude.envs.own_thread import EnvFailed, OwnThread
 from etude.envs.server import Outcome
-from etude.envs.toolbox import Toolbox
+from etude.envs.tool_set import ToolSet
 from etude.errors import UserError
 from etude.system.secrets import revealed, scrubbed, without_known_secrets
 from etude.system.seeds import derive_seed
@@ -42,14 +41,12 @@ class Answer:
 class EnvSetup:
     """Holds what all episodes share: the tools, the environment's class, and the warnings already given."""
 
-    def __init__(self, config: RolloutConfig) -> None:
+    def __init__(self, config: RolloutConfig, tools: ToolSet | None = None) -> None:
         self.config = config
+        self.tools = tools or ToolSet(config)
+        _ = self.tools.toolbox  # started now, since episodes on many threads would each start one
         self.env_class = _env_class(config.env) if config.env else None
         self._told: set[tuple[str, str]] = set()
-
-    @cached_property
-    def toolbox(self) -> Toolbox | None:
-        return Toolbox(self.config.functions, self.config.turn_timeout) if self.config.functions else None
 
     def tell_once(self, who: str, fault: str, text: str) -> None:
         if (who, fault) not in self._told:
@@ -59,7 +56,8 @@ class EnvSetup:
 
 class EnvSession:
     def __init__(self, setup: EnvSetup, task: Task) -> None:
-        self._setup, self._config, self._task, self._toolbox = setup, setup.config, task, setup.toolbox
+        self._setup, self._config, self._task, self._tools = setup, setup.config, task, setup.tools
+        self._objects: dict[type, Any] = {}
         self._env: Env | None = None
         self._thread = OwnThread()
 
@@ -74,14 +72,19 @@ class EnvSession:
         After the `last` turn no tool runs, but an environment still steps, to give its reward. `shown` names the tools
         that the model was shown. A turn that calls only such tools as have no function counts as an answer.
         """
-        calls = find_calls(reply, self._toolbox.names) if self._toolbox and not cut_off else []
-        if self._toolbox and any(call.name not in shown or call.name in self._toolbox.names for call in calls):
-            return _completed_future(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed))
+        calls = find_calls(reply, self._tools.names) if self._tools.names and not cut_off else []
+        if any(call.name not in shown or call.name in self._tools.names for call in calls):
+            # A method runs on this thread and cannot be killed, so one that hangs ends the episode.
+            timeout = self._config.turn_timeout * len(calls) if self._tools.uses_objects(calls) else None
+            return (
+                _completed_future(Answer()) if last else self._thread.submit(lambda: self._call(calls, seed), timeout)
+            )
         return self._thread.submit(lambda: self._step(reply), self._config.turn_timeout) if self._env else None
 
     def close(self) -> Future[Any]:
         def close_env() -> None:
-            self._thread.finished(self._env.close() if self._env else None)
+            for part in (self._env, *self._objects.values()):
+                self._thread.finished(part.close() if part is not None and hasattr(part, "close") else None)
 
         closing = (
             _completed_future(None) if self._thread.stuck else self._thread.submit(close_env, self._config.turn_timeout)
@@ -90,6 +93,7 @@ class EnvSession:
         return closing
 
     def _start(self) -> str | list[Message]:
+        self._objects = self._tools.new_objects(self._task)
         if self._setup.env_class is None or self._config.env is None:
             return self._task.prompt
         env = self._setup.env_class(**revealed(self._config.env.kwargs))
@@ -114,8 +118,7 @@ class EnvSession:
         return Answer(messages, reward, bool(done))
 
     def _call(self, calls: list[ToolCall], seed: int) -> Answer:
-        assert self._toolbox is not None
-        pairs = list(zip(calls, self._toolbox.run(calls, seed), strict=False))
+        pairs = list(zip(calls, self._tools.run(calls, seed, self._objects, self._thread.finished), strict=False))
         for call, outcome in pairs:
             if outcome.fault in ("raised", "timed_out", "crashed"):
                 self._setup.tell_once(f"The tool {call.name}", outcome.fault, outcome.traceback)

@@ -12,20 +12,14 @@ import cloudpickle
 
 from etude.chat.tool_calls import ToolCall
 from etude.envs.server import Outcome
-from etude.envs.tools import load_tools
-from etude.errors import UserError, did_you_mean
-from etude.system.seeds import derive_seed
+from etude.errors import UserError
 from etude.system.worker_process import WorkerProcess
-
-MOST_CALLS = 16
 
 
 class Toolbox:
     """Runs tool calls for any thread. If the server dies, its calls in flight fail and a new server is started."""
 
     def __init__(self, sources: Sequence[str | Callable[..., Any]], timeout: float) -> None:
-        tools = load_tools(sources)
-        self.names = list(tools)
         try:
             self._packed = cloudpickle.dumps(list(sources))
         except Exception as error:
@@ -36,17 +30,7 @@ class Toolbox:
         self._lock, self._numbers = threading.Lock(), count()
         self._start()
 
-    def run(self, calls: Sequence[ToolCall], seed: int) -> list[Outcome]:
-        """Runs the calls concurrently, and returns their outcomes in order."""
-        started = [self._begin(call, derive_seed(seed, index)) for index, call in enumerate(calls[:MOST_CALLS])]
-        excess = [Outcome(f"only {MOST_CALLS} calls are made in a turn", "malformed")] * (len(calls) > MOST_CALLS)
-        return [one if isinstance(one, Outcome) else one.result() for one in started] + excess
-
-    def _begin(self, call: ToolCall, seed: int) -> Outcome | Future[Outcome]:
-        if call.malformed:
-            return Outcome("this is not a well-formed call", "malformed")
-        if call.name not in self.names:
-            return Outcome(f"there is no tool {call.name}. {did_you_mean(call.name, self.names)}", "unknown")
+    def begin(self, call: ToolCall, seed: int) -> Future[Outcome]:
         with self._lock:
             if self._ended.is_set():
                 self._start()

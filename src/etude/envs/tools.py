@@ -14,6 +14,7 @@ import pydantic
 from etude.chat.tool_calls import ToolCall, as_message_field
 from etude.config.built_in import TOOLS
 from etude.errors import UserError
+from etude.system.sandbox import require_sandbox
 from etude.system.user_code import load_setting, name_of
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?:param|returns?)\b", re.MULTILINE)
@@ -22,7 +23,7 @@ _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises):?\s*$|^:(?
 class Tool:
     def __init__(self, source: str | Callable[..., Any]) -> None:
         self._source = source
-        self._function = function = _found(source)
+        self._function = function = find_tool(source)
         self.name = name_of(function)
         try:
             self._signature = inspect.signature(function, eval_str=True)
@@ -85,19 +86,17 @@ class Tool:
 
 
 def load_tools(sources: Sequence[str | Callable[..., Any]]) -> dict[str, Tool]:
-    tools: dict[str, Tool] = {}
-    for tool in map(Tool, sources):
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise UserError(f"rollout.tools: two tools are called {tool.name}. Rename one.")
-    return tools
+    return {tool.name: tool for tool in map(Tool, sources)}
 
 
 def _rebuilt(source: bytes) -> Tool:
     return Tool(pickle.loads(source))
 
 
-def _found(source: str | Callable[..., Any]) -> Callable[..., Any]:
+def find_tool(source: str | Callable[..., Any]) -> Callable[..., Any]:
     found: object = load_setting("rollout.tools", source, "file.py:function", TOOLS)
     if not callable(found):
         raise UserError(f"rollout.tools: {source} is not a function.")
+    if source == "python":
+        require_sandbox("The python tool")
     return found

@@ -13,7 +13,6 @@ from itertools import chain
 from typing import Any
 
 from etude.chat.prompts import PromptRenderer
-from etude.chat.tool_schemas import Schema, read_schemas
 from etude.chat.transcripts import ReplySettings, Transcriber
 from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
@@ -22,7 +21,7 @@ from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
 from etude.data.loading import Data, load_data
 from etude.data.sources.task_sources import TaskSources
-from etude.envs.tools import load_tools
+from etude.envs.tool_set import ToolSet
 from etude.errors import UserError
 from etude.loading.policies import count_tuned
 from etude.loading.prompting import load_prompting
@@ -61,6 +60,7 @@ class Plan:
     """Turns rows' replies into episodes. It is None unless an offline algorithm is being trained."""
     processing: Processing | None
     """The image processor. It is None unless the model may be shown images."""
+    tools: ToolSet
 
     @property
     def validation(self) -> Sequence[Task]:
@@ -117,7 +117,9 @@ class Plan:
 
 def plan_for_any_prompt(config: Config) -> Plan:
     """Makes a plan for a model that has no tasks of its own, as in chat or as a reward model."""
-    unused = dict.fromkeys(("data.train_files", "data.val_files", "data.generator", "rollout.env", "reward"))
+    unused = dict.fromkeys(
+        ("data.train_files", "data.val_files", "data.generator", "rollout.env", "rollout.agent", "reward")
+    )
     return make_plan(replace(config, unused | {"data.overlong": "drop"}), tasks_known=False)
 
 
@@ -126,13 +128,13 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     if backend.device.type == "mps" and config.run.processes > 1:
         backend = choose_backend("cpu", config.model.dtype)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
-    tools = _tool_schemas(config)
-    renderer = PromptRenderer(tokenizer, config.data, images, tools)
+    tools = ToolSet(config.rollout)
+    renderer = PromptRenderer(tokenizer, config.data, images, tools.schemas)
     if config.rollout.thinking_budget == 0 and (switch := renderer.template.thinking_switch):
         config = replace(config, {"data.chat_template_kwargs": config.data.chat_template_kwargs | {switch: False}})
-        renderer = PromptRenderer(tokenizer, config.data, images, tools)
+        renderer = PromptRenderer(tokenizer, config.data, images, tools.schemas)
     if config.rollout.has_turns and not renderer.has_template:
-        raise UserError("rollout.tools and rollout.env need a chat model, or a Jinja file in data.chat_template.")
+        raise UserError("Tools, environments and agents need a chat model, or a Jinja file in data.chat_template.")
     # Evaluation may need the transcriber too: which rows a run held out depends on how it read their replies.
     transcriber = _transcriber(config, renderer) if training or config.data.splits_rows else None
     try:
@@ -155,6 +157,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     longest_prompt = max([longest_row, *lengths])
     generator = config.data.generator
     has_images = data.has_images or any(task.images for task in sources.examples) or isinstance(generator, CustomConfig)
+    has_images = has_images or bool(config.rollout.agent)  # an agent may send images of its own
     if generator and data.train_count:
         log.info(f"{generator.share:.0%} of the tasks come from data.generator. For none, set data.generator=null.")
 
@@ -176,6 +179,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         longest_prompt,
         transcriber,
         processing,
+        tools,
     )
     if tasks_known:
         _check_lengths(plan)
@@ -186,14 +190,6 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
         _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
     return plan
-
-
-def _tool_schemas(config: Config) -> list[Schema]:
-    try:
-        given = read_schemas([tool for tool in config.rollout.tools if isinstance(tool, dict)])
-    except ValueError as error:
-        raise UserError(f"rollout.tools: {error}.") from None
-    return [*(tool.schema for tool in load_tools(config.rollout.functions).values()), *given]
 
 
 def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None:

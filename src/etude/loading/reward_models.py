@@ -33,7 +33,9 @@ def open_grader(config: Config, *, training: bool = False, ranks: Ranks = ALONE)
     """Builds the grader of the config's rewards. Offline training gets none: only `etude eval` uses them then."""
     used = () if training and config.algorithm.row_format else config.reward
     rewards = [_with_its_model(reward, config) if reward.is_model else reward for reward in used]
-    return Grader(rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks)
+    return Grader(
+        rewards, config.run.seed, total_steps=config.run.steps, ranks=ranks, has_agent=bool(config.rollout.agent)
+    )
 
 
 def _with_its_model(reward: RewardConfig, config: Config) -> RewardConfig:

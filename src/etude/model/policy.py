@@ -16,7 +16,7 @@ from etude.kernels.ops import Ops
 from etude.model.attention.base import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
-from etude.model.decoder import Decoder, soft_cap_of, unchanged
+from etude.model.decoder import Decoder, soft_cap, soft_cap_of, unchanged
 from etude.model.fused.head import Scoring, fused_logprobs
 from etude.model.fused.stack import ops_for
 from etude.model.fused.training import packed_states
@@ -142,6 +142,10 @@ class Policy(Model):
                 self._padded_logits(batch)
             kept.append(_before_actions(seen[0], batch))
         return torch.cat(kept)
+
+    def logits_of(self, states: Tensor) -> Tensor:
+        """Returns the logits for hidden states of shape [tokens, width], as [tokens, vocabulary]."""
+        return soft_cap(self.network.get_output_embeddings()(states), soft_cap_of(self.network))
 
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """Returns how many rows `logprobs` would send through the network for these groups."""

@@ -17,7 +17,12 @@ def verl_keywords(sample: Sample) -> dict[str, Any]:
     extra_info = deepcopy(task.extra.get("extra_info") or {})
     if isinstance(extra_info, Mapping):
         # verl counts the prompt, each of the model's turns, and each response between two of them.
-        extra_info = {**extra_info, "num_turns": 2 * max(len(sample.turn_ids), 1), "rollout_reward_scores": {}}
+        extra_info = {
+            **extra_info,
+            "num_turns": 2 * max(len(sample.turn_ids), 1),
+            "rollout_reward_scores": {},
+            "group_id": sample.group,
+        }
     return {
         "data_source": task.extra.get("data_source", task.origin),
         "solution_str": _completion_text(sample),
@@ -31,6 +36,7 @@ def easyr1_input(sample: Sample) -> dict[str, Any]:
         "response": _completion_text(sample),
         "response_length": len(sample.token_ids),
         "ground_truth": _ground_truth(sample.task),
+        "group_id": sample.group,
     }
 
 
@@ -91,7 +97,11 @@ def _batch_columns(call: Call) -> dict[str, Any]:
     rows = [_columns(sample.task) for sample in call.samples]
     names = dict.fromkeys(name for row in rows for name in row)
     state = SimpleNamespace(global_step=call.progress.steps_done, max_steps=call.progress.total_steps)
-    return {**{name: [row.get(name) for row in rows] for name in names}, "trainer_state": state}
+    return {
+        **{name: [row.get(name) for row in rows] for name in names},
+        "trainer_state": state,
+        "group_ids": [sample.group for sample in call.samples],
+    }
 
 
 def _verl_truth(task: Task) -> Any:

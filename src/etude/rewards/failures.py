@@ -23,7 +23,11 @@ def with_failure_rewards(
 
     def charged(episode: Episode, row: Mapping[str, Verdict], own: Mapping[str, float]) -> Episode:
         total = sum(own.values()) + sum(worst_parts[name] for name, one in row.items() if one.error is not None)
-        return replace(episode, failure_reward=min(worst_total, total)) if episode.failed else episode
+        return (
+            replace(episode, failure_reward=min(worst_total, total))
+            if episode.failed and episode.trajectories
+            else episode
+        )
 
     return [charged(*each) for each in zip(episodes, verdicts, parts, strict=True)]
 

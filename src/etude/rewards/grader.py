@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import compress, groupby, islice
 from typing import Any, Self
 
 from etude.config.reward import RewardConfig
@@ -23,8 +23,16 @@ class Grader:
     """
 
     def __init__(
-        self, rewards: Sequence[RewardConfig], seed: int, *, total_steps: int | None = None, ranks: Ranks = ALONE
+        self,
+        rewards: Sequence[RewardConfig],
+        seed: int,
+        *,
+        total_steps: int | None = None,
+        ranks: Ranks = ALONE,
+        has_agent: bool = False,
     ) -> None:
+        """With an agent, a number that it returns is its episode's whole reward, unless `env` is among the rewards."""
+        self._agent_decides = has_agent and all(reward.path != "env" for reward in rewards)
         self._seed, self._total_steps, self._ranks = seed, total_steps, ranks
         self._reward_set = RewardSet(rewards, seed)
         self._monitor = Monitor()
@@ -54,10 +62,21 @@ class Grader:
             )
             for position, (index, task, episode) in enumerate(episodes, first)
         ]
-        rows = self._judge(samples, Progress(step if validation else max(step - 1, 0), self._total_steps))
+        given = [episode.env_reward if self._agent_decides else None for _, _, episode in episodes]
+        is_judged = [
+            reward is None and bool(one.token_ids) and not (self._agent_decides and one.stop == "error")
+            for one, reward in zip(samples, given, strict=True)
+        ]
+        judged = iter(
+            self._judge(
+                list(compress(samples, is_judged)),
+                Progress(step if validation else max(step - 1, 0), self._total_steps),
+            )
+        )
+        rows = [next(judged) if is_wanted else {} for is_wanted in is_judged]
         errors = [{name: verdict.error for name, verdict in row.items() if verdict.error is not None} for row in rows]
         scores = [{} if one.stop == "error" else _scores(row) for one, row in zip(samples, rows, strict=True)]
-        if rows:
+        if any(is_judged):
             self._monitor.record_errors(errors, "validation" if validation else "training")
             if not validation:
                 self._monitor.record_scores(scores, list(self._reward_set.configs))
@@ -65,8 +84,8 @@ class Grader:
         scored = [
             replace(episode, reward=None, scores=by_part, failed=True)
             if by_reward or episode.stop == "error"
-            else replace(episode, reward=self._reward_set.total(row), scores=by_part)
-            for (_, _, episode), row, by_part, by_reward in zip(episodes, rows, scores, errors, strict=True)
+            else replace(episode, reward=self._reward_set.total(row) if own is None else own, scores=by_part)
+            for (_, _, episode), row, by_part, by_reward, own in zip(episodes, rows, scores, errors, given, strict=True)
         ]
         graded = iter(with_failure_rewards(scored, rows, self._reward_set.weights))
         groups = [replace(group, episodes=tuple(next(graded) for _ in group.episodes)) for group in groups]

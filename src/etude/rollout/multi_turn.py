@@ -52,6 +52,7 @@ class MultiTurnRollout(Rollout):
         """`limit` is the most tokens that an episode's context may have."""
         super().__init__(engine, renderer, tokenizer)
         self._setup, self._config, self._limit = setup, setup.config, limit
+        self._culprit = "rollout.env" if setup.config.env else "A class in rollout.tools"
 
     def roll_out(
         self,
@@ -78,10 +79,10 @@ class MultiTurnRollout(Rollout):
         finally:
             for closing in [session.close() for task_sessions in sessions for session in task_sessions]:
                 if error := closing.exception():
-                    self._setup.tell_once("rollout.env", "failed to close", str(error))
+                    self._setup.tell_once(self._culprit, "failed to close", str(error))
         states = [state for group in groups for state in group]
         if len(states) > 1 and all(state.stop == "error" for state in states):
-            raise RunError(f"rollout.env failed in every episode of a batch. The first:\n{states[0].error}")
+            raise RunError(f"{self._culprit} failed in every episode of a batch. The first:\n{states[0].error}")
         return [Group(group[0].task, tuple(self._whole(state, policy_version) for state in group)) for group in groups]
 
     def _group(
@@ -92,7 +93,7 @@ class MultiTurnRollout(Rollout):
             try:
                 asked = replace(task, prompt=opening.result())
             except EnvFailed as error:
-                raise RunError(f"rollout.env failed to start on {task.id}:\n{error}") from None
+                raise RunError(f"{self._culprit} failed to start on {task.id}:\n{error}") from None
             same = group and group[-1].task.prompt == asked.prompt
             prompt = group[-1].conversation.prompt if same else self.renderer.render(asked)
             if len(prompt.tokens) >= self._limit:
@@ -142,7 +143,7 @@ class MultiTurnRollout(Rollout):
         state.conversation.add_reply(turn.trajectories[0], turn.reply, end)
         state.raw_tokens += done.tokens
         written = turn.raw.text if turn.raw else turn.reply
-        if self._setup.toolbox:  # TRL splits off thoughts and calls, and otherwise gives the text as it was written
+        if self._setup.tools.names:  # TRL splits off thoughts and calls, and otherwise gives the text as it was written
             parsed = self.renderer.parser.message_of(turn.reply, self.renderer.tools(state.task))
             state.raw_messages.append(parsed | ({"content": written} if parsed["content"] == turn.reply else {}))
         else:
@@ -161,7 +162,7 @@ class MultiTurnRollout(Rollout):
             answer = pending.result()
         except EnvFailed as error:
             state.error = str(error)
-            self._setup.tell_once("rollout.env", "failed, so an episode counts as the worst of its batch", state.error)
+            self._setup.tell_once(self._culprit, "failed, so an episode counts as the worst of its batch", state.error)
             return self._end(state, "error")
         state.env_reward += answer.reward
         state.events.update(answer.events)

@@ -47,6 +47,8 @@ def scoring_digest(config: Config) -> str:
     ]
     if (env := config.rollout.env) and any(reward.path == "env" for reward in config.reward):
         parts.append([_code(env.path), without_secrets(env.model_dump(mode="json", include={"kwargs"}))])
+    if config.rollout.agent:  # it may compute the reward
+        parts.append(_code(config.rollout.agent))
     return _digest(sorted(map(_digest, parts)))
 
 

@@ -31,7 +31,7 @@ def size_metrics(groups: Sequence[Group]) -> Metrics:
     return {
         "reply/length": tokens / len(episodes),
         "reply/cut_off": fmean(episode.cut_off for episode in episodes),
-        "tokens/prompt": sum(group.episodes[0].trajectories[0].actions[0] for group in groups),
+        "tokens/prompt": sum(path.actions[0] for group in groups for path in group.episodes[0].trajectories[:1]),
         "tokens/completion": tokens,
     }
 

@@ -152,9 +152,13 @@ def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary]
     engine = make_engine(vocabulary) if make_engine else _own_engine(policy, plan, vocabulary)
     if (budget := plan.config.rollout.thinking_budget) is not None:
         engine = BudgetedEngine(engine, budget, partial(closing_tokens, plan.renderer))
+    if plan.config.rollout.agent:
+        from etude.rollout.agents import AgentRollout  # only this needs the web server
+
+        return AgentRollout(engine, plan.renderer, plan.tokenizer, plan.config.rollout, plan.episode_tokens)
     if plan.config.rollout.has_turns:
         return MultiTurnRollout(
-            engine, plan.renderer, plan.tokenizer, EnvSetup(plan.config.rollout), plan.episode_tokens
+            engine, plan.renderer, plan.tokenizer, EnvSetup(plan.config.rollout, plan.tools), plan.episode_tokens
         )
     return Rollout(engine, plan.renderer, plan.tokenizer)
 

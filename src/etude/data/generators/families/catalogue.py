@@ -5,7 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from etude.config.generator import FamilyConfig, FunctionConfig, GymConfig, Levelled, ShapesConfig
-from etude.data.generators.families import arithmetic, long_arithmetic, reviews, shapes, sorting, strings, word_problems
+from etude.data.generators.families import (
+    arithmetic,
+    functions,
+    long_arithmetic,
+    reviews,
+    shapes,
+    sorting,
+    strings,
+    word_problems,
+)
 from etude.data.generators.families.gym import GymFamily
 from etude.errors import UserError
 from etude.system.secrets import revealed
@@ -21,6 +30,7 @@ _BUILT_IN = {
     "sorting": (sorting.LEVELS, sorting.sorting),
     "strings": (strings.LEVELS, strings.strings),
     "long_arithmetic": (long_arithmetic.LEVELS, long_arithmetic.long_arithmetic),
+    "functions": (functions.LEVELS, functions.functions),
     "reviews": (reviews.LEVELS, reviews.review_prefix),
 }
 

@@ -1,0 +1,160 @@
+"""`rollout.agent`: what is recorded of an agent's calls, and how its episode ends."""
+
+import threading
+
+import openai
+import pytest
+import tiny
+import torch
+import worlds
+from tiny_runs import record
+from torch.testing import assert_close
+
+import etude
+from etude.config.loading import load_config
+from etude.errors import RunError, UserError
+from etude.loading.plan import make_plan
+from etude.loading.policies import load_tuned
+from etude.runs.folder import RunFolder
+from etude.training.actor import sampling_of
+from etude.training.build import build_rollout
+
+TALKING = """
+import httpx
+
+client = httpx.Client()
+
+def run(task, endpoint):
+    messages = [{"role": "user", "content": task.prompt}]
+    for _ in range(2):
+        url, headers = f"{endpoint.base_url}/chat/completions", {"Authorization": f"Bearer {endpoint.api_key}"}
+        answer = client.post(url, json={"messages": messages}, headers=headers, timeout=None).json()
+        reply = answer["choices"][0]["message"]
+        messages += [reply, {"role": "user", "content": "more"}]
+    return reply["content"]
+"""
+
+
+def ask(endpoint, *texts, **options):
+    client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, max_retries=0)
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return client.chat.completions.create(model=endpoint.model, messages=messages, **options).choices[0].message.content
+
+
+def rolled_out(model, samples=3, tasks=("go",), **rollout):
+    """Returns the episodes, after checking that the trainer gives each sampled token the sampler's log-prob."""
+    rollout = {"max_new_tokens": 5, "temperature": 0.8} | rollout
+    plan = make_plan(
+        load_config({"model": {"path": model, "dtype": "float32"}, "rollout": rollout}, needs_tasks=False),
+        tasks_known=False,
+    )
+    policy = load_tuned(plan.config, plan.backend, None).policy
+    policy.banned = [1, 2, 3, tiny.tokenizer().convert_tokens_to_ids(" ")]
+    runner = build_rollout(policy, plan)
+    runner.engine.refresh(policy)
+    seeds = [tuple(range(samples))] * len(tasks)
+    groups = runner.roll_out(list(map(etude.Task, tasks)), seeds, sampling_of(plan.config.rollout, greedy=False), 0)
+    episodes = [episode for group in groups for episode in group.episodes]
+    paths = [path for episode in episodes for path in episode.trajectories]
+    drawn = torch.tensor([logprob for path in paths for logprob in path.sampler_logprobs])
+    assert_close(policy.logprobs([paths], 0.8), drawn, atol=1e-4, rtol=0)
+    return episodes
+
+
+def test_calls_that_continue_one_another_give_the_tokens_of_etudes_own_loop(tiny_model):
+    def agent(task, endpoint):
+        texts = [task.prompt]
+        for _ in range(3):  # its own sampling settings must have no effect
+            texts += [ask(endpoint, *texts, temperature=0, top_p=0.1, seed=7), "more"]
+
+    class Answering(etude.Env):
+        def step(self, reply):
+            return "more", 0.0, False
+
+    own, through_env = rolled_out(tiny_model, agent=agent), rolled_out(tiny_model, env=Answering, max_turns=3)
+    assert [[(p.tokens, p.actions) for p in e.trajectories] for e in own] == [
+        [(p.tokens, p.actions) for p in e.trajectories] for e in through_env
+    ]
+    assert [len(episode.trajectories) for episode in own] == [1] * 3 and len({e.reply for e in own}) == 3
+    assert [episode.messages for episode in own] == [episode.messages[:-1] for episode in through_env]
+
+
+def test_other_calls_become_further_sequences_and_only_sampled_tokens_are_actions(tiny_model):
+    said = []
+
+    async def agent(task, endpoint):
+        first, aside = ask(endpoint, "go"), ask(endpoint, "a helper")
+        said.extend([first, aside, ask(endpoint, "go", first, aside), ask(endpoint, "go", "an edited reply", "so")])
+        return "the answer"
+
+    (episode,) = rolled_out(tiny_model, 1, agent=agent)
+    decode = tiny.tokenizer().decode
+    actions = [
+        decode([path.tokens[at] for at in path.actions], skip_special_tokens=True) for path in episode.trajectories
+    ]
+    assert actions == [said[0] + said[2], said[1], said[3]] and episode.reply == "the answer"
+    assert "<assistant>an edited reply<end>" in decode(episode.trajectories[2].tokens)
+
+
+def test_an_agent_that_fails_ends_its_own_episode_alone(tiny_model, notes):
+    released, endpoints = threading.Event(), []
+
+    def agent(task, endpoint):
+        endpoints.append(endpoint)
+        if task.prompt != "never":
+            ask(endpoint, "go")
+        while task.prompt == "loops":
+            ask(endpoint, "go")
+        if task.prompt == "hangs":
+            released.wait()
+        return {"raises": lambda: 1 / 0, "odd": list}.get(task.prompt, lambda: 0.5)()
+
+    tasks = ("fine", "raises", "hangs", "never", "odd", "loops")
+    episodes = rolled_out(tiny_model, 1, tasks, agent=agent, turn_timeout=5)
+    released.set()
+    assert [episode.stop == "error" for episode in episodes] == [False] + [True] * 5
+    assert [episode.events["turns"] for episode in episodes] == [1, 1, 1, 0, 1, 4] and episodes[0].env_reward == 0.5
+    assert "ZeroDivisionError" in notes.text and len({endpoint.api_key for endpoint in endpoints}) == 6
+
+
+def test_agents_that_wait_for_each_other_are_still_served(tiny_model):
+    lock = threading.Lock()
+
+    def agent(task, endpoint):
+        with lock:
+            ask(endpoint, "go")
+
+    assert "error" not in {episode.stop for episode in rolled_out(tiny_model, 2, agent=agent, turn_timeout=10)}
+
+
+def test_a_run_with_an_agent_resumes_exactly(runs, write):
+    changes = {"rollout.agent": f"{write(TALKING, 'agent.py')}:run", "run.eval_every": 2, "rollout.turn_timeout": 600}
+    whole = runs.train(changes | {"run.steps": 4}, "whole")
+    runs.train(changes | {"run.steps": 2})
+    assert record(runs.train(changes | {"run.steps": 4}).dir) == record(whole.dir)
+    assert whole.metrics[-1]["turns"] == 2 and whole.metrics[-1]["sampler/logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize(("reward", "wanted"), [("math", 0.25), ([{"path": "env", "weight": 2}, "length"], 0.5)])
+def test_a_returned_number_is_the_reward(reward, wanted, runs):
+    calls = iter(range(99))
+
+    def agent(task, endpoint):
+        return 0.25 if next(calls) and ask(endpoint, "go") is not None else 9
+
+    changes = {"rollout.agent": agent, "reward": reward, "data.val_files": None, "run.steps": 1}
+    rewards = [one["reward"] for one in RunFolder(runs.train(changes).dir).episodes("episodes", 1)]
+    assert rewards.count(None) == 1 and [one for one in rewards if one] == pytest.approx([wanted] * 7, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"rollout.agent": lambda task: 1}, UserError, "a function of"),
+        ({"rollout.agent": lambda task, endpoint: 1, "rollout.tools": worlds.add}, UserError, "its own tools"),
+        ({"rollout.agent": lambda task, endpoint: 1}, RunError, "never called the model"),
+    ],
+)
+def test_a_mistake_is_named(changes, error, cause, runs):
+    with pytest.raises(error, match=cause):
+        runs.train(changes)
