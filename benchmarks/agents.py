@@ -82,8 +82,8 @@ def metrics_of(run: Path, *settings: str) -> list[dict]:
 
 
 def learn_through_own_code(out: Path) -> None:
-    for way in ("agent", "mcp"):
-        first, *_, last = metrics_of(out / way, *WAYS[way])
+    for way, steps in (("agent", 24), ("mcp", 12)):
+        first, *_, last = metrics_of(out / way, *WAYS[way], f"run.steps={steps}")
         print(f"{way}: {first['val/reward']:.2f} before, {last['val/reward']:.2f} after", flush=True)
 
 

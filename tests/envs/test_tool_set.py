@@ -57,6 +57,13 @@ def test_an_mcp_server_over_http():
     assert outcomes(tools, ToolCall("add", {"a": 2}))[0][1] == "crashed"
 
 
+def test_a_command_may_be_one_text_and_a_misspelt_key_is_refused(runs):
+    (server,) = runs.config({"rollout.tools": {"mcp": {"command": "npx 'my server'"}}}).rollout.tools
+    assert server.mcp.command == ("npx", "my server")
+    with pytest.raises(UserError, match="mcp takes a command"):
+        runs.config({"rollout.tools": {"mcp": {"comand": ["npx"]}}})
+
+
 def test_a_server_that_fails_to_start_is_quoted():
     with pytest.raises(UserError, match=r"(?s)MCP server python -c.*failed.*no database"):
         ToolSet(RolloutConfig(tools=[{"mcp": {"command": ["python", "-c", "exit('no ' + 'database')"]}}]))

@@ -58,5 +58,13 @@ def test_the_judge_is_shown_each_rows_rubric(asked):
     assert sorted(re.search(r"<rubric>\n(.*)", question)[1] for question in asked) == ['["rule 0"]', '["rule 1"]']
 
 
-def test_a_batched_reward_is_told_each_replys_group():
-    assert graded({"path": lambda completions, group_ids, **_: group_ids}, groups("ab", "c")) == [[0, 0], [1]]
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda completions, group_ids, **_: group_ids,
+        lambda solution_strs, group_ids: group_ids,
+        lambda reward_inputs: [one["group_id"] for one in reward_inputs],
+    ],
+)
+def test_a_batched_reward_is_told_each_replys_group(reward):
+    assert graded({"path": reward}, groups("ab", "c")) == [[0, 0], [1]]

@@ -1,6 +1,8 @@
 """Defines the `rollout` settings, which say how episodes are sampled."""
 
+import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, field_serializer, field_validator, model_validator
@@ -88,7 +90,10 @@ class McpConfig(Section):
         return self
 
 
-class McpTools(Section):
+@dataclass(frozen=True)
+class McpTools:
+    """Stands for an entry of `rollout.tools` that names an MCP server."""
+
     mcp: McpConfig
 
 
@@ -96,7 +101,16 @@ def _as_list(tools: Any) -> Any:
     given = () if tools is None else [tools] if isinstance(tools, str | dict) or callable(tools) else tools
     if not isinstance(given, list | tuple):
         return given
-    return [McpTools(**tool) if isinstance(tool, dict) and "mcp" in tool else tool for tool in given]
+    return [_as_server(tool["mcp"]) if isinstance(tool, dict) and tool.keys() == {"mcp"} else tool for tool in given]
+
+
+def _as_server(given: Any) -> McpTools:
+    if isinstance(given, McpConfig):
+        return McpTools(given)
+    if not isinstance(given, dict) or not given.keys() <= McpConfig.model_fields.keys():
+        raise ValueError("mcp takes a command and its env, or a url and its headers")
+    is_one_text = isinstance(given.get("command"), str)
+    return McpTools(McpConfig(**given | ({"command": shlex.split(given["command"])} if is_one_text else {})))
 
 
 class RolloutConfig(Section):

@@ -17,12 +17,7 @@ def verl_keywords(sample: Sample) -> dict[str, Any]:
     extra_info = deepcopy(task.extra.get("extra_info") or {})
     if isinstance(extra_info, Mapping):
         # verl counts the prompt, each of the model's turns, and each response between two of them.
-        extra_info = {
-            **extra_info,
-            "num_turns": 2 * max(len(sample.turn_ids), 1),
-            "rollout_reward_scores": {},
-            "group_id": sample.group,
-        }
+        extra_info = {**extra_info, "num_turns": 2 * max(len(sample.turn_ids), 1), "rollout_reward_scores": {}}
     return {
         "data_source": task.extra.get("data_source", task.origin),
         "solution_str": _completion_text(sample),

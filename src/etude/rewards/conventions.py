@@ -104,7 +104,9 @@ class Reward:
         if convention not in BATCH_CONVENTIONS:
             plural = "s" if self.style.batched else ""
             passed = {*by_position, *(name + plural for name in _VERL_NAMES if convention == "verl")}
-            passed |= {"cut_off"} if convention == "etude" else set()
+            passed |= (
+                {"cut_off"} if convention == "etude" else {"group_ids"} if convention == "verl" and plural else set()
+            )
             if missing := [name for name in parameters.required if name not in passed]:
                 raise UserError(
                     f"it needs {', '.join(missing)}, which the {convention} convention does not pass. "
@@ -148,6 +150,7 @@ class Reward:
         if self.style.convention == "verl" and self.style.batched:
             rows = [verl_keywords(sample) for sample in samples]
             offered, first = {f"{name}s": [row[name] for row in rows] for name in _VERL_NAMES}, "solution_strs"
+            offered["group_ids"] = [sample.group for sample in samples]
         elif self.style.convention == "verl":
             offered, first = verl_keywords(samples[0]), "solution_str"
         else:
