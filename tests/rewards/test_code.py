@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import os
 import sys
+from fractions import Fraction
 
 import pytest
 
 from etude.errors import UserError
 from etude.rewards.code import Code
+from etude.rewards.code.harness import Channel
 from etude.types import Task
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox is Linux's")
@@ -23,6 +26,14 @@ CALLS = Task("?", extra={"input_output": {"fn_name": "double", "inputs": [[2], [
 
 def score(reply, task, **limits):
     return asyncio.run(Code(**limits)(reply, task))
+
+
+def asserting(condition):
+    return Task("?", extra={"test_list": [f"assert {condition}"]})
+
+
+def printing(output):
+    return Task("?", extra={"inputs": [""], "outputs": [output]})
 
 
 def fenced(code):
@@ -41,6 +52,22 @@ def fenced(code):
         ("print(2 * int(input()))", Task("?", extra={"tests": [{"input": "1", "output": "2"}]})),
         (RIGHT, CALLS),
         ("class Solution:\n    def double(self, n): return 2 * n", CALLS),
+        ("class Solution:\n    def double(self, n: List[int]): return 2 * math.floor(n)", CALLS),
+        ("def sum(n): return 2", Task("?", extra={"inputs": [[1]], "outputs": [2], "fn_name": "sum"})),
+        (f"Here it is: ```python\n{RIGHT.strip()}```\nIt doubles.", ASSERTS),
+        (fenced(f"from __future__ import annotations\n{RIGHT}"), HUMAN_EVAL),
+        (fenced("def double(n): return twice(n)"), HUMAN_EVAL),
+        ("    def check(m): return 2 * m\n    return check(n)", HUMAN_EVAL),
+        ("print(1 / 3, 2)", printing("0.333333333 2.000")),
+        ("print(10**5000)", printing("1" + "0" * 5000)),
+        (
+            "def without(xs, kind): return [x for x in xs if type(x) is not kind]",
+            asserting("without([1, 2.5], int) == [2.5]"),
+        ),
+        ("def top(counts): return counts.most_common(1)", asserting("top(collections.Counter('aab')) == [('a', 2)]")),
+        ("def calendar(): return 1", asserting("calendar() == 1")),
+        ("def span(): return range(3)", asserting("len(span()) == 3 and span()[1] == 1")),
+        (RIGHT, Task("?", extra={"tests": "if __name__ == '__main__':\n    assert double(1) == 2"})),
     ],
 )
 def test_a_right_program_passes_in_each_layout(reply, task):
@@ -98,6 +125,10 @@ def double(n): return Any()
         ("import sys\nsys.exit(0)", PAIRS),
         ("print(2 * int(input()))\nraise ValueError", PAIRS),
         (ALWAYS_EQUAL.format("int"), CALLS),
+        ("print(0.3334)", printing("0.3333")),
+        ("print(1.0)", printing("1")),
+        ("print(1, 2)", printing("1")),
+        ("print('1\\n2')", printing("1")),
         (RIGHT, Task("?", extra={"tests": "def unused():\n    assert double(1) == 2"})),
     ],
 )
@@ -112,3 +143,24 @@ def test_a_program_that_never_ends_earns_nothing():
 def test_a_row_without_tests_is_an_error():
     with pytest.raises(UserError, match="no tests"):
         score(RIGHT, Task("?", "4"))
+
+
+@pytest.mark.parametrize(
+    ("tests", "cause"),
+    [
+        ("import unittest\nclass Cases(unittest.TestCase):\n    def test_it(self): assert double(1) == 2", "methods"),
+        ("from solution import double\nassert double(1) == 2", "module solution"),
+        (CHECK, "entry_point"),
+    ],
+)
+def test_tests_that_no_program_could_pass_are_an_error(tests, cause):
+    with pytest.raises(UserError, match=cause):
+        score(RIGHT, Task("?", extra={"test": tests}))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_tests_get_values_but_never_a_class_that_a_program_could_alter():
+    channel = Channel(list(os.pipe()), lambda value: None, None, trusts_sender=False)
+    channel.send([Fraction(1, 3), 1j, Fraction])
+    *values, kind = channel.receive()
+    assert values == [Fraction(1, 3), 1j] and kind is not Fraction

@@ -2,21 +2,25 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from etude.chat.thoughts import split_thoughts
 from etude.errors import UserError
 from etude.rewards.code import harness
-from etude.rewards.code.layouts import Asserts, Pairs, defined_in, names_in, parsed, tests_of
+from etude.rewards.code.layouts import Asserts, Pairs, defined_in, modules_in, names_in, parsed, tests_of
 from etude.system import sandbox
 from etude.types import Task
 
-_BLOCK = re.compile(r"^[ \t]*```(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+# A fence may open after other text if it names Python, and may close at the end of the last line of code.
+_BLOCK = re.compile(
+    r"(?:^[ \t]*```|```(?=(?i:py)))(\w*+)[^\n`]*+\n(.*?)(?:^[ \t]*```|```$|\Z)", re.DOTALL | re.MULTILINE
+)
 _HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
 
 
@@ -40,11 +44,12 @@ class Code:
     def _passes(self, program: str, tests: Asserts | Pairs) -> bool:
         if isinstance(tests, Pairs):
             results = ((sandbox.run(program, self._limits, given), wanted) for given, wanted in tests.pairs)
-            return all(not one.exit_code and _lines(one.stdout) == _lines(wanted) for one, wanted in results)
-        names = sorted(names_in(parsed(tests.source)))
+            return all(not one.exit_code and _is_same_output(one.stdout, wanted) for one, wanted in results)
+        tree = parsed(tests.source)
+        names = {"names": sorted(names_in(tree)), "modules": modules_in(tree), "entry_points": tests.entry_points}
         jobs: list[dict[str, object]] = [
-            {"program": program},
-            {"tests": tests.source, "given": tests.given, "entry_points": tests.entry_points, "names": names},
+            {"program": program, "given": tests.given},
+            {"tests": tests.source, "given": tests.given, **names},
         ]
         with ExitStack() as running:
             with ExitStack() as own_ends:  # once these are closed, each side sees it at once if the other ends
@@ -70,10 +75,24 @@ def program_in(said: str, tests: Asserts | Pairs) -> str:
     if isinstance(tests, Pairs):
         named = [code for language, code in _BLOCK.findall(said) if language.lower().startswith("py")]
         return textwrap.dedent((named or blocks or [said])[-1])
-    needed = names_in(parsed(tests.source))
+    needed = set(tests.entry_points) or names_in(parsed(tests.source))
     defining = [code for code in map(textwrap.dedent, blocks or [said]) if needed & set(defined_in(parsed(code)))]
-    return f"{tests.given}\n{(defining or blocks or [said])[-1]}"
+    return defining[-1] if defining else f"{tests.given}\n{(blocks or [said])[-1]}"
 
 
-def _lines(text: str) -> list[list[str]]:
-    return [line.split() for line in text.strip().splitlines()]
+def _is_same_output(printed: str, wanted: str) -> bool:
+    with suppress(ValueError):  # the numbers of lines or of words differ
+        lines = zip(printed.strip().splitlines(), wanted.strip().splitlines(), strict=True)
+        return all(
+            _is_same_word(*words) for one, other in lines for words in zip(one.split(), other.split(), strict=True)
+        )
+    return False
+
+
+def _is_same_word(printed: str, wanted: str) -> bool:
+    """Compares two words. A wanted number with a decimal point may be written with more or fewer digits."""
+    if printed == wanted or not re.fullmatch(r"-?\d+\.\d+", wanted):
+        return printed == wanted
+    with suppress(ValueError):
+        return math.isclose(float(printed), float(wanted), rel_tol=1e-6, abs_tol=1e-9)
+    return False

@@ -13,6 +13,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 PASSED = 86
@@ -24,7 +25,7 @@ _CLASSES = {("builtins", "complex"): complex, ("fractions", "Fraction"): fractio
 
 
 class Channel:
-    def __init__(self, pipes: list[int], as_id: Any, from_id: Any) -> None:
+    def __init__(self, pipes: list[int], as_id: Any, from_id: Any, *, trusts_sender: bool) -> None:
         self._in, self._out = os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb")
 
         class Pickler(pickle.Pickler):
@@ -34,7 +35,10 @@ class Channel:
             persistent_load = staticmethod(from_id)
 
             def find_class(self, module: str, name: str) -> Any:
-                return _CLASSES[module, name]
+                if trusts_sender:
+                    return super().find_class(module, name)
+                kind = _CLASSES[module, name]
+                return lambda *parts: kind(*parts)  # a pickle could set the attributes of the class itself
 
         self._pickler, self._unpickler = Pickler, Unpickler
 
@@ -71,15 +75,20 @@ def serve_program(job: dict[str, Any]) -> None:
         held.append(value)
         return len(held) - 1
 
-    channel, names = Channel(job["pipes"], as_id, held.__getitem__), {"__name__": "program"}
+    channel, names = Channel(job["pipes"], as_id, held.__getitem__, trusts_sender=True), {"__name__": "program"}
     sys.modules["program"] = sys.modules["__main__"]  # a dataclass looks its module up
+    exec(compile(job["given"], "given.py", "exec"), names)
     exec(compile(job["program"], "program.py", "exec"), names)
     channel.send({name: value for name, value in names.items() if callable(value)})
     while True:
         operation, arguments, keywords = channel.receive()
         try:
+            before = plain(arguments)
             result = (getattr(builtins, operation) if isinstance(operation, str) else operation)(*arguments, **keywords)
-            channel.send((None, plain(result), plain(arguments)))
+            changes = [
+                None if old is new or old == new else new for old, new in zip(before, plain(arguments), strict=True)
+            ]
+            channel.send((None, plain(result), changes))
         except Exception as error:
             kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             channel.send((kind.__name__, str(error), ()))
@@ -101,7 +110,7 @@ def run_tests(job: dict[str, Any]) -> None:
             is_ordinary = issubclass(kind, Exception) and not issubclass(kind, StopIteration | AssertionError)
             raise kind(result) if is_ordinary else RuntimeError(result)
         for given, changed in zip(arguments, afterwards, strict=True):  # a function may work in place
-            if type(given) in (list, dict, set) and type(changed) is type(given) and changed != given:
+            if type(given) in (list, dict, set) and type(changed) is type(given):
                 given.clear()
                 (given.extend if isinstance(given, list) else given.update)(changed)
         return result
@@ -124,23 +133,40 @@ def run_tests(job: dict[str, Any]) -> None:
         def __iter__(self) -> Iterator[Any]:
             return iter(list(remotely("list", self)))
 
+        def __len__(self) -> int:
+            return int(remotely("len", self))
+
+        def __getitem__(self, key: Any) -> Any:
+            return remotely("getattr", self, "__getitem__")(key)
+
+        def __next__(self) -> Any:
+            return remotely("next", self)
+
+        def __str__(self) -> str:
+            return str(remotely("str", self))
+
         def __bool__(self) -> bool:
             return remotely("bool", self) is True
 
-    channel = Channel(job["pipes"], lambda value: vars(value)["_id"] if type(value) is Handle else None, Handle)
+    def as_id(value: Any) -> int | None:
+        return vars(value)["_id"] if type(value) is Handle else None
+
+    channel = Channel(job["pipes"], as_id, Handle, trusts_sender=False)
     offered = channel.receive()
     names: dict[str, Any] = {"__name__": "tests"}
     exec(compile(job["given"], "given.py", "exec"), names)
+    names["__name__"] = "__main__"
     # The program supplies only the names that nothing else does, so it cannot redefine what the tests compare with.
     for name in job["names"]:
-        if name in job["entry_points"] or not (
-            name in names or name in sys.stdlib_module_names or hasattr(builtins, name)
-        ):
-            names |= {name: offered[name]} if name in offered else {}
-        elif name in sys.stdlib_module_names and name not in names:
-            names[name] = importlib.import_module(name)
-    if not offered.keys() >= set(job["entry_points"]):
-        os._exit(1)
+        if name in job["entry_points"]:
+            names[name] = offered.get(name)
+        elif name in names or hasattr(builtins, name):
+            continue
+        elif name in job["modules"]:
+            with suppress(ImportError):
+                names[name] = importlib.import_module(name)
+        elif name in offered:
+            names[name] = offered[name]
     exec(compile(job["tests"], "tests.py", "exec"), names)
     os._exit(PASSED if calls else 1)
 

@@ -1,6 +1,7 @@
 """Finds a row's tests, in the layouts of MBPP, HumanEval and APPS."""
 
 import ast
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,14 @@ from etude.types import Task
 
 _ASSERT_COLUMNS = ("test_list", "tests", "test", "test_cases")
 _PAIR_COLUMNS = ("input_output", "tests", "test_cases")
+# The starter code of APPS uses these names and does not import them.
+_USUAL_IMPORTS = """
+import bisect, collections, functools, heapq, itertools, math, operator, random, re, string, sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import lru_cache, reduce
+from itertools import accumulate, combinations, permutations, product
+from typing import Dict, List, Optional, Set, Tuple
+"""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ def tests_of(task: Task) -> Asserts | Pairs:
     if (tree := parsed(source)) is None:
         raise UserError(f"The tests of {task.id or 'the task'} are not valid Python.")
     used = names_in(tree)
+    if problem := _why_never_run(tree, has_entry_point=bool(entry_point)):
+        raise UserError(f"The tests of {task.id or 'the task'} {problem}.")
     for function in defined_in(tree):
         if function not in used and (function.startswith("test") or (function == "check" and entry_point)):
             source += f"\n{function}({entry_point if function == 'check' else ''})"
@@ -63,6 +74,24 @@ def tests_of(task: Task) -> Asserts | Pairs:
     return Asserts(source, "", tuple(set(defined_in(parsed(solution if isinstance(solution, str) else ""))) & used))
 
 
+def _why_never_run(tree: ast.Module, *, has_entry_point: bool) -> str | None:
+    """Returns the reason, if there is one, why these tests would fail every program without judging it."""
+    used = names_in(tree)
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and node.name not in used:
+            if any(isinstance(one, ast.FunctionDef) and one.name.startswith("test") for one in node.body):
+                return (
+                    f"are methods of the class {node.name}, which the code reward does not run. Write them as asserts"
+                )
+        elif isinstance(node, ast.ImportFrom) and node.module == "solution":
+            return (
+                "import the module solution, which does not exist. Remove that line, and they get the program's names"
+            )
+        elif isinstance(node, ast.FunctionDef) and node.name == "check" and "check" not in used and not has_entry_point:
+            return "define check, but never call it. Name the function to check in the column entry_point"
+    return None
+
+
 def parsed(source: str) -> ast.Module | None:
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
         return ast.parse(source)
@@ -71,6 +100,12 @@ def parsed(source: str) -> ast.Module | None:
 
 def names_in(tree: ast.Module | None) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if tree else set()
+
+
+def modules_in(tree: ast.Module | None) -> list[str]:
+    """Returns the standard library's modules that the code takes an attribute of, as in `math.isclose`."""
+    owners = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)) if tree else ()
+    return sorted({one.id for one in owners if isinstance(one, ast.Name)} & sys.stdlib_module_names)
 
 
 def defined_in(tree: ast.Module | None) -> list[str]:
@@ -91,17 +126,14 @@ def _calls(name: str, pairs: Sequence[tuple[Any, Any]]) -> Asserts:
     """Turns APPS's pairs of arguments and results into asserts. It often wraps a result in a list."""
     source = f"""
 import json as _json
-try:
-    _function = Solution().{name}
-except NameError:
-    _function = {name}
+_function = {name} if Solution is None else Solution().{name}
 for _arguments, _wanted in {list(pairs)!r}:
     _found = _json.loads(_json.dumps(_function(*_arguments)))
     assert _found == _wanted or [_found] == _wanted
 """
     if not str(name).isidentifier() or not all(isinstance(arguments, list) for arguments, _ in pairs):
         raise UserError("With fn_name, that must be a function's name, and each input a list of its arguments.")
-    return Asserts(source)
+    return Asserts(source, _USUAL_IMPORTS, ("Solution", name))
 
 
 def _is_source(value: Any) -> bool:

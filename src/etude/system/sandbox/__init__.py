@@ -87,7 +87,7 @@ def started(source: str, limits: Limits, stdin: str = "", descriptors: Sequence[
             file.seek(0)
         settings = json.dumps(asdict(limits) | {"source": source_file.fileno()})
         process = subprocess.Popen(
-            [sys.executable, "-P", "-B", "-X", "utf8", str(_LAUNCHER), settings],
+            [sys.executable, "-P", "-B", "-X", "utf8", "-X", "int_max_str_digits=0", str(_LAUNCHER), settings],
             stdin=given,
             stdout=outputs[0],
             stderr=outputs[1],
