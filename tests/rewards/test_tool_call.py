@@ -2,6 +2,10 @@ import json
 
 import pytest
 
+from etude.data.formats.conversion import convert
+from etude.data.formats.layouts import Layout
+from etude.data.rows import Findings, Row
+from etude.errors import UserError
 from etude.rewards.tool_call import tool_call
 from etude.types import Task
 
@@ -30,3 +34,23 @@ def test_the_calls_must_be_the_answers_own(reply, score):
 
 def test_where_the_answer_is_text_no_call_is_right():
     assert [tool_call(reply, Task("?", "I cannot do that.")) for reply in ("No.", G)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": "I will look.", "tool_calls": [{"name": "g", "arguments": {}}]},
+        {"content": None, "tool_calls": [{"name": "g"}]},
+        {"content": None, "tool_calls": [{"function": {"name": "g", "arguments": ""}}]},
+        {"content": '<think>Hm.</think><tool_call>{"name": "g", "arguments": {}}</tool_call>'},
+    ],
+)
+def test_a_rows_call_is_the_answer_however_its_turn_is_written(turn):
+    row = Row({"messages": [{"role": "user", "content": "?"}, {"role": "assistant", **turn}]}, "1", "line 1")
+    task = convert(row, Layout("messages", "messages", None), "row 1", Findings())
+    assert [tool_call(reply, task) for reply in ("No.", G)] == [0, 1]
+
+
+def test_an_answer_with_a_broken_call_is_an_error():
+    with pytest.raises(UserError, match="cannot be read"):
+        tool_call("No.", Task("?", "<tool_call>{g</tool_call>"))

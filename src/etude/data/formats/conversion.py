@@ -83,7 +83,7 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
         if messages and messages[-1]["role"] == "assistant":
             if layout.ends_in_reference:
                 calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
-                return messages[:-1], messages[-1]["content"] or calls or ""
+                return messages[:-1], calls or messages[-1]["content"]
             if not messages[-1]["content"]:
                 return messages[:-1], None
         return messages, None

@@ -139,6 +139,7 @@ def _read_call(call: Any, column: str) -> dict[str, Any]:
         raise RowError(f"a tool call in {column} is {str(call)[:60]!r}. Write it like {_CALL_EXAMPLE}.")
     if not isinstance(function.get("arguments") or {}, dict):
         raise RowError(f"the arguments of a call to {function['name']} in {column} are not a JSON object. Fix the row.")
+    function["arguments"] = function.get("arguments") or {}
     return dict(call) if "function" in call else {"type": "function", "function": function}
 
 
