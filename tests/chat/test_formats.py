@@ -232,11 +232,34 @@ def test_a_call_in_the_models_own_form_is_run_and_its_tokens_are_kept(name, writ
         ("<tool_call>get-time(from='a', on=[true, null])</tool_call>", ("get-time", {"from": "a", "on": [True, None]})),
         ('<tool_call>math.add(a="x=f(1)")</tool_call>', ("math.add", {"a": "x=f(1)"})),
         ('<|tool_call>call:f{a:{b c:<|"|>x:{y,<|"|>}}<tool_call|>', ("f", {"a": {"b c": "x:{y,"}})),
+        (r'<tool_call>f(a="\ud83d\ude00", b=["\ud83d!"])</tool_call>', ("f", {"a": "😀", "b": ["\ufffd!"]})),
         ('[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "123456789"}]', ("f", {})),
     ],
 )
 def test_awkward_names_and_values(written, wanted):
     assert find_calls(written, []) == [ToolCall(*wanted)]
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("qwen2_5", r'<tool_call>{"name": "add", "arguments": {"label": "\ud83d"}}</tool_call>'),
+        ("qwen3_coder", r'<tool_call><function=add><parameter=rest>["\ud83d"]</parameter></function></tool_call>'),
+    ],
+)
+def test_a_call_that_spells_half_a_character_does_not_stop_the_episode(name, written):
+    renderer, task = renderer_for(name, [ADD]), Task("Q?")
+    conversation = Conversation(renderer, task, renderer.render(task))
+    conversation.add_reply(Trajectory(conversation.prompt.tokens, (), ()), written, "<|im_end|>")
+    conversation.add_messages([TRACE[2]])
+    conversation.prepare_turn()
+    assert TRACE[2]["content"] in conversation.prompt.text
+
+
+def test_a_schema_with_values_of_the_wrong_kind_still_reads_a_call():
+    tool = {"function": {"name": "f", "parameters": {"properties": {"a": {"enum": 5}, "b": {"anyOf": 5}}}}}
+    (made,) = renderer_for("qwen2_5").parser.message_of('f(a="1", b="2")', [tool])["tool_calls"]
+    assert made["function"]["arguments"] == {"a": 1, "b": 2}
 
 
 def test_a_models_own_schema_reads_a_form_that_etude_does_not_know():

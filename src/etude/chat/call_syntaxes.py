@@ -31,10 +31,22 @@ def read_calls(text: str, *, tagged: bool = True) -> list[ToolCall]:
     for syntax in _SYNTAXES if tagged else (_json, _python):
         try:
             if calls := syntax(text):
-                return calls
+                return [ToolCall(*with_whole_characters((one.name, one.arguments, one.positional))) for one in calls]
         except _NOT_A_CALL:
             continue
     return []
+
+
+def with_whole_characters(value: Any) -> Any:
+    """Repairs the texts in a value, since an escape such as `\\ud83d` spells half a character.
+
+    Two halves that belong together are joined, and a lone one is replaced.
+    """
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {with_whole_characters(key): with_whole_characters(inner) for key, inner in value.items()}
+    return type(value)(map(with_whole_characters, value)) if isinstance(value, list | tuple | set) else value
 
 
 def _json(text: str) -> list[ToolCall]:

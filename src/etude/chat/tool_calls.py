@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
-from etude.chat.call_syntaxes import ToolCall, literal, read_calls
+from etude.chat.call_syntaxes import ToolCall, literal, read_calls, with_whole_characters
 from etude.chat.thoughts import split_thoughts
 from etude.system.literals import unpack
 
@@ -73,8 +73,8 @@ def with_types(arguments: Mapping[str, Any], properties: Mapping[str, Any]) -> d
             return value
         with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
             if len(value) <= _LONGEST_SCALAR:
-                return json.loads(json.dumps(literal(value.strip())))
-        return unpack(value)
+                return with_whole_characters(json.loads(json.dumps(literal(value.strip()))))
+        return with_whole_characters(unpack(value))
 
     return {name: converted(value, properties.get(name)) for name, value in arguments.items()}
 
@@ -86,9 +86,12 @@ def as_message_field(call: ToolCall, properties: Mapping[str, Any]) -> dict[str,
 
 
 def _may_be_text(schema: Mapping[str, Any]) -> bool:
-    options = schema.get("anyOf") or schema.get("oneOf") or [schema]
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else []
+
+    options = listed(schema.get("anyOf")) or listed(schema.get("oneOf")) or [schema]
     return any(
-        "str" in str(one.get("type", "")) or any(isinstance(value, str) for value in one.get("enum", ()))
+        "str" in str(one.get("type", "")) or any(isinstance(value, str) for value in listed(one.get("enum")))
         for one in options
         if isinstance(one, dict)
     )

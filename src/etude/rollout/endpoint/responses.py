@@ -64,7 +64,7 @@ def _for_the_client(message: Message) -> Message:
 
 
 def _with_json_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str, skipkeys=True)}
 
 
 def _chat_logprobs(tokens: Sequence[TokenLogprob]) -> dict[str, Any]:
