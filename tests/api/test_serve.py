@@ -130,6 +130,17 @@ def test_a_client_that_disconnects_abandons_its_job():
         assert any(job.abandoned or time.sleep(0.01) for _ in range(6000))
 
 
+def test_a_server_raises_a_low_limit_on_open_files():
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        Server(Routes("tiny", print, None)).close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_completions(client, plain):
     wanted = [greedy(plain, plain[1].encode(text), 16) for text in ("ab", "cd")]
     answer = client.completions.create(model="tiny", prompt=["ab", "cd"], temperature=0, n=2, logprobs=1)
