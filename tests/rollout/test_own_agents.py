@@ -1,6 +1,8 @@
 """`rollout.agent`: what is recorded of an agent's calls, and how its episode ends."""
 
+import json
 import threading
+from dataclasses import replace
 
 import openai
 import pytest
@@ -12,12 +14,16 @@ from torch.testing import assert_close
 
 import etude
 from etude.config.loading import load_config
+from etude.config.reward import RewardConfig
 from etude.errors import RunError, UserError
 from etude.loading.plan import make_plan
 from etude.loading.policies import load_tuned
+from etude.rewards.grader import Grader
+from etude.rollout.endpoint import chatting
 from etude.runs.folder import RunFolder
 from etude.training.actor import sampling_of
 from etude.training.build import build_rollout
+from etude.types import Group
 
 TALKING = """
 import httpx
@@ -41,11 +47,13 @@ def ask(endpoint, *texts, **options):
     return client.chat.completions.create(model=endpoint.model, messages=messages, **options).choices[0].message.content
 
 
-def rolled_out(model, samples=3, tasks=("go",), **rollout):
+def rolled_out(model, samples=3, tasks=("go",), data=None, **rollout):
     """Returns the episodes, after checking that the trainer gives each sampled token the sampler's log-prob."""
     rollout = {"max_new_tokens": 5, "temperature": 0.8} | rollout
     plan = make_plan(
-        load_config({"model": {"path": model, "dtype": "float32"}, "rollout": rollout}, needs_tasks=False),
+        load_config(
+            {"model": {"path": model, "dtype": "float32"}, "rollout": rollout, "data": data or {}}, needs_tasks=False
+        ),
         tasks_known=False,
     )
     policy = load_tuned(plan.config, plan.backend, None).policy
@@ -115,6 +123,68 @@ def test_an_agent_that_fails_ends_its_own_episode_alone(tiny_model, notes):
     assert [episode.stop == "error" for episode in episodes] == [False] + [True] * 5
     assert [episode.events["turns"] for episode in episodes] == [1, 1, 1, 0, 1, 4] and episodes[0].env_reward == 0.5
     assert "ZeroDivisionError" in notes.text and len({endpoint.api_key for endpoint in endpoints}) == 6
+
+
+@pytest.mark.parametrize("overlong", ["truncate", "error"])
+def test_the_limit_on_a_rows_prompt_does_not_apply_to_a_call(overlong, tiny_model):
+    def agent(task, endpoint):
+        ask(endpoint, "7" * 40)
+
+    (episode,) = rolled_out(tiny_model, 1, data={"max_prompt_length": 20, "overlong": overlong}, agent=agent)
+    assert "7" * 40 in tiny.tokenizer().decode(episode.trajectories[0].tokens)
+
+
+def test_a_request_with_values_of_the_wrong_kind_ends_no_run(tiny_model):
+    def agent(task, endpoint):
+        half = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": json.dumps({"a": "\ud83d"})}]}
+        messages = [{"role": "user", "content": "a"}, half, {"role": "tool", "content": "b"}]
+        with pytest.raises(openai.BadRequestError):
+            ask(endpoint, "go", extra_body={"messages": messages})
+        ask(endpoint, "go")
+
+    assert rolled_out(tiny_model, 1, agent=agent)[0].stop != "error"
+
+
+def exact_reward(episode, answer):
+    with Grader([RewardConfig(path="exact", in_process=True)], 0, has_agent=True) as grader:
+        return grader.grade([Group(etude.Task("go", answer), (episode,))], 1)[0][0].episodes[0].reward
+
+
+def test_an_answer_that_is_returned_after_the_last_turn_is_judged(tiny_model):
+    def agent(task, endpoint):
+        ask(endpoint, "go")
+        with pytest.raises(openai.BadRequestError, match="max_turns"):
+            ask(endpoint, "again")
+        return "7"
+
+    (episode,) = rolled_out(tiny_model, 1, agent=agent, max_turns=1)
+    assert episode.stop != "max_turns" and exact_reward(replace(episode, stop="done"), "7") == 1
+
+
+def test_a_last_reply_that_is_a_call_is_no_answer(tiny_model, monkeypatch):
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    monkeypatch.setattr(chatting, "finished_message", lambda *_: (calling, "tool_calls"))
+    (episode,) = rolled_out(tiny_model, 1, agent=lambda task, endpoint: ask(endpoint, "go") and None)
+    assert exact_reward(replace(episode, stop="done", reply="7"), "7") == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algorithm": {"kind": "ppo", "kl_coef": 0.1}},
+        {"algorithm": "remax", "rollout.max_lag": 1},
+    ],
+)
+def test_episodes_with_no_sequence_or_with_several_are_trained_beside_each_other(changes, runs):
+    calls = iter(range(9999))
+
+    def agent(task, endpoint):
+        for index in range(next(calls) % 3):
+            ask(endpoint, f"helper {index}")
+
+    run = runs.train(changes | {"rollout.agent": agent, "run.steps": 2})
+    assert 0 < run.metrics[-1]["stop/error"] < 1 and run.metrics[-1]["sampler/logprob_gap"] < 0.1
+    assert len(RunFolder(run.dir).episodes("episodes", 2)) == 8
 
 
 def test_agents_that_wait_for_each_other_are_still_served(tiny_model):

@@ -98,13 +98,17 @@ class PromptRenderer:
 
     def render(self, task: Task) -> Prompt:
         """Returns the task's prompt. Under `overlong: drop`, a long one is returned whole for the caller to drop."""
-        prompt = self._prompt(task, _messages_of(task))
+        prompt = self.render_whole(task)
         limit = self._config.max_prompt_length
         if len(prompt.tokens) <= limit or self._config.overlong == "drop":
             return prompt
         if self._config.overlong == "truncate":
             return self.truncate(task)
         raise self.overlong_error(task, len(prompt.tokens))
+
+    def render_whole(self, task: Task) -> Prompt:
+        """Returns the task's prompt, however long it is."""
+        return self._prompt(task, _messages_of(task))
 
     def up_to(self, task: Task, messages: list[Message], whole: Prompt) -> Prompt:
         """Returns the prompt for an earlier or later turn of a conversation that was rendered as `whole`."""

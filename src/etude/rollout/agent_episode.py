@@ -15,7 +15,7 @@ from etude.chat.prompts import Prompt, PromptRenderer
 from etude.envs.own_thread import EnvFailed, OwnThread
 from etude.system.secrets import scrubbed
 from etude.system.seeds import derive_seed
-from etude.types import Episode, StopReason, Task
+from etude.types import Episode, Message, RawCompletion, StopReason, Task
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class AgentEpisode:
         """This is how long the engine has stood idle, in seconds, since the agent's last call was answered."""
         self.error = ""
         self._last: tuple[Episode, Thread] | None = None
+        self._last_message: Message = {}
         self._entropy = 0.0
         self._result: Future[Any] = Future()
 
@@ -77,11 +78,14 @@ class AgentEpisode:
         self.threads.append(Thread(Conversation(renderer, task, prompt)))
         return self.threads[-1], None
 
-    def record(self, thread: Thread, turn: Episode, end: str, place: tuple[int, int]) -> None:
+    def record(self, thread: Thread, turn: Episode, message: Message, end: str, place: tuple[int, int]) -> None:
+        """Adds a finished reply to its thread. `message` is that reply as the agent gets it."""
+        self._last_message = message
         thread.conversation.add_reply(turn.trajectories[0], turn.reply, end)
         thread.place, self._last, self.waited = place, (turn, thread), 0.0
         self._entropy += turn.entropy
         self.events["turns/cut_off"] += turn.cut_off
+        self.events["tools/calls"] += len(message.get("tool_calls", ()))
 
     def finished(self, policy_version: int) -> Episode:
         """Returns the whole episode. If the agent failed, `error` then says how."""
@@ -94,7 +98,12 @@ class AgentEpisode:
             self.error = self.error or "It never called the model. It must use the endpoint's base_url and api_key."
             return Episode((), (), "", "error", policy_version, events=dict(self.events))
         turn, thread = self._last
-        stop: StopReason = self.limit_reached or ("length" if turn.cut_off else "done")
+        stop: StopReason = "length" if turn.cut_off else "done"
+        raw = None
+        if returned is None:  # an agent that met a limit and still gave its answer is judged on that
+            stop = self.limit_reached or stop
+            if "tool_calls" in self._last_message:  # rewards must not take a call's argument for the answer
+                raw = RawCompletion(turn.reply, (), (self._last_message,))
         return Episode(
             tuple(path for one in self.threads for path in one.conversation.trajectories),
             tuple(thread.conversation.messages),
@@ -104,6 +113,7 @@ class AgentEpisode:
             self._entropy,
             env_reward=returned if isinstance(returned, float) else None,
             events=dict(self.events),
+            raw=raw,
         )
 
 

@@ -204,10 +204,9 @@ class AgentRollout(Rollout):
         asked, prompt = turn.job.request, turn.thread.conversation.prompt
         written = self.episode(prompt, sample, turn.request.sampling, 0)
         end = self._tokenizer.decode(sample.tokens[-1:]) if sample.stop == "eos" else ""
-        turn.episode.record(turn.thread, written, end, (sample.handle, sample.sample))
-        turn.episode.open_calls -= 1
         message, reason = chatting.finished_message(self.renderer, written.reply, turn.tools, sample, asked.stop)
-        turn.episode.events["tools/calls"] += len(message.get("tool_calls", ()))
+        turn.episode.record(turn.thread, written, message, end, (sample.handle, sample.sample))
+        turn.episode.open_calls -= 1
         logprobs = None
         if asked.alternatives is not None:
             drawn = zip(sample.tokens[: -1 if end else None], sample.logprobs, strict=False)

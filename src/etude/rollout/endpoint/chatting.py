@@ -23,7 +23,10 @@ _MAY_OPEN_A_CALL = re.compile(r"[<\[{`]|\A\s*[\w.-]*(?:\(|\Z)")
 def task_and_prompt(
     request: ChatRequest, renderer: PromptRenderer, limit: int, columns: Mapping[str, Any] | None = None
 ) -> tuple[Task, Prompt]:
-    """Renders the request as the run's prompts are. `limit` is the most tokens that a prompt and its reply may have."""
+    """Renders the request as the run's prompts are, but never truncates it.
+
+    `limit` is the most tokens that a prompt and its reply may have.
+    """
     try:
         messages = [_with_known_role(message) for message in read_messages(request.messages, "messages")]
         extra = {name: value for name, value in (columns or {}).items() if name.strip().lower() != "tools"}
@@ -33,9 +36,13 @@ def task_and_prompt(
         # This count gives up early on a text that is far too long.
         if (length := renderer.count_tokens([renderer.whole_text(task)])[0]) >= limit:
             raise too_long(length, limit)
-        return task, renderer.render(task)
+        if len((prompt := renderer.render_whole(task)).tokens) >= limit:
+            raise too_long(len(prompt.tokens), limit)
+        return task, prompt
     except (RowError, UserError, BadImage) as error:
         raise ApiError(str(error), param="messages") from None
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        raise ApiError(f"The messages or the tools have a value of the wrong kind: {error}", param="messages") from None
 
 
 def too_long(length: int, limit: int) -> ApiError:
