@@ -114,6 +114,20 @@ def test_a_request_joins_a_running_batch_and_an_abandoned_one_leaves_it(tiny_mod
     assert not events["leaves"]
 
 
+def test_no_request_fails_the_others_in_its_batch(tiny_model, monkeypatch):
+    config = load_config({"model": {"path": tiny_model, "dtype": "float32"}}, needs_tasks=False)
+    with serving(config, None, "tiny", "127.0.0.1", 0) as (_, answering):
+        monkeypatch.setattr(answering, "_logprobs", lambda *_: 1 / 0)
+        asked = [{"temperature": 0}, {"temperature": 1e-300}, {"logprobs": True, "max_tokens": 1}]
+        events = [[] for _ in asked]
+        for options, own in zip(asked, events, strict=True):
+            answering.inbox.put(Job(ChatRequest(messages=QUESTION, **{"max_tokens": 6} | options), "", own.append))
+        while not all(events):
+            answering.step()
+    (usual,), (cold,), (failed,) = events
+    assert usual.message == cold.message and failed.status == 500
+
+
 def test_a_client_that_disconnects_abandons_its_job():
     jobs = SimpleQueue()
     server = Server(Routes("tiny", jobs.put, None))

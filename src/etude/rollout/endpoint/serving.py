@@ -28,6 +28,7 @@ log = logging.getLogger("etude")
 _COMPLETION_TOKENS = 16  # the protocol's default for plain completions
 _POLL_SECONDS = 0.5  # on Windows, Ctrl-C cannot end an endless wait
 _ROWS_OF_LOGITS = 256
+_LOWEST_TEMPERATURE = 1e-5  # a lower one means greedy, since dividing by it could overflow and fail the whole batch
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class Serving:
         sampling = replace(self._defaults, **{name: value for name, value in given.items() if value is not None})
         return replace(
             sampling,
+            temperature=sampling.temperature if sampling.temperature >= _LOWEST_TEMPERATURE else 0,
             max_new_tokens=min(asked.token_limit or usual, self._limit - len(prompt.tokens)),
             top_k=sampling.top_k if asked.top_k is None else max(asked.top_k, 0) or None,
             stop=(*sampling.stop, *asked.stop),
@@ -163,7 +165,14 @@ class Serving:
         reply.job.send(Choice(reply.index, message))
 
     def _finish(self, sample: Completion) -> None:
-        reply = self.in_flight[sample.handle, sample.sample]
+        reply = self.in_flight.pop((sample.handle, sample.sample))
+        try:
+            reply.job.send(self._choice(reply, sample))
+        except Exception as error:  # the other replies in the batch must go on
+            log.warning(f"A reply could not be sent: {error}")
+            reply.job.send(ApiError(f"The reply could not be written out: {error}", 500))
+
+    def _choice(self, reply: _Reply, sample: Completion) -> Choice:
         asked, prompt = reply.job.request, reply.prompt
         shown = sample.tokens[:-1] if sample.stop == "eos" else sample.tokens
         if isinstance(asked, ChatRequest):
@@ -174,8 +183,7 @@ class Serving:
             reason = "length" if sample.stop == "length" else "stop"
         logprobs = None if asked.alternatives is None else self._logprobs(reply, sample, len(shown))
         prompt_tokens = len(prompt.tokens) * (reply.index % (asked.n or 1) == 0)
-        reply.job.send(Choice(reply.index, message, reason, prompt_tokens, len(sample.tokens), logprobs))
-        del self.in_flight[sample.handle, sample.sample]
+        return Choice(reply.index, message, reason, prompt_tokens, len(sample.tokens), logprobs)
 
     def _continuation(self, prompt: Prompt, tokens: Sequence[int]) -> str:
         """Decodes the tokens as they follow the prompt, with the leading space that some tokenizers would drop."""
