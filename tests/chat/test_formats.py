@@ -17,7 +17,7 @@ from etude.envs.session import EnvSetup
 from etude.envs.tools import Tool
 from etude.errors import UnusableRow
 from etude.rewards import math_answer
-from etude.rewards.text import exact
+from etude.rewards.text import Format, exact
 from etude.rollout.multi_turn import MultiTurnRollout
 from etude.rollout.single_turn import Rollout
 from etude.types import Task, Trajectory
@@ -183,7 +183,7 @@ def test_rewards_see_the_thought_and_the_answer_apart(name, opening, closing, en
     renderer, task = renderer_for(name), Task("Q?", "8")
     reply = episode_of(renderer, f"{opening}An insect has 6{closing}8{end}").reply
     assert reply == ("[THINK]An insect has 6[/THINK]8" if "THINK" in opening else "<think>An insect has 6</think>8")
-    assert math_answer(reply, task) == exact(reply, task) == 1
+    assert math_answer(reply, task) == exact(reply, task) == Format(["think"], text_after=True)(reply) == 1
     assert math_answer(episode_of(renderer, f"{opening}Maybe it is 8", "length").reply, task) == 0
 
 

@@ -115,6 +115,8 @@ class Format:
     def __call__(self, reply: str) -> float:
         if split_thoughts(reply).unfinished_at is not None:
             return 0.0
+        if "<think>" in self._marks and "<think>" not in reply:  # Mistral and Seed have their own tags for a thought
+            reply = re.sub(r"\[(/?)THINK\]|<(/?)seed:think>", r"<\1\2think>", reply)
         pieces = self._splitter.split(reply)
         return float(pieces[1::2] == self._marks and [bool(text.strip()) for text in pieces[::2]] == self._filled)
 
