@@ -189,6 +189,13 @@ def test_plain_text_is_packed_and_every_token_is_learned_once(read):
     assert len(read.data.rows) == 3 and "kept 4 of 4 rows" in " ".join(read.data.report)
 
 
+def test_documents_as_ms_swift_and_llamafactory_keep_them(read, load, tmp_path):
+    rows = [{"messages": turns(("assistant", text))} for text in ("ab", "cd")]
+    assert read(rows, None) == ["<s>⟦ab</s>⟧", "<s>⟦cd</s>⟧"]
+    (file := tmp_path / "wiki.txt").write_bytes("\ufeffé b\r\n\r\n c".encode())
+    assert [task.prompt for task in load(str(file)).rows] == ["é b", " c"]
+
+
 def test_a_run_on_plain_text_has_the_loss_of_each_document_alone(runs, write, command, tiny_model):
     import transformers
 

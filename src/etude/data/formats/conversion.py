@@ -80,6 +80,8 @@ def _read_prompt(columns: dict[str, Any], layout: Layout) -> tuple[str | list[Me
     spelled_out = layout.ends_in_reference and isinstance(value, str) and value.lstrip().startswith("[")
     if isinstance(value, list | dict) or spelled_out or is_conversation(value):
         messages = read_messages(value, layout.prompt)
+        if layout.lone_replies and layout.is_plain_text and [one["role"] for one in messages] == ["assistant"]:
+            return messages[0]["content"], None
         if messages and messages[-1]["role"] == "assistant":
             if layout.ends_in_reference:
                 calls = [call["function"] for call in messages[-1].get("tool_calls", ())]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,8 @@ class Layout:
     """True if the `label` column says whether the row's reply is a good one."""
     image: str | None = None
     """This is the images' column. None means each row's first filled column of `IMAGE_COLUMNS`."""
+    lone_replies: bool = False
+    """True if each conversation is just an assistant's message, which is how ms-swift writes a document."""
 
     @cached_property
     def ends_in_reference(self) -> bool:
@@ -57,7 +59,7 @@ class Layout:
     @property
     def is_plain_text(self) -> bool:
         """True if the rows hold only documents, with no reply or answer."""
-        return fold(self.prompt or "") == "text" and self.answer is None
+        return (self.lone_replies or fold(self.prompt or "") == "text") and self.answer is None
 
     @cached_property
     def appends_input(self) -> bool:
@@ -145,6 +147,8 @@ def detect_layout(
         raise UserError(f"data.layout is {name}, but {address} has no {lacks}. Leave data.layout out to detect it.")
     answer_is_reply = config.answer_key is None and answer in REPLY_COLUMNS
     layout = Layout(name, prompt, answer, answer_is_reply, _labels_are_flags(sample), config.image_key)
+    if offline and name == "messages" and all(_roles(value) == ["assistant"] for value in sample.values(prompt or "")):
+        layout = replace(layout, lone_replies=True)
     _note_other_columns(sample, layout, findings, offline)
     return layout
 
@@ -203,9 +207,13 @@ def _labels_are_flags(sample: _Sample) -> bool:
 
 
 def _ends_with_reply(prompt: Any) -> bool:
+    return _roles(prompt)[-1:] == ["assistant"]
+
+
+def _roles(prompt: Any) -> list[str]:
     with suppress(RowError):  # Reported with its line when the row is converted.
-        return [message["role"] for message in read_messages(prompt, "")[-1:]] == ["assistant"]
-    return False
+        return [message["role"] for message in read_messages(prompt, "")]
+    return []
 
 
 def _first_of(columns: list[str], what: str, findings: Findings) -> str | None:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from etude.config.data import DataConfig
@@ -11,9 +12,10 @@ from etude.data.readers.compressed import OPENERS, CompressedFile, content_suffi
 from etude.data.readers.csv_rows import read_csv_rows
 from etude.data.readers.excel_rows import read_excel_rows
 from etude.data.readers.json_rows import read_json_rows
-from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, EXCEL_SUFFIXES, HubId, LocalData
+from etude.data.readers.locations import ARROW_SUFFIXES, CSV_SUFFIXES, EXCEL_SUFFIXES, TEXT_SUFFIX, HubId, LocalData
 from etude.data.readers.splits import choose_split
-from etude.data.rows import Findings, Row
+from etude.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Findings, Row
+from etude.errors import UserError
 from etude.system.text import Readable, detect_encoding, unreadable
 
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
@@ -78,7 +80,18 @@ def _read_file(file: Path, sheet: str, config: DataConfig, findings: Findings) -
         holds_json = _JSON_START.match(text.read(256))
     if path.suffix.lower() in CSV_SUFFIXES and not holds_json:
         return read_csv_rows(path, encoding.name, config, findings)
+    if path.suffix.lower() == TEXT_SUFFIX and not holds_json:
+        return _read_lines(file, encoding.name)
     return read_json_rows(path, encoding.name)
+
+
+def _read_lines(file: Path, encoding: str) -> Iterator[Row]:
+    """Yields each line of a text file as a row's `text`, as `datasets` does."""
+    with file.open(encoding=encoding) as text:
+        for number, line in enumerate(iter(partial(text.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise UserError(f"{file}, line {number}: {TOO_LARGE}")
+            yield Row({"text": line.removesuffix("\n")}, str(number), f"line {number}")
 
 
 def _digest(files: Iterable[Path], labels: list[str]) -> str:

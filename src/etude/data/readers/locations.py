@@ -21,6 +21,8 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 ARROW_SUFFIXES = (".parquet", ".arrow")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm")
+TEXT_SUFFIX = ".txt"
+"""Such a file is read only where it is named, since in a folder it is usually a note."""
 _SUFFIXES = JSON_SUFFIXES + CSV_SUFFIXES + ARROW_SUFFIXES + EXCEL_SUFFIXES
 _UNREAD_DATA_SUFFIXES = (".txt", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".pkl", ".feather", ".xml", *OPENERS)
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -112,7 +114,7 @@ def _locate(entry: str, validation: bool) -> LocalData | HubId:
 
 
 def _in_file(path: Path, split: str | None, validation: bool) -> LocalData:
-    if not _is_readable(path):
+    if not _is_readable(path) and path.suffix.lower() != TEXT_SUFFIX:
         raise UserError(f"{path} is not a kind of file that Etude reads. Save it as one of {', '.join(_SUFFIXES)}.")
     if path.suffix.lower() in EXCEL_SUFFIXES:
         return LocalData(path, (path,), split, sheets={path: _sheet(path, split, validation)})
