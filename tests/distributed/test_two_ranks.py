@@ -7,6 +7,7 @@ import threading
 
 import generators
 import pytest
+import uneven_agent
 from tiny_runs import EVERYTHING, assert_same_within_rounding, cut_back, record, saved_steps
 
 import etude
@@ -31,6 +32,7 @@ CASES = {
     "a user's generator": {"data.generator": f"{generators.__file__}:Remixing"},
     "a proposer": {"data.generator": {"kind": "proposer", "max_new_tokens": 4}, "data.train_files": None},
     "tools": {"rollout.tools": "calculator", "rollout.max_turns": 2},
+    "an agent": {"rollout.agent": f"{uneven_agent.__file__}:run", "run.steps": 4},
     "lag with tools": {"rollout.max_lag": 1, "rollout.tools": "calculator", "rollout.max_turns": 2},
     "lag with lisa": {"rollout.max_lag": 1} | LISA,
     "sharded, in full": MOVING | UNEVEN | SHARD | {"tuner": "full"},

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import openai
@@ -185,6 +186,17 @@ def test_episodes_with_no_sequence_or_with_several_are_trained_beside_each_other
     run = runs.train(changes | {"rollout.agent": agent, "run.steps": 2})
     assert 0 < run.metrics[-1]["stop/error"] < 1 and run.metrics[-1]["sampler/logprob_gap"] < 0.1
     assert len(RunFolder(run.dir).episodes("episodes", 2)) == 8
+
+
+@pytest.mark.parametrize(("steps", "stops"), [(3, False), (4, True)])
+def test_batches_without_a_call_stop_the_run_only_if_they_go_on(steps, stops, runs):
+    calls = iter(range(99))
+
+    def agent(task, endpoint):
+        return ask(endpoint, "go") if next(calls) < 8 else 1 / 0
+
+    with pytest.raises(RunError, match="ZeroDivisionError") if stops else nullcontext():
+        assert runs.train({"rollout.agent": agent, "data.val_files": None, "run.steps": steps}).step == steps
 
 
 def test_agents_that_wait_for_each_other_are_still_served(tiny_model):

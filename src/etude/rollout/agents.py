@@ -30,6 +30,7 @@ from etude.types import Group, Task
 log = logging.getLogger("etude")
 
 MODEL_NAME = "policy"
+_MOST_SILENT_BATCHES = 3
 _PATIENCE = 0.1
 """Calls wait for the other episodes' for this share of `turn_timeout`, since one agent may be waiting for another."""
 
@@ -65,6 +66,8 @@ class AgentRollout(Rollout):
         self._by_key: dict[str, AgentEpisode] = {}
         self._writing: dict[tuple[int, int], _Turn] = {}
         self._told: set[str] = set()
+        self._silent_batches_left = 0
+        """This many more batches in a row may pass without a reply. None may before the agent's first reply."""
 
     @cached_property
     def _server(self) -> Server:
@@ -95,7 +98,11 @@ class AgentRollout(Rollout):
             self.engine.release(*place)
         finished = [Group(group[0].task, tuple(one.finished(policy_version) for one in group)) for group in groups]
         errors = [episode.error for episode in episodes if episode.error]
-        if not any(episode.trajectories for group in finished for episode in group.episodes):
+        if any(episode.trajectories for group in finished for episode in group.episodes):
+            self._silent_batches_left = _MOST_SILENT_BATCHES - 1
+        elif self._silent_batches_left:  # a rank's share, or the end of a validation set, may be one bad task
+            self._silent_batches_left -= 1
+        else:
             raise RunError(
                 f"rollout.agent got no reply from the model in any episode of a batch. The first:\n{errors[0]}"
             )

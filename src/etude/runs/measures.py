@@ -18,7 +18,7 @@ def training_metrics(groups: Sequence[Group], floor: float) -> Metrics:
     sizes = size_metrics(groups)
     return ({"reward/mean": fmean(rewards_of(episodes, floor))} if unscored < len(episodes) else {}) | {
         "groups/informative": fmean(group.informative for group in groups),
-        "entropy": sum(episode.entropy for episode in episodes) / sizes["tokens/completion"],
+        "entropy": sum(episode.entropy for episode in episodes) / max(sizes["tokens/completion"], 1),
         **sizes,
         **({"reply/unscored": unscored} if unscored else {}),
         **_turn_metrics(episodes),
