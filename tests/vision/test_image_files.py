@@ -92,7 +92,12 @@ def test_every_form_gives_the_same_pixels(tmp_path):
         *("sub/a b.png", "sub\\a b.png", str(file), file, file.as_uri(), PNG, noise(0)),
         *({"bytes": PNG, "path": None}, {"bytes": None, "path": "sub/a b.png"}, {"bytes": PNG, "path": "gone.png"}),
         *(text, text.rstrip("="), base64.encodebytes(PNG).decode(), base64.urlsafe_b64encode(PNG).decode()),
-        *({"bytes": text}, f"data:image/png;base64,{text}", {"image_url": {"url": f"data:;base64,{text}"}}),
+        *(
+            {"type": "image_url", "value": text},
+            {"bytes": text},
+            f"data:image/png;base64,{text}",
+            {"image_url": {"url": f"data:;base64,{text}"}},
+        ),
     ]
     for form in forms:
         assert Finder([tmp_path]).image_ref(form).load().tobytes() == noise(0).tobytes()

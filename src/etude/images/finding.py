@@ -21,7 +21,7 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{32,}=?=?\s*")
 # How PNG, JPEG, WebP, GIF, BMP and the two kinds of TIFF begin, once encoded.
 _BASE64_STARTS = ("iVBOR", "/9j/", "_9j_", "UklGR", "R0lGO", "Qk", "SUkqA", "TU0AK")
 _LONGEST_PATH = 1024
-_SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url", "base64", "src")
+_SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url", "base64", "src", "value")
 
 
 @dataclass(frozen=True)
