@@ -8,7 +8,7 @@ from chat_families import ADD, FOLDER, NAMES, ONE_OF_EACH, call, renderer_for, t
 from etude.chat.conversation import Conversation
 from etude.chat.prompts import PromptRenderer
 from etude.chat.report import round_trip
-from etude.chat.tool_calls import ToolCall, find_calls
+from etude.chat.tool_calls import ToolCall, find_calls, with_types
 from etude.chat.transcripts import REPLIES, ReplySettings, Transcriber
 from etude.config.data import DataConfig
 from etude.config.rollout import RolloutConfig
@@ -158,6 +158,15 @@ def test_reasoning_is_learned_whether_or_not_the_template_renders_it(name, wante
     assert learned(name, {"content": "8", "reasoning_content": "Hm."}, ()) == wanted
     if name in ("gemma4", "gptoss"):
         assert learned(name, {"content": "<think>Hm.</think>8"}, ()) == wanted
+
+
+def test_a_thought_in_the_content_is_learned_as_it_was_typed():
+    assert learned("qwen3", {"content": "<think>Hm.</think>8"}, ()) == "<think>Hm.</think>8<|im_end|>"
+
+
+def test_pythons_names_for_types_are_understood():
+    schemas = {"a": {"type": "List[str]"}, "b": {"type": "str, optional"}, "c": {"type": ["string", "null"]}}
+    assert with_types(dict.fromkeys(schemas, '["x"]'), schemas) == {"a": ["x"], "b": '["x"]', "c": '["x"]'}
 
 
 def test_reasoning_is_refused_where_the_prompt_has_closed_the_thought():

@@ -116,6 +116,14 @@ def test_a_row_with_parallel_calls_is_dropped_by_name_where_the_template_writes_
     assert "writes only one" in read.data.warnings[0]
 
 
+def test_accents_are_composed_in_thoughts_and_calls_as_in_the_prompt(read):
+    apart = "u\u0308"
+    reply = {"role": "assistant", "reasoning_content": apart, "tool_calls": [call(label=apart)]}
+    read([{"messages": [*turns(("user", apart)), reply]}])
+    assert tokenizer_for("qwen2_5").decode(read.paths[0].tokens).count("\u00fc") == 3
+    assert "\u00fc" in read.data.rows[0].answer
+
+
 def test_each_row_is_shown_its_own_tools(load, write):
     rows = [{"prompt": name, "tools": [{"name": f"tool_{name}"}]} for name in "ab"] + [{"prompt": "c", "tools": None}]
     renderer = PromptRenderer(tokenizer_for("qwen2_5"), DataConfig())

@@ -34,18 +34,18 @@ def unguarded(text: str) -> str:
 
 def guarded_message(message: Message, spellings: re.Pattern[str]) -> Message:
     """Guards every text in a message, since templates also show its thinking and the arguments of its tool calls."""
-    return {**_with_texts_changed(message, lambda text: guard(text, spellings)), "role": message["role"]}
+    return {**with_texts_changed(message, lambda text: guard(text, spellings)), "role": message["role"]}
 
 
 def unguarded_messages(messages: Sequence[Message]) -> tuple[Message, ...]:
-    return tuple(_with_texts_changed(message, unguarded) for message in messages)
+    return tuple(with_texts_changed(message, unguarded) for message in messages)
 
 
-def _with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+def with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _with_texts_changed(inner, change) for key, inner in value.items()}
+        return {key: with_texts_changed(inner, change) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_with_texts_changed(inner, change) for inner in value]
+        return [with_texts_changed(inner, change) for inner in value]
     return change(value) if isinstance(value, str) else value
 
 

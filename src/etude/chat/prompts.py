@@ -6,13 +6,21 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.chat.format_prompt import FormatPrompt
 from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
-from etude.chat.literal_text import finder, guarded_message, tokens_after, tokens_of, unguarded, unguarded_messages
+from etude.chat.literal_text import (
+    finder,
+    guarded_message,
+    tokens_after,
+    tokens_of,
+    unguarded,
+    unguarded_messages,
+    with_texts_changed,
+)
 from etude.chat.parsing import ReplyParser
 from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
@@ -422,7 +430,7 @@ def _messages_of(task: Task) -> list[Message]:
 
 def composed(messages: Sequence[Message]) -> list[Message]:
     """Returns the messages in Unicode NFC. macOS writes accents as separate characters, which tokenize differently."""
-    return [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
+    return [with_texts_changed(message, partial(unicodedata.normalize, "NFC")) for message in messages]
 
 
 def prefill_of(messages: list[Message], text: str) -> str:

@@ -51,11 +51,12 @@ def _assembled(renderer: PromptRenderer, task: Task, prompt: Prompt, reply: Mess
     thought, said = reasoning_of(reply), reply["content"]
     marks = form.thought_marks_ending(prompt.text) or prompt.prefill
     is_open = bool(marks) and closing not in marks
+    start = form.style.opening
     inline = re.match(rf"(?s)\s*({re.escape(opening)}\n*)?(.*?{re.escape(closing)}\s*)", said)
     if thought:
         thought += form.thought_closing
     elif inline and (inline[1] or is_open):
-        thought, said = inline[2], said[inline.end() :]
+        start, thought, said = inline[1] or start, inline[2], said[inline.end() :]
     rest = renderer.alone(task, without_reasoning(reply) | {"content": said})
     if not reply.get("tool_calls") and said.strip() not in rest:
         rest = said + gap + end
@@ -65,7 +66,7 @@ def _assembled(renderer: PromptRenderer, task: Task, prompt: Prompt, reply: Mess
         switch = renderer.template.thinking_switch
         remedy = f". To learn it, set data.chat_template_kwargs to {{{switch}: true}}" if switch else ""
         raise UnusableRow(f"a reply has reasoning, but the chat template closes the thought in the prompt{remedy}")
-    return (form.style.opening + thought if thought and not marks else "") + rest
+    return (start + thought if thought and not marks else "") + rest
 
 
 def _check_calls(renderer: PromptRenderer, task: Task, prompt: Prompt, text: str, reply: Message) -> None:

@@ -37,6 +37,7 @@ _OPENING = re.compile("|".join(map(re.escape, _BLOCKS)))
 _FUNCTION = re.compile(r"<function=[\w.-]+>.*?(?:</function>|\Z)", re.DOTALL)
 _WRAPPING = re.compile(r"\A(?:<\|python_tag\|>|```\w*)|```\Z")
 _BEGUN = re.compile(r'\[?\s*(?:\{\s*"name"\s*:\s*"([\w.-]+)"|(\w+)\(\w+=)')
+_TEXT_TYPE = re.compile(r"(?i)(?!list|dict|tuple|set).*str")  # some data sets write Python's types, like List[str]
 _LONGEST_SCALAR = 100
 
 
@@ -91,7 +92,7 @@ def _may_be_text(schema: Mapping[str, Any]) -> bool:
 
     options = listed(schema.get("anyOf")) or listed(schema.get("oneOf")) or [schema]
     return any(
-        "str" in str(one.get("type", "")) or any(isinstance(value, str) for value in listed(one.get("enum")))
+        _TEXT_TYPE.match(str(one.get("type", ""))) or any(isinstance(value, str) for value in listed(one.get("enum")))
         for one in options
         if isinstance(one, dict)
     )

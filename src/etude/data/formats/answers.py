@@ -33,7 +33,7 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return unicodedata.normalize("NFC", json.dumps(value, ensure_ascii=False, default=str))
     if isinstance(value, float | Decimal):
         return format(Decimal(str(value)), "f").removesuffix(".0") if value else "0"
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
