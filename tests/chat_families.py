@@ -14,7 +14,7 @@ NAMES = sorted(file.name.removesuffix(".jinja") for file in FOLDER.iterdir() if 
 ONE_OF_EACH = [
     *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "deepseek_r1_distill", "deepseekv3_v2"),
     *("glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5", "gemma3", "gemma4", "phi4_mini", "lfm2", "lfm2_2_5"),
-    *("olmo3_instruct", "smollm2"),
+    *("olmo3_instruct", "smollm2", "deepseekv3_v5_training"),
 ]
 
 _TOKEN = re.compile(

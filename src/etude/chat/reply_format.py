@@ -104,9 +104,11 @@ class ReplyFormat:
         """
         asked = self._template.probe("user")
         prompt, whole = self._template.tried(asked, tools), self._template.tried([*asked, reply], tools, finished=True)
-        start = prompt.removesuffix(self.thought_marks_ending(prompt)).rpartition(PROBE)[2]
+        start = prompt.removesuffix(marks := self.thought_marks_ending(prompt)).rpartition(PROBE)[2]
         after_question = whole.partition(PROBE)[2]
         text = after_question[len(commonprefix([start, after_question])) :]  # noqa: RUF071 - these are not paths
+        if self.style.closing.strip() not in text:  # the template has opened a thought, and left its end to the content
+            text = text.removeprefix(marks)
         return text if self.style.in_channels else re.sub(rf"\A{self._empty_thought}", "", text)
 
     def _sample(self, fields: Message) -> str:
