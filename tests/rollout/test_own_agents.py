@@ -184,7 +184,8 @@ def test_episodes_with_no_sequence_or_with_several_are_trained_beside_each_other
             ask(endpoint, f"helper {index}")
 
     run = runs.train(changes | {"rollout.agent": agent, "run.steps": 2})
-    assert 0 < run.metrics[-1]["stop/error"] < 1 and run.metrics[-1]["sampler/logprob_gap"] < 0.1
+    assert 0 < run.metrics[-1]["stop/error"] < 1
+    assert next(line["sampler/logprob_gap"] for line in run.metrics if line["step"] == 1) < 1e-4
     assert len(RunFolder(run.dir).episodes("episodes", 2)) == 8
 
 
