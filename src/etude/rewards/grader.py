@@ -64,7 +64,7 @@ class Grader:
         ]
         given = [episode.env_reward if self._agent_decides else None for _, _, episode in episodes]
         is_judged = [
-            reward is None and bool(one.token_ids) and not (self._agent_decides and one.stop == "error")
+            reward is None and not (one.stop == "error" and (self._agent_decides or not one.token_ids))
             for one, reward in zip(samples, given, strict=True)
         ]
         judged = iter(
