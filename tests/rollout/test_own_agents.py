@@ -241,3 +241,17 @@ def test_a_returned_number_is_the_reward(reward, wanted, runs):
 def test_a_mistake_is_named(changes, error, cause, runs):
     with pytest.raises(error, match=cause):
         runs.train(changes)
+
+
+def test_format_prompt_rewrites_the_task_once_and_the_calls_still_join(runs, write):
+    changes = {"rollout.agent": f"{write(TALKING, 'agent.py')}:run", "data.val_files": None, "run.steps": 1}
+    run = runs.train(changes | {"data.format_prompt": str(write("q {{ content }}", "format.jinja"))})
+    episode = RunFolder(run.dir).episodes("episodes", 1)[0]
+    assert [message["content"] for message in episode["messages"][::2]] == [f"q {episode['prompt']}", "more"]
+    assert run.metrics[-1]["trajectories"] < 2
+
+
+def test_an_agent_that_always_raises_stops_the_run(runs, monkeypatch):
+    monkeypatch.setattr("etude.rollout.agents._MOST_FAILURES", 12)
+    with pytest.raises(RunError, match=r"(?s)failed in 13 episodes in a row.*ZeroDivisionError"):
+        runs.train({"rollout.agent": lambda task, endpoint: (ask(endpoint, "go"), 1 / 0)})

@@ -313,18 +313,27 @@ class PromptRenderer:
             raise _task_error(task, f"the model's processor refuses an image: {error}") from None
         return first + "".join(spelling + after for spelling, after in zip(spellings, rest, strict=True))
 
+    def formatted_prompt(self, task: Task) -> str | list[Message]:
+        """Returns the task's prompt with `format_prompt` applied, for an agent that sends the prompt on by itself."""
+        messages = list(unguarded_messages(self._with_format_prompt(task, list(as_messages(task.prompt)))))
+        return messages[0]["content"] if isinstance(task.prompt, str) else messages
+
+    def _with_format_prompt(self, task: Task, messages: list[Message]) -> list[Message]:
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not self._format or not users:
+            return messages
+        columns = self._format.values(task.extra)
+        columns = columns if self.is_bare(task) else self._as_text(columns)
+        try:
+            content = self._format.render(messages[users[-1]]["content"], columns)
+        except ValueError as error:
+            raise _task_error(task, str(error)) from None
+        return [{**m, "content": content} if index == users[-1] else m for index, m in enumerate(messages)]
+
     def _formatted(self, task: Task, own_messages: list[Message]) -> list[Message]:
         """Applies `format_prompt` and the system prompt, and marks where the images go."""
         messages = self.as_typed(task, own_messages)
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if self._format and users:
-            columns = self._format.values(task.extra)
-            columns = columns if self.is_bare(task) else self._as_text(columns)
-            try:
-                content = self._format.render(messages[users[-1]]["content"], columns)
-            except ValueError as error:
-                raise _task_error(task, str(error)) from None
-            messages[users[-1]] = {**messages[users[-1]], "content": content}
+        messages = self._with_format_prompt(task, messages)
         if self._config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
         if self._spelling is None:

@@ -52,8 +52,10 @@ class AgentEpisode:
         self._entropy = 0.0
         self._result: Future[Any] = Future()
 
-    def start(self, agent: Callable[..., Any], url: str, model: str, on_end: Callable[[], None]) -> None:
-        task = replace(self.task, prompt=deepcopy(self.task.prompt), extra=deepcopy(self.task.extra))
+    def start(
+        self, agent: Callable[..., Any], prompt: str | list[Message], url: str, model: str, on_end: Callable[[], None]
+    ) -> None:
+        task = replace(self.task, prompt=deepcopy(prompt), extra=deepcopy(self.task.extra))
         thread = OwnThread()
         self._result = thread.submit(lambda: thread.finished(agent(task, Endpoint(url, self.key, model))))
         self._result.add_done_callback(lambda _: on_end())

@@ -30,6 +30,7 @@ from etude.types import Group, Task
 log = logging.getLogger("etude")
 
 MODEL_NAME = "policy"
+_MOST_FAILURES = 200
 _MOST_SILENT_BATCHES = 3
 _PATIENCE = 0.1
 """Calls wait for the other episodes' for this share of `turn_timeout`, since one agent may be waiting for another."""
@@ -59,7 +60,10 @@ class _Turn:
 class AgentRollout(Rollout):
     def __init__(self, engine: Engine, renderer: PromptRenderer, tokenizer: Any, config: RolloutConfig, limit: int):
         """`limit` is the most tokens that a call's context may have."""
-        super().__init__(engine, renderer, tokenizer)
+        # `format_prompt` applies once, to the task. On each call it would move to the agent's latest message.
+        super().__init__(engine, renderer.without_format_prompt(), tokenizer)
+        self._formatted_prompt = renderer.formatted_prompt
+        self._failures_in_a_row = 0
         self._agent, self._config, self._limit = load_agent(config), config, limit
         self._inbox = SimpleQueue[Job | None]()
         """This holds the agents' calls. None only says that an agent has ended."""
@@ -90,7 +94,8 @@ class AgentRollout(Rollout):
         self._by_key.update({episode.key: episode for episode in episodes})
         try:
             for episode in episodes:
-                episode.start(self._agent, self._server.url, MODEL_NAME, lambda: self._inbox.put(None))
+                prompt = self._formatted_prompt(episode.task)
+                episode.start(self._agent, prompt, self._server.url, MODEL_NAME, lambda: self._inbox.put(None))
             self._answer_calls(sampling)
         finally:
             self._by_key.clear()
@@ -106,6 +111,9 @@ class AgentRollout(Rollout):
             raise RunError(
                 f"rollout.agent got no reply from the model in any episode of a batch. The first:\n{errors[0]}"
             )
+        self._failures_in_a_row = self._failures_in_a_row + len(errors) if len(errors) == len(episodes) else 0
+        if self._failures_in_a_row >= _MOST_FAILURES:
+            raise RunError(f"rollout.agent failed in {self._failures_in_a_row} episodes in a row. One:\n{errors[0]}")
         if errors:
             self._tell_once("failed, so an episode counts as the worst of its batch", errors[0])
         return finished
@@ -186,7 +194,7 @@ class AgentRollout(Rollout):
             episode.limit_reached = "max_turns"
             raise ApiError(f"An episode may have {self._config.max_turns} replies, by rollout.max_turns.")
         try:
-            task, prompt = chatting.task_and_prompt(asked, self.renderer, self._limit, episode.task.extra)
+            task, prompt = chatting.task_and_prompt(asked, self.renderer, self._limit)
         except ApiError as error:
             episode.limit_reached = "max_tokens" if error.code == "context_length_exceeded" else None
             raise

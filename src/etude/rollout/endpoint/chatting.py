@@ -1,7 +1,7 @@
 """Turns a chat request into a prompt, and a sampled reply into the message that the client gets."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from etude.chat.prompts import Prompt, PromptRenderer
@@ -20,17 +20,14 @@ _MAY_OPEN_A_TAG = re.compile(r"(?:[<\[][^\s<>\[\]]{0,16}|\ufffd+)\Z")
 _MAY_OPEN_A_CALL = re.compile(r"[<\[{`]|\A\s*[\w.-]*(?:\(|\Z)")
 
 
-def task_and_prompt(
-    request: ChatRequest, renderer: PromptRenderer, limit: int, columns: Mapping[str, Any] | None = None
-) -> tuple[Task, Prompt]:
+def task_and_prompt(request: ChatRequest, renderer: PromptRenderer, limit: int) -> tuple[Task, Prompt]:
     """Renders the request as the run's prompts are, but never truncates it.
 
     `limit` is the most tokens that a prompt and its reply may have.
     """
     try:
         messages = [_with_known_role(message) for message in read_messages(request.messages, "messages")]
-        extra = {name: value for name, value in (columns or {}).items() if name.strip().lower() != "tools"}
-        extra["tools"] = None if request.tool_choice == "none" else request.tools
+        extra = {"tools": None if request.tool_choice == "none" else request.tools}
         is_lone = [message["role"] for message in messages] == ["user"] and not extra["tools"]
         task = Task(messages[0]["content"] if is_lone else messages, None, _images(request), extra, "messages")
         # This count gives up early on a text that is far too long.
