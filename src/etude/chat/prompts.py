@@ -15,8 +15,6 @@ from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_mar
 from etude.chat.literal_text import (
     finder,
     guarded_message,
-    tokens_after,
-    tokens_of,
     unguarded,
     unguarded_messages,
     with_texts_changed,
@@ -24,6 +22,7 @@ from etude.chat.literal_text import (
 from etude.chat.parsing import ReplyParser
 from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
+from etude.chat.text_encoder import TextEncoder
 from etude.chat.thoughts import THOUGHT_TAG
 from etude.chat.tool_calls import CALL_MARKERS
 from etude.chat.tool_format import ToolFormat
@@ -68,7 +67,7 @@ class Prompt:
         return unguarded_messages(self.guarded)
 
 
-class PromptRenderer:
+class PromptRenderer(TextEncoder):
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
@@ -82,7 +81,7 @@ class PromptRenderer:
         """
         self._spelling = None if isinstance(images, str) else images
         self._why_no_images = images if isinstance(images, str) else ""
-        self._tokenizer = tokenizer
+        super().__init__(tokenizer)
         self._config, self.max_length = config, config.max_prompt_length
         self._format_source = _read_setting("format_prompt", config.format_prompt) if config.format_prompt else None
         self._format = None if self._format_source is None else FormatPrompt(self._format_source, config.format_prompt)
@@ -102,7 +101,6 @@ class PromptRenderer:
         self.parser = ReplyParser(tokenizer, self.reply_format.style)
         self.tool_format = ToolFormat(self.template, self.reply_format, self.parser, must_parse=bool(tools))
         self._tools = list(tools)
-        self._bos = _bos_in_use(tokenizer)
 
     def render(self, task: Task) -> Prompt:
         """Returns the task's prompt. Under `overlong: drop`, a long one is returned whole for the caller to drop."""
@@ -126,10 +124,6 @@ class PromptRenderer:
     def tokens(self, task: Task, text: str, images: Sequence[ImageRef]) -> tuple[int, ...]:
         """Tokenizes a whole rendered prompt, with its image placeholders expanded."""
         return tuple(self._encode([self._with_images_expanded(task, text, images)])[0])
-
-    def tokens_after(self, before: str, text: str) -> tuple[int, ...]:
-        """Tokenizes `text` as a continuation of `before`, since many tokenizers add a space before a first word."""
-        return tuple(tokens_after(before, text, self._plain_tokens))
 
     def as_typed(self, task: Task, messages: Sequence[Message]) -> list[Message]:
         """Returns a row's messages with breaks that keep any special tokens typed in them as text.
@@ -169,16 +163,6 @@ class PromptRenderer:
         (reply,) = self._for_template(task, [reply])
         reply = self.tool_format.calling(reply) if reply.get("tool_calls") else reply
         return self.reply_format.alone(reply, self.tools(task) if self.tool_format.writes_calls else ())
-
-    def plain_tokens(self, text: str) -> tuple[int, ...]:
-        """Tokenizes text that gets no template."""
-        return tuple(self._encode([text])[0])
-
-    def document_tokens(self, text: str) -> tuple[int, ...]:
-        """Returns the tokens of a plain document, with the boundaries that the model saw around one in pretraining."""
-        tokens, end = self._encode([unicodedata.normalize("NFC", text)])[0], self._tokenizer.eos_token_id
-        start = [] if self._bos is not None else self._with_start([])
-        return (*start, *tokens, *([] if end is None or tokens[-1] == end else [end]))
 
     def closing(self, task: Task) -> tuple[str, str]:
         """Returns the text between a reply's last word and its end token, and that token."""
@@ -384,27 +368,6 @@ class PromptRenderer:
                 f"the chat template failed: {reason}. Check the messages, data.system_prompt and data.chat_template.",
             ) from None
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [self._with_start(tokens) for tokens in tokens_of(texts, self._plain_tokens)] if texts else []
-
-    def _plain_tokens(self, texts: list[str]) -> list[list[int]]:
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
-        )
-        return list(encoded["input_ids"])
-
-    def _with_start(self, tokens: list[int]) -> list[int]:
-        if self._bos is not None:
-            start = next((index for index, token in enumerate(tokens) if token != self._bos), len(tokens))
-            return [self._bos, *tokens[start:]]
-        if tokens:
-            return tokens
-        # The first sampled token needs one before it, and a document boundary is what the model saw in pretraining.
-        for boundary in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
-            if boundary is not None:
-                return [boundary]
-        raise UserError("A prompt has no tokens, and the tokenizer has no BOS or EOS to start from. Give it some text.")
-
 
 def _task_error(task: Task, problem: str) -> UserError:
     return UserError(f"{task.id or task.origin or 'A task'}: {problem}")
@@ -415,16 +378,6 @@ def _read_setting(key: str, path: str) -> str:
         return read_text(Path(path).expanduser())
     except UserError as error:
         raise UserError(f"data.{key} names a Jinja file: {error}") from None
-
-
-def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
-    """Returns the BOS token if the tokenizer or the template adds it, and otherwise None.
-
-    Many tokenizers define a BOS that their model never sees.
-    """
-    bos: int | None = tokenizer.bos_token_id
-    adds_it = tokenizer("a", add_special_tokens=True)["input_ids"][:1] == [bos]
-    return bos if adds_it or "bos_token" in str(tokenizer.chat_template) else None
 
 
 def _messages_of(task: Task) -> list[Message]:
