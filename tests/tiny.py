@@ -37,6 +37,20 @@ SIZES = {
     "pad_token_id": END,
 }
 MIXED_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+TOP_2 = {"num_experts_per_tok": 2}
+SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24, **TOP_2}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 1.5}
+DELTA_RULE = {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4},
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+GEMMA4 = {
+    **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": MIXED_WINDOWS["layer_types"] * 2},
+    **{"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+    **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "use_double_wide_mlp": True},
+    **{"sliding_window": 5, "final_logit_softcapping": 3.0, "initializer_range": 0.1},
+}
 FAST = {
     "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "llama-biased-scaled": (
@@ -52,10 +66,32 @@ FAST = {
     "qwen3": ("qwen3", {"head_dim": 16}),
     "gemma3": ("gemma3_text", {"head_dim": 8, "final_logit_softcapping": 3.0, **MIXED_WINDOWS}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "phi3": ("phi3", {"head_dim": 8, "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5}}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", MIXED_WINDOWS),
+    "granite": ("granite", GRANITE),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}
+        | MIXED_WINDOWS,
+    ),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 4, "moe_intermediate_size": 16, **TOP_2},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, **TOP_2}),
+    "granite-moe": ("granitemoe", {"num_local_experts": 4, **GRANITE, **TOP_2}),
+    "olmoe": ("olmoe", {"num_experts": 4, "clip_qkv": 1.5, **TOP_2}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 8, "swiglu_limit": 1.5, **MIXED_WINDOWS, **TOP_2}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "qwen3.5": ("qwen3_5_text", DELTA_RULE),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_RULE | SHARED_EXPERT),
 }
+MIXTURES = [family for family, (_, options) in FAST.items() if "num_experts_per_tok" in options]
 PLAIN = {
     "gpt2": ("gpt2", {}),
-    "convolution-hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "other-mixture": ("qwen2_moe", SHARED_EXPERT),
     "recurrent": ("mamba", {"state_size": 4}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}),
 }
@@ -67,9 +103,11 @@ def network(family="llama", seed=0, **changes):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # gains of 1 and biases of 0 would hide a missing one
-                parameter.data += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() == 1 or name.endswith("_bias"):  # gains of 1 and biases of 0 would hide a missing one
+                tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # or a recurrent state would be forgotten within a token
+                tensor -= 4
     return model.eval().requires_grad_(False)
 
 

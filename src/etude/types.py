@@ -55,6 +55,13 @@ class Trajectory:
     """The images that the placeholders in `tokens` stand for, in order."""
     weights: tuple[float, ...] = ()
     """The weight of each action in SFT's loss. It is empty if they are all 1."""
+    routing: bytes = field(default=b"", repr=False)
+    """The experts that a mixture's sampler used at each position from the first on, as model/routing.py stores them."""
+
+
+def joined_routing(earlier: bytes, later: bytes) -> bytes:
+    """Joins two records of one growing sequence. Where both cover a position, the earlier is what sampled from it."""
+    return earlier + later[len(earlier) :]
 
 
 @dataclass(frozen=True)

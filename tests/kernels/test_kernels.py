@@ -14,6 +14,7 @@ from etude.engines.cpu.cache import Cache
 from etude.engines.cpu.scheduler import Capacity
 from etude.kernels.cpu import library, products, rows
 from etude.kernels.cpu.attention import PackAttention, Runs
+from etude.kernels.inputs import AttentionSpec
 from etude.loading import policies
 from etude.model.attention.plain import plain_attention
 from etude.model.backend import choose_backend
@@ -136,7 +137,10 @@ def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtyp
     kernels = library.kernels_for(states[0])
     runs = Runs([(tree.prefix, tree.branches) for tree in trees], kernels.panel)
     found = with_gradients(lambda *own: PackAttention.apply(kernels, runs, 0.2, *own), *states)
-    plain = with_gradients(lambda *own: plain_attention(*own, trees, 0.2, None), *(one.double() for one in states))
+    plain = with_gradients(
+        lambda *own: plain_attention(*own, trees, AttentionSpec(own[0].shape[1], *own[1].shape[1:], 0.2), None),
+        *(one.double() for one in states),
+    )
     for ours, theirs in zip(found, plain, strict=True):
         assert_near(ours, theirs, dtype)
 

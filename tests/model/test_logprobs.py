@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from etude.kernels.inputs import AttentionSpec
 from etude.model import linear, logprobs
 from etude.model.attention.base import TreeAttention
 from etude.model.attention.cpu_split import SplitAttention, attention_part, plain_attention_part
@@ -14,6 +15,8 @@ from etude.model.attention.plain import plain_attention
 from etude.model.packing import Tree, pack, packed_length
 from etude.model.verify import why_model_is_not_fast
 from etude.types import Trajectory
+
+SPEC = AttentionSpec(4, 2, 8, 0.3)
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
@@ -116,8 +119,8 @@ def test_the_kernels_for_other_devices_equal_those_for_the_cpu(backend):
     trees = [Tree(range(4), (range(4, 9), range(9, 10))), Tree(range(10, 13))]
     states = [torch.randn(13, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     split, plain = (
-        backend(trees)(*states, 0.3, None),
-        plain_attention(*states, trees, 0.3, None),
+        backend(trees)(*states, SPEC, None),
+        plain_attention(*states, trees, SPEC, None),
     )
     assert_close(split, plain)
     grad = torch.randn_like(split)
@@ -137,8 +140,8 @@ def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(backend,
     states = [(torch.randn(890, heads, 16) + offset).to(dtype) for heads, offset in ((4, 3), (2, 3), (2, 0))]
     narrow, exact = ([state.to(kind).requires_grad_() for state in states] for kind in (dtype, torch.float64))
     grad = torch.randn(890, 4, 16).to(dtype)
-    ours = torch.autograd.grad(backend(trees)(*narrow, 0.3, None), narrow, grad)
-    plain = torch.autograd.grad(plain_attention(*exact, trees, 0.3, None), exact, grad.double())
+    ours = torch.autograd.grad(backend(trees)(*narrow, SPEC, None), narrow, grad)
+    plain = torch.autograd.grad(plain_attention(*exact, trees, SPEC, None), exact, grad.double())
     for found, wanted in zip(ours, plain, strict=True):
         assert (found - wanted).norm() < tolerance * wanted.norm()
 

@@ -13,7 +13,7 @@ from etude.runs.curves import draw_curves
 
 
 @pytest.mark.parametrize(
-    ("family", "tuner"), [("llama", "lora"), ("gemma3", "full"), ("convolution-hybrid", "lora"), ("gpt2", "full")]
+    ("family", "tuner"), [("llama", "lora"), ("gemma3", "full"), ("lfm2", "lora"), ("gpt2", "full")]
 )
 def test_the_reward_really_rises(family, tuner, runs, tmp_path, notes):
     model = tiny.save_model(tmp_path / "model", family)

@@ -154,10 +154,11 @@ class PolicyGradient:
         return replies
 
     def _forward(self, groups: Batch) -> Tensor:
-        """Returns the stacked `TokenOutputs` of the groups' actions."""
+        """Returns the stacked `TokenOutputs` of the groups' actions. Unlike the reference, it replays their routing."""
         critic, policy = self._critic, self._learner.policy
         states = critic is not None and critic.reads_policy_states
-        found = policy.forward(groups, self._rollout.temperature, entropy=self._config.entropy_coef > 0, states=states)
+        entropy = self._config.entropy_coef > 0
+        found = policy.forward(groups, self._rollout.temperature, entropy=entropy, states=states, replay=True)
         zeros = torch.zeros_like(found.logprobs)
         entropies = zeros if found.entropies is None else found.entropies
         return TokenOutputs(

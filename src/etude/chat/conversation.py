@@ -16,7 +16,7 @@ from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
 from etude.chat.reply_text import reply_text
 from etude.errors import UnusableRow, UserError
 from etude.system.text import HALF_CHARACTER
-from etude.types import Message, Task, Trajectory
+from etude.types import Message, Task, Trajectory, joined_routing
 
 
 class Conversation:
@@ -41,6 +41,7 @@ class Conversation:
                 turn,
                 actions=past.actions + turn.actions,
                 sampler_logprobs=past.sampler_logprobs + turn.sampler_logprobs,
+                routing=joined_routing(past.routing, turn.routing),
             )
         self.trajectories.append(turn)
         if self.messages[-1]["role"] == "assistant":  # a prefill, which the reply already includes

@@ -42,6 +42,10 @@ class Targeted(ByPart):
     """The linear layers to adapt, each given by the end of its name. `all-linear` means all but the output head."""
     target_regex: str | None = None
     """A regular expression that a layer's whole name must match to be adapted. Use it instead of `target_modules`."""
+    experts: bool = True
+    """Whether the targets include a mixture's experts, under the names `gate_proj`, `up_proj` and `down_proj`. Only
+    `lora` can adapt them, so the other tuners need this to be false.
+    """
     modules_to_save: ModuleNames = ()
     """The modules to train in full along with the adapter, each given by the end of its name."""
 

@@ -22,7 +22,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict, str)
 STORED_FIELDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "picture": (ImageRef, ("digest", "size", "source", "lossy")),
     "task": (Task, ("prompt", "answer", "images", "extra", "id", "origin")),
-    "trajectory": (Trajectory, ("tokens", "actions", "sampler_logprobs", "images", "weights")),
+    "trajectory": (Trajectory, ("tokens", "actions", "sampler_logprobs", "images", "weights", "routing")),
     "episode": (
         Episode,
         (

@@ -1,4 +1,4 @@
-"""FSDP2 for Etude's own forward pass, which reads the layers' weights without calling the layers."""
+"""FSDP2 for a model's own code, and for the fast path, which reads the layers' weights without calling the layers."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -34,6 +34,7 @@ class Fsdp(Shards):
         mesh = init_device_mesh(network.device.type, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         left_whole = set(network.parameters()) - set(chosen)
+        self._device = network.device
         self._units: list[Any] = [network, *blocks]
         for unit in reversed(self._units):
             fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=left_whole)
@@ -50,14 +51,27 @@ class Fsdp(Shards):
         result: T = module.run_gathered(work, *inputs)
         return result
 
+    def most(self, count: int) -> int:
+        counts = torch.tensor(count, device=self._device)
+        with detecting_lost_ranks():
+            dist.all_reduce(counts, dist.ReduceOp.MAX)
+        return int(counts)
+
     def gather(self) -> None:
+        """Until `release`, a forward pass sends nothing, so each rank can sample for as long as it needs."""
+        self._reshard_layers_after_forward(False)
         with torch.inference_mode(False), detecting_lost_ranks():
             for unit in self._units:
                 unit.unshard()
 
     def release(self) -> None:
+        self._reshard_layers_after_forward(True)
         for unit in self._units:
             unit.reshard()
+
+    def _reshard_layers_after_forward(self, wanted: bool) -> None:
+        for layer in self._units[1:]:
+            layer.set_reshard_after_forward(wanted, recurse=False)
 
 
 def save_sharded(tensors: dict[str, Tensor], folder: Path) -> None:

@@ -22,6 +22,10 @@ class Shards:
         """
         return work(*inputs)
 
+    def most(self, count: int) -> int:
+        """Returns the largest of the ranks' counts. All ranks must call it."""
+        return count
+
     def gather(self) -> None:
         """All-gathers every weight, until `release` is called. All ranks must call it."""
 

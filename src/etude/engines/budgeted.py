@@ -8,6 +8,7 @@ from typing import TypeAlias
 from etude.engines.interface import FORCED, Completion, Engine, Request
 from etude.model.policy import Policy
 from etude.system.seeds import derive_seed
+from etude.types import joined_routing
 
 _Place: TypeAlias = tuple[int, int]
 """A request's handle, and the index of one of its samples."""
@@ -87,7 +88,9 @@ class BudgetedEngine:
             reply = replace(one, handle=part.place[0], sample=part.place[1])
             if head := part.head:
                 reply = replace(reply, tokens=head.tokens + one.tokens, logprobs=head.logprobs + one.logprobs)
-                reply = replace(reply, entropy=head.entropy + one.entropy)
+                reply = replace(
+                    reply, entropy=head.entropy + one.entropy, routing=joined_routing(head.routing, one.routing)
+                )
             elif one.stop == "length" and self._budget < part.request.sampling.max_new_tokens:
                 reply = replace(reply, stop=None)
                 if going_on:

@@ -1,7 +1,7 @@
 """What every engine takes and gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from etude.errors import UserError
@@ -62,12 +62,14 @@ class Completion:
     """The sum of the entropies of the distributions that `logprobs` are from."""
     stop: StopReason | None
     """None if the reply was interrupted before it ended."""
+    routing: bytes = field(default=b"", repr=False)
+    """A mixture's experts at each position of the prompt and the reply, if the engine records them."""
 
     def trajectory(self, prompt: tuple[int, ...], images: tuple[ImageRef, ...], start: int = 0) -> Trajectory:
         """Returns the prompt and this reply. The actions are the tokens that the model drew, from index `start` on."""
         drawn = [at for at in range(start, len(self.tokens)) if self.logprobs[at] != FORCED]
         actions, logprobs = tuple(len(prompt) + at for at in drawn), tuple(self.logprobs[at] for at in drawn)
-        return Trajectory(prompt + self.tokens, actions, logprobs, images)
+        return Trajectory(prompt + self.tokens, actions, logprobs, images, routing=self.routing)
 
 
 @dataclass(frozen=True)

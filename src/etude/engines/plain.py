@@ -11,6 +11,7 @@ from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
 from etude.engines.sequence import SequenceState
 from etude.model.policy import Policy
+from etude.model.vocabulary import check_embedded
 
 
 class PlainEngine:
@@ -23,9 +24,12 @@ class PlainEngine:
 
     def refresh(self, policy: Policy) -> None:
         self._policy = policy
+        policy.shards.gather()
 
     def release_weights(self) -> None:
-        """Does nothing, as this engine samples from the policy's own weights."""
+        """Frees the other ranks' shards. This engine has no copy of the weights."""
+        if hasattr(self, "_policy"):
+            self._policy.shards.release()
 
     def submit(self, request: Request) -> int:
         """Queues the request. Replies that another engine left half written are written afresh."""
@@ -65,6 +69,7 @@ class PlainEngine:
     @torch.no_grad()
     def _generate(self, sequences: list[SequenceState]) -> None:
         network, device = self._policy.network, self._policy.backend.device
+        check_embedded(network, (sequence.request.prompt for sequence in sequences))
 
         def force_our_choice(tokens: Tensor, logits: Tensor) -> Tensor:
             live = [row for row, sequence in enumerate(sequences) if not sequence.stop]

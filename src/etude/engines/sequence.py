@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from etude.engines.interface import Completion, Request, Vocabulary
-from etude.types import StopReason
+from etude.types import StopReason, joined_routing
 
 
 class SequenceState:
@@ -15,6 +15,9 @@ class SequenceState:
         self.stop: StopReason | None = None
         self._logprobs = list(begun.logprobs) if begun else []
         self._entropy = begun.entropy if begun else 0.0
+        self.routing: list[bytes] = []
+        """The experts that were used at each position, from the prompt's first."""
+        self._begun_routing = begun.routing if begun else b""
         self._vocabulary = vocabulary
         # A token holds at least a byte, and decoding may drop the first one's leading space.
         self._tail = max((len(text.encode()) for text in request.sampling.stop), default=0) + 1
@@ -56,8 +59,14 @@ class SequenceState:
             if not self.stop:
                 self.add(*drawn)
 
+    def add_routing(self, start: int, routing: Sequence[bytes]) -> None:
+        """Records the experts from position `start` on. A position that is computed again keeps its first record."""
+        self.routing += routing[len(self.routing) - start :]
+
     def completion(self) -> Completion:
-        return Completion(self.handle, self.sample, tuple(self.tokens), tuple(self._logprobs), self._entropy, self.stop)
+        routing = b"".join(self.routing[: len(self.request.prompt) + len(self.tokens) - 1])
+        written = (tuple(self.tokens), tuple(self._logprobs), self._entropy, self.stop)
+        return Completion(self.handle, self.sample, *written, joined_routing(self._begun_routing, routing))
 
     def _holds_stop_string(self, coming: Sequence[int] = ()) -> bool:
         tail = self._vocabulary.decode([*self.tokens[-self._tail :], *coming])

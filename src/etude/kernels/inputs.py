@@ -34,6 +34,8 @@ class AttentionSpec:
     scale: float
     window: int = NO_WINDOW
     """A query sees this many tokens, its own included."""
+    cap: float | None = None
+    """If set, a score s becomes cap x tanh(s / cap), as in Gemma 2."""
 
     @property
     def group_size(self) -> int:
@@ -63,10 +65,13 @@ class PagedCache:
     steps, and a CUDA graph that reads the cache stays valid.
     """
 
-    def __init__(self, num_layers: int, spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
-        self._no_slots = torch.empty(0, 2 * spec.num_kv_heads, spec.head_dim, dtype=dtype, device=device)
-        self.layers = [self._no_slots] * num_layers
-        self.addresses = torch.zeros(num_layers, dtype=torch.int64, device=device)
+    def __init__(self, specs: Sequence[AttentionSpec], dtype: torch.dtype, device: torch.device) -> None:
+        """Takes the sizes of each layer that attends."""
+        self._no_slots = [
+            torch.empty(0, 2 * one.num_kv_heads, one.head_dim, dtype=dtype, device=device) for one in specs
+        ]
+        self.layers = list(self._no_slots)
+        self.addresses = torch.zeros(len(specs), dtype=torch.int64, device=device)
 
     @property
     def pages(self) -> int:
@@ -84,7 +89,7 @@ class PagedCache:
             self.addresses.copy_(upload([layer.data_ptr() for layer in self.layers], self.addresses.device))
 
     def free(self) -> None:
-        self.layers = [self._no_slots] * len(self.layers)
+        self.layers = list(self._no_slots)
 
 
 class Run(NamedTuple):

@@ -57,17 +57,22 @@ def rotate_and_store(
     return qkv
 
 
-def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs) -> Tensor:
-    """Attends each row to its prefix and its own past, which are rows of `qkv`. Returns [rows, heads, head_dim]."""
+def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs, sinks: Tensor | None = None) -> Tensor:
+    """Attends each row to its prefix and its own past, which are rows of `qkv`. Returns [rows, heads, head_dim].
+
+    `sinks` is [heads]: for each head, the score of one more key, whose value is 0.
+    """
 
     def seen(run: Run) -> Tensor:
         parts = ((run.prefix, run.prefix_length), (run.own_start, run.length))
         return torch.cat([qkv[start : start + length, spec.num_heads :] for start, length in parts])
 
-    return torch.cat([_attend_run(qkv, spec, run, seen(run)) for run in runs.runs])
+    return torch.cat([_attend_run(qkv, spec, run, seen(run), sinks) for run in runs.runs])
 
 
-def attend_prefill(qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCache, layer: int) -> Tensor:
+def attend_prefill(
+    qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCache, layer: int, sinks: Tensor | None = None
+) -> Tensor:
     """Attends as `attend_packed` does, but to keys and values in the cache, where those of `qkv` already are."""
 
     def seen(run: Run) -> Tensor:
@@ -76,10 +81,12 @@ def attend_prefill(qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCac
         slots = [_slots(runs.page_table, start, torch.arange(length, device=qkv.device)) for start, length in parts]
         return cache.layers[layer][torch.cat(slots)]
 
-    return torch.cat([_attend_run(qkv, spec, run, seen(run)) for run in runs.runs])
+    return torch.cat([_attend_run(qkv, spec, run, seen(run), sinks) for run in runs.runs])
 
 
-def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: PagedCache, layer: int) -> Tensor:
+def attend_decode(
+    qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: PagedCache, layer: int, sinks: Tensor | None = None
+) -> Tensor:
     """Attends one new token of each sequence to all of that sequence in the cache. Returns [rows, heads, head_dim]."""
     prefix, prefix_lengths = batch.groups[:, 2:].repeat_interleave(batch.groups[:, 1], dim=0).T[:, :, None]
     last = prefix_lengths + batch.own_lengths[:, None] - 1
@@ -94,7 +101,7 @@ def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: P
     slots = _slots(batch.page_table, starts, offsets)
     rows = max(1, _KEYS_AT_ONCE // slots.shape[1])
     outputs = [
-        _attention(queries[:, None], cache.layers[layer][own_slots], own_seen[:, None], spec)[:, 0]
+        _attention(queries[:, None], cache.layers[layer][own_slots], own_seen[:, None], spec, sinks)[:, 0]
         for queries, own_slots, own_seen in zip(*(part.split(rows) for part in (qkv, slots, seen)), strict=True)
     ]
     return torch.cat(outputs)
@@ -153,6 +160,63 @@ def logit_gradients(
     return (result / temperature).to(dtype)
 
 
+def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, total: Tensor | None = None) -> Tensor:
+    """Multiplies each expert's rows of `left` [rows, depth] by its matrix in `right` [experts, depth, columns].
+
+    The rows are sorted by expert, and `ends` is [experts] in int32: the row after each one's last. The result has the
+    dtype of `left`, and is added to `total` if that is given.
+    """
+    product = functional.grouped_mm(_aligned(left), _aligned(right.to(left.dtype)), offs=ends)
+    return product.contiguous() if total is None else total.add_(product)
+
+
+def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Returns leftᵀ right over each expert's rows, as [experts, left's columns, right's columns] in float32."""
+    return functional.grouped_mm(_aligned(left).T, _aligned(right), offs=ends).float().contiguous()
+
+
+def delta_step(states: Tensor, reads: Tensor, writes: Tensor, *inputs: Tensor) -> Tensor:
+    """Takes one step of the gated delta rule for each row, and returns [rows, heads, value_dim].
+
+        S = exp(log_decay) S      S += strength k (v - Sᵀ k)ᵀ      output = Sᵀ q / sqrt(key_dim)
+
+    A row's S is read from its entry of `reads` in `states` [slots, heads, key_dim, value_dim], and written to its
+    entry of `writes`. The inputs are q and k, which are [rows, key heads, key_dim] and get unit length here, then v as
+    [rows, heads, value_dim], and log_decay and strength as [rows, heads].
+    """
+    query, key, value, log_decay, strength = (one.float() for one in inputs)
+    query, key = (unit_heads(one, value.shape[1])[:, :, None] for one in (query, key))
+    state = states.index_select(0, reads) * log_decay.exp()[..., None, None]
+    state = torch.addcmul(state, key.mT, (value[:, :, None] - key @ state) * strength[..., None, None])
+    states.index_copy_(0, writes, state)
+    return ((query @ state)[:, :, 0] * key.shape[-1] ** -0.5).to(inputs[2].dtype)
+
+
+def unit_heads(heads: Tensor, count: int) -> Tensor:
+    """Scales each head of [rows, heads, dim] to length 1, and repeats each in place until there are `count`."""
+    unit = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return unit[:, :, None].expand(-1, -1, count // heads.shape[1], -1).flatten(1, 2)
+
+
+def attention_by_scores(
+    queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
+    """Attends over [batch, heads, length, head_dim] inputs, with the cap and the sinks that torch's function lacks."""
+    scores = _capped((queries @ keys.mT).float() * spec.scale, spec.cap).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+def _aligned(matrices: Tensor) -> Tensor:
+    """Returns the same values with rows or columns that start at multiples of 16 bytes, as `grouped_mm` needs."""
+    unit, (least, most) = 16 // matrices.element_size(), sorted(matrices.stride()[-2:])
+    if least == 1 and most % unit == 0:
+        return matrices
+    width = matrices.shape[-1]
+    return matrices.new_empty(*matrices.shape[:-1], width + -width % unit)[..., :width].copy_(matrices)
+
+
 def _normed(states: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(states.float(), norm.gain.shape, norm.gain.float() + norm.offset, norm.eps)
 
@@ -169,18 +233,20 @@ def _slots(page_table: Tensor, start: Tensor | int, offsets: Tensor) -> Tensor:
     return page_table[start + offsets // PAGE_SIZE].long() * PAGE_SIZE + offsets % PAGE_SIZE
 
 
-def _attend_run(qkv: Tensor, spec: AttentionSpec, run: Run, keys_and_values: Tensor) -> Tensor:
+def _attend_run(qkv: Tensor, spec: AttentionSpec, run: Run, keys_and_values: Tensor, sinks: Tensor | None) -> Tensor:
     """The run's queries are the last tokens of `keys_and_values`, which is [length, 2 x kv heads, head_dim]."""
     depths = torch.arange(len(keys_and_values), device=qkv.device)
     distances = depths[-run.length :, None] - depths
     seen = (distances >= 0) & (distances < spec.window)
-    return _attention(qkv[None, run.start : run.start + run.length], keys_and_values[None], seen[None], spec)[0]
+    return _attention(qkv[None, run.start : run.start + run.length], keys_and_values[None], seen[None], spec, sinks)[0]
 
 
-def _attention(qkv: Tensor, keys_and_values: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
+def _attention(qkv: Tensor, keys_and_values: Tensor, seen: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     """Takes [batch, length, heads, head_dim] states and a [batch, queries, keys] mask."""
     keys, values = keys_and_values.transpose(1, 2).repeat_interleave(spec.group_size, dim=1).chunk(2, dim=1)
     queries = qkv[:, :, : spec.num_heads].transpose(1, 2)
+    if sinks is not None or spec.cap:
+        return attention_by_scores(queries, keys, values, seen[:, None], spec, sinks).transpose(1, 2)
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN would build a plan for each shape
         outputs = functional.scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=spec.scale)
     return outputs.transpose(1, 2)

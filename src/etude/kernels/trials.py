@@ -37,6 +37,10 @@ class ModelSizes:
     gelu: bool = False
     norms_heads: bool = False
     cap: float | None = None
+    sinks: bool = False
+    experts: int = 0
+    delta_heads: tuple[int, int, int, int] | None = None
+    """The gated delta rule's key heads, value heads, key_dim and value_dim."""
 
 
 class Trials:
@@ -75,13 +79,14 @@ class Trials:
         prefix, alone = Run(0, 135, 0, seen_until=203), Run(203, 3, 203, seen_until=206)
         replies = [Run(135, 67, 135, 0, 135, seen_until=202), Run(202, 1, 202, 0, 135, seen_until=203)]
         qkv, runs = self._qkv(206), Runs([prefix, *replies, alone], self._device)
-        return self._with_gradients([operation(qkv, spec, runs) for spec in self._specs], [qkv])
+        sinks = self._sinks()
+        return self._with_gradients([operation(qkv, spec, runs, *sinks) for spec in self._specs], [qkv, *sinks])
 
     @torch.no_grad()
     def attend_prefill(self, operation: Callable[..., Any]) -> list[Tensor]:
         runs = Runs([Run(0, 70, 0), Run(70, 9, 2, 0, 200, past=188)], self._device, _PAGE_TABLE)
         qkv, cache = self._qkv(79), self._cache()
-        return [operation(qkv, spec, runs, cache, 1) for spec in self._specs]
+        return [operation(qkv, spec, runs, cache, 1, *self._sinks()) for spec in self._specs]
 
     @torch.no_grad()
     def attend_decode(self, operation: Callable[..., Any]) -> list[Tensor]:
@@ -91,7 +96,7 @@ class Trials:
         groups = self._ints([*shared, (2, 1, 0, 0), (0, 0, 0, 0)])
         batch = DecodeBatch(self._ints(_PAGE_TABLE), self._ints([2, 4, 5]), self._ints([66, 1, 1100]), groups)
         qkv, cache = self._qkv(3), self._cache()
-        return [operation(qkv, spec, batch, cache, 1) for spec in self._specs]
+        return [operation(qkv, spec, batch, cache, 1, *self._sinks()) for spec in self._specs]
 
     def sample(self, operation: Callable[..., Any]) -> list[Tensor]:
         """A few tokens hold nearly all the weight, so that rounding cannot change a draw."""
@@ -114,6 +119,45 @@ class Trials:
         given, grads = self._to_score(), self._normal(2, 3).detach().float()
         return [operation(*given, Ops().logprobs(*given), upstream, self._dtype) for upstream in (None, grads)]
 
+    @torch.no_grad()
+    def grouped_matmul(self, operation: Callable[..., Any]) -> list[Tensor]:
+        """It is tried with few rows and with many, with matrices laid out both ways, and with a total."""
+        width, results = self._sizes.width, []
+        for ends in self._expert_ends():
+            right = self._normal(len(ends), 72, width)
+            reduced = operation(self._normal(ends[-1], width), right.mT, self._ints(ends))
+            results += [reduced, operation(reduced, right, self._ints(ends), self._normal(ends[-1], width).detach())]
+        return results
+
+    @torch.no_grad()
+    def grouped_outer(self, operation: Callable[..., Any]) -> list[Tensor]:
+        return [
+            operation(self._normal(ends[-1], 8), self._normal(ends[-1], self._sizes.width), self._ints(ends))
+            for ends in self._expert_ends()
+        ]
+
+    @torch.no_grad()
+    def delta_step(self, operation: Callable[..., Any]) -> list[Tensor]:
+        if self._sizes.delta_heads is None:
+            return []
+        key_heads, heads, key_dim, value_dim = self._sizes.delta_heads
+        states = self._normal(4, heads, key_dim, value_dim).detach().float()
+        query, key, gates = (
+            self._normal(2, key_heads, key_dim),
+            self._normal(2, key_heads, key_dim),
+            self._normal(2, 2, heads),
+        )
+        inputs = (query, key, self._normal(2, heads, value_dim), -gates[0].float().abs(), gates[1].sigmoid())
+        return [operation(states, upload([2, 0], self._device), upload([2, 3], self._device), *inputs), states]
+
+    def _expert_ends(self) -> list[list[int]]:
+        """Returns two ways to deal rows to the experts, in both of which most get none. A dense model has no way."""
+        idle = self._sizes.experts - 2
+        return [[0] * (idle // 2) + [3] * (idle - idle // 2 + 1) + [rows] for rows in (21, 16 * idle + 70) if idle >= 0]
+
+    def _sinks(self) -> list[Tensor]:
+        return [self._normal(self._specs[0].num_heads)] if self._sizes.sinks else []
+
     def _normal(self, *shape: int) -> Tensor:
         return upload(torch.randn(shape, generator=self._generator), self._device, self._dtype).requires_grad_()
 
@@ -134,7 +178,7 @@ class Trials:
         return self._qkv(5), spec, Rotary(angles.cos(), angles.sin()), norms
 
     def _cache(self) -> PagedCache:
-        cache = PagedCache(2, self._specs[0], self._dtype, self._device)
+        cache = PagedCache(self._specs, self._dtype, self._device)
         cache.grow(_PAGES)
         for layer in cache.layers:
             layer.copy_(self._normal(_PAGES * PAGE_SIZE, *layer.shape[1:]))

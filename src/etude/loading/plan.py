@@ -23,8 +23,9 @@ from etude.data.loading import Data, load_data
 from etude.data.sources.task_sources import TaskSources
 from etude.envs.tool_set import ToolSet
 from etude.errors import UserError
-from etude.loading.policies import count_tuned
+from etude.loading.policies import count_tuned, longest_sequence
 from etude.loading.prompting import load_prompting
+from etude.loading.vocabulary import check_tokens_are_embedded
 from etude.model.backend import Backend, choose_backend
 from etude.model.decoder import why_config_is_not_fast
 from etude.model.loading import adapter_kind, load_architecture
@@ -184,8 +185,8 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     if tasks_known:
         _check_lengths(plan)
         _check_images(plan)
-    if config.run.shard and plan.why_plain:
-        raise UserError(f"run.shard needs the fast path, and {plan.why_plain}. Use run.processes without it.")
+        tasks = chain(data.rows, sources.examples, sources.validation)
+        check_tokens_are_embedded(config, architecture, tokenizer, renderer, transcriber, tasks)
     if training and tasks_known:
         _check_watched_metrics(plan)
     _warn_of_an_idle_schedule(config)
@@ -203,7 +204,7 @@ def _transcriber(config: Config, renderer: PromptRenderer) -> Transcriber | None
 
 def _why_plain(config: Config, architecture: Any, processing: Processing | None) -> str | None:
     return (
-        why_config_is_not_fast(architecture, images=bool(processing))
+        why_config_is_not_fast(architecture, images=bool(processing), longest=longest_sequence(config))
         if config.model.fast_path
         else "model.fast_path is false"
     )

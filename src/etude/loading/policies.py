@@ -12,16 +12,25 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.config.tuner import LoraConfig
 from etude.errors import UserError
+from etude.loading.prompting import tokenizer_source
 from etude.model.backend import Backend
 from etude.model.base import sharing_weights
 from etude.model.heads import ScalarHead
 from etude.model.linear import narrow_frozen_weights
-from etude.model.loading import load_architecture, load_network, network_class, set_precision, weights_fingerprint
+from etude.model.loading import (
+    load_architecture,
+    load_network,
+    load_tokenizer,
+    network_class,
+    set_precision,
+    weights_fingerprint,
+)
 from etude.model.memory import GB, Parameters, count_parameters
 from etude.model.policy import Policy, TrainableWeights
 from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_model_is_not_fast
 from etude.model.vision.processing import Processing
+from etude.model.vocabulary import tokenless_rows
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import open_starting_run, refuse_a_reward_model
 from etude.system.seeds import derive_seed
@@ -179,6 +188,16 @@ def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
     return set_precision(tuner.network, dtype).requires_grad_(False)
 
 
+def longest_sequence(config: Config) -> int | None:
+    """Returns the most tokens that the config lets a prompt and its replies have, or None if it sets no limit."""
+    data, rollout = config.data, config.rollout
+    if rollout.has_turns:
+        return rollout.max_episode_tokens
+    return data.max_prompt_length + max(
+        rollout.max_new_tokens, data.max_reply_length if config.algorithm.row_format else 0
+    )
+
+
 def _policy(network: Any, config: Config, backend: Backend, processing: Processing | None) -> Policy:
     policy = Policy(
         network,
@@ -187,8 +206,9 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
         recompute=bool(config.optim.activation_checkpointing),
         processing=processing,
         image_cache_bytes=int(config.model.image_cache_gb * GB),
+        tokenless=tokenless_rows(network, load_tokenizer(tokenizer_source(config))),
     )
-    if policy.fast and (reason := why_model_is_not_fast(policy)):
+    if policy.fast and (reason := why_model_is_not_fast(policy, longest_sequence(config))):
         log.info(f"This model takes the plain padded path, which is slower: {reason}.")
         policy.fast = False
     return policy
@@ -213,7 +233,7 @@ def _with_value_adapter(network: Any, config: Config) -> Any:
         isinstance(config.algorithm, PpoConfig) and isinstance(critic := config.algorithm.critic, ValueAdapterConfig)
     ):
         return None
-    adapter = LoraConfig(rank=critic.rank, alpha=4 * critic.rank)
+    adapter = LoraConfig(rank=critic.rank, alpha=4 * critic.rank, experts=False)
     return Lora(sharing_weights(network), adapter, derive_seed(config.run.seed, "critic"), config.run.steps).network
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from etude.kernels.cpu.products import matmul, widens
 from etude.model.adapted import AdaptedLinear
 from etude.model.backend import matmul_dtype, return_freed_memory
+from etude.model.experts import is_experts
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -49,9 +50,10 @@ def narrow_frozen_weights(network: nn.Module) -> None:
     """
     others = (module for module in network.modules() if type(module) not in (nn.Linear, nn.Embedding))
     read_by_others = {weight for module in others for weight in module.parameters(False)}
+    stacks = {weight for module in filter(is_experts, network.modules()) for weight in module.parameters(False)}
     for weight in network.parameters():
-        frozen_matrix = weight.dim() == 2 and not weight.requires_grad and weight not in read_by_others
-        if frozen_matrix and weight.dtype == torch.float32 and widens(weight[:1].bfloat16()):
+        multiplied = (weight.dim() == 2 and weight not in read_by_others) or (weight.dim() == 3 and weight in stacks)
+        if multiplied and not weight.requires_grad and weight.dtype == torch.float32 and widens(weight[:1].bfloat16()):
             narrow = weight.to(torch.bfloat16)
             if all(map(torch.equal, weight.split(1024), map(Tensor.float, narrow.split(1024)))):
                 weight.data = narrow

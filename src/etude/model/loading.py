@@ -83,8 +83,11 @@ def load_network(path: str, backend: Backend) -> Any:
     """Loads the model onto the device with every weight frozen. A tuner then says what trains."""
     with explained(path, "weights"), without_progress_bars():
         # Kernels from the hub would need the network, and would change the pass that fast paths are compared with.
-        loaded: Any = network_class(load_architecture(path)).from_pretrained(
-            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, use_kernels=False
+        architecture = load_architecture(path)
+        capped = architecture.model_type == "gemma2" and architecture.attn_logit_softcapping
+        options = {"attn_implementation": "eager"} if capped else {}  # the default attention leaves the cap out
+        loaded: Any = network_class(architecture).from_pretrained(
+            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, use_kernels=False, **options
         )
     network, report = loaded
     if missing := sorted(report["missing_keys"]):

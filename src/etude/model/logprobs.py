@@ -1,6 +1,8 @@
 """Log-probs of chosen tokens, a chunk of rows at a time: a tokens x vocabulary tensor is never held."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,9 +20,16 @@ _NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf nev
 
 def ban(logits: Tensor, tokens: Sequence[int]) -> Tensor:
     """Sets the logits of these tokens to -inf, in place."""
-    for token in tokens:
-        logits[..., token] = -torch.inf
+    for run in _runs(tuple(tokens)):
+        logits[..., run] = -torch.inf
     return logits
+
+
+@cache
+def _runs(tokens: tuple[int, ...]) -> list[slice]:
+    """Joins consecutive ids, since a head may have a thousand rows past its tokenizer's last."""
+    runs = [list(run) for _, run in groupby(enumerate(sorted(tokens)), key=lambda pair: pair[1] - pair[0])]
+    return [slice(run[0][1], run[-1][1] + 1) for run in runs]
 
 
 def pick_logprobs(logits: Tensor, tokens: Tensor, temperature: float, banned: Sequence[int], entropy: bool) -> Tensor:

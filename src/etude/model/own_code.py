@@ -12,6 +12,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from etude.model.backend import Backend, matmul_dtype
 
 
+def decoder_layers(network: Any) -> Any:
+    """Returns the module list that holds a model's decoder layers, or None if there is none."""
+    depth = getattr(network.config.get_text_config(), "num_hidden_layers", None)
+    lists = (module for module in network.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == depth), None)
+
+
 @contextmanager
 def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iterator[None]:
     """Runs the model's own code in the backend's precision, even where weights are float32 for training.

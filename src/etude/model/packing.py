@@ -40,6 +40,8 @@ class Pack:
     """For each action, in order, the row that predicts it."""
     actions: Tensor
     """The actions' token ids."""
+    users: tuple[Sequence[Trajectory], ...]
+    """For each span, the trajectories that it is a part of."""
 
 
 def split_prefix(group: Sequence[Trajectory]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
@@ -60,21 +62,26 @@ def packed_length(group: Sequence[Trajectory]) -> int:
 
 def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
     spans: list[Span] = []
+    users: list[Sequence[Trajectory]] = []
     ends = [0]
     trees: list[Tree] = []
     predictors: list[int] = []
 
-    def append(span: Span) -> range:
+    def append(span: Span, trajectories: Sequence[Trajectory]) -> range:
         if length := len(span.tokens) - span.start:
             spans.append(span)
+            users.append(trajectories)
         ends.append(ends[-1] + length)
         return range(*ends[-2:])
 
     for group in (alike for whole in groups for alike in _seeing_alike(whole)):
         (prefix, rests), images = split_prefix(group), group[0].images
-        prefix_rows = append(Span(prefix, images))
+        prefix_rows = append(Span(prefix, images), group)
         # Equal replies share rows.
-        branches = {rest: append(Span(prefix + rest, images, len(prefix))) for rest in dict.fromkeys(rests)}
+        equal: dict[tuple[int, ...], list[Trajectory]] = {}
+        for trajectory, rest in zip(group, rests, strict=True):
+            equal.setdefault(rest, []).append(trajectory)
+        branches = {rest: append(Span(prefix + rest, images, len(prefix)), same) for rest, same in equal.items()}
         for trajectory, rest in zip(group, rests, strict=True):
             rows = [*prefix_rows, *branches[rest]]
             predictors += [rows[action - 1] for action in trajectory.actions]
@@ -89,4 +96,5 @@ def pack(groups: Sequence[Sequence[Trajectory]], device: torch.device) -> Pack:
         trees=tuple(trees),
         predictors=upload(predictors, device),
         actions=upload(actions, device),
+        users=tuple(users),
     )

@@ -10,25 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from etude.distributed.shards import Shards
+from etude.errors import UserError
 from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
 from etude.kernels.ops import Ops
+from etude.model.architectures import architecture_of
 from etude.model.attention.base import TreeAttention
 from etude.model.backend import Backend
 from etude.model.base import Model, move_towards
-from etude.model.decoder import Decoder, soft_cap, soft_cap_of, unchanged
+from etude.model.decoder import Decoder, scaled, soft_cap
 from etude.model.fused.head import Scoring, fused_logprobs
 from etude.model.fused.stack import ops_for
 from etude.model.fused.training import packed_states
 from etude.model.inputs import Inputs, Span, lay_out
 from etude.model.logprobs import head_logprobs, pick_logprobs
-from etude.model.own_code import running_own_code
-from etude.model.packing import pack, packed_length
+from etude.model.own_code import decoder_layers, running_own_code
+from etude.model.packing import Pack, pack, packed_length
+from etude.model.recurrent.trees import TreeRecurrence
+from etude.model.rotary import longest_with_fixed_frequencies
+from etude.model.routing import Routing, RoutingLayout
 from etude.model.sharing import once_each, rows_saved
+from etude.model.toolkit import PassState, unchanged
 from etude.model.vision.encoder import ImageEncoder
 from etude.model.vision.parts import parts_of, placeholder_tokens
 from etude.model.vision.plain import PlainImages
 from etude.model.vision.processing import Processing
+from etude.model.vocabulary import check_embedded
 from etude.types import Trajectory
 
 
@@ -52,16 +59,20 @@ class Policy(Model):
         recompute: bool = False,
         processing: Processing | None = None,
         image_cache_bytes: int = 0,
+        tokenless: Sequence[int] = (),
     ) -> None:
+        """`tokenless` is the head's rows that the tokenizer has no token for."""
         super().__init__()
         self.network = network.eval()
         self.backend = backend
         self.fast = fast
         self.recompute = recompute
-        self.banned = placeholder_tokens(network.config)
+        self.banned = tuple(dict.fromkeys((*placeholder_tokens(network.config), *tokenless)))
         """Tokens that have probability 0, in sampling and in scoring alike."""
         self.harmless_token = min(set(range(len(self.banned) + 1)) - set(self.banned))
         self.shards = Shards()
+        self.on_routing: Callable[[Routing], None] | None = None
+        """If set, this is given the routing of each of a mixture's forward passes."""
         self.processing = processing
         self.encoder = ImageEncoder(network, processing, image_cache_bytes, self.own_code) if processing else None
         self._plain_images = PlainImages(network, processing, image_cache_bytes, backend.dtype) if processing else None
@@ -76,6 +87,11 @@ class Policy(Model):
     def ops(self) -> Ops:
         return ops_for(self.network, self.backend)
 
+    @cached_property
+    def routing_layout(self) -> RoutingLayout | None:
+        """How the experts' choices are recorded. It is None unless this is a mixture on the fast path."""
+        return architecture_of(self.network).routing_layout(self.network.get_decoder()) if self.fast else None
+
     def shard(self, *, adapted: bool) -> None:
         """Splits the language model's own weights among the ranks. Adapters and a vision encoder stay whole."""
         from etude.distributed.fsdp import Fsdp
@@ -83,19 +99,25 @@ class Policy(Model):
         modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
         weights = [weight for module in modules for weight in module.parameters(False)]
         chosen = [weight for weight in weights if not (adapted and weight.requires_grad)]
-        self.shards = Fsdp(self.network, self.network.get_decoder().layers, chosen, self.backend.dtype)
+        self.shards = Fsdp(self.network, decoder_layers(self.network) or [], chosen, self.backend.dtype)
         self._trainable = {name: self.network.get_parameter(name) for name in self._trainable}
 
     def policy(self, tokens: Tensor, **options: Any) -> Tensor:
         """Returns the logits of [batch, length] tokens, by the model's own code."""
-        with self.own_code():
-            logits: Tensor = self.network(input_ids=tokens, use_cache=False, **options).logits
+        logits: Tensor = self._own_pass(tokens, **options).logits
         return logits
 
     def own_code(self) -> AbstractContextManager[None]:
         return running_own_code(self.network, self.backend, recompute=self.recompute)
 
     def lay_out(self, spans: Sequence[Span]) -> Inputs:
+        check_embedded(self.network, (span.tokens[span.start :] for span in spans))
+        limit, longest = longest_with_fixed_frequencies(self.network.config), max(len(span.tokens) for span in spans)
+        if limit and longest > limit:
+            raise UserError(
+                f"A sequence has {longest} tokens, and past {limit} this model changes its rotary frequencies. "
+                "Set model.fast_path=false."
+            )
         return lay_out(spans, self.network, self.encoder)
 
     def showing(self, images: tuple[ImageRef, ...], tokens: Tensor) -> AbstractContextManager[dict[str, Any]]:
@@ -110,10 +132,18 @@ class Policy(Model):
         return self.forward(groups, temperature).logprobs
 
     def forward(
-        self, groups: Sequence[Sequence[Trajectory]], temperature: float, *, entropy: bool = False, states: bool = False
+        self,
+        groups: Sequence[Sequence[Trajectory]],
+        temperature: float,
+        *,
+        entropy: bool = False,
+        states: bool = False,
+        replay: bool = False,
     ) -> PolicyOutput:
+        """With `replay`, a mixture uses the experts that the sampler chose, where a trajectory has recorded them."""
+
         def read_packed() -> tuple[Tensor, list[Tensor]]:
-            hidden, actions, in_order = self._packed(groups)
+            hidden, actions, in_order = self._packed(groups, replay=replay)
             return in_order(self._head(hidden, actions, temperature, entropy)), [in_order(hidden)] if states else []
 
         if self.fast:
@@ -128,7 +158,7 @@ class Policy(Model):
                 )
                 parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
                 kept += [_before_actions(one, batch) for one in seen]
-            columns = torch.cat(parts)
+            columns = self._in_step_with_other_ranks(parts)
         return PolicyOutput(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
 
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
@@ -141,11 +171,12 @@ class Policy(Model):
             with self._head_inputs(listening=True, skip_head=True) as seen:
                 self._padded_logits(batch)
             kept.append(_before_actions(seen[0], batch))
-        return torch.cat(kept)
+        return self._in_step_with_other_ranks(kept)
 
     def logits_of(self, states: Tensor) -> Tensor:
         """Returns the logits for hidden states of shape [tokens, width], as [tokens, vocabulary]."""
-        return soft_cap(self.network.get_output_embeddings()(states), soft_cap_of(self.network))
+        head, family = self.network.get_output_embeddings(), architecture_of(self.network)
+        return soft_cap(head(scaled(states, family.logit_scale)), family.logit_cap(self.network))
 
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """Returns how many rows `logprobs` would send through the network for these groups."""
@@ -157,29 +188,55 @@ class Policy(Model):
         lengths = [trajectory.actions[-1] for group in groups for trajectory in group]
         return len(lengths) * max(lengths)
 
-    def _packed(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    def _packed(
+        self, groups: Sequence[Sequence[Trajectory]], *, replay: bool = False
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
         """Returns pairs of a state and an action, and what turns a row for each pair into a row for each action."""
         packed, recompute = pack(groups, self.backend.device), self.recompute and torch.is_grad_enabled()
+        state = PassState(TreeRecurrence(packed.trees, self.backend.device), self._routing(packed, replay))
         if self.fused:
-            given = (self.network, packed, self.lay_out(packed.spans), self.ops, self.backend.dtype, self.shards)
-            return packed_states(*given, recompute=recompute), packed.actions, unchanged
+            given = (self.network, packed, self.lay_out(packed.spans), state, self.ops, self.backend.dtype, self.shards)
+            hidden = packed_states(*given, recompute=recompute)
+            self._report(state.routing)
+            return hidden, packed.actions, unchanged
         attention = TreeAttention(packed.trees)
         decoder = Decoder(self.network, self.backend.dtype, shards=self.shards)
-        inputs, attend, rows = once_each(
+        inputs, attend, rows, state = once_each(
             packed.spans,
             self.lay_out(packed.spans),
-            lambda block, query, key, value: attention(query, key, value, block.scale, block.window),
+            lambda layer, query, key, value: attention(query, key, value, layer.spec, layer.sinks),
             packed.predictors,
+            state,
         )
         # Equal replies make equal predictions, and the head is a fifth of a small model's work.
         pairs, order = torch.stack([rows, packed.actions]).cpu().unique(dim=1, return_inverse=True)
         predictors, actions = pairs.to(self.backend.device)
-        hidden = decoder(inputs, attend, predictors, recompute=recompute)
+        hidden = decoder(inputs, attend, predictors, state, recompute=recompute)
+        self._report(state.routing)
         return hidden, actions, partial(torch.index_select, dim=0, index=order.to(hidden.device))
+
+    def _routing(self, packed: Pack, replay: bool) -> Routing:
+        """Rows that several trajectories share are routed as in the first of them that has the longest record."""
+        routing, layout, device = Routing(), self.routing_layout, self.backend.device
+        if layout is None:
+            return routing
+        positions = [range(span.start, len(span.tokens)) for span in packed.spans]
+        records = [max((one.routing for one in users), key=len) for users in packed.users]
+        if replay and any(records):
+            routing.replayed = upload(layout.decode(zip(records, positions, strict=True)), device)
+        if self.on_routing:
+            uses = [len(users) for users, rows in zip(packed.users, positions, strict=True) for _ in rows]
+            routing.uses = upload(uses, device, torch.float32)
+        return routing
+
+    def _report(self, routing: Routing) -> None:
+        if self.on_routing and routing.choices:
+            self.on_routing(routing)
 
     def _head(self, hidden: Tensor, actions: Tensor, temperature: float, entropy: bool) -> Tensor:
         """Returns a column of the actions' log-probs and, with `entropy`, one of entropies."""
-        head, cap = self.network.get_output_embeddings(), soft_cap_of(self.network)
+        head, family = self.network.get_output_embeddings(), architecture_of(self.network)
+        hidden, cap = scaled(hidden, family.logit_scale), family.logit_cap(self.network)
         rows = max(1, self.backend.logits_per_chunk // head.out_features)
         if not self.fused:
             return head_logprobs(hidden, head, actions, temperature, cap, self.banned, entropy, rows)
@@ -190,13 +247,41 @@ class Policy(Model):
 
     def _padded_logits(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Returns [batch, positions, vocabulary] logits. Padding is on the right, where no causal layer can see it."""
+        check_embedded(self.network, (trajectory.tokens for trajectory in trajectories))
         inputs = [torch.tensor(trajectory.tokens[: trajectory.actions[-1]]) for trajectory in trajectories]
         tokens = nn.utils.rnn.pad_sequence(inputs, True, self.harmless_token).to(self.backend.device)
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
         if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
             options["logits_to_keep"] = tokens.shape[1] - min(trajectory.actions[0] for trajectory in trajectories) + 1
+        if self.on_routing:
+            options["output_router_logits"] = True
         with self.showing(trajectories[0].images, tokens) as image_inputs:
-            return self.policy(tokens, **options, **image_inputs)
+            outputs = self._own_pass(tokens, **options, **image_inputs)
+        if self.on_routing:
+            real = nn.utils.rnn.pad_sequence([torch.ones(len(one)) for one in inputs], True).to(tokens.device)
+            routing, top_k = Routing(uses=real.flatten()), self.network.config.get_text_config().num_experts_per_tok
+            for index, router_logits in enumerate(getattr(outputs, "router_logits", None) or ()):
+                routing.choose(index, router_logits.flatten(0, -2).float(), top_k)
+            self._report(routing)
+        logits: Tensor = outputs.logits
+        return logits
+
+    def _own_pass(self, tokens: Tensor, **options: Any) -> Any:
+        def tracked(module: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
+            return embedded.requires_grad_().clone()  # a model may scale its embeddings in place
+
+        # Every rank's backward pass must gather every layer, whatever its batch.
+        tracking, embedding = self.shards.split and torch.is_grad_enabled(), self.network.get_input_embeddings()
+        with self.own_code(), embedding.register_forward_hook(tracked) if tracking else nullcontext():
+            return self.network(input_ids=tokens, use_cache=False, **options)
+
+    def _in_step_with_other_ranks(self, parts: list[Tensor]) -> Tensor:
+        """Joins the outputs of the plain path's passes. A sharded rank that made fewer than another adds idle ones."""
+        joined = torch.cat(parts)
+        for _ in range(self.shards.most(len(parts)) - len(parts)):
+            idle = torch.full((1, 2), self.harmless_token, device=self.backend.device)
+            joined = joined + 0 * self.policy(idle).sum()
+        return joined
 
     @contextmanager
     def _head_inputs(self, *, listening: bool, skip_head: bool = False) -> Iterator[list[Tensor]]:

@@ -3,7 +3,7 @@
 That is a system prompt under many questions, or the opening that several replies share. Attention still sees every row.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.model.decoder import Attend, Block
+from etude.model.decoder import Attend
 from etude.model.inputs import Inputs, Span
+from etude.model.toolkit import PassState
 
 _WORTHWHILE = 0.97
 
@@ -44,14 +45,28 @@ class Sharing:
         first = self.owners[rows] == inputs.image_rows
         return Inputs(tokens, positions, rows[first], inputs.image_states[:, first])
 
-    def around(self, attend: Attend) -> Attend:
-        def attend_to_all(block: Block, *states: Tensor) -> Tensor:
-            return attend(block, *(one.index_select(0, self.sources) for one in states)).index_select(0, self.owners)
+    def around(self, mix: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Wraps an `Attend` or a `Recur`, which is then given every row, to take and return the distinct ones."""
 
-        return attend_to_all
+        def mix_all(layer: Any, *states: Tensor) -> Tensor:
+            return mix(layer, *(one.index_select(0, self.sources) for one in states)).index_select(0, self.owners)
+
+        return mix_all
+
+    def narrow(self, state: PassState) -> PassState:
+        """Makes the state of a pass over all the rows serve a pass over the distinct ones, in place."""
+        routing, state.recur = state.routing, self.around(state.recur)
+        routing.sources = self.sources
+        if routing.replayed is not None:
+            routing.replayed = routing.replayed[self.owners]
+        if routing.uses is not None:
+            routing.uses = routing.uses.new_zeros(len(self.owners)).index_add_(0, self.sources, routing.uses)
+        return state
 
 
-def once_each(spans: Sequence[Span], inputs: Inputs, attend: Attend, rows: Tensor) -> tuple[Inputs, Attend, Tensor]:
+def once_each(
+    spans: Sequence[Span], inputs: Inputs, attend: Attend, rows: Tensor, state: PassState
+) -> tuple[Inputs, Attend, Tensor, PassState]:
     """Returns the decoder's arguments for these spans, without the rows that repeat."""
     nodes: dict[Any, int] = {}
     paths = []
@@ -61,8 +76,8 @@ def once_each(spans: Sequence[Span], inputs: Inputs, attend: Attend, rows: Tenso
         paths += path[span.start :]
     sharing = Sharing.among(paths, rows.device)
     if len(sharing.owners) > _WORTHWHILE * len(paths):
-        return inputs, attend, rows
-    return sharing.narrowed(inputs), sharing.around(attend), sharing.sources[rows]
+        return inputs, attend, rows, state
+    return sharing.narrowed(inputs), sharing.around(attend), sharing.sources[rows], sharing.narrow(state)
 
 
 def rows_saved(prompts: Sequence[Span]) -> int:

@@ -19,9 +19,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
 @torch.no_grad()
-def why_model_is_not_fast(policy: Policy) -> str | None:
+def why_model_is_not_fast(policy: Policy, longest: int | None = None) -> str | None:
     """Runs the fast path beside the model's own pass, and returns why it cannot be used, or None if it can."""
-    if reason := why_config_is_not_fast(policy.network.config, images=policy.processing is not None):
+    if reason := why_config_is_not_fast(policy.network.config, images=policy.processing is not None, longest=longest):
         return reason
     small = policy.processing and policy.processing.smallest()
     trial = Policy(policy.network, policy.backend, fast=True, processing=small, image_cache_bytes=1 << 28)

@@ -16,6 +16,7 @@ from etude.errors import Abandoned, Diverged, RankLost, RunError, Unsaveable
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
 from etude.model.determinism import Determinism
 from etude.model.policy import Policy
+from etude.optim.balance import ExpertBalance
 from etude.optim.micro_batches import Batch, MicroBatch, count_actions, micro_batches
 from etude.tuners.base import PendingUpdate, Tuner
 from etude.types import Trajectory
@@ -78,6 +79,7 @@ class Learner:
         self._whole_groups = whole_groups
         self._asked_budget = self.budget = config.micro_batch_tokens
         self.counts = UpdateCounts()
+        self.balance = ExpertBalance(policy, ranks)
         self._determinism = Determinism(policy.backend.device)
 
     def add_parameters(self, parameters: dict[str, nn.Parameter], rate: float) -> None:
@@ -100,12 +102,17 @@ class Learner:
         def backward_from(other: Batch, given: Tensor) -> None:
             self._run(other, forward, lambda outputs, part: torch.sum(outputs * given[part]))
 
-        if policy:
-            self.tuner.before_gradient(PendingUpdate(batch, output_grads, backward_from))
-            self.optimizer.zero_grad()
-            # Gradients that the backward pass allocated would fragment the memory that the next pass needs.
-            _gradients([one for one in self._parameters.values() if one.requires_grad and not is_sharded(one)])
-        return self._run(batch, forward, loss)
+        if not policy:
+            return self._run(batch, forward, loss)
+        self.tuner.before_gradient(PendingUpdate(batch, output_grads, backward_from))
+        self.optimizer.zero_grad()
+        if self.balance.has_loss:
+            with self.balance.counting():
+                self.outputs(batch, forward)
+        # Gradients that the backward pass allocated would fragment the memory that the next pass needs.
+        _gradients([one for one in self._parameters.values() if one.requires_grad and not is_sharded(one)])
+        with self.balance.measuring():
+            return self._run(batch, forward, loss)
 
     def step(self, *, policy: bool = True) -> float | None:
         """Applies the gradient, and returns its norm before clipping. One that is not finite is dropped: None."""
@@ -197,11 +204,12 @@ class Learner:
         while True:
             try:
                 with self._determinism.enforced():
-                    return [_run_one(part, forward, loss) for part in self._split(batch, share)]
+                    return [self._run_one(part, forward, loss) for part in self._split(batch, share)]
             except RuntimeError as error:
                 if not ((too_large := is_out_of_memory(error)) or self._determinism.gives_up_on(error)):
                     raise
             # Outside the handler, whose traceback holds the failed pass's activations.
+            self.balance.forget()
             self.policy.zero_grad()
             self.optimizer.zero_grad()
             if too_large:
@@ -212,7 +220,7 @@ class Learner:
         parts = self._split(batch, share)
         passes = max(self._ranks.gather(lambda: len(parts)))
         token = self.policy.harmless_token
-        filler = MicroBatch([[Trajectory((token, token), (1,), ())]], [slice(0, 1)])
+        filler = [[Trajectory((token, token), (1,), ())]]
         try:
             explaining = explaining_out_of_memory("in a sharded update", "Lower optim.micro_batch_tokens.")
             with explaining, self._determinism.enforced(strict=False):  # a sharded pass cannot be tried again
@@ -220,9 +228,12 @@ class Learner:
                 for index in range(passes):
                     self._ranks.gather(lambda: None)  # here, the ranks can abandon the step together
                     if index < len(parts):
-                        outputs.append(_run_one(parts[index], forward, loss))
+                        outputs.append(self._run_one(parts[index], forward, loss))
                     else:
-                        _run_one(filler, forward, loss and (lambda outputs, _: outputs.sum() * 0))
+                        with self.balance.ignoring():
+                            idle = forward(filler)
+                        if loss is not None and idle.requires_grad:
+                            torch.autograd.backward(idle.sum() * 0)
         except Abandoned:
             self.policy.shards.release()
             raise
@@ -231,6 +242,13 @@ class Learner:
         except RunError as error:  # the other ranks are in the middle of their pass, and cannot save
             raise Unsaveable(str(error)) from error
         return outputs
+
+    def _run_one(self, part: MicroBatch, forward: Forward, loss: Loss | None) -> Tensor:
+        outputs = forward(part.groups)
+        if loss is not None and outputs.requires_grad:  # text does not reach a vision encoder, if only that trains
+            stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
+            torch.stack([*map(loss, stretches, part.actions), *self.balance.take_losses()]).sum().backward()
+        return outputs.detach()
 
     def _split(self, batch: Batch, share: list[int]) -> list[MicroBatch]:
         return list(micro_batches(batch, self.policy.cost, self.budget, self._whole_groups, share))
@@ -248,14 +266,6 @@ class Learner:
             )
         self.budget = max(1, max(map(self.policy.cost, divisible)) // 2)
         log.warning(f"Out of memory. Trying again with micro-batches of {self.budget} tokens.")
-
-
-def _run_one(part: MicroBatch, forward: Forward, loss: Loss | None) -> Tensor:
-    outputs = forward(part.groups)
-    if loss is not None and outputs.requires_grad:  # text alone does not reach a vision encoder, if only that trains
-        stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
-        torch.stack(list(map(loss, stretches, part.actions))).sum().backward()
-    return outputs.detach()
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:

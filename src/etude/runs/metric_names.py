@@ -21,6 +21,7 @@ _BY_FAMILY = {
     "tokens/": "prompt completion",
     "time/": "step rollout reward update eval tokens_per_second",
     "memory/": "peak_gb",
+    "experts/": "rerouted max_load unused balance_loss",
     "tuner/": "orthogonality rank",
     "tasks/": "level new pool rows_skipped",
     "proposer/": "new reward valid",

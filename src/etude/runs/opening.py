@@ -43,6 +43,8 @@ def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> 
     saved = where_it_lies(checkpoint.origin["config"], path)
     config = load_config(saved, [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False)
     in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
+    if hasattr(config.tuner, "experts"):  # a run from before there was this setting left the experts as they are
+        config = replace(config, {"tuner.experts": saved["tuner"].get("experts", False)})
     return replace(config, in_use), checkpoint
 
 

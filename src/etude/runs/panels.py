@@ -22,6 +22,8 @@ _PANELS = {
     "Learning rate": ("lr",),
     "Gradient norm": ("grad_norm",),
     "Sampler's gap to the trainer": ("sampler/logprob_gap",),
+    "Experts: rerouted tokens, and experts unused": ("experts/rerouted", "experts/unused"),
+    "Load of the busiest expert, over the mean": ("experts/max_load",),
     "Where a step's time goes, in seconds": ("time/rollout", "time/reward", "time/update"),
     "Reply tokens a second": ("time/tokens_per_second",),
     "Peak GPU memory, in GB": ("memory/peak_gb",),

@@ -51,6 +51,8 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
         chosen["model.path"] = before["model.path"]  # a deleted run's path is no longer made absolute
     if has_copy and now["data.chat_template"] == "auto" and _inherited(config, before["data.chat_template"]):
         chosen["data.chat_template"] = before["data.chat_template"]
+    if now.get("tuner.experts") and not before.get("tuner.experts"):  # a run keeps the weights that it trains
+        chosen["tuner.experts"] = False
     changes, fixed_path = _changes(before, now | chosen), has_copy and not names_moved_model(config)
     defining = tuple(f"{key}." for key in (*_DEFINING, *(["model.path"] if fixed_path else [])))
     if refused := [text for key, text in changes.items() if f"{key}.".startswith(defining)]:

@@ -30,7 +30,6 @@ from etude.engines.local import local_engine
 from etude.engines.vllm.checks import Needs
 from etude.engines.vllm.engine import VllmEngine
 from etude.envs.session import EnvSetup
-from etude.errors import UserError
 from etude.loading.plan import Plan
 from etude.loading.policies import Tuned, load_tuned, reward_head
 from etude.model.loading import stop_tokens
@@ -78,10 +77,6 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
     )
     if config.run.shard and ranks.size > 1:
-        if not policy.fast:
-            raise UserError(
-                "run.shard needs the fast path, which this model does not fit. run.processes alone does not."
-            )
         policy.shard(adapted=tuned.tuner.adds_adapters)
     origin = {
         "config": config.model_dump(mode="json"),
@@ -179,7 +174,7 @@ def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, 
 
         write_adapter(tuned.tuner.as_peft(), place, config.model.path, torch.float32)
 
-    writer = write_lora if _is_plain_lora(config) else None
+    writer = write_lora if _is_plain_lora(config) and not getattr(tuned.tuner, "experts", None) else None
     context, setting = plan.longest_prompt + config.rollout.max_new_tokens, "rollout.max_new_tokens"
     if config.rollout.has_turns:
         context, setting = plan.episode_tokens, "rollout.max_episode_tokens"

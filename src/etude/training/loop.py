@@ -52,7 +52,7 @@ def take_step(trainer: Trainer, step: int, stop_request: StopRequest) -> Metrics
         trainer.learner.tuner.begin_step(step)
         advantages = trainer.algorithm.advantages(batch.to_learn_from)
         result = trainer.algorithm.update(advantages, step)
-    tuner_metrics = trainer.learner.tuner.metrics()
+    tuner_metrics = trainer.learner.tuner.metrics() | trainer.learner.balance.take_metrics()
     updated = perf_counter()
 
     trainer.collector.catch_up()

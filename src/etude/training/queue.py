@@ -24,9 +24,10 @@ class Reply:
     first_version: int = 0
     version_sum: int = 0
     """The sum of its tokens' versions."""
+    routing: bytes = b""
 
     def as_completion(self) -> Completion:
-        return Completion(0, 0, self.tokens, self.logprobs, self.entropy, self.stop)
+        return Completion(0, 0, self.tokens, self.logprobs, self.entropy, self.stop, self.routing)
 
     def tokens_kept_in(self, later: Completion) -> int:
         """Returns how many of `later`'s tokens are this reply's, which is 0 if the engine wrote it afresh."""
@@ -38,7 +39,7 @@ class Reply:
         kept = self.tokens_kept_in(later)
         first, total = (self.first_version, self.version_sum) if kept else (version, 0)
         total += version * sum(logprob != FORCED for logprob in later.logprobs[kept:])
-        return Reply(self.seed, later.tokens, later.logprobs, later.entropy, later.stop, first, total)
+        return Reply(self.seed, later.tokens, later.logprobs, later.entropy, later.stop, first, total, later.routing)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,17 @@ from etude.tuners.base import Tuner
 from etude.tuners.full import train_fully
 from etude.tuners.targets import find_blocks
 
-_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "out_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
+_OUTPUT_PROJECTIONS = (
+    "o_proj",
+    "down_proj",
+    "down_proj_bias",
+    "out_proj",
+    "c_proj",
+    "dense",
+    "dense_4h_to_h",
+    "fc2",
+    "w2",
+)
 
 
 class LlamaPro(Tuner):

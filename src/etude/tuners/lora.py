@@ -8,8 +8,11 @@ from torch import Tensor
 from etude.config.tuner import LoraConfig, LowRankConfig
 from etude.errors import UserError
 from etude.model.adapted import LowRank
+from etude.system.seeds import derive_seed
 from etude.tuners.adapters import AdapterTuner, LowRankLinear
 from etude.tuners.base import PeftFiles, PendingUpdate
+from etude.tuners.experts import LoraExperts
+from etude.tuners.targets import peft_key
 
 
 class LoraLinear(LowRankLinear):
@@ -105,16 +108,41 @@ class LowRankTuner(AdapterTuner[LoraLinear]):
 class Lora(LowRankTuner):
     config: LoraConfig
 
+    def attach(self) -> None:
+        super().attach()
+        self.experts: dict[str, LoraExperts] = {}
+        for name, stacks in self._targets.stacks.items():
+            self.experts[name] = LoraExperts(self.network.get_submodule(name), stacks, self.config)
+            self.network.set_submodule(name, self.experts[name])
+            for stack, factors in self.experts[name].factors.items():
+                self._draw(
+                    factors.lora_A, torch.Generator().manual_seed(derive_seed(self.seed, "adapter", name, stack))
+                )
+
     def adapt(self, name: str, base: Any, generator: torch.Generator) -> LoraLinear:
         if self.config.init in ("pissa", "olora"):
             return self.offset_layer(name, base, self.config.rank)
         layer = LoraLinear(base, self.config)
-        down, bound = torch.empty(layer.lora_A.shape), layer.in_features**-0.5
-        if self.config.init == "gaussian":
-            layer.lora_A.data.copy_(down.normal_(std=1 / self.config.rank, generator=generator))
-        else:
-            layer.lora_A.data.copy_(down.uniform_(-bound, bound, generator=generator))
+        self._draw(layer.lora_A, generator)
         return layer
+
+    def _draw(self, factor: Tensor, generator: torch.Generator) -> None:
+        """Fills a factor A, whose last dimension is the layer's inputs, with its starting values."""
+        down, bound = torch.empty(factor.shape), factor.shape[-1] ** -0.5
+        if self.config.init == "gaussian":
+            factor.data.copy_(down.normal_(std=1 / self.config.rank, generator=generator))
+        else:
+            factor.data.copy_(down.uniform_(-bound, bound, generator=generator))
+
+    def merge(self) -> None:
+        for name, experts in self.experts.items():
+            self.network.set_submodule(name, experts.merge())
+        super().merge()
+
+    def as_peft(self) -> PeftFiles:
+        files, each = super().as_peft(), self.experts.items()
+        stacks = {peft_key(name, key): tensor for name, one in each for key, tensor in one.peft_tensors().items()}
+        return PeftFiles(files.config, files.tensors | stacks)
 
     def before_gradient(self, update: PendingUpdate) -> None:
         if self.started:

@@ -1,14 +1,17 @@
 """Tuners built on PEFT's own layers: VeRA, FourierFT, and a user's saved adapter. No other module imports PEFT."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.fourierft import FourierFTLayer
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import save_file
@@ -18,6 +21,8 @@ from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
 from etude.errors import UserError
 from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
 from etude.model.backend import is_out_of_memory
+from etude.model.experts import StackUpdate
+from etude.model.vocabulary import resize_vocabulary
 from etude.system.hub import from_cache_if_offline
 from etude.system.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
@@ -54,7 +59,19 @@ class PeftLinear(AdaptedLinear):
                 setattr(self.base, name, parameter)
 
 
+def _unwrapped(wrapper: Any) -> tuple[Any, dict[str, StackUpdate]]:
+    """Returns the router or the experts inside PEFT's wrappers, and each wrapper's update."""
+    updates = {}
+    while isinstance(wrapper, ParamWrapper):
+        up, down, count = wrapper.lora_B[_NAME].weight, wrapper.lora_A[_NAME].weight, wrapper.num_experts
+        factors = (up.unflatten(1, (-1, count)).permute(2, 0, 1).contiguous(), down.unflatten(0, (count, -1)))
+        updates[wrapper.parameter_name], wrapper = StackUpdate(*factors, wrapper.scaling[_NAME]), wrapper.base_layer
+    return wrapper, updates
+
+
 class _PeftTuner(Tuner):
+    _saves_embeddings = False
+
     def adopt(self, model: Any) -> None:
         """Replaces each of PEFT's modules with a stand-in that the fast path can run and merge."""
         self._model = model
@@ -63,6 +80,8 @@ class _PeftTuner(Tuner):
         for name, module in self.network.named_modules():
             if isinstance(module, ModulesToSaveWrapper):
                 self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
+            elif isinstance(module, ParamWrapper) and type(module.get_base_layer()) not in LINEAR_TYPES:
+                vars(module)["unwrapped"] = partial(_unwrapped, module)  # which lets the fast path read its factors
             elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
                 self._theirs[name], self._ours[name] = module, PeftLinear(module)
                 if isinstance(module, FourierFTLayer):  # otherwise it copies its indices to the device in every pass
@@ -84,7 +103,7 @@ class _PeftTuner(Tuner):
 
     def as_peft(self) -> PeftFiles:
         self._put(self._theirs)
-        tensors = peft.get_peft_model_state_dict(self._model, save_embedding_layers=False)
+        tensors = peft.get_peft_model_state_dict(self._model, save_embedding_layers=self._saves_embeddings)
         self._put(self._ours)
         return PeftFiles(self._model.peft_config[_NAME].to_dict(), tensors)
 
@@ -171,6 +190,7 @@ class SavedAdapter(_PeftTuner):
                 if config.is_prompt_learning:
                     raise ValueError("it adds tokens to the prompt, and only adapters of weights can be trained")
                 config.task_type, config.inference_mode = None, False
+                self._saves_embeddings = _fit_vocabulary(self.network, self._path)
                 if self.network.device.type == "meta":
                     self.adopt(peft.get_peft_model(self.network, config))
                 else:
@@ -199,6 +219,21 @@ def saved_tensors(adapter: str) -> dict[str, Tensor]:
     return tensors
 
 
+def adapters_vocabulary(adapter: str) -> int | None:
+    """Returns how many tokens an adapter embeds, if it brings its own embedding or head."""
+    pattern = re.compile(
+        r"\.(embed_tokens|wte|embed_in|embeddings|word_embeddings|lm_head)(\.\w+)*?(?<!lora_[AB])\.weight$"
+    )
+    return next((len(one) for key, one in saved_tensors(adapter).items() if pattern.search(key)), None)
+
+
+def _fit_vocabulary(network: Any, adapter: str) -> bool:
+    """Resizes the network for an adapter that was trained with added tokens. Returns whether it brings their rows."""
+    if (rows := adapters_vocabulary(adapter)) is not None:
+        resize_vocabulary(network, rows)
+    return rows is not None
+
+
 def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype, kind: type | None = None) -> None:
     """Writes a PEFT adapter to `folder`. `kind` is the base model's class, unless that is a plain causal LM."""
     usage = {"base_model_name_or_path": base, "task_type": None if kind else "CAUSAL_LM", "inference_mode": True}
@@ -211,6 +246,7 @@ def write_adapter(files: PeftFiles, folder: Path, base: str, dtype: torch.dtype,
 
 def with_adapter(network: Any, folder: Path) -> Any:
     """Loads the adapter in `folder` onto `network`, with plain PEFT."""
+    _fit_vocabulary(network, str(folder))
     with _quietly():
         return peft.PeftModel.from_pretrained(network, folder).eval()
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from etude.config.tuner import ReftConfig
 from etude.errors import UserError
-from etude.model.decoder import unchanged
+from etude.model.toolkit import unchanged
 from etude.system.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner, Unmergeable
 from etude.tuners.targets import find_blocks

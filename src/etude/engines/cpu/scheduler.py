@@ -38,18 +38,21 @@ class Moves:
     slots: list[tuple[int, int]]
 
 
-def plan_capacity(requests: Sequence[Request], budget_tokens: int, max_rows: int) -> Capacity:
-    """Returns the capacity with the most rows that fit the budget, and the slots that those need."""
+def plan_capacity(requests: Sequence[Request], budget_tokens: int, max_rows: int, state_tokens: int = 0) -> Capacity:
+    """Returns the capacity with the most rows that fit the budget, and the slots that those need.
+
+    The recurrent states of each row and each slot count as `state_tokens` more tokens.
+    """
     prompt_length = max(len(request.prompt) for request in requests)
     reply_length = max(request.sampling.max_new_tokens for request in requests)
     samples = sum(len(request.seeds) for request in requests)
     for rows in range(min(samples, max_rows), 0, -1):
         needed = -(-rows * len(requests) // samples)
-        affordable = (budget_tokens - rows * reply_length) // prompt_length
+        affordable = (budget_tokens - rows * (reply_length + state_tokens)) // (prompt_length + state_tokens)
         if affordable >= needed:
             # Spare slots keep the rows busy while a prompt waits for its last long reply.
             return Capacity(min(affordable, len(requests), rows, 2 * needed), prompt_length, rows, reply_length)
-    raise cache_too_small(budget_tokens, prompt_length + reply_length)
+    raise cache_too_small(budget_tokens, prompt_length + reply_length + 2 * state_tokens)
 
 
 class Scheduler:

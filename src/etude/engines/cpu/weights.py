@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.kernels.cpu.products import PackedLinear
+from etude.kernels.cpu.products import PackedLinear, widens
 from etude.model.adapted import joined_bias, plain_weights
 from etude.model.decoder import Projection
 
@@ -23,3 +23,8 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
         return outputs.split_with_sizes(widths, dim=-1) if len(widths) > 1 else (outputs,)
 
     return project
+
+
+def readable_stack(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the experts' weights where they lie, if the matmul can read them for inputs of `dtype`, or else a copy."""
+    return stack if dtype == torch.float32 and widens(stack) else stack.to(dtype)

@@ -72,6 +72,7 @@ class CudaEngine:
         """Adds a burst of tokens to every running reply, and to those that there is now room for."""
         if not self._scheduler.running and not self._scheduler.waiting:
             return []
+        self._scheduler.reuses_turns = not (self._runner and self._runner.recurrent)
         schedule = self._scheduler.schedule()
         drawn = self._run(schedule)
         return self._post_process(schedule, drawn) if drawn else []
@@ -95,9 +96,10 @@ class CudaEngine:
             return None
 
     def _post_process(self, schedule: Schedule, drawn: Drawn) -> list[Completion]:
-        for row, tokens, logprobs, entropies in zip(schedule.rows, *drawn, strict=True):
+        for row, tokens, logprobs, entropies, routing in zip(schedule.rows, *drawn, strict=True):
             before = len(row.reply.tokens)
             row.reply.add_several(tokens, logprobs, entropies)
+            row.reply.routing += routing[: len(row.reply.tokens) - before]
             if math.isnan(sum(entropies[: len(row.reply.tokens) - before])):
                 raise Diverged(NOT_FINITE)
         return [reply.completion() for reply in self._scheduler.retire()]

@@ -33,6 +33,10 @@ class Prefix:
     """The runner's: the [width] state that predicts the token after it."""
     next_position: int = 0
     """The runner's: that token's position. Images with positions on several axes make it less than the length."""
+    recurrent: list[Any] = field(default_factory=list)
+    """The runner's: the recurrent layers' states after it."""
+    routing: list[bytes] = field(default_factory=list)
+    """The runner's: the experts that were used at each of its positions."""
 
 
 @dataclass(eq=False)
@@ -70,6 +74,8 @@ class Schedule:
 class Scheduler:
     def __init__(self, budget_tokens: int, max_batch: int) -> None:
         self.pool = PagePool(budget_tokens)
+        self.reuses_turns = True
+        """False for recurrent layers, whose states run on past a reply's end. A later turn then reuses the prefix alone."""
         self.waiting: deque[PagedSequence] = deque()
         self.running: list[PagedSequence] = []
         self._kept: dict[tuple[int, int], PagedSequence] = {}
@@ -155,6 +161,8 @@ class Scheduler:
         if earlier:
             # At least the last token is prefilled again, since its state predicts the reply's first.
             shared = len(commonprefix([earlier.tokens, sequence.reply.request.prompt[:-1]]))  # noqa: RUF071
+            sequence.reply.add_routing(0, earlier.reply.routing[:shared])
+            shared = shared if self.reuses_turns else len(prefix.tokens)
             sequence.prefix, sequence.cached = prefix, shared - len(prefix.tokens)
             sequence.pages, earlier.pages = earlier.pages, []
             self.pool.trim(sequence.pages, sequence.cached)
@@ -202,7 +210,7 @@ class Scheduler:
         for prefix in self._stored:
             if not prefix.users:
                 self.pool.trim(prefix.pages)
-                prefix.state = None
+                prefix.state, prefix.recurrent = None, []
         self._stored = [prefix for prefix in self._stored if prefix.users]
 
 

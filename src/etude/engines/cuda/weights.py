@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from etude.model.adapted import AdaptedLinear, joined_bias, plain_weights
 from etude.model.architectures import architecture_of
-from etude.model.fused.layer import FusedLayer
+from etude.model.fused.layer import FusedLayer, fused_toolkit
+from etude.model.fused.stack import Embedder
 from etude.model.policy import Policy
 
 
@@ -30,12 +31,15 @@ class SamplerWeights:
         self._order, self._changing = count(), {id(weight) for weight in policy.trainable().values()}
         policy.shards.gather()
         try:
+            tools = fused_toolkit(policy.ops, self._project, self._embedding, self._keep, self._keep_stack)
             self.layers = [
-                FusedLayer(family.describe(layer), policy.ops, self._project, self._keep) for layer in body.layers
+                FusedLayer(family.describe(index, layer, tools), self._project, tools)
+                for index, layer in enumerate(body.layers)
             ]
-            self.final_norm = family.norm(body.norm)._replace(gain=self._keep(body.norm.weight))
+            final_norm = family.final_norm(body)
+            self.final_norm = final_norm._replace(gain=self._keep(final_norm.gain))
             self.head = self._joined([network.get_output_embeddings()])
-            self.embed = self._embedding(body.embed_tokens, network.get_output_embeddings())
+            self.embed = Embedder.of(network, tools)
         finally:
             policy.shards.release()
 
@@ -49,6 +53,9 @@ class SamplerWeights:
 
     def _keep(self, weight: Tensor) -> Tensor:
         return weight.detach() if self._stays(weight) else self._buffer(weight.shape, weight.dtype).copy_(weight)
+
+    def _keep_stack(self, stack: Tensor) -> Tensor:
+        return stack.detach() if self._stays(stack) else self._buffer(stack.shape, self._dtype).copy_(stack)
 
     def _joined(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         """Returns one [outputs, inputs] weight for all the layers, and their bias."""
@@ -68,7 +75,8 @@ class SamplerWeights:
         weight, bias = self._joined(layers)
         return partial(functional.linear, weight=weight, bias=bias)
 
-    def _embedding(self, module: Any, head: Any) -> Callable[[Tensor], Tensor]:
+    def _embedding(self, module: Any) -> Callable[[Tensor], Tensor]:
+        head = self._policy.network.get_output_embeddings()
         if all(map(self._stays, module.parameters())):
             frozen: Callable[[Tensor], Tensor] = module
             return frozen

@@ -16,6 +16,7 @@ from etude.system.endpoint import PassingError
 
 COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 STRONGEST_BIAS = 100
+_MOST_BIASES = 1024
 _MOST_STOP_STRINGS = 4  # the server refuses more, so replies are cut at the others here
 
 
@@ -82,7 +83,10 @@ def _settings(request: Request, vocabulary: Vocabulary, banned: Sequence[int]) -
         **{"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p},
         **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "min_tokens": 0},
         **{"ignore_eos": True, "stop_token_ids": sorted(vocabulary.stop_tokens)},
-        **{"stop": list(sampling.stop[:_MOST_STOP_STRINGS]), "logit_bias": dict.fromkeys(banned, -STRONGEST_BIAS)},
+        **{
+            "stop": list(sampling.stop[:_MOST_STOP_STRINGS]),
+            "logit_bias": dict.fromkeys(banned[:_MOST_BIASES], -STRONGEST_BIAS),
+        },
         **{"skip_special_tokens": False, "watermarking": False, "min_p": sampling.min_p, "logprobs": 0},
     }
 

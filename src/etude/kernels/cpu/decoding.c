@@ -43,7 +43,7 @@ static void mix(const float *weights, const stored *values, count length, count 
 }
 
 /* A reader is one head of one row. It attends to its prompt from `start` on, and to the last `own` tokens of its reply. */
-struct reader { float *query, *out, *scores; count start, own; const stored *reply; stored *result; };
+struct reader { float *query, *out, *scores; count start, own; const stored *reply; stored *result; float sink; };
 
 /* Walks the prompt in stretches that stay in the L1 cache while every reader uses them. */
 #define EACH_STRETCH \
@@ -52,14 +52,16 @@ struct reader { float *query, *out, *scores; count start, own; const stored *rep
             for (count from = MAX(at, r->start), keys = MIN(at + STRETCH, length) - from; keys > 0; keys = 0)
 
 static void read_together(struct reader *readers, count size, const stored *prompt, count prompt_values, count length,
-                          count reply_values, count width) {
+                          count reply_values, count width, float cap) {
     float totals[size];
     EACH_STRETCH score(r->query, prompt + from * width, keys, width, r->scores + from);
     for (struct reader *r = readers; r < readers + size; r++) {
-        float *scores = r->scores + r->start, total = 0;
+        float *scores = r->scores + r->start;
         const count seen = length - r->start + r->own;
         score(r->query, r->reply, r->own, width, r->scores + length);
-        const float largest = largest_of(scores, seen);
+        for (count j = 0; cap && j < seen; j++) scores[j] = cap * tanhf(scores[j] / cap);
+        const float best = largest_of(scores, seen), largest = MAX(r->sink, best);
+        float total = exp_of_negative(r->sink - largest);
 #pragma omp simd reduction(+ : total)
         for (count j = 0; j < seen; j++) total += scores[j] = exp_of_negative(scores[j] - largest);
         totals[r - readers] = total;
@@ -73,11 +75,12 @@ static void read_together(struct reader *readers, count size, const stored *prom
 /* Appends the new keys and values to the KV cache, and writes the attention's output to `outputs` [inputs, heads, width].
    `prompts` and `replies` are one layer's cache: [keys or values, slots or rows, num_kv_heads, room, width].
    `places` is [4, rows]: each row's prompt slot, its index in its group, its prompt's length and its offset in its reply.
-   Rows with the same tokens so far share one input: `source` maps a row to its input, and `owner` an input to one row. */
+   Rows with the same tokens so far share one input: `source` maps a row to its input, and `owner` an input to one row.
+   A `cap` of 0 leaves the scores as they are. `sinks` is null, or for each head the score of a key whose value is 0. */
 void decode(const stored *queries, count query_step, const stored *keys, count key_step, const stored *values,
             count value_step, const stored *prompts, count slots, count prompt_room, stored *replies, count capacity,
             count reply_room, const count *places, const count *source, count rows, const count *owner, count inputs,
-            count heads, count num_kv_heads, count width, count window, float scale, stored *outputs) {
+            count heads, count num_kv_heads, count width, count window, float scale, float cap, const float *sinks, stored *outputs) {
     const count *slot_of = places, *prompt_length = places + 2 * rows, *offset = places + 3 * rows, sharers = heads / num_kv_heads;
     const count prompt_values = slots * num_kv_heads * prompt_room * width, reply_values = capacity * num_kv_heads * reply_room * width;
     for (count row = 0; row < rows; row++)
@@ -112,10 +115,10 @@ void decode(const stored *queries, count query_step, const stored *keys, count k
                     float *query = scratch + i * (room + 2 * width);
                     readers[i] = (struct reader){query, query + width, query + 2 * width, length - (seen - own), own,
                                                  replies + ((row * num_kv_heads + kv_head) * reply_room + offset[row] + 1 - own) * width,
-                                                 outputs + (input * heads + head) * width};
+                                                 outputs + (input * heads + head) * width, sinks ? sinks[head] : -INFINITY};
                     for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, query[width + d] = 0;
                 }
-                read_together(readers, size, prompt, prompt_values, length, reply_values, width);
+                read_together(readers, size, prompt, prompt_values, length, reply_values, width, cap);
             }
         free(scratch);
     }

@@ -5,7 +5,17 @@ on, so a kernel is compiled once for a model. Offsets are 64-bit wherever a tens
 """
 
 from etude.kernels.ops import Ops
-from etude.kernels.triton import activation, decode_attention, logits, norm, packed_attention, rotary, sampling
+from etude.kernels.triton import (
+    activation,
+    decode_attention,
+    delta,
+    grouped,
+    logits,
+    norm,
+    packed_attention,
+    rotary,
+    sampling,
+)
 
 TRITON_OPS = Ops(
     add_norm=norm.add_norm,
@@ -18,4 +28,7 @@ TRITON_OPS = Ops(
     sample=sampling.sample,
     logprobs=logits.logprobs,
     logit_gradients=logits.logit_gradients,
+    grouped_matmul=grouped.grouped_matmul,
+    grouped_outer=grouped.grouped_outer,
+    delta_step=delta.delta_step,
 )

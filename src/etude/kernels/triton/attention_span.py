@@ -15,16 +15,18 @@ from etude.kernels.inputs import PAGE_SIZE, AttentionSpec
 PAGE = tl.constexpr(PAGE_SIZE)
 UNSEEN = tl.constexpr(-1e30)
 """The score of a masked key. It is finite, so that a span which is wholly masked gets weight 0 and not NaN."""
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def base_2_scale(spec: AttentionSpec) -> float:
     return spec.scale * math.log2(math.e)
 
 
-def head_sizes(spec: AttentionSpec) -> dict[str, int]:
-    """Returns the compile-time sizes of a layer's heads. A product of tiles needs every side to be 16 or more."""
+def head_sizes(spec: AttentionSpec) -> dict[str, Any]:
+    """Returns a layer's compile-time sizes, and its cap in base 2. A product of tiles needs sides of 16 or more."""
     block = max(16, triton.next_power_of_2(spec.head_dim))
-    return {"HEADS": spec.num_heads, "KV_HEADS": spec.num_kv_heads, "DIM": spec.head_dim, "BLOCK_D": block}
+    sizes = {"HEADS": spec.num_heads, "KV_HEADS": spec.num_kv_heads, "DIM": spec.head_dim, "BLOCK_D": block}
+    return sizes | {"CAP": spec.cap and spec.cap * math.log2(math.e)}
 
 
 def keys_per_tile(qkv: Tensor) -> int:
@@ -48,6 +50,22 @@ def cache_layer(ADDRESSES: tl.tensor, layer: tl.tensor, LIKE: tl.tensor) -> Any:
 def dot(left: tl.tensor, right: tl.tensor) -> Any:
     """Multiplies in the precision of `right`, and sums in float32. Triton's default would round float32 to TF32."""
     return tl.dot(left.to(right.dtype), right, input_precision="ieee")
+
+
+@triton.jit
+def capped(scores: tl.tensor, CAP: tl.constexpr) -> Any:
+    """Returns CAP x tanh(scores / CAP), or with no cap the scores themselves."""
+    if CAP is not None:
+        scores = CAP * (2 / (1 + tl.exp(scores * (-2 / CAP))) - 1)
+    return scores
+
+
+@triton.jit
+def through_cap(grad: tl.tensor, scores: tl.tensor, CAP: tl.constexpr) -> Any:
+    """Turns a gradient in scores that `capped` gave into the gradient in those that it took."""
+    if CAP is not None:
+        grad *= 1 - scores * scores / (CAP * CAP)
+    return grad
 
 
 @triton.jit
@@ -82,6 +100,7 @@ def attend_span(
     KEYS: tl.tensor, PAGE_TABLE: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, step: tl.tensor,
     window: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, TO_VALUES: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, N: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Adds the tiles of keys in range(begin, end, step) to the running softmax. `depths` count from the span's start.
 
@@ -96,7 +115,7 @@ def attend_span(
         live, distance = first + lane < end, depths[:, None] - (first + lane)[None, :]
         keys = load_heads(KEYS + row * STRIDE, lane * STRIDE, live, DIM, BLOCK_D)
         seen = live[None, :] & (distance >= 0) & (distance < window)
-        scores = tl.where(seen, dot(query, tl.trans(keys)) * scale, UNSEEN)
+        scores = tl.where(seen, capped(dot(query, tl.trans(keys)) * scale, CAP), UNSEEN)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         values = load_heads(KEYS + row * STRIDE + TO_VALUES, lane * STRIDE, live, DIM, BLOCK_D)

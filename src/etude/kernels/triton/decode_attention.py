@@ -11,6 +11,7 @@ from torch import Tensor
 
 from etude.kernels.inputs import AttentionSpec, DecodeBatch, PagedCache, rows_per_group
 from etude.kernels.triton.attention_span import (
+    LOG2_E,
     UNSEEN,
     attend_span,
     base_2_scale,
@@ -29,7 +30,9 @@ _MOST_OWN_SPLITS = 8
 _PROGRAMS_WANTED = 256
 
 
-def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: PagedCache, layer: int) -> Tensor:
+def attend_decode(
+    qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: PagedCache, layer: int, sinks: Tensor | None = None
+) -> Tensor:
     rows, sizes = len(qkv), head_sizes(spec)
     own_splits = max(1, min(_MOST_OWN_SPLITS, _PROGRAMS_WANTED // (rows * spec.num_kv_heads)))
     queries, count = rows * spec.num_heads, own_splits + _PREFIX_SPLITS
@@ -42,8 +45,8 @@ def attend_decode(qkv: Tensor, spec: AttentionSpec, batch: DecodeBatch, cache: P
     )  # fmt: skip
     outputs, together = qkv.new_empty(rows, spec.num_heads, spec.head_dim), max(1, 512 // sizes["BLOCK_D"])
     _merge[(triton.cdiv(queries, together),)](
-        parts, log_sums, outputs, queries, count, DIM=spec.head_dim, BLOCK_D=sizes["BLOCK_D"], QUERIES=together,
-        PARTS_BLOCK=triton.next_power_of_2(_MOST_OWN_SPLITS + _PREFIX_SPLITS),
+        parts, log_sums, sinks, outputs, queries, count, HEADS=spec.num_heads, DIM=spec.head_dim,
+        BLOCK_D=sizes["BLOCK_D"], QUERIES=together, PARTS_BLOCK=triton.next_power_of_2(_MOST_OWN_SPLITS + _PREFIX_SPLITS),
     )  # fmt: skip
     return outputs
 
@@ -54,7 +57,7 @@ def _attend_part(
     OWN_LENGTHS: tl.tensor, first_row: tl.tensor, members: tl.tensor, depth_of_own: tl.tensor,
     start: tl.tensor, begin: tl.tensor, end: tl.tensor, step: tl.tensor, part: tl.tensor, count: tl.tensor,
     window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends the rows' queries that read this program's key-value head to part of a span, and stores the result."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -66,7 +69,7 @@ def _attend_part(
         output, top, total = no_keys_yet(M, BLOCK_D)
         output, top, total = attend_span(
             output, top, total, query, depth_of_own + tl.load(OWN_LENGTHS + row, live, 1) - 1, KEYS, PAGE_TABLE,
-            start, begin, end, step, window, scale, 2 * KV_HEADS * DIM, KV_HEADS * DIM, DIM, BLOCK_D, N,
+            start, begin, end, step, window, scale, 2 * KV_HEADS * DIM, KV_HEADS * DIM, DIM, BLOCK_D, N, CAP,
         )  # fmt: skip
         store_heads(PARTS, to * DIM, live, output / total[:, None], DIM, BLOCK_D)
         tl.store(LOG_SUMS + to, top + tl.log2(total), live)
@@ -80,7 +83,7 @@ def _attend(
     OWN_LENGTHS: tl.tensor, GROUPS: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor,
     rows: tl.tensor, own_splits: tl.tensor, window: tl.tensor, scale: tl.tensor,
     OWN_LANES: tl.constexpr, SHARED_LANES: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_D: tl.constexpr, PREFIX_SPLITS: tl.constexpr, N: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, PREFIX_SPLITS: tl.constexpr, N: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each read part of one row's own tokens. The rest each read part of a group's prefix."""
     program, count = tl.program_id(0), own_splits + PREFIX_SPLITS
@@ -91,7 +94,7 @@ def _attend(
         _attend_part(
             QKV, keys, PAGE_TABLE, PARTS, LOG_SUMS, OWN_LENGTHS, row, 1, 0, tl.load(OWN_START + row),
             first_seen(length - 1, window, N) + split * N, length, own_splits * N, split, count, window, scale,
-            HEADS, KV_HEADS, DIM, BLOCK_D, OWN_LANES, N,
+            HEADS, KV_HEADS, DIM, BLOCK_D, OWN_LANES, N, CAP,
         )  # fmt: skip
     else:
         index = program - rows * own_splits
@@ -102,20 +105,24 @@ def _attend(
                 QKV, keys, PAGE_TABLE, PARTS, LOG_SUMS, OWN_LENGTHS, tl.load(group), members, prefix_length,
                 tl.load(group + 2), first_seen(prefix_length, window, N) + share * N, prefix_length,
                 PREFIX_SPLITS * N, own_splits + share, count, window, scale,
-                HEADS, KV_HEADS, DIM, BLOCK_D, SHARED_LANES, N,
+                HEADS, KV_HEADS, DIM, BLOCK_D, SHARED_LANES, N, CAP,
             )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["queries", "count"])
 def _merge(
-    PARTS: tl.tensor, LOG_SUMS: tl.tensor, OUT: tl.tensor, queries: tl.tensor, count: tl.tensor,
-    DIM: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr, PARTS_BLOCK: tl.constexpr,
+    PARTS: tl.tensor, LOG_SUMS: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor, queries: tl.tensor, count: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr, PARTS_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A part with no weight is never read, since one that had no keys was never written."""
     query, part = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PARTS_BLOCK)[None, :]
     at, inside = query[:, None] * count + part, (query[:, None] < queries) & (part < count)
     log_sums = tl.load(LOG_SUMS + at, inside, UNSEEN)
-    weights, dim = tl.exp2(log_sums - tl.max(log_sums, 1)[:, None]), tl.arange(0, BLOCK_D)[None, None, :]
+    top = tl.max(log_sums, 1)
+    weights, dim = tl.exp2(log_sums - top[:, None]), tl.arange(0, BLOCK_D)[None, None, :]
     parts = tl.load(PARTS + at[:, :, None] * DIM + dim, (log_sums > UNSEEN)[:, :, None] & (dim < DIM), 0)
-    merged = tl.sum(parts * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    total = tl.sum(weights, 1)
+    if SINKS is not None:
+        total += tl.exp2(tl.load(SINKS + query % HEADS).to(tl.float32) * LOG2_E - top)
+    merged = tl.sum(parts * weights[:, :, None], 1) / total[:, None]
     store_heads(OUT, query * DIM, query < queries, merged, DIM, BLOCK_D)

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from etude.kernels.inputs import AttentionSpec, PagedCache, Runs
 from etude.kernels.triton.attention_span import (
+    LOG2_E,
     attend_span,
     base_2_scale,
     cache_layer,
+    capped,
     dot,
     first_seen,
     head_sizes,
@@ -24,40 +26,48 @@ from etude.kernels.triton.attention_span import (
     no_keys_yet,
     stages,
     store_heads,
+    through_cap,
 )
 
 
-def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs) -> Tensor:
-    outputs: Tensor = _PackedAttention.apply(qkv.contiguous(), spec, runs)  # type: ignore[no-untyped-call]
+def attend_packed(qkv: Tensor, spec: AttentionSpec, runs: Runs, sinks: Tensor | None = None) -> Tensor:
+    outputs: Tensor = _PackedAttention.apply(qkv.contiguous(), spec, runs, sinks)  # type: ignore[no-untyped-call]
     return outputs
 
 
-def attend_prefill(qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCache, layer: int) -> Tensor:
+def attend_prefill(
+    qkv: Tensor, spec: AttentionSpec, runs: Runs, cache: PagedCache, layer: int, sinks: Tensor | None = None
+) -> Tensor:
     outputs = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
-    _launch(_forward, qkv, spec, runs, keys_per_tile(qkv), outputs, None, cache.addresses, layer, runs.page_table)
+    _launch(
+        _forward, qkv, spec, runs, keys_per_tile(qkv), outputs, None, sinks, cache.addresses, layer, runs.page_table
+    )
     return outputs
 
 
 class _PackedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, spec: AttentionSpec, runs: Runs) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, spec: AttentionSpec, runs: Runs, sinks: Tensor | None) -> Tensor:
         outputs = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
         log_sums = qkv.new_empty(len(qkv), spec.num_heads, dtype=torch.float32)
-        _launch(_forward, qkv, spec, runs, keys_per_tile(qkv), outputs, log_sums, None, 0, None)
-        ctx.save_for_backward(qkv, outputs, log_sums)
+        _launch(_forward, qkv, spec, runs, keys_per_tile(qkv), outputs, log_sums, sinks, None, 0, None)
+        ctx.save_for_backward(qkv, outputs, log_sums, sinks)
         ctx.spec, ctx.runs = spec, runs
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (qkv, outputs, log_sums), spec, runs = ctx.saved_tensors, ctx.spec, ctx.runs
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (qkv, outputs, log_sums, sinks), spec, runs = ctx.saved_tensors, ctx.spec, ctx.runs
         result, inner = torch.empty_like(qkv), max(16, keys_per_tile(qkv) // 2)
         known = (grad.contiguous(), log_sums, torch.empty_like(log_sums))
         _launch(_query_gradient, qkv, spec, runs, inner, *known, outputs, result)
         shares = qkv.new_empty(len(qkv), 2 * spec.num_kv_heads, spec.group_size, spec.head_dim)
         _launch(_key_gradient, qkv, spec, runs, inner, *known, runs.depths, shares)
         torch.sum(shares, dim=2, out=result[:, spec.num_heads :])
-        return result, None, None
+        if not ctx.needs_input_grad[3]:
+            return result, None, None, None
+        in_sinks = -(torch.exp2(sinks.float() * LOG2_E.value - log_sums) * known[2]).sum(0)
+        return result, None, None, in_sinks.to(sinks.dtype)
 
 
 def _launch(kernel: Any, qkv: Tensor, spec: AttentionSpec, runs: Runs, inner: int, *rest: Any) -> None:
@@ -78,9 +88,10 @@ def _tile(TILES: tl.tensor, M: tl.constexpr) -> Any:
 
 @triton.jit(do_not_specialize=["layer", "window"])
 def _forward(
-    QKV: tl.tensor, OUT: tl.tensor, LOG_SUMS: tl.tensor, ADDRESSES: tl.tensor, layer: tl.tensor,
+    QKV: tl.tensor, OUT: tl.tensor, LOG_SUMS: tl.tensor, SINKS: tl.tensor, ADDRESSES: tl.tensor, layer: tl.tensor,
     PAGE_TABLE: tl.tensor, TILES: tl.tensor, window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, live, length, own_start, prefix, prefix_length, past = _tile(TILES, M)
     head, depths = tl.program_id(1), past + tl.arange(0, M)
@@ -94,12 +105,17 @@ def _forward(
     output, top, total = attend_span(
         output, top, total, query, prefix_length + depths, keys, PAGE_TABLE, prefix,
         first_seen(prefix_length + past, window, N), prefix_length, N, window, scale,
-        STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
+        STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N, CAP,
     )  # fmt: skip
     output, top, total = attend_span(
         output, top, total, query, depths, keys, PAGE_TABLE, own_start, first_seen(past, window, N), past + length, N,
-        window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
+        window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N, CAP,
     )  # fmt: skip
+    if SINKS is not None:
+        sink = tl.load(SINKS + head).to(tl.float32) * LOG2_E
+        new_top = tl.maximum(top, sink)
+        shrink = tl.exp2(top - new_top)
+        output, top, total = output * shrink[:, None], new_top, total * shrink + tl.exp2(sink - new_top)
     store_heads(OUT, (rows * HEADS + head) * DIM, live, output / total[:, None], DIM, BLOCK_D)
     if LOG_SUMS is not None:
         tl.store(LOG_SUMS + rows * HEADS + head, top + tl.log2(total), live)
@@ -110,6 +126,7 @@ def _query_gradient_from(
     result: tl.tensor, query: tl.tensor, grad: tl.tensor, log_sum: tl.tensor, delta: tl.tensor, depths: tl.tensor,
     KEYS: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, TO_VALUES: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, N: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Adds what one span of keys gives to the queries' gradient. The arguments are those of `attend_span`."""
     lane = tl.arange(0, N)
@@ -119,8 +136,9 @@ def _query_gradient_from(
         values = load_heads(at + TO_VALUES, lane * STRIDE, live, DIM, BLOCK_D)
         distance = depths[:, None] - (first + lane)[None, :]
         seen = live[None, :] & (distance >= 0) & (distance < window)
-        weights = tl.where(seen, tl.exp2(dot(query, tl.trans(keys)) * scale - log_sum[:, None]), 0)
-        result += dot(weights * (dot(grad, tl.trans(values)) - delta[:, None]), keys)
+        scores = capped(dot(query, tl.trans(keys)) * scale, CAP)
+        weights = tl.where(seen, tl.exp2(scores - log_sum[:, None]), 0)
+        result += dot(through_cap(weights * (dot(grad, tl.trans(values)) - delta[:, None]), scores, CAP), keys)
     return result
 
 
@@ -129,6 +147,7 @@ def _query_gradient(
     QKV: tl.tensor, GRAD_OUT: tl.tensor, LOG_SUMS: tl.tensor, DELTAS: tl.tensor, OUT: tl.tensor, GRAD: tl.tensor,
     TILES: tl.tensor, window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes DELTAS, each query's sum of output x gradient, which `_key_gradient` reads."""
     rows, live, length, own_start, prefix, prefix_length, past = _tile(TILES, M)
@@ -142,11 +161,11 @@ def _query_gradient(
     result = _query_gradient_from(
         tl.full([M, BLOCK_D], 0, tl.float32), query, grad, log_sum, delta, prefix_length + depths, keys, prefix,
         first_seen(prefix_length + past, window, N), prefix_length, window, scale,
-        STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
+        STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N, CAP,
     )  # fmt: skip
     result = _query_gradient_from(
         result, query, grad, log_sum, delta, depths, keys, own_start, first_seen(past, window, N), past + length,
-        window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N,
+        window, scale, STRIDE, KV_HEADS * DIM, DIM, BLOCK_D, N, CAP,
     )  # fmt: skip
     store_heads(GRAD, rows * STRIDE + head * DIM, live, result * (scale * 0.6931471805599453), DIM, BLOCK_D)
 
@@ -156,6 +175,7 @@ def _key_gradient(
     QKV: tl.tensor, GRAD_OUT: tl.tensor, LOG_SUMS: tl.tensor, DELTAS: tl.tensor, DEPTHS: tl.tensor, SHARES: tl.tensor,
     TILES: tl.tensor, window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one query head's share of the gradient in a tile of keys and values. SHARES is [rows, 2, heads, DIM]."""
     rows, live, _, _, _, prefix_length, past = _tile(TILES, M)
@@ -174,9 +194,10 @@ def _key_gradient(
         delta = tl.load(DELTAS + each + lane * HEADS, asking, 0)
         distance = tl.load(DEPTHS + row + lane, asking, -1)[None, :] - depths[:, None]
         seen = (distance >= 0) & (distance < window)
-        weights = tl.where(seen, tl.exp2(dot(keys, tl.trans(query)) * scale - log_sum[None, :]), 0)
+        scores = capped(dot(keys, tl.trans(query)) * scale, CAP)
+        weights = tl.where(seen, tl.exp2(scores - log_sum[None, :]), 0)
         grad_values += dot(weights, grad)
-        grad_keys += dot(weights * (dot(values, tl.trans(grad)) - delta[None, :]), query)
+        grad_keys += dot(through_cap(weights * (dot(values, tl.trans(grad)) - delta[None, :]), scores, CAP), query)
     to = (rows * (2 * HEADS) + head) * DIM
     store_heads(SHARES, to, live, grad_keys * (scale * 0.6931471805599453), DIM, BLOCK_D)
     store_heads(SHARES + HEADS * DIM, to, live, grad_values, DIM, BLOCK_D)

@@ -11,6 +11,9 @@ for module in pkgutil.iter_modules(__path__):
 
 
 def architecture_of(network: Any) -> Architecture:
-    """Returns the family of a transformers model, or of a vision-language model's text half."""
+    """Returns the family of a transformers model, or of a vision-language model's text half.
+
+    A model of no fast family gets the base class, which is then right only about its logits.
+    """
     config = network.config.get_text_config()
-    return ARCHITECTURES[config.model_type](config)
+    return ARCHITECTURES.get(config.model_type, Architecture)(config)

@@ -2,63 +2,119 @@
 
 Every fast family's layer computes the following, where the parts in brackets are optional:
 
-    hidden += [after_attention](o(attention([rotate]([head_norms](qkv(before_attention(hidden)))))))
-    hidden += [after_mlp](down(activation(gate(x)) * up(x))),  with x = before_mlp(hidden)
+    hidden += [after_attention](out(mix(qkv([before_attention](hidden)))))
+    hidden += [after_mlp](mlp([before_mlp](hidden)))
+    hidden = [finish](hidden)
+
+`mix` is a recurrent layer, or attention([rotate]([head_norms](heads))). `mlp` is down(activation(gate(x)) * up(x)), or
+a mixture of experts, in which that MLP is the shared expert if there is one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from etude.kernels.inputs import NO_WINDOW, AttentionSpec, Norm
+from etude.model.experts import unwrapped
+from etude.model.mixture import Mixture, MixtureParts
+from etude.model.recurrent.base import RecurrentMixer
+from etude.model.routing import RoutingLayout
+from etude.model.toolkit import PassState, Toolkit
 
 
 class Linears(NamedTuple):
     """Holds a layer's linear modules. Those in one list read the same input, so they can be multiplied as one."""
 
     qkv: list[nn.Module]
+    """The input projections of the attention, or of the recurrent layer."""
     out: list[nn.Module]
     gate_up: list[nn.Module]
+    """Empty, like `down`, in a mixture with no shared expert."""
     down: list[nn.Module]
 
 
 class Norms(NamedTuple):
     """Holds the RMS norms around a layer's attention and MLP."""
 
-    before_attention: Norm
-    before_mlp: Norm
+    before_attention: Norm | None
+    before_mlp: Norm | None
     after_attention: Norm | None = None
     after_mlp: Norm | None = None
 
 
+class Heads(NamedTuple):
+    """Holds attention's inputs, each [rows, heads x head_dim], before the head norms and the rotation."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    gate: Tensor | None = None
+    """The attention's output is multiplied by the sigmoid of this."""
+
+
+SplitHeads: TypeAlias = Callable[[Sequence[Tensor], PassState], Heads]
+Finish: TypeAlias = Callable[[Tensor, PassState], Tensor]
+LayerInputs: TypeAlias = Callable[[Tensor, Tensor], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class AttentionParts:
+    spec: AttentionSpec
+    rotates: bool
+    head_norms: tuple[Norm, Norm] | None
+    split_heads: SplitHeads | None
+    sinks: Tensor | None
+
+
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec
-    rotates: bool
+    attention: AttentionParts | None
+    recurrent: RecurrentMixer | None
     linears: Linears
     norms: Norms
-    head_norms: tuple[Norm, Norm] | None
     activation_name: str
     activation: Callable[[Tensor], Tensor]
+    mixture: Mixture | None
+    branch_scale: float
+    finish: Finish | None
     output_edit: Any
     """A module that a tuner has added to the layer to change each position's output, or None."""
+
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether rows whose output is not wanted must still be computed after the attention."""
+        return bool(self.mixture or self.finish)
 
 
 class Architecture:
     """Describes a layer as Llama has it. A family overrides the methods where it differs.
 
-    `layer` is always one decoder layer of the transformers model.
+    `layer` is always one decoder layer of the transformers model, and `index` is its place. `body` holds the layers.
     """
+
+    embedding_scale = branch_scale = logit_scale = 1.0
+    """The factors of the embeddings, of each term that a layer adds to the hidden states, and of the logits."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
 
-    def linears(self, layer: Any) -> Linears:
-        attention, mlp = layer.self_attn, layer.mlp
-        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-        return Linears(qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj])
+    def why_not_fast(self) -> str | None:
+        """Returns the setting of this config that the family's description does not cover, if there is one."""
+        return None
+
+    def attends(self, layer: Any) -> bool:
+        return hasattr(layer, "self_attn")
+
+    def mixer_linears(self, layer: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+        attention = layer.self_attn
+        return [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
+
+    def mlp_linears(self, layer: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+        return ([], []) if self.mixture(layer) else ([layer.mlp.gate_proj, layer.mlp.up_proj], [layer.mlp.down_proj])
 
     def norm(self, module: Any) -> Norm:
         """Reads one of the family's RMS norm modules."""
@@ -67,8 +123,23 @@ class Architecture:
     def norms(self, layer: Any) -> Norms:
         return Norms(self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm))
 
+    def final_norm(self, body: Any) -> Norm:
+        return self.norm(body.norm)
+
     def head_norms(self, layer: Any) -> tuple[Norm, Norm] | None:
         """Returns the norms of each head's query and key, if the layer has them."""
+        return None
+
+    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads | None:
+        """Returns what makes attention's inputs of the projections' outputs. None means that they are those."""
+        return None
+
+    def sinks(self, layer: Any) -> Tensor | None:
+        """Returns each head's score for attending to nothing, if the layer has that."""
+        return None
+
+    def score_cap(self) -> float | None:
+        """Returns the soft cap on attention's scores, if the family has one."""
         return None
 
     def window(self, layer: Any) -> int | None:
@@ -83,24 +154,78 @@ class Architecture:
         """Returns what the model's `rotary_emb` takes for the layer at `index`, after the states and the positions."""
         return ()
 
+    def recurrent(self, index: int, layer: Any, tools: Toolkit) -> RecurrentMixer | None:
+        """Returns what takes the place of attention, in a layer that has none."""
+        return None
+
+    def delta_heads(self) -> tuple[int, int, int, int] | None:
+        """Returns the gated delta rule's key heads, value heads, key_dim and value_dim, if the family uses it."""
+        return None
+
+    def mixture(self, layer: Any) -> MixtureParts | None:
+        return None
+
     def activation_name(self) -> str:
         """Returns transformers' name for the MLP's activation."""
         return str(self.config.hidden_act)
 
-    def describe(self, layer: Any) -> LayerSpec:
+    def layer_inputs(self, body: Any, tools: Toolkit) -> LayerInputs | None:
+        """Returns what makes `PassState.layer_inputs` of the tokens and their embeddings, if the family has those."""
+        return None
+
+    def finish(self, index: int, layer: Any, tools: Toolkit) -> Finish | None:
+        """Returns what the layer does to its hidden states after the MLP, if anything."""
+        return None
+
+    def logit_cap(self, network: Any) -> float | None:
+        return getattr(network.config, "final_logit_softcapping", None)
+
+    def linears(self, layer: Any) -> Linears:
+        return Linears(*self.mixer_linears(layer), *self.mlp_linears(layer))
+
+    def attention_spec(self, layer: Any) -> AttentionSpec:
+        attention, heads = layer.self_attn, self.config.num_attention_heads
+        sizes = (heads, heads // attention.num_key_value_groups, attention.head_dim, float(attention.scaling))
+        return AttentionSpec(*sizes, self.window(layer) or NO_WINDOW, self.score_cap())
+
+    def routing_layout(self, body: Any) -> RoutingLayout | None:
+        routers = [unwrapped(parts.router)[0] for parts in map(self.mixture, body.layers) if parts]
+        return RoutingLayout(len(routers), routers[0].top_k, routers[0].num_experts) if routers else None
+
+    def describe(self, index: int, layer: Any, tools: Toolkit) -> LayerSpec:
         """Gathers the answers above. They hold the present weights, so a sharded layer must be gathered first."""
-        attention, config = layer.self_attn, self.config
-        heads = (config.num_attention_heads, config.num_key_value_heads, attention.head_dim)
+        attention, mixture = None, self.mixture(layer)
+        if self.attends(layer):
+            sinks = self.sinks(layer)
+            attention = AttentionParts(
+                *(self.attention_spec(layer), self.rotates(layer), self.head_norms(layer)),
+                *(self.split_heads(layer, tools), None if sinks is None else tools.keep(sinks.float())),
+            )
         return LayerSpec(
-            attention=AttentionSpec(*heads, float(attention.scaling), self.window(layer) or NO_WINDOW),
-            rotates=self.rotates(layer),
+            attention=attention,
+            recurrent=None if attention else self.recurrent(index, layer, tools),
             linears=self.linears(layer),
             norms=self.norms(layer),
-            head_norms=self.head_norms(layer),
             activation_name=self.activation_name(),
-            activation=layer.mlp.act_fn,
+            activation=ACT2FN[self.activation_name()],
+            mixture=Mixture(index, mixture, tools) if mixture else None,
+            branch_scale=self.branch_scale,
+            finish=self.finish(index, layer, tools),
             output_edit=getattr(layer, "output_edit", None),
         )
+
+    def rotating_part_first(self, heads: Tensor) -> Tensor:
+        """Reorders [rows, heads, head_dim] queries or keys of which only a share rotates, and flattens the heads.
+
+        The pairs that rotate come to lie half a head apart, as if all did, and the rest are later turned by 0.
+        Queries and keys get the same order, so their products stay the same.
+        """
+        width = heads.shape[2]
+        turning = int(width * self.config.rope_parameters.get("partial_rotary_factor", 1.0))
+        if turning == width:
+            return heads.flatten(1)
+        first, second, *still = heads.split([turning // 2] * 2 + [(width - turning) // 2] * 2, dim=2)
+        return torch.cat([first, still[0], second, still[1]], dim=2).flatten(1)
 
 
 ARCHITECTURES: dict[str, type[Architecture]] = {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from etude.kernels.inputs import AttentionSpec
 from etude.model.packing import Tree
 
 
@@ -20,11 +21,11 @@ class AttentionBackend:
         self.trees = trees
 
     @staticmethod
-    def supports(query: Tensor, windowed: bool) -> bool:
-        """`windowed` is whether the layer's sliding window hides any token of this pack."""
+    def supports(query: Tensor, usual: bool) -> bool:
+        """`usual` means that the layer has no cap and no sinks, and that its window hides no token of this pack."""
         raise NotImplementedError
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
         raise NotImplementedError
 
 
@@ -44,7 +45,7 @@ class TreeAttention:
         self._backends = [backend(trees) for backend in _BACKENDS]
         self._longest = max(len(tree.prefix) + max(map(len, tree.branches), default=0) for tree in trees)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        windowed = window is not None and window < self._longest
-        backend = next(backend for backend in self._backends if backend.supports(query, windowed))
-        return backend(query, key, value, scale, window)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        usual = spec.window >= self._longest and spec.cap is None and sinks is None
+        backend = next(backend for backend in self._backends if backend.supports(query, usual))
+        return backend(query, key, value, spec, sinks)

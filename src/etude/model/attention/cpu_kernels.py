@@ -4,6 +4,7 @@ from torch import Tensor
 
 from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.kernels.cpu.products import own_products
+from etude.kernels.inputs import AttentionSpec
 from etude.model.attention.base import AttentionBackend, register_backend
 
 
@@ -13,12 +14,12 @@ class KernelAttention(AttentionBackend):
     _runs: Runs | None = None
 
     @staticmethod
-    def supports(query: Tensor, windowed: bool) -> bool:
-        return not windowed and query.shape[2] % 2 == 0 and own_products(query) is not None
+    def supports(query: Tensor, usual: bool) -> bool:
+        return usual and query.shape[2] % 2 == 0 and own_products(query) is not None
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
         kernels = own_products(query)
         assert kernels is not None
         self._runs = self._runs or Runs([(tree.prefix, tree.branches) for tree in self.trees], kernels.panel)
-        output: Tensor = PackAttention.apply(kernels, self._runs, scale, query, key, value)  # type: ignore[no-untyped-call]
+        output: Tensor = PackAttention.apply(kernels, self._runs, spec.scale, query, key, value)  # type: ignore[no-untyped-call]
         return output

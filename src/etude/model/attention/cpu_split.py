@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.kernels.inputs import AttentionSpec
 from etude.model.attention.base import AttentionBackend, register_backend
 from etude.model.attention.cpu_gradient import attention_gradient, with_offset, with_ones
 from etude.model.attention.views import OneRun, PaddedRuns
 from etude.model.backend import matmul_dtype
+from etude.model.decoder import soft_cap
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -27,11 +29,11 @@ class SplitAttention(AttentionBackend):
     priority = 1
 
     @staticmethod
-    def supports(query: Tensor, windowed: bool) -> bool:
-        return query.device.type == "cpu" and not windowed
+    def supports(query: Tensor, usual: bool) -> bool:
+        return query.device.type == "cpu" and usual
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        output: Tensor = _SplitAttention.apply(query, key, value, self._parts, scale)  # type: ignore[no-untyped-call]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        output: Tensor = _SplitAttention.apply(query, key, value, self._parts, spec.scale)  # type: ignore[no-untyped-call]
         return output
 
     @cached_property
@@ -96,16 +98,18 @@ class _SplitAttention(torch.autograd.Function):
         return *(total.to(grad.dtype) for total in totals), None, None
 
 
-def attention_part(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def attention_part(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Returns the output and log-sum-exp for `join`, from [batch, heads, length, head_dim] inputs. No gradient."""
-    if query.device.type != "cpu":
-        return plain_attention_part(query, key, value, bias, scale)
+    if query.device.type != "cpu" or cap:
+        return plain_attention_part(query, key, value, bias, scale, cap)
     output, logsumexp = _flash(query, key, value, attn_mask=bias, scale=scale)
     return output, logsumexp
 
 
 def plain_attention_part(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    scores = (query @ key.mT).float() * scale + bias
+    scores = soft_cap((query @ key.mT).float() * scale, cap) + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

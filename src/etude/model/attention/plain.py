@@ -1,4 +1,4 @@
-"""Attention by torch's own function, on any device and with any window. It copies a prefix for each branch."""
+"""Attention by torch's own function, on any device and for any layer. It copies a prefix for each branch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from etude.kernels.inputs import AttentionSpec
+from etude.kernels.plain import attention_by_scores
 from etude.model.attention.base import AttentionBackend, register_backend
 from etude.model.attention.views import OneRun, PaddedRuns
 from etude.model.packing import Tree
@@ -15,31 +18,33 @@ from etude.model.packing import Tree
 @register_backend
 class PlainAttention(AttentionBackend):
     @staticmethod
-    def supports(query: Tensor, windowed: bool) -> bool:
+    def supports(query: Tensor, usual: bool) -> bool:
         return True
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        return plain_attention(query, key, value, self.trees, scale, window)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        return plain_attention(query, key, value, self.trees, spec, sinks)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     """Attends over [batch, heads, length, head_dim] inputs. The queries are the last of the keys' positions."""
-    mask = None
-    if q.shape[2] < k.shape[2] or (window is not None and window < k.shape[2]):
-        positions = torch.arange(k.shape[2], device=q.device)
-        distance = positions[-q.shape[2] :, None] - positions
-        mask = (distance >= 0) & (distance < (window or k.shape[2]))
-        # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
-        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
-    return functional.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
-    )
+    by_scores = spec.cap is not None or sinks is not None
+    if q.shape[2] == k.shape[2] <= spec.window and not by_scores:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=spec.scale, enable_gqa=True)
+    positions = torch.arange(k.shape[2], device=q.device)
+    distance = positions[-q.shape[2] :, None] - positions
+    mask = (distance >= 0) & (distance < spec.window)
+    # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
+    k, v = (states.repeat_interleave(spec.group_size, dim=1) for states in (k, v))
+    if by_scores:  # the backward pass computes the scores again, or every layer would hold them all
+        outputs: Tensor = checkpoint(attention_by_scores, q, k, v, mask, spec, sinks, use_reentrant=False)
+        return outputs
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
 
 
 def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, trees: Sequence[Tree], scale: float, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, trees: Sequence[Tree], spec: AttentionSpec, sinks: Tensor | None
 ) -> Tensor:
-    attend = partial(causal_attention, scale=scale, window=window)
+    attend = partial(causal_attention, spec=spec, sinks=sinks)
     outputs = []
     for tree in trees:
         prefix = OneRun(tree.prefix)

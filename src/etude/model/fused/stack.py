@@ -1,20 +1,22 @@
 """What the trainer's and the sampler's forward passes have in common around their layers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from etude.kernels.checked import checked_ops
-from etude.kernels.inputs import Norm, Rotary
+from etude.kernels.inputs import NO_WINDOW, Norm
 from etude.kernels.ops import Ops
 from etude.kernels.trials import ModelSizes
 from etude.model.architectures import architecture_of
+from etude.model.architectures.base import LayerInputs
 from etude.model.backend import Backend
-from etude.model.decoder import soft_cap_of
+from etude.model.decoder import scaled
 from etude.model.fused.layer import GELU
 from etude.model.inputs import Inputs, with_images
+from etude.model.toolkit import Map, PassState, Toolkit
 
 RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
 """Takes a layer's index, the rows wanted from it and the terms of its input, and returns the terms of its output."""
@@ -22,28 +24,46 @@ RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
 
 def ops_for(network: Any, backend: Backend) -> Ops:
     """Returns the operations that work on this device at this model's sizes. They are tried once in a process."""
-    config = network.config.get_text_config()
-    parts = architecture_of(network).describe(network.get_decoder().layers[0])
-    sizes = ModelSizes(
-        width=config.hidden_size,
-        inner=config.intermediate_size,
-        vocabulary=network.get_output_embeddings().out_features,
-        attention=parts.attention,
-        gelu=parts.activation_name == GELU,
-        norms_heads=parts.head_norms is not None,
-        cap=soft_cap_of(network),
-    )
-    return checked_ops(sizes, backend.dtype, backend.device)
+    config, body, family = network.config.get_text_config(), network.get_decoder(), architecture_of(network)
+    layers, routing = list(filter(family.attends, body.layers)), family.routing_layout(body)
+    inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+    each = [
+        ModelSizes(
+            width=config.hidden_size,
+            inner=inner,
+            vocabulary=network.get_output_embeddings().out_features,
+            attention=spec,
+            gelu=family.activation_name() == GELU,
+            norms_heads=family.head_norms(layers[0]) is not None,
+            cap=family.logit_cap(network),
+            sinks=family.sinks(layers[0]) is not None,
+            experts=routing.experts if routing else 0,
+            delta_heads=family.delta_heads(),
+        )
+        for spec in dict.fromkeys(replace(family.attention_spec(layer), window=NO_WINDOW) for layer in layers)
+    ]
+    tried = [vars(checked_ops(sizes, backend.dtype, backend.device)) for sizes in each]
+    return Ops(**{name: op for name, op in tried[0].items() if all(ops[name] is op for ops in tried)})
 
 
-def rotary_of_each_layer(network: Any, positions: Tensor) -> list[Rotary]:
-    """Uses the model's own rotary embedding. `positions` is [rows], or [axes, rows]."""
-    body, like = network.get_decoder(), positions.new_empty(0, dtype=torch.float32)
-    kinds, made = list(map(architecture_of(network).rotary_emb_args, range(len(body.layers)))), {}
-    for kind in dict.fromkeys(kinds):
-        tables = body.rotary_emb(like, positions.unsqueeze(-2), *kind)
-        made[kind] = Rotary(*(table[0].chunk(2, dim=1)[0].contiguous() for table in tables))
-    return [made[kind] for kind in kinds]
+@dataclass(frozen=True)
+class Embedder:
+    """Makes all that the layers read of the tokens."""
+
+    embed: Map
+    scale: float
+    layer_inputs: LayerInputs | None
+
+    @classmethod
+    def of(cls, network: Any, tools: Toolkit) -> "Embedder":
+        body, family = network.get_decoder(), architecture_of(network)
+        return cls(tools.embedding(body.embed_tokens), family.embedding_scale, family.layer_inputs(body, tools))
+
+    def __call__(self, tokens: Tensor, state: PassState) -> Tensor:
+        embedded = scaled(self.embed(tokens), self.scale)
+        if self.layer_inputs:
+            state.layer_inputs = self.layer_inputs(tokens, embedded)
+        return embedded
 
 
 def run_layers(embedded: Tensor, inputs: Inputs, run: RunLayer, count: int, rows: Tensor | None) -> Sequence[Tensor]:

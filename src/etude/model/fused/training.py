@@ -11,27 +11,40 @@ from etude.distributed.shards import Shards
 from etude.kernels.inputs import AttentionSpec, Norm, Rotary, Run, Runs
 from etude.kernels.ops import Ops
 from etude.model.architectures import architecture_of
-from etude.model.fused.layer import FusedLayer
+from etude.model.fused.layer import FusedLayer, fused_toolkit
 from etude.model.fused.projections import Projections
-from etude.model.fused.stack import final_states, rotary_of_each_layer, run_layers
+from etude.model.fused.stack import Embedder, final_states, run_layers
 from etude.model.inputs import Inputs
 from etude.model.packing import Pack
+from etude.model.rotary import rotary_of_each_layer
+from etude.model.toolkit import PassState
 
 
 def packed_states(
-    network: Any, pack: Pack, inputs: Inputs, ops: Ops, dtype: torch.dtype, shards: Shards, *, recompute: bool
+    network: Any,
+    pack: Pack,
+    inputs: Inputs,
+    state: PassState,
+    ops: Ops,
+    dtype: torch.dtype,
+    shards: Shards,
+    *,
+    recompute: bool,
 ) -> Tensor:
     """Returns the state that predicts each of the pack's actions, as [actions, width]."""
     body, family = network.get_decoder(), architecture_of(network)
     runs, rotaries = _runs_of(pack), rotary_of_each_layer(network, inputs.positions)
-    project = Projections([group for layer in body.layers for group in family.linears(layer)], dtype)
+    project = Projections([group for layer in body.layers for group in family.linears(layer) if group], dtype)
+    tools = fused_toolkit(ops, project, lambda module: lambda tokens: module(tokens).to(dtype))
 
-    def attend(qkv: Tensor, spec: AttentionSpec, rotary: Rotary | None, norms: tuple[Norm, Norm] | None) -> Tensor:
-        return ops.attend_packed(ops.rotate(qkv, spec, rotary, norms), spec, runs)
+    def attend(
+        qkv: Tensor, spec: AttentionSpec, rotary: Rotary | None, norms: tuple[Norm, Norm] | None, sinks: Tensor | None
+    ) -> Tensor:
+        return ops.attend_packed(ops.rotate(qkv, spec, rotary, norms), spec, runs, sinks)
 
     def run_whole(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
-        layer = FusedLayer(family.describe(body.layers[index]), ops, project)
-        return layer(rotaries[index], attend, rows, *terms)
+        layer = FusedLayer(family.describe(index, body.layers[index], tools), project, tools)
+        return layer(rotaries[index], attend, state, rows, *terms)
 
     def run(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
         work = partial(run_whole, index, rows)
@@ -39,11 +52,11 @@ def packed_states(
             body.layers[index], partial(checkpoint, work, use_reentrant=False) if recompute else work, *terms
         )
 
-    embedded = body.embed_tokens(inputs.tokens).to(dtype)
+    embedded = Embedder.of(network, tools)(inputs.tokens, state)
     if shards.split and torch.is_grad_enabled():
         embedded.requires_grad_()  # so that every rank's backward pass gathers every layer, whatever its batch
     terms = run_layers(embedded, inputs, run, len(body.layers), pack.predictors)
-    return final_states(ops, terms, family.norm(body.norm))
+    return final_states(ops, terms, family.final_norm(body))
 
 
 def _runs_of(pack: Pack) -> Runs:

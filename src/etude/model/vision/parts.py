@@ -7,11 +7,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 Part: TypeAlias = Literal["llm", "vit", "aligner"]
 
-MULTI_AXIS_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+MULTI_AXIS_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
 TILING_FAMILIES = ("idefics3", "smolvlm")
 FAST_VISION_FAMILIES = (*TILING_FAMILIES, "llava", *MULTI_AXIS_FAMILIES)
 
-_PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
+_PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index", "audio_token_id")
 
 
 def reads_images(config: Any) -> bool:
@@ -19,7 +19,7 @@ def reads_images(config: Any) -> bool:
 
 
 def placeholder_tokens(config: Any) -> tuple[int, ...]:
-    """Returns the ids of the image and video placeholder tokens.
+    """Returns the ids of the image, video and audio placeholder tokens.
 
     A reply must not contain one, since there would be no features to put in its place.
     """
