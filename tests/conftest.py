@@ -11,7 +11,7 @@ from itertools import count
 
 import pytest
 
-pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs")
+pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs", "several_turns")
 
 
 # These share a server or a pair of processes, so each file stays with one worker.

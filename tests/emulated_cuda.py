@@ -12,6 +12,7 @@ import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -290,6 +291,8 @@ def emulated_cuda(gigabytes=8):
         **dict.fromkeys(("set_device", "synchronize", "empty_cache", "graph_pool_handle"), None),
         **{"Stream": None, "current_stream": None, "stream": nullcontext()},
         **dict.fromkeys(("get_rng_state", "set_rng_state", "reset_peak_memory_stats"), None),
+        "get_device_capability": (9, 0),
+        "get_device_properties": SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120),
         "max_memory_allocated": 1 << 30,
         "mem_get_info": (gigabytes << 30, gigabytes << 30),
     }

@@ -37,6 +37,7 @@ TILED = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VIT, "i
 TILED |= {"scale_factor": 2, "pad_token_id": tiny.END}
 CLIP = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VIT | {"model_type": "clip_vision_model"}}
 CLIP |= {"image_token_index": ID["<image>"]}
+POSITIONS = {"num_position_embeddings": 16}
 GRIDS = [[16, 32], [32, 16]]
 
 CONFIGS = {
@@ -52,6 +53,9 @@ CONFIGS = {
         "text_config": TEXT | AXES | {"head_dim": 8},
         "vision_config": QWEN_VIT | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
     },
+    "qwen3_5": QWEN_IDS | {"text_config": TEXT | tiny.DELTA_RULE, "vision_config": QWEN_VIT | POSITIONS},
+    "qwen3_5_moe": QWEN_IDS
+    | {"text_config": TEXT | tiny.DELTA_RULE | tiny.SHARED_EXPERT, "vision_config": QWEN_VIT | POSITIONS},
     "llava_next": CLIP | {"image_grid_pinpoints": GRIDS},
     "gemma3": {
         "text_config": TEXT | {"head_dim": 8, **tiny.MIXED_WINDOWS},

@@ -7,6 +7,7 @@ import threading
 
 import generators
 import pytest
+import tiny
 import uneven_agent
 from tiny_runs import EVERYTHING, assert_same_within_rounding, cut_back, record, saved_steps
 
@@ -58,6 +59,23 @@ def test_two_ranks_learn_what_one_does(case, pair, runs):
     assert_two_equal_one(pair, runs, CASES[case])
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3.5-moe", UNEVEN | {"tuner": "full"}),
+        ("gpt-oss", {"data.rollout_batch_size": 1, "optim.activation_checkpointing": True}),
+        ("gemma4", UNEVEN | {"tuner": "full", "optim.activation_checkpointing": True}),
+        ("gpt2", UNEVEN | {"algorithm.kl_coef": 0.1}),
+        ("other-mixture", {"tuner": "full", "data.rollout_batch_size": 1, "optim.activation_checkpointing": True}),
+        ("recurrent", UNEVEN | {"tuner": "full"}),
+    ],
+    ids=lambda case: case if isinstance(case, str) else "",
+)
+@pytest.mark.sampled(every=3)
+def test_other_families_shard_and_so_do_models_on_the_plain_path(family, changes, pair, runs):
+    assert_two_equal_one(pair, runs, SHARD | changes | {"model.path": tiny.save_model(runs.folder / "model", family)})
+
+
 @pytest.mark.parametrize("changes", [{"algorithm": "kto"}, {"algorithm": "dpo"} | SHARD | LISA], ids=str)
 def test_offline_too(changes, pair, runs):
     assert_two_equal_one(pair, runs, runs.pairs() | UNEVEN | changes)
@@ -69,6 +87,7 @@ def test_offline_too(changes, pair, runs):
         {"tuner": {"freeze_llm": True, "freeze_aligner": False}},
         {"tuner": {"freeze_llm": True, "freeze_aligner": False}} | SHARD,
         {"tuner": {"kind": "full", "freeze_aligner": False}} | SHARD,
+        pytest.param({"model.fast_path": False} | SHARD, marks=pytest.mark.thorough),
     ],
     ids=str,
 )

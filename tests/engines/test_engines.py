@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import tiny
 import torch
+from several_turns import assert_turns_equal_transformers
 from torch.testing import assert_close
 
 from etude.engines.cpu import engine as native
@@ -69,11 +70,22 @@ def test_logprobs_equal_a_plain_pass(family, cache_tokens):
         assert sample.stop == "eos" or len(sample.tokens) == 16
 
 
+@pytest.mark.parametrize("kernels", ["1", "0"], ids=["kernels", "twins"])
+@pytest.mark.parametrize("family", tiny.LATER_FAMILIES)
+def test_later_turns_go_on_from_the_cache_and_equal_transformers(family, kernels, monkeypatch):
+    monkeypatch.setenv("ETUDE_KERNELS", kernels)
+    policy, restore, restored = adapted(family), native.Cache.restore, []
+    monkeypatch.setattr(native.Cache, "restore", lambda *given: restored.append(restore(*given)))
+    assert_turns_equal_transformers(policy, started(policy, stops=frozenset()))
+    assert len(restored) == 4
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt-oss", "qwen3.5-moe"])
 @pytest.mark.parametrize("hardware", [True, False], ids=["native", "widened"])
-def test_bfloat16_stays_near_the_model(hardware, monkeypatch):
+def test_bfloat16_stays_near_the_model(hardware, family, monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: hardware)
-    policy, asked = adapted("mistral", "bfloat16"), requests(SamplingParams(16))
-    assert gaps(policy, asked, complete(started(policy), asked)).mean() < 0.05
+    policy, asked = adapted(family, "bfloat16"), requests(SamplingParams(16))
+    assert gaps(policy, asked, complete(started(policy), asked)).mean() < (0.05 if family == "mistral" else 0.1)
 
 
 def test_a_sample_depends_on_its_seed_alone():

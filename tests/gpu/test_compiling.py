@@ -13,10 +13,12 @@ CASES = [
     (chip, size, "float32" if chip == 75 else "bfloat16") for size in ("7b", "0.6b", "32b") for chip in (86, 75, 80, 90)
 ]
 CASES += [(86, "135m", "float32"), (90, "4b", "bfloat16")]
+CASES += [(86, "mixture", "bfloat16"), (86, "wide", "bfloat16")]
 KERNELS = {
     *("_add_norm", "_add_norm_backward", "_gated", "_rotate", "_rotate_backward", "_forward", "_query_gradient"),
     *("_key_gradient", "_attend", "_merge", "_reduce", "_cut", "_draw", "_logprobs", "_logit_gradients"),
 }
+OF_MIXTURES = {"_grouped_matmul", "_grouped_outer", "_delta_step"}
 
 
 @pytest.mark.emulated
@@ -28,6 +30,6 @@ def test_every_kernel_compiles_within_the_shared_memory_and_with_no_atomics(chip
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = list(map(json.loads, done.stdout.splitlines()))
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == KERNELS | (OF_MIXTURES if size == "mixture" else set())
     assert 16 * 1024 < max(kernel["shared"] for kernel in kernels) <= (64 if chip == 75 else 99) * 1024
     assert not [kernel for kernel in kernels if kernel["atomics"] or kernel["tf32"]]

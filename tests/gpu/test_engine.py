@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from several_turns import assert_is_transformers, assert_turns_equal_transformers
 
 from etude.engines.cuda.engine import CudaEngine
 from etude.engines.cuda.runner import ModelRunner
@@ -56,12 +57,41 @@ def prefilled(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("family", tiny.FAST)
+@pytest.mark.parametrize("family", tiny.FIRST_FAMILIES)
 @pytest.mark.sampled(every=5)
 def test_each_family_equals_the_plain_engine(family, card):
     policy = tiny.tuned(family, device="cuda")
     found = assert_equals_plain(started(policy), policy, requests(SamplingParams(10, temperature=1.4)))
     assert max(len(one.tokens) for one in found) == 10
+
+
+@pytest.mark.parametrize("family", tiny.LATER_FAMILIES[::-1])
+@pytest.mark.sampled(every=9)
+def test_each_later_family_equals_transformers_over_several_turns(family, plain_kernels):
+    policy = tiny.tuned(family, device="cuda")
+    assert_turns_equal_transformers(policy, started(policy, stops=frozenset()), turns=2)
+
+
+@pytest.mark.parametrize("tuner", ["lora", pytest.param("full", marks=pytest.mark.thorough)])
+def test_one_graph_steps_experts_and_recurrent_states_under_new_weights(tuner, card):
+    """Recording fails if a step waits for the device, and trying a step first must leave the states as they were."""
+    policy, [asked] = tiny.tuned("qwen3.5-moe", tuner, device="cuda"), requests(SamplingParams(2), [(4, 1)])
+    engine = started(policy, stops=frozenset())
+    for _ in range(2):
+        assert_is_transformers(policy, asked.prompt, complete(engine, [asked])[0][0])
+        engine.release_weights()
+        tiny.disturb(policy.trainable().values(), 0.02)
+        engine.refresh(policy)
+    assert len(engine._runner._graphs._graphs) == 1
+
+
+@pytest.mark.thorough
+def test_a_preempted_reply_gets_its_recurrent_states_back_and_keeps_its_routing(plain_kernels, prefilled):
+    policy, [asked] = tiny.tuned("qwen3.5-moe", device="cuda"), requests(SamplingParams(66), [(9, 3)])
+    [samples] = complete(started(policy, cache_tokens=3 * 64, stops=frozenset()), [asked])
+    assert prefilled == [9, 64]
+    for sample in samples:
+        assert_is_transformers(policy, asked.prompt, sample)
 
 
 @pytest.mark.thorough

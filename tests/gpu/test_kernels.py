@@ -28,6 +28,13 @@ def test_a_kernel_equals_its_twin_at_sizes_that_fill_no_tile(name, dtype, card):
     assert fault_of(name, TRITON_OPS, Trials(RAGGED, dtype, CUDA), dtype) is None
 
 
+@pytest.mark.parametrize("name", ["attend_packed", "attend_prefill", "attend_decode"])
+@pytest.mark.sampled(every=2)
+def test_attention_with_sinks_and_a_cap_equals_its_twin(name, card):
+    sizes = replace(SMALL, attention=replace(SMALL.attention, cap=1.5), sinks=True)
+    assert fault_of(name, TRITON_OPS, Trials(sizes, torch.float32, CUDA), torch.float32) is None
+
+
 @pytest.mark.card
 @pytest.mark.parametrize(
     ("size", "dtype"), [*((size, torch.bfloat16) for size in SIZES), ("0.6b", torch.float32)], ids=str

@@ -19,12 +19,31 @@ TUNERS = {
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-@pytest.mark.parametrize("family", tiny.FAST)
+@pytest.mark.parametrize("family", tiny.FIRST_FAMILIES)
 @pytest.mark.sampled(every=3)
 def test_each_family_equals_the_plain_pass(family, tuner, card):
     policy = tiny.tuned(family, tuner, device="cuda")
     assert policy.fused
     tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3)), (1, (3,))]))
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("family", tiny.LATER_FAMILIES)
+@pytest.mark.sampled(every=5)
+def test_each_later_family_equals_the_plain_pass(family, tuner, plain_kernels):
+    policy = tiny.tuned(family, tuner, device="cuda", recompute=tuner == "full")
+    tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3))]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "tuner"), [("gpt-oss", "full"), ("gemma2", "lora"), ("qwen3.5-moe", "lora")])
+def test_the_kernels_of_experts_sinks_and_caps_equal_the_plain_pass_with_no_wait(family, tuner, card):
+    policy, groups = tiny.tuned(family, tuner, device="cuda"), tiny.random_groups(0, [(7, (9, 1, 3))])
+    tiny.assert_equals_plain_pass(policy, groups)
+    if card is not None:
+        card.clear()
+        policy.logprobs(groups, 1.0).sum().backward()
+        assert card["launches"] and not card["waits"]
 
 
 @pytest.mark.parametrize("tuner", TUNERS)

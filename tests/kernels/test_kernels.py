@@ -14,7 +14,9 @@ from etude.engines.cpu.cache import Cache
 from etude.engines.cpu.scheduler import Capacity
 from etude.kernels.cpu import library, products, rows
 from etude.kernels.cpu.attention import PackAttention, Runs
+from etude.kernels.cpu.ops import CPU_OPS
 from etude.kernels.inputs import AttentionSpec
+from etude.kernels.ops import Ops
 from etude.loading import policies
 from etude.model.attention.plain import plain_attention
 from etude.model.backend import choose_backend
@@ -192,3 +194,17 @@ def test_a_weight_that_bfloat16_would_round_stays_in_float32(without_avx512):
     network = tiny.network()
     narrow_frozen_weights(network)
     assert {weight.dtype for weight in network.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("depth", "columns"), [(64, 101), (40, 3), (3, 70)])
+def test_a_grouped_product_equals_one_product_for_each_expert(depth, columns, stored):
+    counts, generator = [0, 1, 6, 0, 35, 150], torch.Generator().manual_seed(0)
+    left, total = (torch.randn(sum(counts), width, generator=generator) for width in (depth, columns))
+    right, ends = torch.randn(6, depth, columns, generator=generator).to(stored), torch.tensor(counts).cumsum(0).int()
+    wanted = torch.cat([rows @ own.float() for rows, own in zip(left.split(counts), right, strict=True)])
+    for laid_out in (right, right.mT.contiguous().mT):
+        for ops in (CPU_OPS, Ops()):
+            torch.testing.assert_close(ops.grouped_matmul(left, laid_out, ends), wanted, atol=1e-4, rtol=0)
+            found = ops.grouped_matmul(left, laid_out, ends, total.clone())
+            torch.testing.assert_close(found, wanted + total, atol=1e-4, rtol=0)

@@ -4,6 +4,9 @@
 #ifdef __AVX512F__
 #pragma GCC target("prefer-vector-width=512")
 #endif
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
@@ -17,6 +20,12 @@
 
 typedef int64_t count;
 typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int32_t lanes __attribute__((vector_size(32)));
+
+/* Adds neighbouring lanes. In the result, two sums from `a` alternate with two from `b`. */
+INLINE eight paired(eight a, eight b) {
+    return __builtin_shuffle(a, b, (lanes){0, 2, 8, 10, 4, 6, 12, 14}) + __builtin_shuffle(a, b, (lanes){1, 3, 9, 11, 5, 7, 13, 15});
+}
 
 INLINE float from_bits(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 INLINE uint32_t to_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
@@ -30,7 +39,11 @@ INLINE stored narrow(float value) { /* rounds to nearest, with ties to even */
 }
 INLINE eight widen_eight(const stored *values) {
     typedef uint32_t words __attribute__((vector_size(32)));
+#ifdef __AVX2__ /* gcc would widen each half by itself */
+    return (eight)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)values)) << 16);
+#else
     return (eight)((words){values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]} << 16);
+#endif
 }
 #else
 typedef float stored;

@@ -5,13 +5,6 @@
 #define TEAM 8
 #define STRETCH 64
 
-typedef int32_t lanes __attribute__((vector_size(32)));
-
-/* Adds neighbouring lanes. In the result, two sums from `a` alternate with two from `b`. */
-INLINE eight paired(eight a, eight b) {
-    return __builtin_shuffle(a, b, (lanes){0, 2, 8, 10, 4, 6, 12, 14}) + __builtin_shuffle(a, b, (lanes){1, 3, 9, 11, 5, 7, 13, 15});
-}
-
 /* Scores a query against `length` keys, eight at a time. It may write up to seven extra scores, all for the last key. */
 static void score(const float *query, const stored *keys, count length, count width, float *scores) {
     for (count start = 0; start < length; start += 8) {

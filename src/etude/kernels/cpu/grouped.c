@@ -2,7 +2,8 @@
 #include "words.h"
 
 #if PER_WORD == 1
-#define FEW_ROWS 48
+#define FEW_ROWS 128
+#define CACHED_ROWS 32
 #define TALL 4
 #define WIDE 3
 
@@ -26,10 +27,11 @@ INLINE void dot_tile(const int tall, const float *a, const stored *b, count colu
             _Pragma("GCC unroll 3") for (int j = 0; j < WIDE; j++) sums[i][j] += inputs * weights[j];
         }
     }
-    _Pragma("GCC unroll 4") for (int i = 0; i < tall; i++) _Pragma("GCC unroll 3") for (int j = 0; j < WIDE; j++) {
-        const eight s = sums[i][j];
-        const float sum = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-        if (j < wide) c[i * c_step + j] = add ? c[i * c_step + j] + sum : sum;
+    _Pragma("GCC unroll 4") for (int i = 0; i < tall; i++) {
+        const eight halves = paired(paired(sums[i][0], sums[i][1]), paired(sums[i][2], sums[i][2]));
+        const eight totals = halves + __builtin_shuffle(halves, (lanes){4, 5, 6, 7, 0, 1, 2, 3});
+        _Pragma("GCC unroll 3") for (int j = 0; j < WIDE; j++)
+            if (j < wide) c[i * c_step + j] = add ? c[i * c_step + j] + totals[j] : totals[j];
     }
 }
 
@@ -37,9 +39,9 @@ INLINE void dot_tile(const int tall, const float *a, const stored *b, count colu
 static void multiply_by_dots(const float *a, const stored *b, count column_step, float *c, count c_step, count rows,
                              count depth, count columns, count add) {
 #define TILE_OF(tall) dot_tile(tall, a + i * depth, b + j * column_step, column_step, c + i * c_step + j, c_step, depth, MIN(WIDE, columns - j), add)
-    for (count top = 0; top < rows; top += FEW_ROWS)
+    for (count top = 0; top < rows; top += CACHED_ROWS)
         for (count j = 0; j < columns; j += WIDE)
-            for (count i = top; i < MIN(rows, top + FEW_ROWS); i += TALL)
+            for (count i = top; i < MIN(rows, top + CACHED_ROWS); i += TALL)
                 switch (rows - i) {
                     case 1: TILE_OF(1); break;
                     case 2: TILE_OF(2); break;
