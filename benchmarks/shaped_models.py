@@ -10,7 +10,7 @@ import math
 import random
 import string
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHATML = (
@@ -31,19 +31,25 @@ class Shape(NamedTuple):
     vocab_size: int = 151936
 
 
-def make_model(shape: Shape, mean_length: int, folder: Path) -> None:
-    import torch
+def make_tokenizer(size: int) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     known = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    words = [*known, *(f"Ġw{index}" for index in range(len(known), shape.vocab_size))]
+    words = [*known, *(f"Ġw{index}" for index in range(len(known), size))]
     core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges=[]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
-    tokenizer = PreTrainedTokenizerFast(
+    return PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=CHATML
     )
+
+
+def make_model(shape: Shape, mean_length: int, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = make_tokenizer(shape.vocab_size)
     end = tokenizer.eos_token_id
     config = AutoConfig.for_model("qwen2", **shape._asdict(), eos_token_id=end, pad_token_id=None)
     torch.manual_seed(0)

@@ -83,6 +83,8 @@ def unwatched():
 def compute(op, *args, **kwargs):
     if op is torch.ops.aten.mm.dtype:  # which only CUDA has
         return args[0].to(args[2]) @ args[1].to(args[2])
+    if op is torch.ops.aten.histc.default:  # which takes integers only on CUDA
+        return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     return op(*args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from etude.model.attention.base import TreeAttention
 from etude.model.attention.cpu_split import SplitAttention, attention_part, plain_attention_part
 from etude.model.attention.plain import plain_attention
 from etude.model.packing import Tree, pack, packed_length
+from etude.model.routing import Routing
 from etude.model.verify import why_model_is_not_fast
 from etude.types import Trajectory
 
@@ -149,6 +150,13 @@ def test_the_attention_gradient_holds_over_many_blocks_and_large_scores(backend,
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_the_listed_families_pass_the_check_at_load(family):
     assert why_model_is_not_fast(tiny.policy(tiny.network(family))) is None
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe"])
+def test_in_bfloat16_a_mixture_is_checked_under_its_own_routing(family, monkeypatch):
+    policy, replayed, choose = tiny.tuned(family, dtype="bfloat16"), [], Routing.choose
+    monkeypatch.setattr(Routing, "choose", lambda one, *rest: replayed.append(one.replayed) or choose(one, *rest))
+    assert why_model_is_not_fast(policy) is None and replayed[0].min() >= 0
 
 
 @pytest.mark.parametrize("family", tiny.PLAIN)

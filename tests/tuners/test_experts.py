@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from etude.config.tuner import LoraConfig
 from etude.errors import UserError
 from etude.model.verify import why_model_is_not_fast
+from etude.runs.checkpoints import _seal
 from etude.tuners.lora import Lora
 from etude.tuners.peft_layers import SavedAdapter, with_adapter, write_adapter
 
@@ -59,7 +60,11 @@ def test_an_adapter_that_peft_made_for_experts_and_router_goes_on_training_on_th
     made.save_pretrained(tmp_path)
     policy = tiny.policy(SavedAdapter(tiny.network(family), str(tmp_path)).network)
     assert why_model_is_not_fast(policy) is None and len(policy.trainable()) == 12
-    tiny.assert_equals_plain_pass(policy, GROUPS)
+    found = []
+    for policy.fast in (True, False):  # PEFT's pass writes to the weights, so each gradient is taken at once
+        logprobs = policy.logprobs(GROUPS, 1.0)
+        found.append((logprobs, tiny.gradient(policy, logprobs)))
+    assert_close(*found, atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss", "granite-moe"])
@@ -115,8 +120,8 @@ def test_a_run_from_before_experts_were_adapted_opens_and_resumes_without_them(r
     unbroken = runs.train(model | {"tuner.experts": False}, "unbroken")
     old = runs.train(model | {"tuner.experts": False, "run.steps": 1})
     manifest = json.loads((file := old.dir / "checkpoints/step-000001/manifest.json").read_text())
-    file.write_text(json.dumps(manifest).replace('"experts": false, ', ""))
-    assert "experts" not in file.read_text().replace(str(runs.folder.parent), "").replace(runs.folder.name, "")
+    del manifest["origin"]["config"]["tuner"]["experts"], manifest["sha256"]
+    file.write_text(json.dumps(manifest | {"sha256": _seal(manifest)}))
     assert command("export", old.dir, "out", "--adapter")[0] == 0
     for steps in (2, 3):
         runs.train(model | {"run.steps": steps})

@@ -110,9 +110,10 @@ def load_tuned(
     if config.tuner.kind == "peft":
         tuner = attach_tuner(network, config)
     else:
-        before = own_logprobs(network, backend)
+        routed: dict[Any, Any] = {}
+        before = own_logprobs(network, backend, routed)
         tuner = attach_tuner(network, config)
-        if gap := differs(before, own_logprobs(network, backend), backend):
+        if gap := differs(before, own_logprobs(network, backend, routed), backend):
             raise UserError(
                 f"tuner.kind {config.tuner.kind} does not fit {network.config.model_type} models: it changes this "
                 f"one's log-probs by {gap:.2g} before any training. Use tuner.kind=lora."

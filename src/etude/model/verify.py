@@ -1,15 +1,20 @@
 """Quick checks at load, against the model's own forward pass."""
 
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.model.backend import Backend
 from etude.model.decoder import why_config_is_not_fast
+from etude.model.experts import routers_of
 from etude.model.policy import Policy
+from etude.model.routing import RoutingLayout
 from etude.model.vision.parts import placeholder_tokens
 from etude.model.vision.processing import Processing, sample_image
 from etude.types import Trajectory
@@ -26,18 +31,40 @@ def why_model_is_not_fast(policy: Policy, longest: int | None = None) -> str | N
     small = policy.processing and policy.processing.smallest()
     trial = Policy(policy.network, policy.backend, fast=True, processing=small, image_cache_bytes=1 << 28)
     probe = _probe(policy.network, small)
+    plain = Policy(policy.network, policy.backend, fast=False, processing=small, image_cache_bytes=1 << 28)
     try:
-        packed = trial.logprobs([probe], temperature=1.0)
+        if (layout := trial.routing_layout) and policy.backend.dtype != torch.float32:
+            probe = [_with_own_routing(plain, one, layout) for one in probe]
+        packed = trial.forward([probe], temperature=1.0, replay=True).logprobs
     except (AttributeError, TypeError, RuntimeError) as error:
         return f"its layers are not laid out as expected ({error})"
-    trial.fast = False
-    gap = differs(packed, trial.logprobs([probe], temperature=1.0), policy.backend)
+    each = [plain.logprobs([group], 1.0) for group in ([[one] for one in probe] if probe[0].routing else [probe])]
+    gap = differs(packed, torch.cat(each), policy.backend)
     return None if gap is None else f"it differs from the model's own pass by {gap:.2g}"
 
 
 @torch.no_grad()
-def own_logprobs(network: Any, backend: Backend) -> Tensor:
-    return Policy(network, backend, fast=False).logprobs([_probe(network)], temperature=1.0)
+def own_logprobs(network: Any, backend: Backend, routed: dict[nn.Module, Any]) -> Tensor:
+    """Returns the log-probs of a probe. A router in `routed` gives the outputs there, and any other is added to it."""
+    with _holding_routers(network, routed):
+        return Policy(network, backend, fast=False).logprobs([_probe(network)], temperature=1.0)
+
+
+@contextmanager
+def _holding_routers(network: Any, routed: dict[nn.Module, Any]) -> Iterator[None]:
+    """In bfloat16, two right passes choose different experts now and then, which would count as a difference."""
+    with ExitStack() as hooks:
+        for router in routers_of(network):
+            hooks.enter_context(router.register_forward_hook(lambda one, _, outputs: routed.setdefault(one, outputs)))
+        yield
+
+
+def _with_own_routing(plain: Policy, path: Trajectory, layout: RoutingLayout) -> Trajectory:
+    routed: dict[nn.Module, Any] = {}
+    with _holding_routers(plain.network, routed):
+        plain.logprobs([[path]], temperature=1.0)
+    chosen = torch.stack([experts for _, _, experts in routed.values()], dim=1)
+    return replace(path, routing=b"".join(layout.encode(chosen)))
 
 
 def differs(logprobs: Tensor, other: Tensor, backend: Backend) -> float | None:

@@ -110,7 +110,7 @@ class ExpertBalance:
         self._sums.append(torch.stack([uses.sum() * len(counts), replayed, rerouted, loss.detach()]))
 
     def _totals(self) -> list[Tensor]:
-        """Returns all ranks' [layers, experts] counts, and their sums of: tokens in layers, replayed, rerouted, loss."""
+        """Returns all ranks' [layers, experts] counts, and the sums that `_note` keeps beside them."""
         own = [torch.stack(parts).sum(0).cpu() for parts in (self._counts, self._sums) if parts]
         self.forget()
         every = filter(None, self._ranks.gather(lambda: own))

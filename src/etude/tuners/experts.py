@@ -45,7 +45,7 @@ class LoraExperts(nn.Module):
         return self.base, {name: factors.update() for name, factors in self.factors.items()}
 
     def forward(self, hidden: Tensor, *routing: Tensor) -> Any:
-        """Serves the plain path. Experts of an unusual form run their own code, on weights that are merged each time."""
+        """Serves the plain path. Experts of an unusual form run their own code, on weights merged each time."""
         if has_usual_form(self.base) and len(routing) == 2:
             return Experts(self, CPU_OPS if hidden.is_cpu else Ops())(hidden, *routing)
         weights = {name: self.merged(name).to(getattr(self.base, name).dtype) for name in self.factors}

@@ -26,5 +26,5 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
 
 
 def readable_stack(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns the experts' weights where they lie, if the matmul can read them for inputs of `dtype`, or else a copy."""
+    """Returns the experts' own weights if the matmul can read them for inputs of `dtype`, and else a copy."""
     return stack if dtype == torch.float32 and widens(stack) else stack.to(dtype)

@@ -75,7 +75,7 @@ class Scheduler:
     def __init__(self, budget_tokens: int, max_batch: int) -> None:
         self.pool = PagePool(budget_tokens)
         self.reuses_turns = True
-        """False for recurrent layers, whose states run on past a reply's end. A later turn then reuses the prefix alone."""
+        """False if a later turn can reuse only the prefix, since recurrent states run on past a reply's end."""
         self.waiting: deque[PagedSequence] = deque()
         self.running: list[PagedSequence] = []
         self._kept: dict[tuple[int, int], PagedSequence] = {}

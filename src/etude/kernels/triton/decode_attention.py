@@ -46,7 +46,8 @@ def attend_decode(
     outputs, together = qkv.new_empty(rows, spec.num_heads, spec.head_dim), max(1, 512 // sizes["BLOCK_D"])
     _merge[(triton.cdiv(queries, together),)](
         parts, log_sums, sinks, outputs, queries, count, HEADS=spec.num_heads, DIM=spec.head_dim,
-        BLOCK_D=sizes["BLOCK_D"], QUERIES=together, PARTS_BLOCK=triton.next_power_of_2(_MOST_OWN_SPLITS + _PREFIX_SPLITS),
+        BLOCK_D=sizes["BLOCK_D"], QUERIES=together,
+        PARTS_BLOCK=triton.next_power_of_2(_MOST_OWN_SPLITS + _PREFIX_SPLITS),
     )  # fmt: skip
     return outputs
 

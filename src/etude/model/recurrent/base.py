@@ -11,9 +11,11 @@ T = TypeVar("T")
 
 
 class Segments:
-    """Runs of rows laid end to end, each of which goes on from a state of its own."""
+    """Runs of rows laid end to end, each of which goes on from a given state."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device, origins: Sequence[int] | None = None) -> None:
+        """`origins` says which of the given states each run starts from. By default, they are in the runs' order."""
+        self.origins = np.arange(len(lengths)) if origins is None else np.array(origins)
         self.lengths, self.device = np.array(lengths), device
         self.starts = self.lengths.cumsum() - self.lengths
         self._tables: dict[Any, Any] = {}
@@ -40,7 +42,7 @@ class StatefulOp(Protocol):
     """The shape of one sequence's state."""
 
     def scan(self, segments: Segments, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Runs each segment from its row of `states`. Returns the outputs and the last states, with gradients."""
+        """Runs each segment from its origin in `states`. Returns the outputs and the last states, with gradients."""
 
     def step(self, states: Tensor, reads: Tensor, writes: Tensor, *inputs: Tensor) -> Tensor:
         """Runs one token for each row, from its entry of `reads` in `states`, and stores the new state at `writes`."""

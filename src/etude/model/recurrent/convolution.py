@@ -22,7 +22,7 @@ class Convolution:
 
     def scan(self, segments: Segments, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         earlier, last = segments.table(_windows, self.shape[0])
-        table = torch.cat([states.flatten(0, 1).to(inputs[0].dtype), inputs[0]])
+        table = torch.cat([inputs[0], states.flatten(0, 1).to(inputs[0].dtype)])
         outputs = inputs[0] * self._taps[-1]
         for rows, tap in zip(earlier, self._taps[:-1], strict=True):
             outputs = torch.addcmul(outputs, functional.embedding(rows, table), tap)
@@ -38,14 +38,16 @@ class Convolution:
 
 
 def _windows(segments: Segments, past: int) -> tuple[Tensor, Tensor]:
-    """Returns indices into the states' rows followed by the inputs' rows.
+    """Returns indices into the inputs' rows followed by the states' rows.
 
     They are the [past, rows] that come before each row, and the [runs, past] with which each run ends.
     """
 
     def before(runs: Any, offsets: Any) -> Any:
         back = offsets - past + np.arange(past)[:, None]
-        return back + np.where(back < 0, (runs + 1) * past, len(segments.lengths) * past + segments.starts[runs])
+        return back + np.where(
+            back < 0, segments.lengths.sum() + (segments.origins[runs] + 1) * past, segments.starts[runs]
+        )
 
     last = before(np.arange(len(segments.lengths)), segments.lengths).T.copy()
     return upload(before(*segments.places()), segments.device), upload(last, segments.device)

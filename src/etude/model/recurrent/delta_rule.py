@@ -49,8 +49,8 @@ class _Chunks(NamedTuple):
     size: int
     counts: list[int]
     """How many runs have a first chunk, a second one, and so on."""
-    order: Tensor
-    """The runs from the longest to the shortest."""
+    origins: Tensor
+    """The state that each run starts from, from the longest run to the shortest."""
     ranks: Tensor
     """Each run's place in that order."""
     rows: Tensor
@@ -67,7 +67,9 @@ def _chunks(segments: Segments) -> _Chunks:
     places = ((counts.cumsum() - counts)[offsets // size] + ranks[runs]) * size + offsets % size
     rows = np.full(counts.sum() * size, len(runs))
     rows[places] = np.arange(len(runs))
-    return _Chunks(size, counts.tolist(), *(upload(one, segments.device) for one in (order, ranks, rows, places)))
+    return _Chunks(
+        size, counts.tolist(), *(upload(one, segments.device) for one in (segments.origins[order], ranks, rows, places))
+    )
 
 
 def _scan(chunks: _Chunks, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +90,7 @@ def _scan(chunks: _Chunks, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Ten
     mixing = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * strength.mT
     parts = (query, key, value, since_start, fading[:, :, -1, :, None], mixing, query @ key.mT * fading)
 
-    state, outputs, ended = _rows_of(states, chunks.order), [], []
+    state, outputs, ended = _rows_of(states, chunks.origins), [], []
     for q, k, v, decay, until_end, mix, read in zip(*(part.split(chunks.counts) for part in parts), strict=True):
         if len(q) < len(state):
             state, done = state.split([len(q), len(state) - len(q)])

@@ -8,9 +8,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from etude.kernels.inputs import upload
 from etude.model.packing import Tree
 from etude.model.recurrent.base import Segments, StatefulOp
 
@@ -20,24 +18,23 @@ class TreeRecurrence:
         self._trees, self._device = trees, device
 
     def __call__(self, op: StatefulOp, *inputs: Tensor) -> Tensor:
-        sizes, prefixes, branches, parents = self._layout
+        sizes, prefixes, branches = self._layout
         parts = [one.split(sizes) for one in inputs]
         fresh = torch.zeros(len(self._trees), *op.shape, device=self._device)
         first, states = op.scan(prefixes, fresh, *(torch.cat(part[0::2]) for part in parts))
-        if not len(parents):
+        if not len(branches.lengths):
             return first
-        states = functional.embedding(parents, states.flatten(1)).view(-1, *op.shape)
         rest, _ = op.scan(branches, states, *(torch.cat(part[1::2]) for part in parts))
         pairs = zip(first.split(sizes[0::2]), rest.split(sizes[1::2]), strict=True)
         return torch.cat([rows for pair in pairs for rows in pair])
 
     @cached_property
-    def _layout(self) -> tuple[list[int], Segments, Segments, Tensor]:
-        """Gives the rows of each prefix and of its branches in turn, the two kinds of run, and each branch's tree."""
+    def _layout(self) -> tuple[list[int], Segments, Segments]:
+        """Gives the rows of each prefix and of its branches in turn, and the two kinds of run."""
         trees, device = self._trees, self._device
+        parents = [index for index, tree in enumerate(trees) for _ in tree.branches]
         return (
             [size for tree in trees for size in (len(tree.prefix), sum(map(len, tree.branches)))],
             Segments([len(tree.prefix) for tree in trees], device),
-            Segments([len(branch) for tree in trees for branch in tree.branches], device),
-            upload([index for index, tree in enumerate(trees) for _ in tree.branches], device, torch.int64),
+            Segments([len(branch) for tree in trees for branch in tree.branches], device, parents),
         )
