@@ -96,6 +96,7 @@ class PlainEngine:
                     do_sample=bool(images),
                     num_return_sequences=len(sequences) // len(prompts),
                     use_cache=True,
+                    synced_gpus=False,  # sharded weights are gathered, so the ranks need not keep in step
                     logits_processor=LogitsProcessorList([force_our_choice]),
                     stopping_criteria=StoppingCriteriaList([all_done]),
                     **image_inputs,
