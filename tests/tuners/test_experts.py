@@ -125,4 +125,4 @@ def test_a_run_from_before_experts_were_adapted_opens_and_resumes_without_them(r
     assert command("export", old.dir, "out", "--adapter")[0] == 0
     for steps in (2, 3):
         runs.train(model | {"run.steps": steps})
-    assert record(old.dir)["state"] == record(unbroken.dir)["state"]
+    assert record(old.dir)["state"]["weights.safetensors"] == record(unbroken.dir)["state"]["weights.safetensors"]

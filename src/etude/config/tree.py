@@ -169,7 +169,6 @@ class Config(Section):
 
     def _check_sharding(self) -> None:
         obstacles = {
-            "model.fast_path=false": not self.model.fast_path,
             "tuner.kind lora_ga, which starts from whole gradients": self.tuner.kind == "lora_ga",
             "a tuner.init that starts from whole weights": getattr(self.tuner, "init", "") in ("pissa", "olora"),
             "algorithm.critic.kind adapter": isinstance(self.algorithm, PpoConfig)

@@ -41,7 +41,7 @@ class StateStore:
     def scanning(self, reads: Sequence[int], writes: Sequence[int], lengths: Sequence[int]) -> Recur:
         """Returns the recurrence for runs of tokens laid end to end, each from one entry and into another."""
         segments = Segments(lengths, self._device)
-        entries = upload([reads, writes], self._device) if self else ()
+        entries = list(upload([reads, writes], self._device)) if self else []
 
         def scan(op: StatefulOp, *inputs: Tensor) -> Tensor:
             outputs, last = op.scan(segments, self._states[op.key].index_select(0, entries[0]), *inputs)

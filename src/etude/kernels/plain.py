@@ -189,7 +189,8 @@ def delta_step(states: Tensor, reads: Tensor, writes: Tensor, *inputs: Tensor) -
     state = states.index_select(0, reads) * log_decay.exp()[..., None, None]
     state = torch.addcmul(state, key.mT, (value[:, :, None] - key @ state) * strength[..., None, None])
     states.index_copy_(0, writes, state)
-    return ((query @ state)[:, :, 0] * key.shape[-1] ** -0.5).to(inputs[2].dtype)
+    outputs: Tensor = (query @ state)[:, :, 0] * key.shape[-1] ** -0.5
+    return outputs.to(inputs[2].dtype)
 
 
 def unit_heads(heads: Tensor, count: int) -> Tensor:

@@ -62,7 +62,7 @@ class PeftLinear(AdaptedLinear):
 def _unwrapped(wrapper: Any) -> tuple[Any, dict[str, StackUpdate]]:
     """Returns the router or the experts inside PEFT's wrappers, and each wrapper's update."""
     updates = {}
-    while isinstance(wrapper, ParamWrapper):
+    while hasattr(wrapper, "parameter_name"):
         up, down, count = wrapper.lora_B[_NAME].weight, wrapper.lora_A[_NAME].weight, wrapper.num_experts
         factors = (up.unflatten(1, (-1, count)).permute(2, 0, 1).contiguous(), down.unflatten(0, (count, -1)))
         updates[wrapper.parameter_name], wrapper = StackUpdate(*factors, wrapper.scaling[_NAME]), wrapper.base_layer

@@ -55,7 +55,7 @@ class Gemma4(Gemma3):
 
         def make(tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
             projected = (project(embedded)[0] * body.per_layer_model_projection_scale).unflatten(1, (-1, width))
-            return ((norm(projected) + embed(tokens).view_as(projected)) * body.per_layer_input_scale).unbind(1)
+            return ((norm(projected) + embed(tokens).view_as(projected)) * float(body.per_layer_input_scale)).unbind(1)
 
         return make
 

@@ -8,6 +8,7 @@ it, and F[i, j] = exp(G[i] - G[j]) for j <= i, the rows that the tokens write to
     next S = exp(G[last]) S + (F[last] K)ᵀ U
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +34,10 @@ class DeltaRule:
 
     def scan(self, segments: Segments, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The backward pass scans again, since the chunks' matrices are several times as large as the inputs."""
-        given = (segments.table(_chunks), states, *inputs)
+        scan = partial(_scan, segments.table(_chunks), states)
         if not torch.is_grad_enabled():
-            return _scan(*given)
-        found: tuple[Tensor, Tensor] = checkpoint(_scan, *given, use_reentrant=False, preserve_rng_state=False)
+            return scan(*inputs)
+        found: tuple[Tensor, Tensor] = checkpoint(scan, *inputs, use_reentrant=False, preserve_rng_state=False)
         return found
 
     def step(self, states: Tensor, reads: Tensor, writes: Tensor, *inputs: Tensor) -> Tensor:
