@@ -2,8 +2,8 @@
 
     python benchmarks/hybrid.py [lfm2-350m|qwen3.5-0.8b] [--workload long|short] [--prompts 4] [--steps 2]
 
-The model has a real model's shape and random weights, so every reply runs to its limit and no two are alike. The rest
-is as in step.py.
+The model has a real model's shape and random weights, so a reply almost always runs to its limit, and differs from
+the others. The rest is as in step.py.
 """
 
 import argparse
@@ -37,6 +37,7 @@ def make_hybrid(shape: dict[str, Any], folder: Path) -> int:
     config = AutoConfig.for_model(**shape, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).bfloat16()
+    model.get_input_embeddings().weight.data *= 0.1  # or the tied head would favour repeating the last token
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return int(model.num_parameters())

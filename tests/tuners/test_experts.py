@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from etude.config.tuner import LoraConfig
 from etude.errors import UserError
+from etude.loading.plan import make_plan
 from etude.model.verify import why_model_is_not_fast
 from etude.runs.checkpoints import _seal
 from etude.tuners.lora import Lora
@@ -113,6 +114,12 @@ def test_dropout_reaches_the_experts_only_while_it_is_on():
         network.model.layers[0].mlp.experts.factors["down_proj"].dropout.p = 0.5
         assert (policy.logprobs(GROUPS, 1.0) - still).abs().max() > 0.01
     assert torch.equal(policy.logprobs(GROUPS, 1.0), still)
+
+
+def test_the_default_rate_is_a_tenth_where_experts_are_adapted(runs):
+    model = {"model.path": tiny.save_model(runs.folder / "model", "mixtral"), "optim.lr": None}
+    cases = ({}, {"tuner.experts": False}, {"tuner.target_modules": ["q_proj"]})
+    assert [make_plan(runs.config(model | changes)).config.optim.lr for changes in cases] == [3e-5, 3e-4, 3e-4]
 
 
 def test_a_run_from_before_experts_were_adapted_opens_and_resumes_without_them(runs, command):

@@ -12,6 +12,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
+
 from etude.chat.prompts import PromptRenderer
 from etude.chat.transcripts import ReplySettings, Transcriber
 from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
@@ -23,7 +25,7 @@ from etude.data.loading import Data, load_data
 from etude.data.sources.task_sources import TaskSources
 from etude.envs.tool_set import ToolSet
 from etude.errors import UserError
-from etude.loading.policies import count_tuned, longest_sequence
+from etude.loading.policies import count_tuned, longest_sequence, sketch_tuner
 from etude.loading.prompting import load_prompting
 from etude.loading.vocabulary import check_tokens_are_embedded
 from etude.model.backend import Backend, choose_backend
@@ -35,11 +37,14 @@ from etude.runs.checkpoints import Checkpoint
 from etude.runs.metric_names import check_metric_names, watched_metrics
 from etude.runs.opening import lineage
 from etude.runs.resuming import check_fingerprint
+from etude.tuners.experts import adapts_experts
 from etude.types import Task
 
 log = logging.getLogger("etude")
 
 _KEEP_LAST = 2
+_RATE_SHARE_WITH_EXPERTS = 0.1
+"""At the usual rate, a LoRA on Granite's experts lost nearly all its entropy within three steps."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +172,7 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
     longest = longest_prompt + (0 if transcriber else config.rollout.most_actions)
     budgets = _budgets(config, architecture, backend, longest, fast=fast, training=training and tasks_known)
     per_token = footprint(architecture, backend, fast=fast, recompute=budgets.recompute)
-    config = _resolved(config, backend, budgets, data.train_count)
+    config = _resolved(config, architecture, backend, budgets, data.train_count)
     plan = Plan(
         config,
         backend,
@@ -210,7 +215,10 @@ def _why_plain(config: Config, architecture: Any, processing: Processing | None)
     )
 
 
-def _default_rate(config: Config) -> float:
+def _default_rate(config: Config, architecture: Any) -> float:
+    is_mixture = any("expert" in key for key in vars(architecture.get_text_config()))
+    if config.tuner.kind == "lora" and is_mixture and adapts_experts(sketch_tuner(config, torch.float32)):
+        return float(f"{config.tuner.default_lr * _RATE_SHARE_WITH_EXPERTS:.1g}")
     if config.tuner.kind != "peft" or not config.model.adapter:
         return config.tuner.default_lr
     kind = adapter_kind(config.model.adapter)
@@ -258,7 +266,7 @@ def networks_in_a_pass(config: Config) -> int:
     return 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
 
 
-def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> Config:
+def _resolved(config: Config, architecture: Any, backend: Backend, budgets: Budgets, rows: int) -> Config:
     """Returns the config with each automatic setting replaced by its chosen value."""
     run, optim, engine = config.run, config.optim, config.rollout.engine
     of_engine = {"cache_gb": budgets.cache_gb, "max_batch": budgets.max_batch}
@@ -266,7 +274,7 @@ def _resolved(config: Config, backend: Backend, budgets: Budgets, rows: int) -> 
         config,
         {
             "model.dtype": backend.dtype_name,
-            "optim.lr": optim.lr or _default_rate(config),
+            "optim.lr": optim.lr or _default_rate(config, architecture),
             "optim.micro_batch_tokens": optim.micro_batch_tokens or budgets.micro_batch_tokens,
             "optim.activation_checkpointing": budgets.recompute,
             **{f"rollout.engine.{key}": value for key, value in of_engine.items() if getattr(engine, key, 0) is None},

@@ -50,6 +50,7 @@ from etude.training.actor import Actor, sampling_of
 from etude.training.collectors import Collector, OfflineCollector
 from etude.training.lag import AsyncCollector
 from etude.training.trainer import Trainer
+from etude.tuners.experts import adapts_experts
 
 log = logging.getLogger("etude")
 
@@ -174,7 +175,7 @@ def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, 
 
         write_adapter(tuned.tuner.as_peft(), place, config.model.path, torch.float32)
 
-    writer = write_lora if _is_plain_lora(config) and not getattr(tuned.tuner, "experts", None) else None
+    writer = write_lora if _is_plain_lora(config) and not adapts_experts(tuned.tuner) else None
     context, setting = plan.longest_prompt + config.rollout.max_new_tokens, "rollout.max_new_tokens"
     if config.rollout.has_turns:
         context, setting = plan.episode_tokens, "rollout.max_episode_tokens"

@@ -10,6 +10,7 @@ from etude.config.tuner import LoraConfig
 from etude.kernels.cpu.ops import CPU_OPS
 from etude.kernels.ops import Ops
 from etude.model.experts import Experts, StackUpdate, as_linear, has_usual_form
+from etude.tuners.base import Tuner
 
 
 class StackFactors(nn.Module):
@@ -72,3 +73,7 @@ class LoraExperts(nn.Module):
             tensors[f"{'base_layer.' * depth}lora_A.weight"] = factors.lora_A.flatten(0, 1)
             tensors[f"{'base_layer.' * depth}lora_B.weight"] = factors.lora_B.permute(1, 2, 0).flatten(1)
         return tensors
+
+
+def adapts_experts(tuner: Tuner) -> bool:
+    return any(isinstance(module, LoraExperts) for module in tuner.network.modules())
