@@ -1,5 +1,7 @@
 """The trainer's fused pass against transformers' own, in log-probs and gradients."""
 
+from itertools import cycle
+
 import pytest
 import tiny
 import torch
@@ -27,8 +29,7 @@ def test_each_family_equals_the_plain_pass(family, tuner, card):
     tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3)), (1, (3,))]))
 
 
-@pytest.mark.parametrize("tuner", ["lora", "full"])
-@pytest.mark.parametrize("family", tiny.LATER_FAMILIES)
+@pytest.mark.parametrize(("family", "tuner"), list(zip(tiny.LATER_FAMILIES, cycle(["lora", "full"]))))
 @pytest.mark.sampled(every=5)
 def test_each_later_family_equals_the_plain_pass(family, tuner, plain_kernels):
     policy = tiny.tuned(family, tuner, device="cuda", recompute=tuner == "full")

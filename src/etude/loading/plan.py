@@ -44,7 +44,7 @@ log = logging.getLogger("etude")
 
 _KEEP_LAST = 2
 _RATE_SHARE_WITH_EXPERTS = 0.1
-"""At the usual rate, a LoRA on Granite's experts lost nearly all its entropy within three steps."""
+"""At the usual rate, a LoRA on Granite's experts learned its task within three steps, and then unlearned it."""
 
 
 @dataclass(frozen=True)

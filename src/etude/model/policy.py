@@ -149,8 +149,8 @@ class Policy(Model):
         if self.fast:
             columns, kept = self.shards.run(self.network, read_packed)
         else:
-            parts, kept = [], []
-            for batch in _plain_batches(groups):
+            parts, kept, (batches, idle) = [], [], self._plain_passes(groups)
+            for batch in batches:
                 with self._head_inputs(listening=states) as seen:
                     logits = self._padded_logits(batch)
                 tokens = torch.tensor(
@@ -158,7 +158,7 @@ class Policy(Model):
                 )
                 parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
                 kept += [_before_actions(one, batch) for one in seen]
-            columns = self._in_step_with_other_ranks(parts)
+            columns = self._after_idle_passes(torch.cat(parts), idle)
         return PolicyOutput(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
 
     def states(self, groups: Sequence[Sequence[Trajectory]]) -> Tensor:
@@ -166,12 +166,12 @@ class Policy(Model):
         if self.fast:
             hidden, _, in_order = self.shards.run(self.network, lambda: self._packed(groups))
             return in_order(hidden)
-        kept = []
-        for batch in _plain_batches(groups):
+        kept, (batches, idle) = [], self._plain_passes(groups)
+        for batch in batches:
             with self._head_inputs(listening=True, skip_head=True) as seen:
                 self._padded_logits(batch)
             kept.append(_before_actions(seen[0], batch))
-        return self._in_step_with_other_ranks(kept)
+        return self._after_idle_passes(torch.cat(kept), idle)
 
     def logits_of(self, states: Tensor) -> Tensor:
         """Returns the logits for hidden states of shape [tokens, width], as [tokens, vocabulary]."""
@@ -275,13 +275,16 @@ class Policy(Model):
         with self.own_code(), embedding.register_forward_hook(tracked) if tracking else nullcontext():
             return self.network(input_ids=tokens, use_cache=False, **options)
 
-    def _in_step_with_other_ranks(self, parts: list[Tensor]) -> Tensor:
-        """Joins the outputs of the plain path's passes. A sharded rank that made fewer than another adds idle ones."""
-        joined = torch.cat(parts)
-        for _ in range(self.shards.most(len(parts)) - len(parts)):
-            idle = torch.full((1, 2), self.harmless_token, device=self.backend.device)
-            joined = joined + 0 * self.policy(idle).sum()
-        return joined
+    def _plain_passes(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[list[list[Trajectory]], int]:
+        """Returns the padded batches, and how many idle passes a sharded rank must add to make as many as any other."""
+        batches = _plain_batches(groups)
+        return batches, self.shards.most(len(batches)) - len(batches)
+
+    def _after_idle_passes(self, outputs: Tensor, count: int) -> Tensor:
+        """Returns the same outputs, whose backward pass also goes through that many passes that have no effect."""
+        for _ in range(count):
+            outputs = outputs + 0 * self.policy(torch.full((1, 2), self.harmless_token, device=outputs.device)).sum()
+        return outputs
 
     @contextmanager
     def _head_inputs(self, *, listening: bool, skip_head: bool = False) -> Iterator[list[Tensor]]:
