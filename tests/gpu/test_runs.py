@@ -1,6 +1,7 @@
 """Whole runs on a GPU. On the emulated one, any meeting of two devices' tensors fails them."""
 
 import pytest
+import tiny
 import torch
 from tiny_runs import assert_same_within_rounding, cut_back, record
 from worlds import __file__ as worlds_file
@@ -110,3 +111,11 @@ def test_a_card_without_bfloat16_trains_in_float32(gpu_runs, plain_kernels, monk
         patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
         result = gpu_runs.train({"model.dtype": "auto", "run.steps": 1})
     assert load_config(result.dir).model.dtype == "float32" and result.metrics[-1]["sampler/logprob_gap"] < 1e-5
+
+
+@pytest.mark.thorough
+def test_a_hybrid_mixture_replays_and_balances_with_no_wait_in_a_pass(gpu_runs, plain_kernels, waits_in_passes, card):
+    model = tiny.save_model(gpu_runs.folder / "model", "qwen3.5-moe")
+    run = gpu_runs.train(BRIEF | {"model.path": model, "tuner": "full"})
+    assert all(line["experts/rerouted"] == 0 and line["experts/balance_loss"] > 0 for line in run.metrics)
+    assert not any(waits_in_passes) and not (card and card["sums by atomics"])

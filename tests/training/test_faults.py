@@ -290,11 +290,11 @@ def test_no_memory_for_the_samplers_copy_keeps_the_steps_before(runs, monkeypatc
 
     decoder, made = engine.Decoder, []
 
-    def third_fails(*arguments):
+    def third_fails(*arguments, **options):
         made.append(True)
         if len(made) == 3:
             raise RuntimeError("can't allocate memory")
-        return decoder(*arguments)
+        return decoder(*arguments, **options)
 
     monkeypatch.setattr(engine, "Decoder", third_fails)
     with pytest.raises(etude.RunError, match="copying the weights"):

@@ -204,7 +204,7 @@ class Learner:
         while True:
             try:
                 with self._determinism.enforced():
-                    return [self._run_one(part, forward, loss) for part in self._split(batch, share)]
+                    return [_run_one(part, forward, loss, self.balance) for part in self._split(batch, share)]
             except RuntimeError as error:
                 if not ((too_large := is_out_of_memory(error)) or self._determinism.gives_up_on(error)):
                     raise
@@ -228,7 +228,7 @@ class Learner:
                 for index in range(passes):
                     self._ranks.gather(lambda: None)  # here, the ranks can abandon the step together
                     if index < len(parts):
-                        outputs.append(self._run_one(parts[index], forward, loss))
+                        outputs.append(_run_one(parts[index], forward, loss, self.balance))
                     else:
                         with self.balance.ignoring():
                             idle = forward(filler)
@@ -242,13 +242,6 @@ class Learner:
         except RunError as error:  # the other ranks are in the middle of their pass, and cannot save
             raise Unsaveable(str(error)) from error
         return outputs
-
-    def _run_one(self, part: MicroBatch, forward: Forward, loss: Loss | None) -> Tensor:
-        outputs = forward(part.groups)
-        if loss is not None and outputs.requires_grad:  # text does not reach a vision encoder, if only that trains
-            stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
-            torch.stack([*map(loss, stretches, part.actions), *self.balance.take_losses()]).sum().backward()
-        return outputs.detach()
 
     def _split(self, batch: Batch, share: list[int]) -> list[MicroBatch]:
         return list(micro_batches(batch, self.policy.cost, self.budget, self._whole_groups, share))
@@ -266,6 +259,14 @@ class Learner:
             )
         self.budget = max(1, max(map(self.policy.cost, divisible)) // 2)
         log.warning(f"Out of memory. Trying again with micro-batches of {self.budget} tokens.")
+
+
+def _run_one(part: MicroBatch, forward: Forward, loss: Loss | None, balance: ExpertBalance) -> Tensor:
+    outputs = forward(part.groups)
+    if loss is not None and outputs.requires_grad:  # text alone does not reach a vision encoder, if only that trains
+        stretches = outputs.split([stretch.stop - stretch.start for stretch in part.actions])
+        torch.stack([*map(loss, stretches, part.actions), *balance.take_losses()]).sum().backward()
+    return outputs.detach()
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
