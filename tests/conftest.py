@@ -91,7 +91,7 @@ def model_of(tmp_path_factory):
 
 
 @pytest.fixture
-def seeing_runs(runs, model_of):
+def vision_runs(runs, model_of):
     """`runs`, on questions about images with a text row among them."""
     from tiny_runs import write_rows
     from tiny_vision import noise

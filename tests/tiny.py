@@ -88,9 +88,9 @@ FAST = {
     "qwen3.5": ("qwen3_5_text", DELTA_RULE),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_RULE | SHARED_EXPERT),
 }
-LATER_FAMILIES = list(FAST)[list(FAST).index("phi3") :]
-"""These are so many that tests on the emulated card run them with the kernels' plain twins."""
-FIRST_FAMILIES = [family for family in FAST if family not in LATER_FAMILIES]
+FAMILIES_ON_TORCH_OPS = list(FAST)[list(FAST).index("phi3") :]
+"""These are so many that tests on the emulated GPU run them with the kernels' torch fallbacks."""
+FAMILIES_ON_KERNELS = [family for family in FAST if family not in FAMILIES_ON_TORCH_OPS]
 MIXTURES = [family for family, (_, options) in FAST.items() if "num_experts_per_tok" in options]
 PLAIN = {
     "gpt2": ("gpt2", {}),

@@ -128,7 +128,7 @@ TASKS = [
 ]
 
 
-class Seeing:
+class VisionSetup:
     """A policy that has moved from its start, with all that it takes to show it tasks."""
 
     def __init__(self, path, changes=None, device="cpu"):

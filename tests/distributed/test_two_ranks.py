@@ -91,8 +91,8 @@ def test_offline_too(changes, pair, runs):
     ],
     ids=str,
 )
-def test_one_rank_has_a_picture_and_the_other_only_text(changes, pair, seeing_runs):
-    assert_two_equal_one(pair, seeing_runs, changes | {"data.shuffle": False})
+def test_one_rank_has_a_picture_and_the_other_only_text(changes, pair, vision_runs):
+    assert_two_equal_one(pair, vision_runs, changes | {"data.shuffle": False})
 
 
 def test_a_run_resumes_exactly_with_as_many_processes_and_closely_with_another_number(pair, runs):

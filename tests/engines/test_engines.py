@@ -56,7 +56,7 @@ def tokens_of(answers):
     return [sample.tokens for sample in tiny.flat(answers)]
 
 
-@pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["roomy", "tight"])
+@pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["large_cache", "small_cache"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
 def test_logprobs_equal_a_plain_pass(family, cache_tokens):
     policy, asked = adapted(family), requests(SamplingParams(16, temperature=1.4))
@@ -71,7 +71,7 @@ def test_logprobs_equal_a_plain_pass(family, cache_tokens):
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"], ids=["kernels", "twins"])
-@pytest.mark.parametrize("family", tiny.LATER_FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES_ON_TORCH_OPS)
 @pytest.mark.sampled(every=3)
 def test_later_turns_go_on_from_the_cache_and_equal_transformers(family, kernels, monkeypatch):
     monkeypatch.setenv("ETUDE_KERNELS", kernels)
@@ -82,7 +82,7 @@ def test_later_turns_go_on_from_the_cache_and_equal_transformers(family, kernels
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt-oss", "qwen3.5-moe"])
-@pytest.mark.parametrize("hardware", [True, False], ids=["native", "widened"])
+@pytest.mark.parametrize("hardware", [True, False], ids=["native", "upcast"])
 def test_bfloat16_stays_near_the_model(hardware, family, monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: hardware)
     policy, asked = adapted(family, "bfloat16"), requests(SamplingParams(16))

@@ -61,7 +61,7 @@ def assert_interruptions_change_nothing(policy, asked, **settings):
         assert (*ours.logprobs, ours.entropy) == pytest.approx((*unbroken.logprobs, unbroken.entropy), abs=1e-4)
 
 
-@pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["roomy", "tight"])
+@pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["large_cache", "small_cache"])
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_under_the_same_weights_interruptions_change_no_token(family, cache_tokens, monkeypatch):
     if cache_tokens == 110:
@@ -77,7 +77,7 @@ def test_equal_replies_are_resumed_as_one():
 
 @pytest.mark.parametrize("family", tiny_vision.FAST)
 def test_replies_about_pictures_keep_their_positions(family, model_of):
-    seeing = tiny_vision.Seeing(model_of(family))
+    seeing = tiny_vision.VisionSetup(model_of(family))
     prompts = map(seeing.renderer.render, tiny_vision.TASKS)
     asked = [Request(prompt.tokens, (1, 2), SamplingParams(8), images=prompt.images) for prompt in prompts]
     assert_interruptions_change_nothing(seeing.policy, asked)

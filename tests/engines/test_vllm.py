@@ -59,22 +59,22 @@ def test_the_server_samples_from_the_policy_as_it_trains_and_after_a_restart(tun
     assert not (result.dir / ".sampler").exists()
 
 
-def test_pictures_go_with_the_prompts_that_have_them(seeing_runs, serve):
+def test_pictures_go_with_the_prompts_that_have_them(vision_runs, serve):
     server = serve()
-    assert max(gaps(seeing_runs.train({"data.shuffle": False, "run.steps": 2}))) < 1e-4
+    assert max(gaps(vision_runs.train({"data.shuffle": False, "run.steps": 2}))) < 1e-4
     assert {"content_parts" in body for body in server.asked} == {True, False}
 
 
-def test_images_that_come_again_after_whole_weights_are_encoded_anew(seeing_runs, serve):
+def test_images_that_come_again_after_whole_weights_are_encoded_anew(vision_runs, serve):
     serve()
     changes = {"tuner": "full", "run.steps": 1, "data.shuffle": False, "rollout.max_new_tokens": 2}
-    assert max(gaps(seeing_runs.train(changes | {"rollout.engine.retries": 0}))) < 1e-4
+    assert max(gaps(vision_runs.train(changes | {"rollout.engine.retries": 0}))) < 1e-4
 
 
-def test_images_need_a_route_that_is_looked_for_before_the_run(seeing_runs, serve):
+def test_images_need_a_route_that_is_looked_for_before_the_run(vision_runs, serve):
     serve().scale_out = False
     with pytest.raises(etude.UserError, match="--enable-scale-out"):
-        seeing_runs.train()
+        vision_runs.train()
 
 
 RAW, REPLAYING = {"logprobs_mode": "raw_logprobs"}, {"trace_replay": True}

@@ -57,7 +57,7 @@ def prefilled(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("family", tiny.FIRST_FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES_ON_KERNELS)
 @pytest.mark.sampled(every=5)
 def test_each_family_equals_the_plain_engine(family, card):
     policy = tiny.tuned(family, device="cuda")

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from tiny_vision import FAST, TASKS, Seeing
+from tiny_vision import FAST, TASKS, VisionSetup
 from torch.testing import assert_close
 
 from etude.engines.interface import Request, SamplingParams, Vocabulary, complete
@@ -21,7 +21,7 @@ def sampled(policy, prompts):
 @pytest.mark.parametrize("family", FAST)
 @pytest.mark.sampled(every=5)
 def test_samples_logprobs_and_gradients_equal_the_models_own(family, tuner, model_of, plain_kernels):
-    seeing, found = Seeing(model_of(family), {"tuner": tuner}, device="cuda"), []
+    seeing, found = VisionSetup(model_of(family), {"tuner": tuner}, device="cuda"), []
     policy, prompts = seeing.policy, list(map(seeing.renderer.render, TASKS))
     assert policy.fused
     for policy.fast in (True, False):

@@ -21,7 +21,7 @@ TUNERS = {
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-@pytest.mark.parametrize("family", tiny.FIRST_FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES_ON_KERNELS)
 @pytest.mark.sampled(every=3)
 def test_each_family_equals_the_plain_pass(family, tuner, card):
     policy = tiny.tuned(family, tuner, device="cuda")
@@ -29,7 +29,7 @@ def test_each_family_equals_the_plain_pass(family, tuner, card):
     tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3)), (1, (3,))]))
 
 
-@pytest.mark.parametrize(("family", "tuner"), list(zip(tiny.LATER_FAMILIES, cycle(["lora", "full"]))))
+@pytest.mark.parametrize(("family", "tuner"), list(zip(tiny.FAMILIES_ON_TORCH_OPS, cycle(["lora", "full"]))))
 @pytest.mark.sampled(every=5)
 def test_each_later_family_equals_the_plain_pass(family, tuner, plain_kernels):
     policy = tiny.tuned(family, tuner, device="cuda", recompute=tuner == "full")

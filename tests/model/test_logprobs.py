@@ -93,7 +93,7 @@ def test_temperature_scales_the_logits():
     assert picked.exp().item() == pytest.approx(0.881, abs=1e-3)
 
 
-@pytest.mark.parametrize("hardware", [True, False], ids=["native", "widened"])
+@pytest.mark.parametrize("hardware", [True, False], ids=["native", "upcast"])
 @pytest.mark.parametrize(
     ("family", "tuner"), [("llama", "lora"), ("gemma3", "full"), ("gpt2", "lora"), ("gpt2", "full")]
 )
@@ -107,7 +107,7 @@ def test_bfloat16_stays_near_float32(family, tuner, hardware, monkeypatch):
     assert torch.cosine_similarity(tiny.gradient(narrow, ours), tiny.gradient(wide, exact), dim=0) > 0.99
 
 
-def test_a_widened_product_equals_the_bfloat16_one(monkeypatch):
+def test_an_upcast_product_equals_the_bfloat16_one(monkeypatch):
     monkeypatch.setattr("etude.model.backend.has_fast_bfloat16", lambda device: False)
     torch.manual_seed(0)
     inputs, weight = torch.randn(9, 64).bfloat16(), torch.randn(16, 64).bfloat16()

@@ -19,7 +19,7 @@ def rows_computed(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_a_shared_opening_is_computed_once_in_training(family, tuner, rows_computed):
+def test_a_shared_prefix_is_computed_once_in_training(family, tuner, rows_computed):
     replies = [[7, 8, 9, 1], [7, 8, 3, 4], [6, 8, 9, 1]]
     groups = [[tiny.trajectory([*SYSTEM, question, 2], reply) for reply in replies] for question in (30, 31, 32)]
     policy = tiny.tuned(family, tuner)

@@ -26,7 +26,8 @@ def resumed_run(runs, family, changes):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=[] if one in ALWAYS else pytest.mark.thorough) for one in tiny.LATER_FAMILIES]
+    "family",
+    [pytest.param(one, marks=[] if one in ALWAYS else pytest.mark.thorough) for one in tiny.FAMILIES_ON_TORCH_OPS],
 )
 def test_each_family_resumes_exactly_and_exports(family, runs, notes, command):
     run = resumed_run(runs, family, {"algorithm.kl_coef": 0.1})

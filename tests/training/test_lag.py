@@ -106,12 +106,12 @@ def test_resume_is_exact_at_every_step(case, runs):
     assert any(lag % 1 for lag in column(result, "sampler/lag")) and max(column(result, FRESH_GAP)) < 1e-4
 
 
-def test_half_written_replies_about_pictures_resume_exactly(seeing_runs):
+def test_half_written_replies_about_pictures_resume_exactly(vision_runs):
     changes = LAG | {"run.steps": 4}
-    unbroken = seeing_runs.train(changes, "unbroken")
+    unbroken = vision_runs.train(changes, "unbroken")
     assert any(lag % 1 for lag in column(unbroken, "sampler/lag")) and max(column(unbroken, FRESH_GAP)) < 1e-4
-    seeing_runs.train(changes | {"run.steps": 2})
-    resumed = seeing_runs.train(changes)
+    vision_runs.train(changes | {"run.steps": 2})
+    resumed = vision_runs.train(changes)
     assert logged(resumed.dir, [3, 4], "reply") == logged(unbroken.dir, [3, 4], "reply")
     assert column(resumed, "grad_norm") == column(unbroken, "grad_norm")
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import tiny
 import torch
-from tiny_vision import FAST, PLAIN, TASKS, Seeing, noise, placeholders
+from tiny_vision import FAST, PLAIN, TASKS, VisionSetup, noise, placeholders
 from torch.testing import assert_close
 
 from etude.engines.cpu.engine import CpuEngine
@@ -68,7 +68,7 @@ def count_tower_passes(seeing):
 @pytest.mark.parametrize("family", FAST + PLAIN)
 @pytest.mark.sampled(every=3)
 def test_logprobs_gradients_and_samples_equal_a_plain_pass_before_and_after_an_update(family, tuning, model_of):
-    seeing = Seeing(model_of(family), {"tuner": TUNINGS[tuning]})
+    seeing = VisionSetup(model_of(family), {"tuner": TUNINGS[tuning]})
     assert seeing.policy.fast == (family in FAST)
     for _ in range(2):
         assert_sampler_agrees(seeing)
@@ -78,7 +78,7 @@ def test_logprobs_gradients_and_samples_equal_a_plain_pass_before_and_after_an_u
 
 @pytest.mark.parametrize("family", FAST)
 def test_a_fast_family_on_the_plain_path(family, model_of):
-    seeing = Seeing(model_of(family), {"model.fast_path": False})
+    seeing = VisionSetup(model_of(family), {"model.fast_path": False})
     assert_sampler_agrees(seeing)
     assert_equals_plain_pass(seeing)
 
@@ -86,17 +86,17 @@ def test_a_fast_family_on_the_plain_path(family, model_of):
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
 def test_recomputing_activations_changes_nothing(family, model_of):
     changes = {"tuner": EVERY_PART, "optim.activation_checkpointing": True}
-    assert_equals_plain_pass(Seeing(model_of(family), changes))
+    assert_equals_plain_pass(VisionSetup(model_of(family), changes))
 
 
 def test_replies_that_wait_for_room_keep_their_positions(model_of):
-    assert_sampler_agrees(Seeing(model_of("qwen2_5_vl")), max_batch=2)
+    assert_sampler_agrees(VisionSetup(model_of("qwen2_5_vl")), max_batch=2)
 
 
 @pytest.mark.parametrize("family", FAST)
 @torch.no_grad()
 def test_the_same_text_with_another_picture_shares_no_prefix(family, model_of):
-    seeing = Seeing(model_of(family))
+    seeing = VisionSetup(model_of(family))
     first, other = seeing.groups(TASKS[:2])
     twins = [first[1], dataclasses.replace(first[1], images=other[0].images)]
     alone = [seeing.policy.logprobs([[path]], 1.0) for path in twins]
@@ -108,7 +108,7 @@ def test_the_same_text_with_another_picture_shares_no_prefix(family, model_of):
 @pytest.mark.parametrize("tuning", ["language", "aligner"])
 @pytest.mark.parametrize("family", FAST)
 def test_a_frozen_tower_runs_once_for_each_distinct_picture(family, tuning, model_of):
-    seeing = Seeing(model_of(family), {"tuner": TUNINGS[tuning]})
+    seeing = VisionSetup(model_of(family), {"tuner": TUNINGS[tuning]})
     passes = count_tower_passes(seeing)
     for _ in range(2):
         seeing.policy.logprobs(sample(seeing), 1.0).sum().backward()
@@ -117,7 +117,7 @@ def test_a_frozen_tower_runs_once_for_each_distinct_picture(family, tuning, mode
 
 @pytest.mark.parametrize("family", PLAIN)
 def test_on_the_plain_path_it_runs_once_for_each_prompts_pictures(family, model_of):
-    seeing = Seeing(model_of(family))
+    seeing = VisionSetup(model_of(family))
     passes = count_tower_passes(seeing)
     for _ in range(2):
         seeing.policy.logprobs(sample(seeing), 1.0).sum().backward()
@@ -126,7 +126,7 @@ def test_on_the_plain_path_it_runs_once_for_each_prompts_pictures(family, model_
 
 def test_the_cache_keeps_to_its_bound_and_changes_no_result(model_of):
     tasks = [Task("?", images=[noise(seed)]) for seed in range(12)]
-    roomy, tight = (Seeing(model_of("llava"), {"model.image_cache_gb": size}) for size in (1, 5000 / 2**30))
+    roomy, tight = (VisionSetup(model_of("llava"), {"model.image_cache_gb": size}) for size in (1, 5000 / 2**30))
     assert sample(roomy, tasks) == sample(tight, tasks)
     assert 0 < tight.policy.encoder._cache.bytes <= 5000 < roomy.policy.encoder._cache.bytes
     picture = roomy.renderer.render(Task("?", images=[noise(99)])).images[0]
@@ -138,7 +138,7 @@ def test_the_cache_keeps_to_its_bound_and_changes_no_result(model_of):
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "gemma3"])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_a_placeholder_is_never_sampled_however_likely(family, tuner, model_of):
-    seeing = Seeing(model_of(family), {"tuner": tuner})
+    seeing = VisionSetup(model_of(family), {"tuner": tuner})
     head, banned = seeing.policy.network.get_output_embeddings(), placeholders(seeing.policy.network)
     head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
     head.weight.data[banned] *= 30
@@ -157,7 +157,7 @@ def test_a_placeholder_is_never_sampled_however_likely(family, tuner, model_of):
 def test_only_the_parts_that_are_not_frozen_train(family, part, named, model_of):
     frozen = {f"freeze_{name}": name != part for name in ("llm", "vit", "aligner")}
     for kind in ("lora", "full"):
-        policy = Seeing(model_of(family), {"tuner": {"kind": kind} | frozen}).policy
+        policy = VisionSetup(model_of(family), {"tuner": {"kind": kind} | frozen}).policy
         assert policy.trainable()
         for name in policy.trainable():
             assert any(word in name for word in named.split("|"))
@@ -167,10 +167,10 @@ def test_only_the_parts_that_are_not_frozen_train(family, part, named, model_of)
 
 def test_a_target_in_a_frozen_part_names_the_setting(model_of):
     with pytest.raises(UserError, match=r"no linear layer's name ends in fc1.*freeze_vit"):
-        Seeing(model_of("idefics3"), {"tuner.target_modules": "fc1"})
+        VisionSetup(model_of("idefics3"), {"tuner.target_modules": "fc1"})
 
 
 def test_a_fast_path_that_misplaces_images_is_found_at_load(model_of, monkeypatch, notes):
     monkeypatch.setattr("etude.model.inputs.MULTI_AXIS_FAMILIES", ())
-    assert not Seeing(model_of("qwen2_5_vl")).policy.fast
+    assert not VisionSetup(model_of("qwen2_5_vl")).policy.fast
     assert "differs from the model's own pass" in notes.text

@@ -10,7 +10,7 @@ import datasets
 import pytest
 import transformers
 from tiny_runs import write_rows
-from tiny_vision import FAST, ID, Seeing, noise, placeholders
+from tiny_vision import FAST, ID, VisionSetup, noise, placeholders
 
 from etude.config.loading import load_config, replace
 from etude.errors import UserError
@@ -146,7 +146,7 @@ def test_a_processor_that_cannot_load_matters_only_for_images(plan, model_of, tm
 
 def test_an_older_llava_folder_gets_its_patch_size_from_the_model(model_of, tmp_path):
     (shutil.copytree(model_of("llava"), tmp_path / "model") / "processor_config.json").unlink()
-    assert Seeing(str(tmp_path / "model")).groups() == Seeing(model_of("llava")).groups()
+    assert VisionSetup(str(tmp_path / "model")).groups() == VisionSetup(model_of("llava")).groups()
 
 
 def test_a_rare_mark_in_a_file_of_text_is_text(plan):
@@ -199,7 +199,7 @@ def test_length_counts_image_tokens_and_truncation_never_cuts_them(plan):
     ],
 )
 def test_the_bounds_hold_for_the_model_too(family, bounds, tokens, model_of):
-    seeing = Seeing(model_of(family), {f"data.{key}": value for key, value in bounds.items()})
+    seeing = VisionSetup(model_of(family), {f"data.{key}": value for key, value in bounds.items()})
     prompt = seeing.renderer.render(Task("?", images=[noise(0, (16, 16))]))
     assert prompt.tokens.count(placeholders(seeing.policy.network)[0]) == tokens
     assert seeing.policy.encoder.features(prompt.images[0]).states.shape[1] == tokens
@@ -207,7 +207,7 @@ def test_the_bounds_hold_for_the_model_too(family, bounds, tokens, model_of):
 
 @pytest.mark.parametrize("family", FAST)
 def test_any_size_is_spelled_as_the_processor_spells_it(family, model_of):
-    seeing, rng = Seeing(model_of(family)), random.Random(0)
+    seeing, rng = VisionSetup(model_of(family)), random.Random(0)
     for _ in range(60):
         image = noise(0, (rng.randint(4, 90), rng.randint(4, 90)))
         prompt = seeing.renderer.render(Task("a<image>b", images=[image]))

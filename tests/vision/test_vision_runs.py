@@ -14,7 +14,7 @@ import torch
 import transformers
 from PIL import Image
 from tiny_runs import write_rows
-from tiny_vision import TASKS, Seeing, noise
+from tiny_vision import TASKS, VisionSetup, noise
 from torch.testing import assert_close
 
 import etude
@@ -57,15 +57,15 @@ def test_a_model_learns_what_only_the_picture_tells(family, runs, model_of):
 
 
 @pytest.mark.parametrize("tuner", [{}, EVERY_PART], ids=["frozen", "trained"])
-def test_resume_is_exact(tuner, seeing_runs):
-    seeing_runs.assert_resumes_exactly({"tuner": tuner})
+def test_resume_is_exact(tuner, vision_runs):
+    vision_runs.assert_resumes_exactly({"tuner": tuner})
 
 
 @pytest.mark.parametrize("tuner", ["lora_ga", "adalora", "vera", "boft", "fourierft", "reft", "lisa", "llama_pro"])
-def test_each_tuner_trains_a_vision_model(tuner, seeing_runs):
+def test_each_tuner_trains_a_vision_model(tuner, vision_runs):
     settings = {"kind": tuner} | {"fourierft": {"n_frequency": 50}, "lora_ga": {"rank": 2}}.get(tuner, {})
     settings |= {} if tuner in ("reft", "lisa", "llama_pro") else EVERY_PART
-    metrics = seeing_runs.train({"tuner": settings, "algorithm.kl_coef": 0.01}).metrics[1:]
+    metrics = vision_runs.train({"tuner": settings, "algorithm.kl_coef": 0.01}).metrics[1:]
     assert metrics[0]["kl"] == 0 < metrics[-1]["kl"]
     assert max(line["sampler/logprob_gap"] for line in metrics) < 1e-4
 
@@ -75,75 +75,75 @@ def test_each_tuner_trains_a_vision_model(tuner, seeing_runs):
 )
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
 @pytest.mark.sampled(every=3)
-def test_in_bfloat16(family, tuner, seeing_runs, model_of):
+def test_in_bfloat16(family, tuner, vision_runs, model_of):
     changes = {"model.path": model_of(family), "model.dtype": "bfloat16", "tuner": tuner, "algorithm.kl_coef": 0.01}
-    metrics = seeing_runs.train(changes | {"run.steps": 2}).metrics[1:]
+    metrics = vision_runs.train(changes | {"run.steps": 2}).metrics[1:]
     assert metrics[0]["kl"] == 0 < metrics[-1]["kl"]
     assert max(line["sampler/logprob_gap"] for line in metrics) < 0.1
 
 
-def test_text_rows_pass_through_a_run_in_which_only_the_aligner_trains(seeing_runs):
+def test_text_rows_pass_through_a_run_in_which_only_the_aligner_trains(vision_runs):
     changes = {"tuner": {"kind": "full", "freeze_llm": True, "freeze_aligner": False}, "data.shuffle": False}
-    metrics = seeing_runs.train(
+    metrics = vision_runs.train(
         changes | {"data.rollout_batch_size": 1, "rollout.group_size": 12, "run.steps": 4}
     ).metrics
     assert metrics[4]["groups/informative"] == 1 and metrics[4]["grad_norm"] == 0 < metrics[3]["grad_norm"]
     text = {
-        "data.train_files": write_rows(seeing_runs.folder / "text.jsonl", [{"prompt": "?"}]),
+        "data.train_files": write_rows(vision_runs.folder / "text.jsonl", [{"prompt": "?"}]),
         "data.val_files": None,
     }
     with pytest.raises(etude.UserError, match="no task has an image"):
-        seeing_runs.train(changes | text, "other")
+        vision_runs.train(changes | text, "other")
 
 
 def test_an_adapter_of_the_text_half_alone_goes_on_training(model_of, tmp_path):
     config = peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False)
     text_half = peft.get_peft_model(tiny.network(), config)
     text_half.save_pretrained(tmp_path)
-    seeing = Seeing(model_of("llava"), {"model.adapter": str(tmp_path), "tuner": "peft"})
+    seeing = VisionSetup(model_of("llava"), {"model.adapter": str(tmp_path), "tuner": "peft"})
     loaded = load_tuned(seeing.config, seeing.policy.backend).policy.trainable().values()
     saved = [weight for weight in text_half.parameters() if weight.requires_grad]
     assert len(loaded) == 4 and all(map(torch.equal, loaded, saved))
 
 
-def test_a_users_generator_makes_pictures_that_another_run_can_read(seeing_runs):
+def test_a_users_generator_makes_pictures_that_another_run_can_read(vision_runs):
     def generate(groups):
         return [etude.Task("which?", "1", [noise(50 + len(groups))])]
 
-    folder = seeing_runs.train({"data.train_files": None, "data.generator": generate}).dir
-    again = make_plan(seeing_runs.config({"data.train_files": folder / "tasks"}))
+    folder = vision_runs.train({"data.train_files": None, "data.generator": generate}).dir
+    again = make_plan(vision_runs.config({"data.train_files": folder / "tasks"}))
     assert [task.images[0].tobytes() for task in again.data.rows] == [noise(50).tobytes(), noise(52).tobytes()]
 
 
-def test_a_changed_picture_or_bound_makes_another_run(seeing_runs):
-    seeing_runs.train()
+def test_a_changed_picture_or_bound_makes_another_run(vision_runs):
+    vision_runs.train()
     with pytest.raises(etude.UserError, match=r"data\.max_pixels was"):
-        seeing_runs.train({"run.steps": 4, "data.max_pixels": 400})
-    noise(99).save(seeing_runs.folder / "6.png")
+        vision_runs.train({"run.steps": 4, "data.max_pixels": 400})
+    noise(99).save(vision_runs.folder / "6.png")
     with pytest.raises(etude.UserError, match="content of the tasks"):
-        seeing_runs.train({"run.steps": 4})
+        vision_runs.train({"run.steps": 4})
 
 
-def test_episodes_can_be_shown_without_the_data(seeing_runs):
-    folder = shutil.move(seeing_runs.train({"data.shuffle": False}).dir, seeing_runs.folder / "moved")
+def test_episodes_can_be_shown_without_the_data(vision_runs):
+    folder = shutil.move(vision_runs.train({"data.shuffle": False}).dir, vision_runs.folder / "moved")
     episodes = lines((folder / "episodes/step-000002.jsonl").read_text())
     assert Image.open(folder / episodes[0]["images"][0]).tobytes() == noise(2).tobytes()
     assert episodes[-1]["images"] == []
     assert len(list((folder / "images").iterdir())) == 9
 
 
-def test_a_reward_in_a_worker_gets_pil_images(seeing_runs):
-    (file := seeing_runs.folder / "widths.py").write_text(
+def test_a_reward_in_a_worker_gets_pil_images(vision_runs):
+    (file := vision_runs.folder / "widths.py").write_text(
         "def reward(completions, images=None, **_):\n"
         "    return [own[0].width if own else 0 for own in images or [None] * len(completions)]\n"
     )
-    folder = seeing_runs.train({"reward": f"{file}:reward", "data.shuffle": False, "run.steps": 2}).dir
+    folder = vision_runs.train({"reward": f"{file}:reward", "data.shuffle": False, "run.steps": 2}).dir
     rewards = [e["reward"] for n in (1, 2) for e in lines((folder / f"episodes/step-00000{n}.jsonl").read_text())]
     assert rewards[::4] == [24, 48, 24, 0]
 
 
-def test_check(seeing_runs, command):
-    config = seeing_runs.yaml({"data.max_pixels": 288})
+def test_check(vision_runs, command):
+    config = vision_runs.yaml({"data.max_pixels": 288})
     rows = lines(command("check", config, "--rows")[1])
     assert [row["images"] for row in rows[:4]] == [[[16, 16]], [[24, 12]], [[16, 16]], []]
     assert rows[0]["prompt"] == "<user><image>how many?<end><assistant>"
@@ -151,8 +151,8 @@ def test_check(seeing_runs, command):
     assert code == 0 and "[4 x <image>]" in report and "16 x 16" in report and "the fast path" in report
 
 
-def test_eval_and_chat_repeat_the_runs_validation(seeing_runs, command, monkeypatch):
-    result = seeing_runs.train()
+def test_eval_and_chat_repeat_the_runs_validation(vision_runs, command, monkeypatch):
+    result = vision_runs.train()
     scores = json.loads(command("eval", result.dir, "--json")[1])
     assert scores["reward"]["mean"] == pytest.approx(result.metrics[-1]["val/reward"])
 
@@ -172,10 +172,10 @@ def test_eval_and_chat_repeat_the_runs_validation(seeing_runs, command, monkeypa
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
 @torch.no_grad()
 @pytest.mark.sampled(every=3)
-def test_an_export_computes_what_the_run_did_on_pictures(family, seeing_runs, model_of, command):
+def test_an_export_computes_what_the_run_did_on_pictures(family, vision_runs, model_of, command):
     with torch.enable_grad():
-        folder = seeing_runs.train({"model.path": model_of(family), "tuner": EVERY_PART}).dir
-    seeing, (config, checkpoint) = Seeing(model_of(family)), open_run(folder)
+        folder = vision_runs.train({"model.path": model_of(family), "tuner": EVERY_PART}).dir
+    seeing, (config, checkpoint) = VisionSetup(model_of(family)), open_run(folder)
     groups = seeing.groups()
     wanted = load_trained(config, seeing.policy.backend, checkpoint, seeing.processing).policy.logprobs(groups, 1.0)
     assert command("export", folder, "merged")[0] == command("export", folder, "adapter", "--adapter")[0] == 0
@@ -185,11 +185,11 @@ def test_an_export_computes_what_the_run_did_on_pictures(family, seeing_runs, mo
         adapted = peft.AutoPeftModel.from_pretrained("adapter").eval()
     for network in (load("merged"), adapted, etude.load(folder)[0]):
         assert_close(seeing.one_at_a_time(TASKS, groups, network=network), wanted, atol=3e-4, rtol=0)
-    assert Seeing(str(seeing_runs.folder / "merged")).groups() == groups
+    assert VisionSetup(str(vision_runs.folder / "merged")).groups() == groups
 
 
-def test_the_exported_processor_keeps_the_runs_bound(seeing_runs, command):
-    folder = seeing_runs.train({"data.max_pixels": 256}).dir
+def test_the_exported_processor_keeps_the_runs_bound(vision_runs, command):
+    folder = vision_runs.train({"data.max_pixels": 256}).dir
     assert command("export", folder, "out")[0] == 0
     asked = [{"role": "user", "content": [{"type": "image", "image": noise(0)}, {"type": "text", "text": "?"}]}]
     for processor in (transformers.AutoProcessor.from_pretrained("out"), etude.load(folder)[1]):

@@ -89,7 +89,7 @@ def _as_json(call: dict[str, Any]) -> str:
 def _listed(function: dict[str, Any]) -> str:
     arguments, notes = [], []
     for name, schema in function["parameters"]["properties"].items():
-        form = {key: value for key, value in schema.items() if key not in ("description", "default")}
+        form = {key: value for key, value in schema.items() if key not in ("description", "default", "title")}
         default = f" = {json.dumps(schema['default'])}" if "default" in schema else ""
         arguments.append(f"{name}: {form['type'] if form.keys() == {'type'} else json.dumps(form)}{default}")
         notes += [f"{name}: {schema['description']}"] if "description" in schema else []

@@ -171,7 +171,7 @@ class PresetConfig(OnlineConfig):
 
 class _CriticConfig(Section):
     lr: float = Field(3e-4, gt=0)
-    """The base rate of the critic's own weights. It follows `optim.schedule`."""
+    """The base learning rate of the critic's own weights. It follows `optim.schedule`."""
     warmup_steps: int = Field(0, ge=0)
     """The number of steps at the start in which only the critic trains."""
 
@@ -272,7 +272,7 @@ class RewardModelConfig(OfflineConfig):
     centre_coef: float = Field(0.01, ge=0)
     """The coefficient of a penalty on the square of a pair's sum, which keeps scores around 0."""
     head_lr: float = Field(3e-4, gt=0)
-    """The base rate of the linear map that gives the score."""
+    """The base learning rate of the linear map that gives the score."""
 
 
 AlgorithmConfig: TypeAlias = Annotated[

@@ -12,7 +12,7 @@ Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 class WarmupConfig(Section):
     warmup_steps: int = Field(0, ge=0)
-    """The number of steps over which the learning rate rises linearly. The next step is the first at the base rate."""
+    """The number of steps over which the learning rate rises linearly. The next step is the first at its full size."""
     warmup_lr_init: float = Field(0.0, ge=0)
     """The learning rate of the first warm-up step."""
 

@@ -76,7 +76,7 @@ class _Attention:
 
     def __call__(self, projected: Sequence[Tensor], rotation: Rotation, attend: Attend, state: PassState) -> Tensor:
         parts = self._parts
-        heads = parts.split_heads(projected, state) if parts.split_heads else Heads(*projected)
+        heads = parts.prepare_qkv(projected, state) if parts.prepare_qkv else Heads(*projected)
         query, key, value = (one.unflatten(-1, (-1, parts.spec.head_dim)) for one in heads[:3])
         query, key = self._query_norm(query), self._key_norm(key)
         if parts.rotates:
@@ -133,7 +133,7 @@ class Decoder:
         self._network, self._body, self._shards = network, network.get_decoder(), shards or Shards()
         self.family, layers = architecture_of(network), self._body.layers
         family, numbers = self.family, list(accumulate(map(self.family.attends, layers), initial=0))
-        tools = Toolkit(
+        toolkit = Toolkit(
             CPU_OPS,
             linear=lambda group: partial(project(group), unchanged),
             norm=_norm,
@@ -141,13 +141,13 @@ class Decoder:
             keep_stack=keep_stack,
         )
         self._block: Callable[[int], Block] = lambda at: Block(
-            numbers[at], family.describe(at, layers[at], tools), project
+            numbers[at], family.describe(at, layers[at], toolkit), project
         )
         # A sharded block's weights can be read only in its turn.
         self.blocks = [] if self._shards.split else list(map(self._block, range(len(layers))))
-        self._embed, self._layer_inputs = (
-            tools.embedding(self._body.embed_tokens),
-            family.layer_inputs(self._body, tools),
+        self._embed, self._per_layer_embeddings = (
+            toolkit.embedding(self._body.embed_tokens),
+            family.per_layer_embeddings(self._body, toolkit),
         )
         self._rotary_kinds, self._final_norm = rotary_kinds(network), _norm(family.final_norm(self._body))
 
@@ -158,8 +158,8 @@ class Decoder:
         hidden, additions = with_images(scaled(self._embed(inputs.tokens), self.family.embedding_scale), inputs)
         if self._shards.split and torch.is_grad_enabled():
             hidden.requires_grad_()  # so that every rank's backward pass gathers every block, whatever its batch
-        if self._layer_inputs:
-            state.layer_inputs = self._layer_inputs(inputs.tokens, hidden)
+        if self._per_layer_embeddings:
+            state.per_layer_embeddings = self._per_layer_embeddings(inputs.tokens, hidden)
         rotations = {kind: kind and self._rotation(kind, inputs, hidden.dtype) for kind in set(self._rotary_kinds)}
         for index, (layer, kind) in enumerate(zip(self._body.layers, self._rotary_kinds, strict=True)):
             wanted = rows if index == len(self._rotary_kinds) - 1 else None

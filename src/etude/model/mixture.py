@@ -21,15 +21,15 @@ class MixtureParts(NamedTuple):
 
 
 class Mixture:
-    def __init__(self, index: int, parts: MixtureParts, tools: Toolkit) -> None:
+    def __init__(self, index: int, parts: MixtureParts, toolkit: Toolkit) -> None:
         router, updates = unwrapped(parts.router)
         weight, bias = router.weight.float(), getattr(router, "bias", None)
         if update := updates.get("weight"):
             weight = torch.addmm(weight, update.up[0], update.down[0], alpha=update.multiplier)
-        self._router = tools.keep(weight), None if bias is None else tools.keep(bias.float())
+        self._router = toolkit.keep(weight), None if bias is None else toolkit.keep(bias.float())
         self._index, self._top_k, self._normalises = index, router.top_k, parts.normalises
-        self._experts = Experts(parts.experts, tools.ops, tools.keep, tools.keep_stack)
-        self._shared_gate = None if parts.shared_gate is None else tools.linear([parts.shared_gate])
+        self._experts = Experts(parts.experts, toolkit.ops, toolkit.keep, toolkit.keep_stack)
+        self._shared_gate = None if parts.shared_gate is None else toolkit.linear([parts.shared_gate])
 
     def __call__(self, hidden: Tensor, routing: Routing, shared: Tensor | None) -> Tensor:
         """Takes the normed [rows, width] states, and the output of the shared expert if there is one.

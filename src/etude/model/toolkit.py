@@ -40,7 +40,7 @@ class PassState:
 
     recur: Recur
     routing: Routing = field(default_factory=Routing)
-    layer_inputs: Sequence[Tensor] = ()
+    per_layer_embeddings: Sequence[Tensor] = ()
     """A [rows, width] input for each layer, in a family that embeds its tokens for every layer."""
     shared_keys: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Keys and values that later layers reuse, by the type of layer."""

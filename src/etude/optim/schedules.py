@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each sets a torch optimiser's rates, and keeps each parameter group's own base rate."""
+"""Learning-rate schedules. Each sets a torch optimiser's rates, in proportion to each parameter group's own."""
 
 import logging
 import math

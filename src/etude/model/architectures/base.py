@@ -56,9 +56,9 @@ class Heads(NamedTuple):
     """The attention's output is multiplied by the sigmoid of this."""
 
 
-SplitHeads: TypeAlias = Callable[[Sequence[Tensor], PassState], Heads]
+PrepareQkv: TypeAlias = Callable[[Sequence[Tensor], PassState], Heads]
 Finish: TypeAlias = Callable[[Tensor, PassState], Tensor]
-LayerInputs: TypeAlias = Callable[[Tensor, Tensor], Sequence[Tensor]]
+PerLayerEmbeddings: TypeAlias = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class AttentionParts:
     spec: AttentionSpec
     rotates: bool
     head_norms: tuple[Norm, Norm] | None
-    split_heads: SplitHeads | None
+    prepare_qkv: PrepareQkv | None
     sinks: Tensor | None
 
 
@@ -93,7 +93,8 @@ class LayerSpec:
 class Architecture:
     """Describes a layer as Llama has it. A family overrides the methods where it differs.
 
-    `layer` is always one decoder layer of the transformers model, and `index` is its place. `body` holds the layers.
+    `layer` is always one decoder layer of the transformers model, and `index` is its place. `body` is the backbone
+    that holds the layers, and `network` the whole transformers model, with its head.
     """
 
     embedding_scale = branch_scale = logit_scale = 1.0
@@ -130,8 +131,8 @@ class Architecture:
         """Returns the norms of each head's query and key, if the layer has them."""
         return None
 
-    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads | None:
-        """Returns what makes attention's inputs of the projections' outputs. None means that they are those."""
+    def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv | None:
+        """Returns what makes attention's inputs of the projections' outputs. None uses those unchanged."""
         return None
 
     def sinks(self, layer: Any) -> Tensor | None:
@@ -154,7 +155,7 @@ class Architecture:
         """Returns what the model's `rotary_emb` takes for the layer at `index`, after the states and the positions."""
         return ()
 
-    def recurrent(self, index: int, layer: Any, tools: Toolkit) -> RecurrentMixer | None:
+    def recurrent(self, index: int, layer: Any, toolkit: Toolkit) -> RecurrentMixer | None:
         """Returns what takes the place of attention, in a layer that has none."""
         return None
 
@@ -169,11 +170,11 @@ class Architecture:
         """Returns transformers' name for the MLP's activation."""
         return str(self.config.hidden_act)
 
-    def layer_inputs(self, body: Any, tools: Toolkit) -> LayerInputs | None:
-        """Returns what makes `PassState.layer_inputs` of the tokens and their embeddings, if the family has those."""
+    def per_layer_embeddings(self, body: Any, toolkit: Toolkit) -> PerLayerEmbeddings | None:
+        """Returns what makes `PassState.per_layer_embeddings` of the tokens and their embeddings, if any."""
         return None
 
-    def finish(self, index: int, layer: Any, tools: Toolkit) -> Finish | None:
+    def finish(self, index: int, layer: Any, toolkit: Toolkit) -> Finish | None:
         """Returns what the layer does to its hidden states after the MLP, if anything."""
         return None
 
@@ -192,40 +193,40 @@ class Architecture:
         routers = [unwrapped(parts.router)[0] for parts in map(self.mixture, body.layers) if parts]
         return RoutingLayout(len(routers), routers[0].top_k, routers[0].num_experts) if routers else None
 
-    def describe(self, index: int, layer: Any, tools: Toolkit) -> LayerSpec:
+    def describe(self, index: int, layer: Any, toolkit: Toolkit) -> LayerSpec:
         """Gathers the answers above. They hold the present weights, so a sharded layer must be gathered first."""
         attention, mixture = None, self.mixture(layer)
         if self.attends(layer):
             sinks = self.sinks(layer)
             attention = AttentionParts(
                 *(self.attention_spec(layer), self.rotates(layer), self.head_norms(layer)),
-                *(self.split_heads(layer, tools), None if sinks is None else tools.keep(sinks.float())),
+                *(self.prepare_qkv(layer, toolkit), None if sinks is None else toolkit.keep(sinks.float())),
             )
         return LayerSpec(
             attention=attention,
-            recurrent=None if attention else self.recurrent(index, layer, tools),
+            recurrent=None if attention else self.recurrent(index, layer, toolkit),
             linears=self.linears(layer),
             norms=self.norms(layer),
             activation_name=self.activation_name(),
             activation=ACT2FN[self.activation_name()],
-            mixture=Mixture(index, mixture, tools) if mixture else None,
+            mixture=Mixture(index, mixture, toolkit) if mixture else None,
             branch_scale=self.branch_scale,
-            finish=self.finish(index, layer, tools),
+            finish=self.finish(index, layer, toolkit),
             output_edit=getattr(layer, "output_edit", None),
         )
 
     def rotating_part_first(self, heads: Tensor) -> Tensor:
         """Reorders [rows, heads, head_dim] queries or keys of which only a share rotates, and flattens the heads.
 
-        The pairs that rotate come to lie half a head apart, as if all did, and the rest are later turned by 0.
+        The pairs that rotate come to lie half a head apart, as if all did, and the rest are later rotated by 0.
         Queries and keys get the same order, so their products stay the same.
         """
         width = heads.shape[2]
-        turning = int(width * self.config.rope_parameters.get("partial_rotary_factor", 1.0))
-        if turning == width:
+        rotary_dim = int(width * self.config.rope_parameters.get("partial_rotary_factor", 1.0))
+        if rotary_dim == width:
             return heads.flatten(1)
-        first, second, *still = heads.split([turning // 2] * 2 + [(width - turning) // 2] * 2, dim=2)
-        return torch.cat([first, still[0], second, still[1]], dim=2).flatten(1)
+        first, second, *unrotated = heads.split([rotary_dim // 2] * 2 + [(width - rotary_dim) // 2] * 2, dim=2)
+        return torch.cat([first, unrotated[0], second, unrotated[1]], dim=2).flatten(1)
 
 
 ARCHITECTURES: dict[str, type[Architecture]] = {}

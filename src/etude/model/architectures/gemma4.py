@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.kernels.inputs import Norm
-from etude.model.architectures.base import Finish, Heads, LayerInputs, SplitHeads, register_architecture
+from etude.model.architectures.base import Finish, Heads, PerLayerEmbeddings, PrepareQkv, register_architecture
 from etude.model.architectures.gemma import Gemma3
 from etude.model.toolkit import PassState, Toolkit
 
@@ -27,13 +27,13 @@ class Gemma4(Gemma3):
     def head_norms(self, layer: Any) -> None:  # type: ignore[override]
         return None
 
-    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads:
+    def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv:
         """A layer that reuses keys takes them before their rotation, which is the same for its type of layer."""
         attention = layer.self_attn
         norms = [self.norm(attention.q_norm)]
         if not attention.is_kv_shared_layer:
             norms += [self.norm(attention.k_norm), norms[0]._replace(gain=torch.ones_like(norms[0].gain))]
-        normers = list(map(tools.norm, norms))
+        normers = list(map(toolkit.norm, norms))
 
         def split(projected: Sequence[Tensor], state: PassState) -> Heads:
             with_values = [*projected, projected[-1]]  # a layer with no projection of values takes that of its keys
@@ -47,11 +47,14 @@ class Gemma4(Gemma3):
 
         return split
 
-    def layer_inputs(self, body: Any, tools: Toolkit) -> LayerInputs | None:
+    def per_layer_embeddings(self, body: Any, toolkit: Toolkit) -> PerLayerEmbeddings | None:
         if not (width := self.config.hidden_size_per_layer_input):
             return None
-        embed, project = tools.embedding(body.embed_tokens_per_layer), tools.linear([body.per_layer_model_projection])
-        norm = tools.norm(self.norm(body.per_layer_projection_norm))
+        embed, project = (
+            toolkit.embedding(body.embed_tokens_per_layer),
+            toolkit.linear([body.per_layer_model_projection]),
+        )
+        norm = toolkit.norm(self.norm(body.per_layer_projection_norm))
 
         def make(tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
             projected = (project(embedded)[0] * body.per_layer_model_projection_scale).unflatten(1, (-1, width))
@@ -59,15 +62,15 @@ class Gemma4(Gemma3):
 
         return make
 
-    def finish(self, index: int, layer: Any, tools: Toolkit) -> Finish:
-        scale = tools.keep(layer.layer_scalar)
+    def finish(self, index: int, layer: Any, toolkit: Toolkit) -> Finish:
+        scale = toolkit.keep(layer.layer_scalar)
         if not self.config.hidden_size_per_layer_input:
             return lambda hidden, state: hidden * scale.to(hidden.dtype)
-        gate, project = tools.linear([layer.per_layer_input_gate]), tools.linear([layer.per_layer_projection])
-        norm = tools.norm(self.norm(layer.post_per_layer_input_norm))
+        gate, project = toolkit.linear([layer.per_layer_input_gate]), toolkit.linear([layer.per_layer_projection])
+        norm = toolkit.norm(self.norm(layer.post_per_layer_input_norm))
 
         def finish(hidden: Tensor, state: PassState) -> Tensor:
-            added = project(layer.act_fn(gate(hidden)[0]) * state.layer_inputs[index])[0]
+            added = project(layer.act_fn(gate(hidden)[0]) * state.per_layer_embeddings[index])[0]
             return (hidden + norm(added)) * scale.to(hidden.dtype)
 
         return finish

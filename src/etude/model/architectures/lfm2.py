@@ -13,8 +13,8 @@ from etude.model.toolkit import Toolkit
 
 
 class ShortConvolution:
-    def __init__(self, index: int, module: Any, tools: Toolkit) -> None:
-        self.stateful: Sequence[StatefulOp] = [Convolution(index, module.conv, tools)]
+    def __init__(self, index: int, module: Any, toolkit: Toolkit) -> None:
+        self.stateful: Sequence[StatefulOp] = [Convolution(index, module.conv, toolkit)]
 
     def __call__(self, projected: Sequence[Tensor], recur: Recur) -> Tensor:
         input_gate, output_gate, inputs = projected[0].chunk(3, dim=1)
@@ -41,8 +41,8 @@ class Lfm2(Architecture):
     def head_norms(self, layer: Any) -> tuple[Norm, Norm]:
         return self.norm(layer.self_attn.q_layernorm), self.norm(layer.self_attn.k_layernorm)
 
-    def recurrent(self, index: int, layer: Any, tools: Toolkit) -> RecurrentMixer:
-        return ShortConvolution(index, layer.conv, tools)
+    def recurrent(self, index: int, layer: Any, toolkit: Toolkit) -> RecurrentMixer:
+        return ShortConvolution(index, layer.conv, toolkit)
 
     def activation_name(self) -> str:
         return "silu"

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.model.architectures.base import Architecture, Heads, Norms, SplitHeads, register_architecture
+from etude.model.architectures.base import Architecture, Heads, Norms, PrepareQkv, register_architecture
 from etude.model.mixture import MixtureParts
 from etude.model.toolkit import PassState, Toolkit
 
 
 class _Olmo(Architecture):
-    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads:
-        query_norm, key_norm = (tools.norm(self.norm(one)) for one in (layer.self_attn.q_norm, layer.self_attn.k_norm))
+    def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv:
+        query_norm, key_norm = (
+            toolkit.norm(self.norm(one)) for one in (layer.self_attn.q_norm, layer.self_attn.k_norm)
+        )
         limit = getattr(self.config, "clip_qkv", None)
 
         def split(projected: Sequence[Tensor], state: PassState) -> Heads:

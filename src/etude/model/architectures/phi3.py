@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from etude.model.architectures.base import Architecture, Heads, SplitHeads, register_architecture
+from etude.model.architectures.base import Architecture, Heads, PrepareQkv, register_architecture
 from etude.model.toolkit import PassState, Toolkit
 
 
@@ -17,7 +17,7 @@ class Phi3(Architecture):
     def mlp_linears(self, layer: Any) -> tuple[list[nn.Module], list[nn.Module]]:
         return [layer.mlp.gate_up_proj], [layer.mlp.down_proj]
 
-    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads:
+    def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv:
         spec = self.attention_spec(layer)
 
         def split(projected: Sequence[Tensor], state: PassState) -> Heads:

@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from etude.kernels.inputs import Norm
-from etude.model.architectures.base import Architecture, Heads, SplitHeads, register_architecture
+from etude.model.architectures.base import Architecture, Heads, PrepareQkv, register_architecture
 from etude.model.mixture import MixtureParts
 from etude.model.recurrent.base import Recur, RecurrentMixer, StatefulOp
 from etude.model.recurrent.convolution import Convolution
@@ -17,15 +17,15 @@ from etude.model.toolkit import PassState, Toolkit
 
 
 class GatedDeltaNet:
-    def __init__(self, index: int, module: Any, tools: Toolkit) -> None:
+    def __init__(self, index: int, module: Any, toolkit: Toolkit) -> None:
         self._shape = (module.num_v_heads, module.head_k_dim, module.head_v_dim)
         self.stateful: Sequence[StatefulOp] = [
-            Convolution(index, module.conv1d, tools),
-            DeltaRule(index, self._shape, tools.ops),
+            Convolution(index, module.conv1d, toolkit),
+            DeltaRule(index, self._shape, toolkit.ops),
         ]
         self._widths, self._activation = [module.key_dim, module.key_dim, module.value_dim], ACT2FN[module.activation]
-        self._rates, self._bias = tools.keep(-module.A_log.float().exp()), tools.keep(module.dt_bias)
-        self._norm = tools.norm(Norm(module.norm.weight, float(module.norm.variance_epsilon)))
+        self._rates, self._bias = toolkit.keep(-module.A_log.float().exp()), toolkit.keep(module.dt_bias)
+        self._norm = toolkit.norm(Norm(module.norm.weight, float(module.norm.variance_epsilon)))
 
     def __call__(self, projected: Sequence[Tensor], recur: Recur) -> Tensor:
         (qkv, gate, strength, time_step), (_, key_dim, value_dim) = projected, self._shape
@@ -47,9 +47,9 @@ class Qwen35(Architecture):
     def norm(self, module: Any) -> Norm:
         return Norm(module.weight, float(module.eps), offset=1.0)
 
-    def split_heads(self, layer: Any, tools: Toolkit) -> SplitHeads:
+    def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv:
         attention, width = layer.self_attn, layer.self_attn.head_dim
-        query_norm, key_norm = (tools.norm(self.norm(one)) for one in (attention.q_norm, attention.k_norm))
+        query_norm, key_norm = (toolkit.norm(self.norm(one)) for one in (attention.q_norm, attention.k_norm))
 
         def split(projected: Sequence[Tensor], state: PassState) -> Heads:
             query, gate = projected[0].unflatten(1, (-1, 2 * width)).chunk(2, dim=2)
@@ -58,8 +58,8 @@ class Qwen35(Architecture):
 
         return split
 
-    def recurrent(self, index: int, layer: Any, tools: Toolkit) -> RecurrentMixer:
-        return GatedDeltaNet(index, layer.linear_attn, tools)
+    def recurrent(self, index: int, layer: Any, toolkit: Toolkit) -> RecurrentMixer:
+        return GatedDeltaNet(index, layer.linear_attn, toolkit)
 
     def delta_heads(self) -> tuple[int, int, int, int]:
         config = self.config

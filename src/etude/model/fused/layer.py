@@ -40,11 +40,11 @@ def fused_toolkit(
 
 
 class FusedLayer:
-    def __init__(self, parts: LayerSpec, project: Project, tools: Toolkit) -> None:
+    def __init__(self, parts: LayerSpec, project: Project, toolkit: Toolkit) -> None:
         def kept(norm: Norm) -> Norm:
-            return norm._replace(gain=tools.keep(norm.gain))
+            return norm._replace(gain=toolkit.keep(norm.gain))
 
-        self.parts, self._ops, linears = parts, tools.ops, parts.linears
+        self.parts, self._ops, linears = parts, toolkit.ops, parts.linears
         self._qkv, self._out = map(project, linears[:2])
         self._widths: list[Any] = [layer.out_features for layer in linears.qkv]
         self._mlp = list(map(project, linears[2:])) if linears.down else None
@@ -52,7 +52,7 @@ class FusedLayer:
         self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = norms
         head_norms = parts.attention and parts.attention.head_norms
         self._head_norms = (kept(head_norms[0]), kept(head_norms[1])) if head_norms else None
-        self._edit = None if parts.output_edit is None else parts.output_edit.prepared(tools.keep)
+        self._edit = None if parts.output_edit is None else parts.output_edit.prepared(toolkit.keep)
 
     def __call__(
         self,
@@ -87,8 +87,8 @@ class FusedLayer:
             return self.parts.recurrent(qkv.split(self._widths, dim=1), state.recur)
         attention, gate = self.parts.attention, None
         assert attention is not None
-        if attention.split_heads:
-            heads = attention.split_heads(qkv.split(self._widths, dim=1), state)
+        if attention.prepare_qkv:
+            heads = attention.prepare_qkv(qkv.split(self._widths, dim=1), state)
             qkv, gate = torch.cat(heads[:3], dim=1), heads.gate
         spec, turning = attention.spec, rotary if attention.rotates else None
         attended = attend(qkv.unflatten(1, (-1, spec.head_dim)), spec, turning, self._head_norms, attention.sinks)

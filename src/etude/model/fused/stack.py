@@ -11,7 +11,7 @@ from etude.kernels.inputs import NO_WINDOW, Norm
 from etude.kernels.ops import Ops
 from etude.kernels.trials import ModelSizes
 from etude.model.architectures import architecture_of
-from etude.model.architectures.base import LayerInputs
+from etude.model.architectures.base import PerLayerEmbeddings
 from etude.model.backend import Backend
 from etude.model.decoder import scaled
 from etude.model.fused.layer import GELU
@@ -52,17 +52,19 @@ class Embedder:
 
     embed: Map
     scale: float
-    layer_inputs: LayerInputs | None
+    per_layer_embeddings: PerLayerEmbeddings | None
 
     @classmethod
-    def of(cls, network: Any, tools: Toolkit) -> "Embedder":
+    def of(cls, network: Any, toolkit: Toolkit) -> "Embedder":
         body, family = network.get_decoder(), architecture_of(network)
-        return cls(tools.embedding(body.embed_tokens), family.embedding_scale, family.layer_inputs(body, tools))
+        return cls(
+            toolkit.embedding(body.embed_tokens), family.embedding_scale, family.per_layer_embeddings(body, toolkit)
+        )
 
     def __call__(self, tokens: Tensor, state: PassState) -> Tensor:
         embedded = scaled(self.embed(tokens), self.scale)
-        if self.layer_inputs:
-            state.layer_inputs = self.layer_inputs(tokens, embedded)
+        if self.per_layer_embeddings:
+            state.per_layer_embeddings = self.per_layer_embeddings(tokens, embedded)
         return embedded
 
 

@@ -30,8 +30,11 @@ def task_and_prompt(request: ChatRequest, renderer: PromptRenderer, limit: int) 
         extra = {"tools": None if request.tool_choice == "none" else request.tools}
         is_lone = [message["role"] for message in messages] == ["user"] and not extra["tools"]
         task = Task(messages[0]["content"] if is_lone else messages, None, _images(request), extra, "messages")
-        # This count gives up early on a text that is far too long.
-        if (length := renderer.count_tokens([renderer.whole_text(task)])[0]) >= limit:
+        # This count gives up early on a text that is far too long. A short one is spared being rendered twice.
+        if (
+            len(str([messages, extra])) > limit
+            and (length := renderer.count_tokens([renderer.whole_text(task)])[0]) >= limit
+        ):
             raise too_long(length, limit)
         if len((prompt := renderer.render_whole(task)).tokens) >= limit:
             raise too_long(len(prompt.tokens), limit)
