@@ -5,12 +5,14 @@ etude train calculator rollout.tools=null rollout.agent=examples/agents/calculat
 """
 
 import json
+import ssl
 
 from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner, function_tool
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from safe_arithmetic import calculator
 
 TOOLS = [function_tool(calculator)]
+TLS = ssl.create_default_context()  # each episode's client would otherwise load all the certificates again
 
 
 def as_input(message):
@@ -25,7 +27,8 @@ def as_input(message):
 
 
 async def run(task, endpoint):
-    async with AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
+    http = DefaultAsyncHttpxClient(verify=TLS)
+    async with AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, http_client=http) as client:
         agent = Agent("calculator", tools=TOOLS, model=OpenAIChatCompletionsModel(endpoint.model, client))
         # The SDK would otherwise send each episode's trace to OpenAI.
         settings = RunConfig(tracing_disabled=True)
