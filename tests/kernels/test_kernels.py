@@ -15,11 +15,12 @@ from etude.engines.cpu.scheduler import Capacity
 from etude.kernels.cpu import library, products, rows
 from etude.kernels.cpu.attention import PackAttention, Runs
 from etude.kernels.cpu.ops import CPU_OPS
-from etude.kernels.inputs import AttentionSpec
+from etude.kernels.inputs import NO_WINDOW, AttentionSpec
 from etude.kernels.ops import Ops
 from etude.loading import policies
 from etude.model.attention.plain import plain_attention
 from etude.model.backend import choose_backend
+from etude.model.decoder import AttentionLayer
 from etude.model.linear import narrow_frozen_weights
 from etude.model.packing import Tree
 from etude.model.sharing import Sharing
@@ -150,20 +151,21 @@ def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtyp
 @pytest.mark.parametrize("window", [None, 3, 21, 90])
 @pytest.mark.parametrize("width", [8, 72])
 def test_decoding_attends_and_stores_as_plain_torch_does(width, window, dtype, monkeypatch):
-    class block:
-        index, scale = 1, 0.3
-
-    block.window = window
-    cache = Cache(Capacity(3, 150, 6, 20), 2, 2, width, torch.zeros(1, dtype=dtype))
-    cache._prompts.normal_(), cache._replies.normal_()
+    spec = AttentionSpec(6, 2, width, 0.3, window or NO_WINDOW)
+    block, cache = (
+        AttentionLayer(1, spec, None),
+        Cache(Capacity(3, 150, 6, 20), [spec] * 2, [], torch.zeros(1, dtype=dtype)),
+    )
+    (prompts,), (replies,) = cache._prompt_stacks, cache._reply_stacks
+    prompts.normal_(), replies.normal_()
     places = cache.places([1, 0, 1, 1, 0], [139, 1, 139, 139, 1], [19, 0, 8, 19, 7])
-    sharing, before = Sharing.among("abcad", torch.device("cpu")), cache._replies.clone()
+    sharing, before = Sharing.among("abcad", torch.device("cpu")), replies.clone()
     states = torch.randn(4, 10, width).to(dtype).split([6, 2, 2], dim=1)
-    found, stored = cache.decoding(places, sharing)(block, *states), cache._replies.clone()
-    cache._replies.copy_(before)
+    found, stored = cache.decoding(places, sharing)(block, *states), replies.clone()
+    replies.copy_(before)
     monkeypatch.setenv("ETUDE_KERNELS", "0")
     assert_near(found, cache.decoding(places, sharing)(block, *states), dtype)
-    assert torch.equal(stored, cache._replies) and not torch.equal(stored, before)
+    assert torch.equal(stored, replies) and not torch.equal(stored, before)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])

@@ -115,11 +115,13 @@ class Classifier:
     ) -> None:
         if output not in ("probability", "logit") or text not in ("whole", "reply", "pair") or batch_size < 1:
             raise UserError("output is probability or logit, text is whole, reply or pair, and batch_size is above 0.")
-        self._output, self._text, self._backend = output, text, choose_backend(device, "auto")
+        self._output, self._text = output, text
         with explained(model, "classifier", key="path"), without_progress_bars():
             architecture = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
             if not any("SequenceClassification" in name for name in architecture.architectures or ()):
                 raise UserError(f"{model} is not a sequence classifier, so its scores would be random.")
+            # An export is in float32 if bfloat16 would round away what it learned.
+            self._backend = choose_backend(device, "float32" if architecture.dtype == torch.float32 else "auto")
             self._label = _label_index(architecture, label)
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 model, trust_remote_code=False, padding_side="right", truncation_side="left"

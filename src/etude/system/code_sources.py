@@ -15,7 +15,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from etude.system.secrets import without_secrets
-from etude.system.user_code import name_of, named_file
+from etude.system.user_code import copy_of, name_of, named_file
 
 Source: TypeAlias = tuple[str, str]
 """The name of a file or an object, and its text. A file's bytes are read as Latin-1."""
@@ -31,7 +31,7 @@ def own_source(code: Any) -> Source | None:
         if not isinstance(code, str):
             return name_of(code), inspect.getsource(_definition(code))
         if file := named_file(code):
-            return _file_source(file)
+            return _file_source(copy_of(file))
     return None
 
 
@@ -44,7 +44,7 @@ def sources_behind(code: Any) -> set[Source]:
     if not isinstance(code, str):
         files = list(_files_used_by(code, sources, set()))
     elif file := named_file(code):
-        files = [file]
+        files = [copy_of(file)]
     else:
         files = list(_module_files(code.partition(":")[0], _search_path(Path.cwd()))) if ":" in code else []
     folders, seen = _search_path(*(file.parent for file in files[:1]), Path.cwd()), set()

@@ -94,7 +94,7 @@ def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str
 
 def load_module(source: str) -> ModuleType:
     """Loads a `.py` file, or imports a module by name."""
-    file = _copy_of(Path(source).expanduser()).resolve() if source.endswith(".py") else None
+    file = copy_of(Path(source).expanduser()).resolve() if source.endswith(".py") else None
     if file is not None and not file.is_file():
         neighbours = [path.name for path in file.parent.glob("*.py")]
         advice = f" {did_you_mean(file.name, neighbours)}" if neighbours else ""
@@ -137,7 +137,8 @@ def use_copies(code: Mapping[str, bytes], folder: Path) -> None:
         copy.write_bytes(content)
 
 
-def _copy_of(file: Path) -> Path:
+def copy_of(file: Path) -> Path:
+    """Returns the file, or the copy that `use_copies` made of it if this machine lacks the original."""
     copy = Path(os.environ.get(_COPIES, ""), *file.parts[1:])
     return copy if _COPIES in os.environ and copy.is_file() and not file.exists() else file
 
