@@ -138,7 +138,7 @@ def test_in_bfloat16(name, path, trained, command):
     assert result.metrics[1]["kl"] == 0 < result.metrics[2]["kl"]
     assert max(line["sampler/logprob_gap"] for line in result.metrics[1:]) < 0.06
     if path == "fast" and name != "loreft":
-        assert command("export", result.dir, "out")[0] == 0
+        assert command("export", result.dir, "out", "--dtype", "bfloat16")[0] == 0
         assert plain_model("out").dtype == torch.bfloat16
         shutil.rmtree("out")
         assert command("export", result.dir, "out", "--adapter")[0] == (0 if TUNERS[name][2] else 2)

@@ -65,7 +65,7 @@ def _silence(block: Any) -> None:
         # size.
         for norm in (block.post_attention_layernorm, block.post_feedforward_layernorm):
             norm.weight.zero_()
-            if norm(torch.ones_like(norm.weight)).any():  # Some families scale by 1 + weight.
+            if not norm.weight.is_meta and norm(torch.ones_like(norm.weight)).any():  # some scale by 1 + weight
                 norm.weight.fill_(-1)
         return
     for name, parameter in block.named_parameters():
