@@ -25,6 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
+from etude.kernels.lazy import LazyWeight
+
 CUDA = torch.device("cuda", 0)
 SIZED_BY_VALUES = {"nonzero", "masked_select", "unique_consecutive", "_unique2", "unique_dim", "bincount"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -49,6 +51,8 @@ def tensors(*things):
 
 
 def on_device(tensor):
+    if isinstance(tensor, LazyWeight):
+        return vars(tensor).get("on_device", False)
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), "on_device", False)
 
@@ -56,7 +60,8 @@ def on_device(tensor):
 def mark(result, there):
     with torch._C.DisableTorchFunction():
         for tensor in tensors(result):
-            tensor.untyped_storage().on_device = there and not tensor.is_meta
+            owner = tensor if isinstance(tensor, LazyWeight) else tensor.untyped_storage()
+            owner.on_device = there and not tensor.is_meta
     return result
 
 
@@ -90,6 +95,8 @@ def compute(op, *args, **kwargs):
 
 class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(kind, LazyWeight) for kind in types):
+            return NotImplemented  # it then runs operations on plain tensors, which come here
         with torch._C.DisableTorchFunction():
             return self.run(op, args, kwargs or {})
 
@@ -138,6 +145,8 @@ class Calls(TorchFunctionMode):
             return facts[field] if (field := func.__self__.__name__) in facts else mark(func(*args), True)
         if there and (name in ("numpy", "__array__") or "for_cpu" in name or "mkldnn" in str(func)):
             raise TypeError(f"{name} cannot take a tensor on cuda:0")
+        if name == "_make_wrapper_subclass":
+            return mark(func(*args, **kwargs | {"device": "cpu"}), kwargs["device"].type == "cuda")
         if name in ("to", "cpu", "cuda"):
             return self.move(name, *args, **kwargs)
         if name == "__deepcopy__":
@@ -274,7 +283,7 @@ def with_bfloat16():
 @contextmanager
 def emulated_cuda(gigabytes=8):
     run_thread, run_backward = threading.Thread.run, torch.autograd._engine_run_backward
-    start_autocast = torch.autocast.__init__
+    start_autocast, dispatch = torch.autocast.__init__, LazyWeight.__torch_dispatch__.__func__
 
     def autocast(self, device_type, *args, **kwargs):
         start_autocast(self, "cpu", *args, **kwargs)
@@ -286,6 +295,11 @@ def emulated_cuda(gigabytes=8):
     def backward(*args, **kwargs):
         with Calls():
             return run_backward(*args, **kwargs)
+
+    def lazy_dispatch(kind, *args, **kwargs):
+        """torch turns `Calls` off around an operation, and a lazy weight runs Etude's own code inside one."""
+        with torch._C._EnableTorchFunction(), Calls():
+            return dispatch(kind, *args, **kwargs)
 
     answers = {
         **dict.fromkeys(("is_available", "is_bf16_supported", "device_count"), 1),
@@ -311,6 +325,7 @@ def emulated_cuda(gigabytes=8):
         stack.enter_context(patch.object(torch.autocast, "__init__", autocast))
         stack.enter_context(patch.object(threading.Thread, "run", thread))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(patch.object(LazyWeight, "__torch_dispatch__", classmethod(lazy_dispatch)))
         stack.enter_context(Operations())
         stack.enter_context(Calls())
         yield counts

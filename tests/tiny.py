@@ -13,6 +13,8 @@ from etude.config.tree import Config
 from etude.loading.policies import attach_tuner
 from etude.model.backend import choose_backend
 from etude.model.policy import Policy
+from etude.model.quantization import read_weights
+from etude.model.recompute import Recompute
 from etude.types import Trajectory
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
@@ -130,17 +132,19 @@ def save_model(folder, family="llama", **changes):
     return str(folder)
 
 
-def policy(model, dtype="float32", fast=True, device="cpu", **options):
-    return Policy(model, choose_backend(device, dtype), fast=fast, **options)
+def policy(model, dtype="float32", fast=True, device="cpu", recompute=False, offload=False, **options):
+    return Policy(model, choose_backend(device, dtype), fast=fast, recompute=Recompute(recompute, offload), **options)
 
 
 def attach(model, tuner, seed=0, steps=10):
     return attach_tuner(model, Config(model={"path": "tiny"}, tuner=tuner, run={"seed": seed, "steps": steps}))
 
 
-def tuned(family="llama", tuner="lora", dtype="float32", device="cpu", **options):
+def tuned(family="llama", tuner="lora", dtype="float32", device="cpu", quantize=None, **options):
     """A policy that has already moved from its start."""
     model = network(family).to(device, getattr(torch, dtype))
+    if quantize:
+        read_weights(model, model.device, quantize)
     attach(model, {"rank": 2} if tuner == "lora" else tuner)
     moved = policy(model, dtype, fast=family in FAST, device=device, **options)
     disturb(moved.trainable().values(), 0.02)

@@ -10,9 +10,12 @@ import pytest
 import tiny
 import uneven_agent
 from tiny_runs import EVERYTHING, assert_same_within_rounding, cut_back, record, saved_steps
+from torch.testing import assert_close
 
 import etude
+from etude.config.loading import load_config
 from etude.distributed.ranks import balanced
+from etude.model.state_files import read_tensors
 from etude.runs.folder import RunFolder
 
 SHARD = {"run.shard": True}
@@ -44,6 +47,8 @@ CASES = {
     "sharded llama_pro": SHARD | {"tuner": {"kind": "llama_pro", "num_new_blocks": 1}},
     "sharded vera": SHARD | {"tuner": {"kind": "vera", "rank": 4}},
     "sharded reft": SHARD | {"tuner": "reft"},
+    "sharded dora": SHARD | {"tuner": {"rank": 2, "use_dora": True, "modules_to_save": ["lm_head"]}},
+    "quantised": {"model.quantize": "nf4", "rollout.engine.merge_weights": False},
 }
 
 
@@ -179,3 +184,13 @@ def test_sigterm_to_one_rank_makes_all_save_the_last_finished_step(during, pair,
     assert saved_steps(pair(runs.config(changes))) == [2] and not (runs.folder / "waited").exists()
     armed.unlink()
     assert record(pair(runs.config(changes))) == record(unbroken)
+
+
+def test_sharded_8_bit_moments_resume_exactly_and_with_another_number_of_processes(pair, runs):
+    changes = SHARD | {"tuner": "full", "optim.optimizer": "adamw_8bit", "run.save_every": 1, "run.keep_last": 9}
+    unbroken = pair(runs.config(changes))
+    copy = cut_back(unbroken, 1)
+    assert record(pair(load_config(copy))) == record(unbroken)
+    alone = etude.train(cut_back(unbroken, 2)).dir
+    ours, theirs = (read_tensors(run / "checkpoints/step-000003", "weights") for run in (alone, unbroken))
+    assert_close(ours, theirs, atol=1e-5, rtol=0)

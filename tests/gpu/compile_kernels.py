@@ -26,7 +26,14 @@ SIZES = {
     "32b": ModelSizes(5120, 25600, 151936, AttentionSpec(64, 8, 128, 0.088), norms_heads=True),  # Qwen3
     # These join the unusual parts of Qwen3.5's mixture and gpt-oss, and of Gemma 2 and Gemma 4.
     "mixture": ModelSizes(
-        2048, 512, 248320, AttentionSpec(16, 2, 64, 0.125), sinks=True, experts=256, delta_heads=(16, 32, 128, 128)
+        2048,
+        512,
+        248320,
+        AttentionSpec(16, 2, 64, 0.125),
+        sinks=True,
+        experts=256,
+        delta_heads=(16, 32, 128, 128),
+        quantized=True,
     ),
     "wide": ModelSizes(2560, 10240, 262144, AttentionSpec(8, 2, 512, 1.0, cap=50.0), gelu=True, cap=30.0),
 }

@@ -27,6 +27,7 @@ def card(request, monkeypatch):
     from emulated_cuda import emulated_cuda
 
     monkeypatch.setattr("etude.model.fused.stack.checked_ops", lambda *given: TRITON_OPS)
+    monkeypatch.setattr("etude.kernels.checked.checked_dequantize", lambda device: TRITON_OPS.dequantize)
     for name in ("_MOST_OWN_SPLITS", "_PREFIX_SPLITS"):  # the interpreter's time goes by the number of programs
         monkeypatch.setattr(f"etude.kernels.triton.decode_attention.{name}", 2)
     with emulated_cuda() as counts:
@@ -41,6 +42,7 @@ def plain_kernels(card, monkeypatch):
 
     if card is not None:
         monkeypatch.setattr("etude.model.fused.stack.checked_ops", lambda *given: Ops())
+        monkeypatch.setattr("etude.kernels.checked.checked_dequantize", lambda device: Ops().dequantize)
 
 
 @pytest.fixture

@@ -5,9 +5,7 @@ import tiny
 import torch
 from transformers import AutoConfig
 
-from etude.api.check import _memory
 from etude.loading.plan import make_plan
-from etude.loading.policies import count_tuned
 from etude.model.memory import GB
 
 SHAPES = {"1.5b": (1536, 8960, 12, 2, True), "7b": (3584, 18944, 28, 4, False)}
@@ -47,7 +45,7 @@ def test_the_defaults_fit_the_card_and_use_it(
     assert optim.activation_checkpointing is recomputes and optim.micro_batch_tokens >= fewest_tokens
     assert plan.cache_tokens > 50_000
     if "optim.activation_checkpointing" not in changes:
-        assert _memory(plan, count_tuned(plan.config, torch.bfloat16), 1).peak <= 0.9 * gigabytes * GB
+        assert plan.memory.estimate.peak <= 0.9 * gigabytes * GB
 
 
 @pytest.mark.emulated
@@ -65,4 +63,5 @@ def test_the_estimate_covers_what_a_pass_keeps_for_its_gradient(family, card):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         policy.logprobs([[tiny.trajectory([5], [6] * 20)]], 1.0)
     found = sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / 20
-    assert 0.5 < found / footprint(policy.network.config, policy.backend, fast=True, recompute=False).activations <= 1
+    estimated = footprint(policy.network.config, policy.backend, fast=True, recompute=policy.recompute)
+    assert 0.5 < found / estimated.activations <= 1

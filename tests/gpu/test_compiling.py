@@ -18,7 +18,7 @@ KERNELS = {
     *("_add_norm", "_add_norm_backward", "_gated", "_rotate", "_rotate_backward", "_forward", "_query_gradient"),
     *("_key_gradient", "_attend", "_merge", "_reduce", "_cut", "_draw", "_logprobs", "_logit_gradients"),
 }
-OF_MIXTURES = {"_grouped_matmul", "_grouped_outer", "_delta_step"}
+OF_MIXTURES = {"_grouped_matmul", "_grouped_outer", "_delta_step", "_dequantize"}
 
 
 @pytest.mark.emulated

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import tiny
@@ -232,3 +233,26 @@ def test_logits_that_are_not_finite_stop_the_run(card):
     next(iter(policy.trainable().values())).data.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
         complete(started(policy), requests(SamplingParams(1, top_p=0.9, top_k=5), [(2, 1)]))
+
+
+@pytest.mark.parametrize(
+    ("family", "tuner", "kind"),
+    [
+        ("llama-biased-scaled", "lora", "nf4"),
+        ("mixtral", "lora", "int8"),
+        ("llama", {"rank": 2, "use_dora": True}, "nf4"),
+        ("llama", "boft", None),
+        ("llama", {"kind": "vera", "rank": 4}, "int8"),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled(every=5)
+def test_graphs_that_read_the_trainers_frozen_weights_follow_the_adapter(family, tuner, kind, card):
+    policy, asked = tiny.tuned(family, tuner, device="cuda", quantize=kind), requests(SamplingParams(3), [(4, 2)])
+    engine = started(policy, partial(CudaEngine, merge=False), stops=frozenset())
+    before = assert_equals_plain(engine, policy, asked, frozenset())
+    tiny.disturb(policy.trainable().values())
+    engine.refresh(policy)
+    assert assert_equals_plain(engine, policy, asked, frozenset())[0].logprobs != before[0].logprobs
+    shapes = {buffer.shape for buffer in engine._runner.weights._buffers}
+    assert not shapes & {(64, 32), (32, 32), (96, 32), (32, 48)}

@@ -17,9 +17,9 @@ from etude.kernels.triton import TRITON_OPS
 
 CUDA = torch.device("cuda")
 NAMES = [one.name for one in fields(Ops)]
-SMALL = ModelSizes(32, 48, 44, AttentionSpec(2, 1, 8, 0.3), experts=2, delta_heads=(1, 1, 4, 4))
+SMALL = ModelSizes(32, 48, 44, AttentionSpec(2, 1, 8, 0.3), experts=2, delta_heads=(1, 1, 4, 4), quantized=True)
 RAGGED = ModelSizes(72, 1100, 9000, AttentionSpec(6, 2, 24, 0.2), gelu=True, norms_heads=True, cap=3.0)
-RAGGED = replace(RAGGED, experts=5, delta_heads=(2, 6, 12, 40))
+RAGGED = replace(RAGGED, experts=5, delta_heads=(2, 6, 12, 40), quantized=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.thorough)], ids=str)

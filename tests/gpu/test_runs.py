@@ -35,6 +35,12 @@ CASES = {
     "bfloat16": {"model.dtype": "bfloat16"},
     "lag": {"rollout.max_lag": 2, "rollout.max_new_tokens": 20, "rollout.engine.max_batch": 10},
     "the plain path": {"model.fast_path": False},
+    "8-bit moments": {"tuner": "full", "optim.optimizer": "adamw_8bit"},
+    "nf4, merged": {"model.quantize": "nf4", "model.dtype": "bfloat16"},
+    **{
+        f"nf4 with one copy, {name}": {"model.quantize": "nf4", "rollout.engine.merge_weights": False, "tuner": tuner}
+        for name, tuner in {"lora": "lora", "dora": {"rank": 2, "use_dora": True}, "boft": "boft"}.items()
+    },
 }
 BRIEF = {"run.steps": 2, "run.save_every": 1, "data.val_files": None, "optim.micro_batch_tokens": 30}
 

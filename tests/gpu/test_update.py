@@ -7,6 +7,8 @@ import tiny
 import torch
 from torch.testing import assert_close
 
+from etude.model.quantization import make_plain
+
 TUNERS = {
     "lora on some layers": {"rank": 2, "target_modules": ["q_proj", "v_proj", "down_proj"]},
     "lora on the head": {"rank": 2, "target_modules": ["k_proj", "lm_head"]},
@@ -87,3 +89,30 @@ def test_bfloat16_stays_near_float32(tuner, card):
     assert found.dtype == torch.float32 and (found - wanted).abs().mean() < 0.05
     found, wanted = tiny.gradient(narrow, found), tiny.gradient(wide, wanted)
     assert (found - wanted).norm() < 0.1 * wanted.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+@pytest.mark.sampled(every=2)
+def test_quantised_weights_give_what_a_plain_model_of_the_same_values_does(family, card):
+    small, plain = (tiny.tuned(family, device="cuda", quantize="nf4") for _ in range(2))
+    groups = tiny.random_groups(0, [(7, (9, 3))])
+    ours, theirs = small.logprobs(groups, 1.0), tiny.one_at_a_time(make_plain(plain.network), tiny.flat(groups))
+    assert (ours - theirs).abs().max() < 1e-4
+    ours, theirs = tiny.gradient(small, ours), tiny.gradient(plain, theirs)
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_a_long_pass_keeps_only_one_input_a_layer_and_keeps_that_in_main_memory(plain_kernels, monkeypatch):
+    monkeypatch.setattr("etude.model.policy.mlp_rows", lambda device: 8)
+    policy, groups, kept = tiny.tuned(device="cuda", recompute=True, offload=True), tiny.random_groups(0), []
+
+    def watched(**options):
+        hooks = torch.autograd.graph.save_on_cpu(**options)
+        pack = hooks.pack_hook
+        hooks.pack_hook = lambda tensor: kept.append(pack(tensor)) or kept[-1]
+        return hooks
+
+    monkeypatch.setattr("etude.model.recompute.save_on_cpu", watched)
+    tiny.assert_equals_plain_pass(policy, groups)
+    inputs = [tensor for _, tensor in kept if tensor.numel()]
+    assert [(tensor.device.type, *tensor.shape) for tensor in inputs] == [("cpu", policy.cost(groups), 32)] * 2

@@ -1,7 +1,6 @@
 """Finds mistakes before training starts: `etude check`, and the cheap checks that every run begins with."""
 
 import logging
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from etude.algorithms.user_functions import check_user_functions
+from etude.api.fitting import describe_memory, why_not_fitting
 from etude.chat.literal_text import unguarded
 from etude.chat.report import describe_format
 from etude.chat.transcripts import DOCUMENTS
@@ -17,13 +17,10 @@ from etude.config.built_in import BUILT_IN
 from etude.config.generator import CustomConfig, ProposerConfig
 from etude.config.reward import path_as_json
 from etude.data.columns import fold
-from etude.distributed.ranks import Ranks
 from etude.envs.own_thread import EnvFailed
 from etude.envs.session import EnvSession, EnvSetup
 from etude.errors import UserError
-from etude.loading.plan import Plan, networks_in_a_pass
-from etude.loading.policies import count_tuned
-from etude.model.memory import GB, Estimate, Parameters, estimate
+from etude.loading.plan import Plan
 from etude.rewards.grader import Grader
 from etude.rewards.probe import RewardHangs
 from etude.types import Task, Trajectory
@@ -80,23 +77,16 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     batch = f"{config.data.rollout_batch_size} prompts x {config.rollout.group_size} replies"
     batch = f"{config.data.rollout_batch_size} rows" if plan.transcriber else batch
     yield f"Run: {config.run.steps} steps of {batch}"
-    count = count_tuned(plan.config, plan.backend.dtype)
+    count = plan.memory.count
     size = f"{count.trainable:,} of {count.total:,} parameters"
     yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
     yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
-    processes = config.run.processes
-    need, free = _memory(plan, count, processes), _free(plan, processes)
-    parts = f"weights {need.weights / GB:.1f}, training state {need.training_state / GB:.1f}"
-    passes = f"sampling {need.sampling / GB:.1f} or the update {need.update / GB:.1f}"
-    each = f", for each of {processes} processes" if processes > 1 else ""
-    yield f"Memory: about {need.peak / GB:.1f} GB ({parts}, and {passes}); {free / GB:.1f} GB is free{each}"
     if plan.processing:
         yield f"Images add the vision encoder's activations, and up to {config.model.image_cache_gb:g} GB of features"
-    if shortage := _shortage(need, free):
-        yield f"warning: {shortage}"
+    yield from describe_memory(plan.memory)
 
 
-def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
+def warn_before_training(plan: Plan, grader: Grader) -> None:
     if not plan.validation:
         log.info("There is no validation data. For held-out scores, start with data.val_files or data.val_fraction.")
     _ = plan.sources.source  # builds the generator now, so that it fails before the weights load
@@ -118,9 +108,7 @@ def warn_before_training(plan: Plan, grader: Grader, ranks: Ranks) -> None:
     for line in lines:
         if line.startswith("warning:"):
             log.warning(line.removeprefix("warning:").strip())
-    if shortage := _shortage(
-        _memory(plan, count_tuned(plan.config, plan.backend.dtype), ranks.size), _free(plan, ranks.on_this_machine)
-    ):
+    if shortage := why_not_fitting(plan.memory):
         log.warning(shortage)
 
 
@@ -210,43 +198,3 @@ def _solved_at(plan: Plan) -> float | None:
     data = plan.config.data
     adapts = getattr(data.generator, "curriculum", None) == "adaptive" and getattr(data.generator, "levels", 1) != 1
     return data.solved_at if adapts or data.selection != "all" or isinstance(data.generator, ProposerConfig) else None
-
-
-def _memory(plan: Plan, count: Parameters, processes: int) -> Estimate:
-    config = plan.config
-    assert config.optim.micro_batch_tokens is not None
-    prompts = math.ceil(config.data.rollout_batch_size / processes)
-    reply, engine = 0 if plan.transcriber else config.rollout.most_actions, config.rollout.engine
-    step_tokens = prompts * (plan.longest_prompt + config.rollout.group_size * reply)
-    validation_tokens = min(math.ceil(len(plan.validation) / processes), getattr(engine, "max_batch", 0)) * (
-        plan.longest_prompt + reply
-    )
-    passes = networks_in_a_pass(config)
-    samples = not plan.transcriber and engine.kind == "native"
-    cache_tokens = max(step_tokens * (1 + config.rollout.max_lag), validation_tokens) if samples else 0
-    need = estimate(
-        count,
-        plan.backend,
-        plan.per_token,
-        cache_tokens=min(plan.cache_tokens, cache_tokens),
-        update_tokens=passes * max(min(config.optim.micro_batch_tokens, step_tokens), plan.longest_prompt + reply),
-        has_reference=config.algorithm.has_reference,
-        fast=plan.why_plain is None,
-        shards=processes if config.run.shard else 1,
-    )
-    return need if samples else replace(need, sampling=0)
-
-
-def _free(plan: Plan, processes: int) -> int:
-    return plan.backend.memory()[0] // (processes if plan.backend.device.type == "cpu" else 1)
-
-
-def _shortage(need: Estimate, free: int) -> str | None:
-    if need.peak <= free:
-        return None
-    return (
-        f"This run needs about {need.peak / GB:.1f} GB, and {free / GB:.1f} GB is free. Try "
-        "optim.activation_checkpointing=true, a lower optim.micro_batch_tokens or rollout.engine.cache_gb, "
-        "model.fast_path=false (which keeps no second copy of the weights), run.shard over several GPUs, "
-        "or a smaller model."
-    )

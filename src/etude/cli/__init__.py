@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import os
 import sys
 from contextlib import suppress
@@ -54,12 +55,23 @@ def train(settings: Settings = None) -> None:
 def check(
     settings: Settings = None,
     rows: Annotated[bool, typer.Option("--rows", help="Print each kept training row as a line of JSON.")] = False,
+    memory: Annotated[
+        float | None, typer.Option(min=1, max=10_000, metavar="GB", help="Plan for a GPU with this much memory.")
+    ] = None,
 ) -> None:
-    """Check the data, the reward and the memory of a run, without loading weights."""
-    config = _config(settings)
-    from etude.cli.checking import print_check
+    """Check the data, the reward and the memory of a run, without loading weights.
 
-    print_check(config, rows_only=rows)
+    To see only whether a model fits a card: etude check model.path=Qwen/Qwen3-8B --memory 24
+    """
+    if memory is not None and math.isnan(memory):
+        raise UserError("--memory is a number of GB, such as 24.")
+    config = _config(settings, needs_tasks=rows or memory is None)
+    from etude.cli.checking import print_check, print_memory
+
+    if memory and not config.has_tasks:
+        print_memory(config, memory)
+    else:
+        print_check(config, rows_only=rows, card_gb=memory)
 
 
 @app.command("eval")
@@ -230,9 +242,9 @@ def _is_set(key: str, overrides: list[str] | None) -> bool:
     return any(text.startswith(f"{key}=") for text in overrides or [])
 
 
-def _config(arguments: list[str] | None) -> "Config":
+def _config(arguments: list[str] | None, *, needs_tasks: bool = True) -> "Config":
     from etude.config.loading import load_config
 
     if not arguments or ("=" in arguments[0] and not os.path.exists(arguments[0])):  # noqa: PTH110 - takes long names
-        return load_config(None, arguments or [])
-    return load_config(arguments[0], arguments[1:])
+        return load_config(None, arguments or [], needs_tasks=needs_tasks)
+    return load_config(arguments[0], arguments[1:], needs_tasks=needs_tasks)

@@ -21,7 +21,21 @@ from etude.runs.trackers import check_trackers_installed
 log = logging.getLogger("etude")
 
 
-def print_check(config: Config, *, rows_only: bool) -> None:
+def print_memory(config: Config, card_gb: float) -> None:
+    """Prints whether a model would fit a card, for a config that has no tasks."""
+    with loading_libraries():
+        from etude.api.fitting import describe_memory
+        from etude.loading.plan import plan_memory
+
+    with notes_on_stderr():
+        memory = plan_memory(config, card_gb)
+        reply = "" if config.algorithm.row_format else f", and replies of {config.rollout.most_actions:,}"
+        print(f"There are no tasks, so this assumes rows of {memory.longest_prompt:,} tokens{reply}")
+        for line in describe_memory(memory):
+            print(plain(line))
+
+
+def print_check(config: Config, *, rows_only: bool, card_gb: float | None = None) -> None:
     check_files_exist(config.data)
     check_trackers_installed(config)
     with loading_libraries():  # after the file check, so that a missing file is reported at once
@@ -34,7 +48,7 @@ def print_check(config: Config, *, rows_only: bool) -> None:
         with _refusal_as_warning():
             if checkpoint := _checkpoint_of(config):
                 config, resumed = continued(config, checkpoint.origin["config"]), checkpoint
-        plan = make_plan(config if resumed else replace(config, inherited_settings(config)))
+        plan = make_plan(config if resumed else replace(config, inherited_settings(config)), card_gb=card_gb)
         if resumed:
             with _refusal_as_warning():
                 plan.check_same_tasks(resumed)

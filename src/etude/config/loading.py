@@ -48,7 +48,7 @@ def load_config(
     config = validate(tree)
     if is_run and config.run.dir and any(text.startswith("run.dir=") for text in overrides):
         _warn_if_weights_are_not_taken(config, folders[-1])
-    if needs_tasks and not config.data.train_files and config.data.generator is None and not config.rollout.env:
+    if needs_tasks and not config.has_tasks:
         raise UserError("Config: there are no tasks. Set data.train_files, data.generator or rollout.env.")
     return config
 

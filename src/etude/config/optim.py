@@ -71,6 +71,8 @@ ScheduleConfig: TypeAlias = Annotated[
 
 
 class OptimConfig(Section):
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` keeps each of AdamW's two moments in one byte, not four. That matters for `full` and `lisa`."""
     lr: float | None = Field(None, gt=0)
     """AdamW's base learning rate. null: the tuner's default."""
     schedule: ScheduleConfig = ConstantConfig()
@@ -86,5 +88,9 @@ class OptimConfig(Section):
     """
     activation_checkpointing: bool | None = None
     """Whether to recompute each layer in the backward pass, which takes far less memory and about 50% more time. null:
-    only on a GPU that would otherwise lack the memory.
+    only if the memory would not be enough otherwise. A sequence of over two micro-batches is always recomputed.
+    """
+    offload_activations: bool | None = None
+    """Whether a GPU keeps the inputs of recomputed layers in main memory. null: only if the longest sequence would not
+    fit otherwise.
     """

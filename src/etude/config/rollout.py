@@ -21,6 +21,10 @@ class NativeConfig(Section):
     """The most memory for the KV cache while sampling, in GB. null: chosen for the device."""
     max_batch: int | None = Field(None, ge=1)
     """The most replies that are decoded together. null: 256, or 1,024 on a GPU of 40 GB or more."""
+    merge_weights: bool | None = None
+    """Whether to sample from a copy of the weights with the adapter merged in, which is faster. With false, the adapter
+    is applied to the trainer's own frozen weights. null: true if [the copy fits](memory.md#one-copy-of-the-weights).
+    """
 
 
 def _as_urls(urls: Any) -> Any:

@@ -24,6 +24,10 @@ class ModelConfig(Section):
     """The dtype of frozen weights and activations. `auto` picks bfloat16 where the hardware is fast at it. Trainable
     weights are always float32.
     """
+    quantize: Literal["nf4", "int8"] | None = None
+    """The format that frozen linear layers and experts are [quantised to](memory.md#quantised-weights) as they load.
+    null leaves the weights as they were published.
+    """
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """The device to run on. `auto` picks the first available of `cuda`, `mps` and `cpu`."""
     fast_path: bool = True
@@ -137,6 +141,11 @@ class Config(Section):
             raise ValueError("the reward env is the sum of an environment's rewards, but there is no rollout.env")
         if self.tuner.kind == "peft" and not self.model.adapter:
             raise ValueError("tuner.kind peft continues training an existing adapter. Name it with model.adapter")
+        if self.model.quantize and self.tuner.kind in ("full", "lisa"):
+            raise ValueError(
+                f"model.quantize is for frozen weights, and tuner.kind {self.tuner.kind} trains them. "
+                "Use tuner=lora, or save memory with optim.optimizer=adamw_8bit"
+            )
         pruning_waits = self.tuner.tinit + self.tuner.tfinal if self.tuner.kind == "adalora" else 0
         if pruning_waits >= self.run.steps and not self.run.epochs:
             raise ValueError("tuner.tinit and tuner.tfinal leave none of run.steps for pruning. Lower them")
@@ -155,6 +164,10 @@ class Config(Section):
         return self
 
     @property
+    def has_tasks(self) -> bool:
+        return bool(self.data.train_files or self.data.generator or self.rollout.env)
+
+    @property
     def user_code(self) -> list[Any]:
         """Returns the value of every setting that may name or hold the user's code."""
         env = self.rollout.env
@@ -169,6 +182,7 @@ class Config(Section):
 
     def _check_sharding(self) -> None:
         obstacles = {
+            "model.quantize": self.model.quantize is not None,
             "tuner.kind lora_ga, which starts from whole gradients": self.tuner.kind == "lora_ga",
             "a tuner.init that starts from whole weights": getattr(self.tuner, "init", "") in ("pissa", "olora"),
             "algorithm.critic.kind adapter": isinstance(self.algorithm, PpoConfig)

@@ -1,6 +1,6 @@
 """FSDP2 for a model's own code, and for the fast path, which reads the layers' weights without calling the layers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import MethodType
 from typing import Any, TypeVar
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 
 from etude.distributed.group import detecting_lost_ranks
-from etude.distributed.shards import Shards
+from etude.distributed.shards import Shards, first_row, local
 from etude.errors import RunError
 
 T = TypeVar("T")
@@ -29,12 +30,18 @@ class Fsdp(Shards):
     split = True
 
     def __init__(
-        self, network: Any, blocks: Sequence[nn.Module], chosen: Collection[nn.Parameter], dtype: torch.dtype
+        self,
+        network: Any,
+        blocks: Sequence[nn.Module],
+        chosen: Collection[nn.Parameter],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        mesh = init_device_mesh(network.device.type, (dist.get_world_size(),))
+        """Shards the `chosen` weights. Call `fill` before any pass."""
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         left_whole = set(network.parameters()) - set(chosen)
-        self._device = network.device
+        self._device = device
         self._units: list[Any] = [network, *blocks]
         for unit in reversed(self._units):
             fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=left_whole)
@@ -43,9 +50,22 @@ class Fsdp(Shards):
             # The loss is already normalised over the whole update, so the ranks' gradients are summed, not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        with torch.no_grad():  # FSDP initialises in its first pass, which must see every weight that will train
-            self.run(network, lambda: None)
-        self.release()
+
+    def fill(self, readers: Mapping[str, Callable[[slice], Tensor]]) -> None:
+        """Gives values to the weights that were sharded on the meta device, by name. Each rank reads only its rows."""
+        network, filled = self._units[0], {}
+        weights = dict(network.named_parameters(remove_duplicate=False))
+        for name, read in readers.items():
+            empty, start = weights[name], first_row(weights[name])
+            rows = read(slice(start, start + len(local(empty)))).contiguous()
+            whole = DTensor.from_local(
+                rows, empty.device_mesh, empty.placements, shape=empty.shape, stride=empty.stride()
+            )
+            filled[id(empty)] = nn.Parameter(whole, empty.requires_grad)
+        values = {name: filled[id(weight)] for name, weight in weights.items() if id(weight) in filled}
+        network.load_state_dict(values, strict=False, assign=True)
+        # This must see every weight that will train, and a first pass would gather the embeddings to do it.
+        network._get_fsdp_state()._lazy_init()
 
     def run(self, module: Any, work: Callable[..., T], *inputs: Tensor) -> T:
         result: T = module.run_gathered(work, *inputs)

@@ -45,12 +45,19 @@ def local(tensor: Any) -> Tensor:
 
 
 def split_like(values: Tensor, model: Any) -> Tensor:
-    """Shards `values` as the tensor `model` is sharded. Every rank has all the values, so nothing is sent."""
-    if not is_sharded(model) or is_sharded(values) or values.shape != model.shape:
+    """Shards `values` by rows, as the tensor `model` is. Every rank has all the values, so nothing is sent."""
+    if not is_sharded(model) or is_sharded(values) or values.shape[:1] != model.shape[:1]:
         return values
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def first_row(tensor: Any) -> int:
+    """Returns the index, in the whole tensor, of the first row that this rank holds."""
+    if not is_sharded(tensor):
+        return 0
+    return int(tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size()))
 
 
 def total_norm(tensors: Iterable[Tensor], ranks: Ranks) -> Tensor:

@@ -7,6 +7,10 @@ from etude.engines.plain import PlainEngine
 from etude.model.policy import Policy
 
 
-def local_engine(policy: Policy, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> Engine:
-    kind = CudaEngine if policy.fused else CpuEngine if policy.fast else PlainEngine
-    return kind(vocabulary, cache_tokens, max_batch)
+def local_engine(
+    policy: Policy, vocabulary: Vocabulary, cache_tokens: int, max_batch: int, *, merge: bool = True
+) -> Engine:
+    """Without `merge`, the engine reads the policy's frozen weights, and applies the adapters to them."""
+    if not policy.fast:
+        return PlainEngine(vocabulary, cache_tokens, max_batch)
+    return (CudaEngine if policy.fused else CpuEngine)(vocabulary, cache_tokens, max_batch, merge=merge)

@@ -2,12 +2,15 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from etude.kernels.inputs import AttentionSpec
 from etude.kernels.ops import Ops
 from etude.kernels.trials import ModelSizes, Trials
 
@@ -36,6 +39,21 @@ def checked_ops(sizes: ModelSizes, dtype: torch.dtype, device: torch.device) -> 
             f"The first {next(iter(faults.values()))}"
         )
     return replace(TRITON_OPS, **{name: getattr(plain, name) for name in faults})
+
+
+@cache
+def checked_dequantize(device: torch.device) -> Callable[..., Tensor]:
+    """Chooses the one kernel that is needed outside the fast path too, by whatever reads a quantised weight."""
+    if os.environ.get("ETUDE_KERNELS") == "0" or not find_spec("triton"):
+        return Ops().dequantize
+    from etude.kernels.triton import TRITON_OPS
+
+    sizes = ModelSizes(0, 0, 0, AttentionSpec(1, 1, 1, 1.0), quantized=True)
+    for dtype in _TOLERANCE:
+        if why := fault_of("dequantize", TRITON_OPS, Trials(sizes, dtype, device), dtype):
+            log.warning(f"Plain torch, which is slower, reads the quantised weights. The GPU kernel {why}")
+            return Ops().dequantize
+    return TRITON_OPS.dequantize
 
 
 def fault_of(name: str, ops: Ops, trials: Trials, dtype: torch.dtype) -> str | None:

@@ -43,6 +43,25 @@ class AttentionSpec:
         return self.num_heads // self.num_kv_heads
 
 
+class Codes(NamedTuple):
+    """Quantised values. Value i is `table[code i] x scales[i // block]`, computed in float32."""
+
+    data: Tensor
+    """The codes, as [bytes] in uint8. With 4 bits, a byte's first code is its upper half."""
+    scales: Tensor
+    table: Tensor | None
+    """What each code stands for, as [16] or [256] in float32. With None, a code is a signed byte."""
+    block: int
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.table is not None and len(self.table) == 16 else 8
+
+    def to(self, device: torch.device) -> "Codes":
+        table = None if self.table is None else self.table.to(device)
+        return Codes(self.data.to(device), self.scales.to(device), table, self.block)
+
+
 class Norm(NamedTuple):
     """An RMS norm, which multiplies by `gain + offset`. Gemma stores its gains less one."""
 

@@ -22,6 +22,7 @@ class Ops:
     sample: Callable[..., Tensor] = plain.sample
     logprobs: Callable[..., Tensor] = plain.logprobs
     logit_gradients: Callable[..., Tensor] = plain.logit_gradients
+    dequantize: Callable[..., Tensor] = plain.dequantize
     grouped_matmul: Callable[..., Tensor] = plain.grouped_matmul
     grouped_outer: Callable[..., Tensor] = plain.grouped_outer
     delta_step: Callable[..., Tensor] = plain.delta_step

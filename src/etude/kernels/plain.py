@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from etude.kernels.inputs import (
     PAGE_SIZE,
     AttentionSpec,
+    Codes,
     DecodeBatch,
     Norm,
     PagedCache,
@@ -16,6 +17,7 @@ from etude.kernels.inputs import (
     Runs,
     SamplingBatch,
 )
+from etude.kernels.lazy import dense
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -160,13 +162,21 @@ def logit_gradients(
     return (result / temperature).to(dtype)
 
 
+def dequantize(codes: Codes, count: int, dtype: torch.dtype) -> Tensor:
+    """Returns the first `count` quantised values, as [count]."""
+    data = codes.data if codes.bits == 8 else torch.stack([codes.data >> 4, codes.data & 15], dim=1).flatten()
+    values = data.view(torch.int8).float() if codes.table is None else codes.table.index_select(0, data.int())
+    blocks = functional.pad(values[:count], (0, -count % codes.block)).view(-1, codes.block)
+    return (blocks * codes.scales[:, None]).flatten()[:count].to(dtype)
+
+
 def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, total: Tensor | None = None) -> Tensor:
     """Multiplies each expert's rows of `left` [rows, depth] by its matrix in `right` [experts, depth, columns].
 
     The rows are sorted by expert, and `ends` is [experts] in int32: the row after each one's last. The result has the
-    dtype of `left`, and is added to `total` if that is given.
+    dtype of `left`, and is added to `total` if that is given. `right` may be quantised.
     """
-    product = functional.grouped_mm(_aligned(left), _aligned(right.to(left.dtype)), offs=ends)
+    product = functional.grouped_mm(_aligned(left), _aligned(dense(right.to(left.dtype))), offs=ends)
     return product.contiguous() if total is None else total.add_(product)
 
 

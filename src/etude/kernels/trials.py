@@ -10,6 +10,7 @@ from torch import Tensor
 from etude.kernels.inputs import (
     PAGE_SIZE,
     AttentionSpec,
+    Codes,
     DecodeBatch,
     Norm,
     PagedCache,
@@ -21,6 +22,7 @@ from etude.kernels.inputs import (
     upload,
 )
 from etude.kernels.ops import Ops
+from etude.kernels.quantized import Quantized
 
 _PAGES = 6
 _PAGE_TABLE = (3, 1, 0, 4, 2, 5) * 4
@@ -41,6 +43,7 @@ class ModelSizes:
     experts: int = 0
     delta_heads: tuple[int, int, int, int] | None = None
     """The gated delta rule's key heads, value heads, key_dim and value_dim."""
+    quantized: bool = False
 
 
 class Trials:
@@ -119,14 +122,19 @@ class Trials:
         given, grads = self._to_score(), self._normal(2, 3).detach().float()
         return [operation(*given, Ops().logprobs(*given), upstream, self._dtype) for upstream in (None, grads)]
 
+    def dequantize(self, operation: Callable[..., Any]) -> list[Tensor]:
+        return [operation(codes, 2100, self._dtype) for codes in self._codes(2100)]
+
     @torch.no_grad()
     def grouped_matmul(self, operation: Callable[..., Any]) -> list[Tensor]:
-        """It is tried with few rows and with many, with matrices laid out both ways, and with a total."""
+        """It is tried with few rows and with many, with matrices laid out both ways or quantised, and with a total."""
         width, results = self._sizes.width, []
         for ends in self._expert_ends():
-            right = self._normal(len(ends), 72, width)
-            reduced = operation(self._normal(ends[-1], width), right.mT, self._ints(ends))
-            results += [reduced, operation(reduced, right, self._ints(ends), self._normal(ends[-1], width).detach())]
+            plain = self._normal(len(ends), 72, width)
+            for right in (plain, *(Quantized.of(one, plain.shape, self._dtype) for one in self._codes(plain.numel()))):
+                reduced = operation(self._normal(ends[-1], width), right.mT, self._ints(ends))
+                total = self._normal(ends[-1], width).detach()
+                results += [reduced, operation(reduced, right, self._ints(ends), total)]
         return results
 
     @torch.no_grad()
@@ -154,6 +162,15 @@ class Trials:
         """Returns two ways to deal rows to the experts, in both of which most get none. A dense model has no way."""
         idle = self._sizes.experts - 2
         return [[0] * (idle // 2) + [3] * (idle - idle // 2 + 1) + [rows] for rows in (21, 16 * idle + 70) if idle >= 0]
+
+    def _codes(self, count: int) -> list[Codes]:
+        """Returns `count` values in each kind of code: 4 bits, 8 bits, and signed bytes. Most models need none."""
+        if not self._sizes.quantized:
+            return []
+        data = upload(torch.randint(256, (count,), generator=self._generator, dtype=torch.uint8), self._device)
+        scales, table = (self._normal(size).detach().float() for size in (-(-count // 64), 256))
+        kinds = ((data[: count // 2], table[:16]), (data, table), (data, None))
+        return [Codes(codes, scales, entries, 64) for codes, entries in kinds]
 
     def _sinks(self) -> list[Tensor]:
         return [self._normal(self._specs[0].num_heads)] if self._sizes.sinks else []

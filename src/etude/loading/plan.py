@@ -1,6 +1,5 @@
 """Works out everything that can be known about a run without loading its weights."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -16,7 +15,7 @@ import torch
 
 from etude.chat.prompts import PromptRenderer
 from etude.chat.transcripts import ReplySettings, Transcriber
-from etude.config.algorithm import OfflineConfig, OnlineConfig, PpoConfig, RewardModelConfig, SftConfig
+from etude.config.algorithm import OfflineConfig, PpoConfig, RewardModelConfig, SftConfig
 from etude.config.generator import CustomConfig
 from etude.config.loading import replace
 from etude.config.optim import PlateauConfig
@@ -25,13 +24,14 @@ from etude.data.loading import Data, load_data
 from etude.data.sources.task_sources import TaskSources
 from etude.envs.tool_set import ToolSet
 from etude.errors import UserError
-from etude.loading.policies import count_tuned, longest_sequence, sketch_tuner
+from etude.loading.memory_plan import Budgets, MemoryPlan
+from etude.loading.policies import longest_sequence, sketch_tuner
 from etude.loading.prompting import load_prompting
 from etude.loading.vocabulary import check_tokens_are_embedded
-from etude.model.backend import Backend, choose_backend
+from etude.model.backend import Backend, choose_backend, planned_card
 from etude.model.decoder import why_config_is_not_fast
 from etude.model.loading import adapter_kind, load_architecture
-from etude.model.memory import GB, Budgets, Footprint, estimate, footprint, gpu_budgets, main_memory_budgets
+from etude.model.memory import GB
 from etude.model.vision.processing import Processing
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.metric_names import check_metric_names, watched_metrics
@@ -55,7 +55,7 @@ class Plan:
     """The config, with every automatic setting resolved for this machine."""
     backend: Backend
     architecture: Any
-    per_token: Footprint
+    memory: MemoryPlan
     tokenizer: Any
     renderer: PromptRenderer
     data: Data
@@ -80,10 +80,7 @@ class Plan:
     @property
     def cache_tokens(self) -> int:
         """How many tokens the engine's KV cache can hold."""
-        if (engine := self.config.rollout.engine).kind != "native":
-            return sys.maxsize
-        assert engine.cache_gb is not None
-        return int(engine.cache_gb * GB) // self.per_token.cache
+        return self.memory.cache_tokens if self.config.rollout.engine.kind == "native" else sys.maxsize
 
     @property
     def positions(self) -> int | None:
@@ -129,10 +126,32 @@ def plan_for_any_prompt(config: Config) -> Plan:
     return make_plan(replace(config, unused | {"data.overlong": "drop"}), tasks_known=False)
 
 
-def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True) -> Plan:
+def plan_memory(config: Config, card_gb: float | None) -> MemoryPlan:
+    """Plans the memory of a run that has no tasks yet, for prompts and replies as long as its limits allow."""
+    architecture, data = load_architecture(lineage(config)[-1].model.path), config.data
+    longest = data.max_prompt_length + (data.max_reply_length if config.algorithm.row_format else 0)
+    fast = _why_plain(config, architecture, None) is None
+    return MemoryPlan(config, architecture, _backend(config, card_gb), fast, longest)
+
+
+def _backend(config: Config, card_gb: float | None) -> Backend:
+    if card_gb:
+        return planned_card(int(card_gb * GB), config.model.dtype)
     backend = choose_backend(config.model.device, config.model.dtype)
-    if backend.device.type == "mps" and config.run.processes > 1:
-        backend = choose_backend("cpu", config.model.dtype)
+    several_on_mps = backend.device.type == "mps" and config.run.processes > 1
+    return choose_backend("cpu", config.model.dtype) if several_on_mps else backend
+
+
+def make_plan(
+    config: Config,
+    *,
+    tasks_known: bool = True,
+    training: bool = True,
+    card_gb: float | None = None,
+    on_this_machine: int | None = None,
+) -> Plan:
+    """With `card_gb`, the plan is for a GPU with that much memory, and can only be looked at."""
+    backend = _backend(config, card_gb)
     architecture, (tokenizer, images) = load_architecture(lineage(config)[-1].model.path), load_prompting(config)
     tools = ToolSet(config.rollout)
     renderer = PromptRenderer(tokenizer, config.data, images, tools.schemas)
@@ -169,15 +188,14 @@ def make_plan(config: Config, *, tasks_known: bool = True, training: bool = True
 
     processing = images if not isinstance(images, str) and (has_images or not tasks_known) else None
     fast = _why_plain(config, architecture, processing) is None
-    longest = longest_prompt + (0 if transcriber else config.rollout.most_actions)
-    budgets = _budgets(config, architecture, backend, longest, fast=fast, training=training and tasks_known)
-    per_token = footprint(architecture, backend, fast=fast, recompute=budgets.recompute)
-    config = _resolved(config, architecture, backend, budgets, data.train_count)
+    sizes = (longest_prompt, len(sources.validation))
+    memory = MemoryPlan(config, architecture, backend, fast, *sizes, training and tasks_known, on_this_machine)
+    config = _resolved(config, architecture, backend, memory.budgets, data.train_count)
     plan = Plan(
         config,
         backend,
         architecture,
-        per_token,
+        memory,
         tokenizer,
         renderer,
         data,
@@ -229,54 +247,18 @@ def _default_rate(config: Config, architecture: Any) -> float:
     return config.tuner.default_lr
 
 
-def _budgets(
-    config: Config, architecture: Any, backend: Backend, longest: int, *, fast: bool, training: bool
-) -> Budgets:
-    """Chooses the sizes of the KV cache, the sampling batch and the micro-batch from the device's memory."""
-    recompute = config.optim.activation_checkpointing
-    if backend.device.type != "cuda":
-        return main_memory_budgets(architecture, backend, fast=fast, recompute=recompute)
-    count = count_tuned(config, backend.dtype)
-    samples = isinstance(config.algorithm, OnlineConfig) and config.rollout.engine.kind == "native"
-    fixed = estimate(
-        count if training else dataclasses.replace(count, active=0),
-        backend,
-        Footprint(0, 0),
-        cache_tokens=int(samples),
-        update_tokens=0,
-        has_reference=training and config.algorithm.has_reference,
-        fast=fast,
-        shards=config.run.processes if config.run.shard else 1,
-    )
-    return gpu_budgets(
-        architecture,
-        backend,
-        fixed,
-        fast=fast,
-        recompute=recompute,
-        longest=longest,
-        passes=networks_in_a_pass(config),
-        sharded=config.run.shard,
-        trains_head=config.tuner.kind in ("full", "lisa") or bool(getattr(config.tuner, "modules_to_save", None)),
-    )
-
-
-def networks_in_a_pass(config: Config) -> int:
-    """Returns how many networks hold activations at once: 2 if a critic has its own adapter, and otherwise 1."""
-    return 2 if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.kind == "adapter" else 1
-
-
 def _resolved(config: Config, architecture: Any, backend: Backend, budgets: Budgets, rows: int) -> Config:
     """Returns the config with each automatic setting replaced by its chosen value."""
     run, optim, engine = config.run, config.optim, config.rollout.engine
-    of_engine = {"cache_gb": budgets.cache_gb, "max_batch": budgets.max_batch}
+    of_engine = {key: getattr(budgets, key) for key in ("cache_gb", "max_batch", "merge_weights")}
     return replace(
         config,
         {
             "model.dtype": backend.dtype_name,
             "optim.lr": optim.lr or _default_rate(config, architecture),
-            "optim.micro_batch_tokens": optim.micro_batch_tokens or budgets.micro_batch_tokens,
-            "optim.activation_checkpointing": budgets.recompute,
+            "optim.micro_batch_tokens": budgets.micro_batch_tokens,
+            "optim.activation_checkpointing": budgets.recompute.layers,
+            "optim.offload_activations": budgets.recompute.offload,
             **{f"rollout.engine.{key}": value for key, value in of_engine.items() if getattr(engine, key, 0) is None},
             "run.steps": math.ceil(run.epochs * rows / config.data.rollout_batch_size) if run.epochs else run.steps,
             "run.epochs": None,

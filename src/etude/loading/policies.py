@@ -12,6 +12,7 @@ from etude.config.loading import replace
 from etude.config.tree import Config
 from etude.config.tuner import LoraConfig
 from etude.errors import UserError
+from etude.kernels.quantized import BYTES_PER_VALUE
 from etude.loading.prompting import tokenizer_source
 from etude.model.backend import Backend
 from etude.model.base import sharing_weights
@@ -21,12 +22,16 @@ from etude.model.loading import (
     load_architecture,
     load_network,
     load_tokenizer,
-    network_class,
+    open_network,
     set_precision,
+    sketch_network,
     weights_fingerprint,
 )
 from etude.model.memory import GB, Parameters, count_parameters
 from etude.model.policy import Policy, TrainableWeights
+from etude.model.published import Scheme, scheme_of
+from etude.model.quantization import is_quantized, make_plain, read_weights
+from etude.model.recompute import Recompute
 from etude.model.state_files import read_state
 from etude.model.verify import differs, own_logprobs, why_model_is_not_fast
 from etude.model.vision.processing import Processing
@@ -100,10 +105,18 @@ def reward_head(network: Any, checkpoint: Checkpoint | None) -> ScalarHead:
 
 
 def load_tuned(
-    config: Config, backend: Backend, processing: Processing | None = None, *, training: bool = False
+    config: Config,
+    backend: Backend,
+    processing: Processing | None = None,
+    *,
+    training: bool = False,
+    sharded: bool = False,
 ) -> Tuned:
-    """Loads the starting model and attaches the config's tuner. Without `processing`, the policy takes no images."""
-    network, fingerprint = _base_network(config, backend)
+    """Loads the starting model and attaches the config's tuner. Without `processing`, the policy takes no images.
+
+    A policy that is to be `sharded` has its large weights still in their files.
+    """
+    network, fingerprint = _base_network(config, backend, sharded=sharded)
     if config.tuner.kind != "peft":
         network = _with_adapter_merged(network, config, backend)
     twin = _with_value_adapter(network, config) if training else None
@@ -168,8 +181,19 @@ def sketch_tuner(config: Config, dtype: torch.dtype) -> Tuner:
     else:
         architecture = load_architecture(config.model.path)
     with torch.device("meta"):
-        network = network_class(architecture).from_config(architecture, dtype=dtype)
-        return attach_tuner(network.requires_grad_(False), config)
+        return attach_tuner(sketch_network(architecture, dtype).requires_grad_(False), config)
+
+
+def quantized_as(config: Config) -> Scheme | None:
+    """Returns the format that the frozen weights will be held in, or None if they will be plain numbers."""
+    if _needs_plain_weights(config):
+        return None
+    path, opened = config.model.path, open_starting_run(config)
+    given = quantized_as(opened[0]) if opened else scheme_of(load_architecture(path), path)
+    kind = config.model.quantize
+    if kind is None or (given and (opened or kind == "int8" or given.bytes_per_value < 1)):
+        return given
+    return Scheme(kind, BYTES_PER_VALUE[kind])
 
 
 def count_tuned(config: Config, dtype: torch.dtype) -> Parameters:
@@ -181,7 +205,8 @@ def count_tuned(config: Config, dtype: torch.dtype) -> Parameters:
 def merged(tuner: Tuner, dtype: torch.dtype) -> Any:
     """Merges the tuner into its network, and returns that frozen.
 
-    The merge is in float32, so that each weight is rounded only once.
+    The merge is in float32, so that each weight is rounded only once. Quantised weights stay small: they are merged
+    whenever they are read.
     """
     tuner.check_mergeable()
     set_precision(tuner.network, torch.float32)
@@ -200,11 +225,13 @@ def longest_sequence(config: Config) -> int | None:
 
 
 def _policy(network: Any, config: Config, backend: Backend, processing: Processing | None) -> Policy:
+    optim = config.optim
     policy = Policy(
         network,
         backend,
         fast=config.model.fast_path,
-        recompute=bool(config.optim.activation_checkpointing),
+        recompute=Recompute(bool(optim.activation_checkpointing), bool(optim.offload_activations)),
+        micro_batch_tokens=optim.micro_batch_tokens,
         processing=processing,
         image_cache_bytes=int(config.model.image_cache_gb * GB),
         tokenless=tokenless_rows(network, load_tokenizer(tokenizer_source(config))),
@@ -215,17 +242,31 @@ def _policy(network: Any, config: Config, backend: Backend, processing: Processi
     return policy
 
 
-def _base_network(config: Config, backend: Backend) -> tuple[Any, str]:
+def _base_network(config: Config, backend: Backend, *, sharded: bool = False) -> tuple[Any, str]:
     """Returns the starting network and a fingerprint of it.
 
     The fingerprint covers the weights as they were read, since merged weights would differ between devices.
     """
+    model, plain = config.model, _needs_plain_weights(config)
     if (opened := open_starting_run(config, ["model.fast_path=false"])) is None:
-        network = load_network(config.model.path, backend)
+        if sharded and not model.adapter:
+            network = open_network(model.path, backend)
+        else:
+            network = load_network(model.path, backend, model.quantize, keep_quantized=not plain)
         return network, weights_fingerprint(dict(network.named_parameters()))
     earlier, checkpoint = opened
     tuned = load_trained(earlier, backend, checkpoint)
-    return merged(tuned.tuner, backend.dtype), f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
+    network = merged(tuned.tuner, backend.dtype)
+    if plain:
+        make_plain(network)
+    elif model.quantize and not is_quantized(network):
+        read_weights(network, backend.device, model.quantize)
+    return network, f"{tuned.fingerprint}+{checkpoint.files['weights.safetensors']}"
+
+
+def _needs_plain_weights(config: Config) -> bool:
+    """True if even weights that were published quantised must be widened, to be trained or sharded."""
+    return config.tuner.kind in ("full", "lisa") or config.run.shard
 
 
 def _with_value_adapter(network: Any, config: Config) -> Any:

@@ -1,11 +1,16 @@
 """A linear layer with something learned on top, which can also be written as one plain weight."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from etude.kernels.lazy import LazyWeight
+from etude.model.deferred import Deferred
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
 
@@ -38,6 +43,13 @@ class AdaptedLinear(nn.Module):
     def low_rank(self) -> LowRank | None:
         """Returns the layer's update, if all that the layer now does is to add that to the base."""
         return None
+
+    def unmerged(self, keep: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Returns the layer as it is now, for a sampler that has no merged copy. This serves if `low_rank` does not.
+
+        What does not depend on the inputs may be computed once, and must then be passed through `keep`.
+        """
+        return self
 
     @property
     def weight(self) -> Tensor:
@@ -72,9 +84,22 @@ def joined_bias(parts: Sequence[tuple[Tensor, Tensor | None]], dtype: torch.dtyp
 def merge_adapted(network: Any) -> None:
     for name, layer in list(network.named_modules()):
         if isinstance(layer, AdaptedLinear):
-            layer.base.weight = nn.Parameter(layer.weight.contiguous())  # a new tensor, as the old one may be tied
-            network.set_submodule(name, layer.base)
+            network.set_submodule(name, with_merged(layer, {"weight": partial(getattr, layer, "weight")}))
     record_tying(network)
+
+
+def with_merged(adapted: Any, merges: Mapping[str, Callable[[], Tensor]]) -> Any:
+    """Returns a copy of an adapted module's base, in which `merges` make the weights of those names.
+
+    A quantised weight is merged anew whenever it is read. Quantising the sum would round a small update away.
+    """
+    plain = copy.copy(adapted.base)
+    plain._parameters = dict(plain._parameters)
+    for name, merge in merges.items():
+        old = getattr(plain, name)
+        new = Deferred.computed(merge, old, torch.float32) if isinstance(old, LazyWeight) else merge().contiguous()
+        setattr(plain, name, nn.Parameter(new, requires_grad=False))  # a new tensor, as the old one may be tied
+    return plain
 
 
 def record_tying(network: Any) -> None:

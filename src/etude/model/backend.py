@@ -19,6 +19,11 @@ LOGITS_PER_CHUNK = 2**24
 class Backend:
     device: torch.device
     dtype: torch.dtype
+    planned: int | None = None
+    """The bytes of a card that a run is only being planned for, and that need not exist."""
+
+    def in_bfloat16(self) -> "Backend":
+        return Backend(self.device, torch.bfloat16, self.planned)
 
     @property
     def dtype_name(self) -> str:
@@ -31,6 +36,8 @@ class Backend:
 
     def memory(self) -> tuple[int, int]:
         """Returns the device's free and total memory, in bytes."""
+        if self.planned:
+            return self.planned, self.planned
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)
         system = psutil.virtual_memory()
@@ -54,6 +61,11 @@ def choose_backend(device: str = "auto", dtype: str = "auto") -> Backend:
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
     return Backend(torch.device(device), getattr(torch, dtype))
+
+
+def planned_card(size: int, dtype: str = "auto") -> Backend:
+    """Returns a card of `size` bytes to plan for. It is taken to have bfloat16."""
+    return Backend(torch.device("cuda"), getattr(torch, "bfloat16" if dtype == "auto" else dtype), size)
 
 
 @cache

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from etude.distributed.shards import Shards
 from etude.kernels.cpu.ops import CPU_OPS
@@ -22,6 +21,7 @@ from etude.model.architectures import architecture_of
 from etude.model.architectures.base import ARCHITECTURES, AttentionParts, Heads, LayerSpec
 from etude.model.inputs import Inputs, with_images
 from etude.model.linear import apply_linears
+from etude.model.recompute import KEEP_ALL, Recompute, in_chunks
 from etude.model.rotary import RotaryKind, longest_with_fixed_frequencies, rotary_kinds, rotary_of
 from etude.model.toolkit import Map, PassState, Toolkit, unchanged
 from etude.model.vision.parts import FAST_VISION_FAMILIES
@@ -111,14 +111,16 @@ class Block:
         return self._edit(hidden if rows is None else hidden.index_select(0, rows))
 
     def _feed_forward(self, hidden: Tensor, state: PassState) -> Tensor:
-        dense = None
-        if self._mlp:
-            gate_up = self._mlp[0](self._before_mlp, hidden)
-            dense = self._mlp[1](self._gated, *(gate_up if len(gate_up) == 2 else gate_up[0].chunk(2, dim=1)))[0]
+        dense = in_chunks(self._dense_mlp, hidden, state.mlp_rows) if self._mlp else None
         if self.parts.mixture:
             return self.parts.mixture(self._before_mlp(hidden), state.routing, dense)
         assert dense is not None
         return dense
+
+    def _dense_mlp(self, hidden: Tensor) -> Tensor:
+        assert self._mlp is not None
+        gate_up = self._mlp[0](self._before_mlp, hidden)
+        return self._mlp[1](self._gated, *(gate_up if len(gate_up) == 2 else gate_up[0].chunk(2, dim=1)))[0]
 
 
 class Decoder:
@@ -152,7 +154,7 @@ class Decoder:
         self._rotary_kinds, self._final_norm = rotary_kinds(network), _norm(family.final_norm(self._body))
 
     def __call__(
-        self, inputs: Inputs, attend: Attend, rows: Tensor | None, state: PassState, *, recompute: bool = False
+        self, inputs: Inputs, attend: Attend, rows: Tensor | None, state: PassState, *, recompute: Recompute = KEEP_ALL
     ) -> Tensor:
         """Returns the last states of `rows`, or of every row, as [rows, width]."""
         hidden, additions = with_images(scaled(self._embed(inputs.tokens), self.family.embedding_scale), inputs)
@@ -164,9 +166,7 @@ class Decoder:
         for index, (layer, kind) in enumerate(zip(self._body.layers, self._rotary_kinds, strict=True)):
             wanted = rows if index == len(self._rotary_kinds) - 1 else None
             run = partial(self._run_block, index, (rotations[kind], attend, wanted, state))
-            hidden = self._shards.run(
-                layer, partial(checkpoint, run, use_reentrant=False) if recompute else run, hidden
-            )
+            hidden = self._shards.run(layer, recompute(run), hidden)
             if index < len(additions):
                 hidden = hidden + (additions[index] if wanted is None else additions[index][wanted])
         return self._final_norm(hidden)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.kernels.cpu.products import matmul, widens
+from etude.kernels.lazy import LazyWeight
 from etude.model.adapted import AdaptedLinear
 from etude.model.backend import matmul_dtype, return_freed_memory
 from etude.model.experts import is_experts
@@ -53,7 +54,8 @@ def narrow_frozen_weights(network: nn.Module) -> None:
     stacks = {weight for module in filter(is_experts, network.modules()) for weight in module.parameters(False)}
     for weight in network.parameters():
         multiplied = (weight.dim() == 2 and weight not in read_by_others) or (weight.dim() == 3 and weight in stacks)
-        if multiplied and not weight.requires_grad and weight.dtype == torch.float32 and widens(weight[:1].bfloat16()):
+        frozen = not (weight.requires_grad or isinstance(weight, LazyWeight))
+        if multiplied and frozen and weight.dtype == torch.float32 and widens(weight[:1].bfloat16()):
             narrow = weight.to(torch.bfloat16)
             if all(map(torch.equal, weight.split(1024), map(Tensor.float, narrow.split(1024)))):
                 weight.data = narrow

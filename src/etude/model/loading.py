@@ -1,9 +1,11 @@
 """Finds a model's files, and loads them with errors that a user can act on."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.hub import cached_file
 
 from etude.errors import UserError, did_you_mean
+from etude.kernels.lazy import LazyWeight, assign, dense
+from etude.kernels.quantized import Format
 from etude.model.backend import Backend, explaining_out_of_memory, is_out_of_memory
+from etude.model.published import scheme_of
+from etude.model.quantization import quantizable, read_weights
 from etude.model.vision.parts import reads_images
+from etude.model.weight_files import open_weights
 from etude.system.hub import from_cache_if_offline
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -44,6 +51,7 @@ def load_architecture(path: str) -> Any:
         or config.is_encoder_decoder
     ):
         raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal language model.")
+    scheme_of(config, path)
     return config
 
 
@@ -78,30 +86,75 @@ def find_file(folder_or_hub_id: str, name: str) -> str | None:
     return None
 
 
-@explaining_out_of_memory("loading the model", "Use model.dtype=bfloat16, or a smaller model.")
-def load_network(path: str, backend: Backend) -> Any:
-    """Loads the model onto the device with every weight frozen. A tuner then says what trains."""
+_explaining_memory = partial(
+    explaining_out_of_memory, "loading the model", "Use model.quantize=nf4, model.dtype=bfloat16, or a smaller model."
+)
+
+
+def load_network(path: str, backend: Backend, quantize: Format | None = None, *, keep_quantized: bool = True) -> Any:
+    """Loads the model onto the device with every weight frozen. A tuner then says what trains.
+
+    Weights that were published quantised stay so, unless `keep_quantized` is off.
+    """
+    with _explaining_memory():
+        if not quantize and not scheme_of(load_architecture(path), path):
+            return _from_pretrained(path, backend, deferred=False).to(backend.device)
+        network = _from_pretrained(path, backend, deferred=True)
+        with explained(path, "weights"):
+            read_weights(network, backend.device, quantize, keep_quantized=keep_quantized)
+        return network.to(backend.device)
+
+
+def open_network(path: str, backend: Backend) -> Any:
+    """Returns the frozen model with its large weights left in their files, from which each use reads them."""
+    with _explaining_memory():
+        network = _from_pretrained(path, backend, deferred=True)
+        large = {*quantizable(network), network.get_input_embeddings().weight, network.get_output_embeddings().weight}
+        for weight in network.parameters():
+            assign(weight, (weight.data if weight in large else dense(weight.data)).to(backend.device))
+        return network.to(backend.device)
+
+
+def _from_pretrained(path: str, backend: Backend, *, deferred: bool) -> Any:
+    """Builds the frozen network in main memory. With `deferred`, transformers is given weights that it cannot read."""
+    architecture = load_architecture(path)
     with explained(path, "weights"), without_progress_bars():
         # Kernels from the hub would need the network, and would change the pass that fast paths are compared with.
-        architecture = load_architecture(path)
-        capped = architecture.model_type == "gemma2" and architecture.attn_logit_softcapping
-        options = {"attn_implementation": "eager"} if capped else {}  # the default attention leaves the cap out
-        loaded: Any = network_class(architecture).from_pretrained(
-            path, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, use_kernels=False, **options
-        )
-    network, report = loaded
+        options = {"dtype": backend.dtype, "output_loading_info": True, "use_kernels": False}
+        if architecture.model_type == "gemma2" and architecture.attn_logit_softcapping:
+            options["attn_implementation"] = "eager"  # the default attention leaves the cap out
+        if deferred and (weights := open_weights(path, scheme_of(architecture, path))) is not None:
+            sketch = sketch_network(architecture, backend.dtype)
+            if find_file(path, "generation_config.json"):
+                options["generation_config"] = transformers.GenerationConfig.from_pretrained(path)
+            network, report = type(sketch).from_pretrained(None, config=sketch.config, state_dict=weights, **options)
+            network.name_or_path = network.config.name_or_path = path
+        else:
+            network, report = network_class(architecture).from_pretrained(path, trust_remote_code=False, **options)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"model.path: {path} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
             "They would be random. Give a whole causal language model."
         )
-    return network.to(backend.device).requires_grad_(False).eval()
+    for buffer in network.buffers():
+        if isinstance(buffer, LazyWeight):
+            torch.utils.swap_tensors(buffer, buffer.read())
+    return network.requires_grad_(False).eval()
+
+
+def sketch_network(architecture: Any, dtype: torch.dtype) -> Any:
+    """Returns the model on the meta device, with ordinary layers even if it was published quantised."""
+    architecture = copy.deepcopy(architecture)
+    for config in (architecture, architecture.get_text_config()):
+        vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return network_class(architecture).from_config(architecture, dtype=dtype)
 
 
 def set_precision(network: Any, dtype: torch.dtype) -> Any:
     """Casts the weights alone. Buffers such as the rotary frequencies must stay in float32."""
     for parameter in network.parameters():
-        parameter.data = parameter.data.to(dtype)
+        assign(parameter, parameter.data.to(dtype))
     return network
 
 
@@ -119,7 +172,7 @@ def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
     """
     digest = hashlib.sha256()
     for _, parameter in sorted(weights.items()):
-        flat = parameter.detach().flatten()
+        flat = dense(parameter.detach()).flatten()
         digest.update(flat[:: len(flat) // 1021 + 1].to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.backend import Backend, matmul_dtype
+from etude.model.recompute import Recompute
 
 
 def decoder_layers(network: Any) -> Any:
@@ -20,7 +19,7 @@ def decoder_layers(network: Any) -> Any:
 
 
 @contextmanager
-def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iterator[None]:
+def running_own_code(network: Any, backend: Backend, *, recompute: Recompute) -> Iterator[None]:
     """Runs the model's own code in the backend's precision, even where weights are float32 for training.
 
     transformers' own switch for recomputing layers works only in training mode, which would turn dropout on.
@@ -28,10 +27,10 @@ def running_own_code(network: Any, backend: Backend, *, recompute: bool) -> Iter
     device, dtype = backend.device, backend.dtype
     mixed = len({parameter.dtype for parameter in network.parameters()}) > 1
     narrow = dtype != torch.float32 and (mixed or matmul_dtype(device, dtype) == dtype)
-    wanted = recompute and torch.is_grad_enabled()
+    wanted = recompute.layers and torch.is_grad_enabled()
     layers: list[Any] = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer)] if wanted else []
     for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = recompute(layer.forward)
     try:
         with torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
             yield

@@ -1,6 +1,7 @@
 """A causal language model as a policy, with a fast path and a plain one that give the same log-probs."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -13,12 +14,14 @@ from etude.distributed.shards import Shards
 from etude.errors import UserError
 from etude.images.image_ref import ImageRef
 from etude.kernels.inputs import upload
+from etude.kernels.lazy import assign
 from etude.kernels.ops import Ops
 from etude.model.architectures import architecture_of
 from etude.model.attention.base import TreeAttention
-from etude.model.backend import Backend
+from etude.model.backend import Backend, return_freed_memory
 from etude.model.base import Model, move_towards
 from etude.model.decoder import Decoder, scaled, soft_cap
+from etude.model.deferred import Deferred
 from etude.model.fused.head import Scoring, fused_logprobs
 from etude.model.fused.stack import ops_for
 from etude.model.fused.training import packed_states
@@ -26,6 +29,8 @@ from etude.model.inputs import Inputs, Span, lay_out
 from etude.model.logprobs import head_logprobs, pick_logprobs
 from etude.model.own_code import decoder_layers, running_own_code
 from etude.model.packing import Pack, pack, packed_length
+from etude.model.quantization import make_plain
+from etude.model.recompute import KEEP_ALL, LONG_PASS, Recompute, mlp_rows
 from etude.model.recurrent.trees import TreeRecurrence
 from etude.model.rotary import longest_with_fixed_frequencies
 from etude.model.routing import Routing, RoutingLayout
@@ -56,7 +61,8 @@ class Policy(Model):
         backend: Backend,
         *,
         fast: bool,
-        recompute: bool = False,
+        recompute: Recompute = KEEP_ALL,
+        micro_batch_tokens: int | None = None,
         processing: Processing | None = None,
         image_cache_bytes: int = 0,
         tokenless: Sequence[int] = (),
@@ -67,6 +73,7 @@ class Policy(Model):
         self.backend = backend
         self.fast = fast
         self.recompute = recompute
+        self._long_pass = LONG_PASS * micro_batch_tokens if micro_batch_tokens else math.inf
         self.banned = tuple(dict.fromkeys((*placeholder_tokens(network.config), *tokenless)))
         """Tokens that have probability 0, in sampling and in scoring alike."""
         self.harmless_token = min(set(range(len(self.banned) + 1)) - set(self.banned))
@@ -93,13 +100,24 @@ class Policy(Model):
         return architecture_of(self.network).routing_layout(self.network.get_decoder()) if self.fast else None
 
     def shard(self, *, adapted: bool) -> None:
-        """Splits the language model's own weights among the ranks. Adapters and a vision encoder stay whole."""
+        """Splits the language model's own weights among the ranks. Adapters and a vision encoder stay whole.
+
+        Of a weight that is still in its file, each rank reads only its own rows.
+        """
         from etude.distributed.fsdp import Fsdp
 
         modules = [module for module, part in parts_of(self.network).items() if part == "llm"]
         weights = [weight for module in modules for weight in module.parameters(False)]
-        chosen = [weight for weight in weights if not (adapted and weight.requires_grad)]
-        self.shards = Fsdp(self.network, decoder_layers(self.network) or [], chosen, self.backend.dtype)
+        chosen, readers = {weight for weight in weights if not (adapted and weight.requires_grad)}, {}
+        for name, weight in self.network.named_parameters():
+            if isinstance(weight, Deferred) and weight in chosen:
+                readers[name] = weight.reader()
+                assign(weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        layers = decoder_layers(make_plain(self.network)) or []
+        self.shards = Fsdp(self.network, layers, chosen, self.backend.dtype, self.backend.device)
+        return_freed_memory()
+        self.shards.fill(readers)
+        return_freed_memory()
         self._trainable = {name: self.network.get_parameter(name) for name in self._trainable}
 
     def policy(self, tokens: Tensor, **options: Any) -> Tensor:
@@ -107,8 +125,11 @@ class Policy(Model):
         logits: Tensor = self._own_pass(tokens, **options).logits
         return logits
 
-    def own_code(self) -> AbstractContextManager[None]:
-        return running_own_code(self.network, self.backend, recompute=self.recompute)
+    def own_code(self, rows: int = 0) -> AbstractContextManager[None]:
+        return running_own_code(self.network, self.backend, recompute=self._recompute_for(rows))
+
+    def _recompute_for(self, rows: int) -> Recompute:
+        return self.recompute._replace(layers=True) if rows > self._long_pass else self.recompute
 
     def lay_out(self, spans: Sequence[Span]) -> Inputs:
         check_embedded(self.network, (span.tokens[span.start :] for span in spans))
@@ -151,13 +172,18 @@ class Policy(Model):
         else:
             parts, kept, (batches, idle) = [], [], self._plain_passes(groups)
             for batch in batches:
-                with self._head_inputs(listening=states) as seen:
+                chunked = self.cost([batch]) > self._long_pass and not self.shards.split and self._head_is_known
+                with self._head_inputs(listening=states or chunked, skip_head=chunked) as seen:
                     logits = self._padded_logits(batch)
-                tokens = torch.tensor(
-                    [trajectory.tokens[at] for trajectory in batch for at in trajectory.actions], device=logits.device
-                )
-                parts.append(pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy))
-                kept += [_before_actions(one, batch) for one in seen]
+                tokens = upload([one.tokens[at] for one in batch for at in one.actions], logits.device)
+                inputs = [_before_actions(one, batch) for one in seen]
+                if chunked:
+                    parts.append(self._head(inputs[0], tokens, temperature, entropy))
+                else:
+                    parts.append(
+                        pick_logprobs(_before_actions(logits, batch), tokens, temperature, self.banned, entropy)
+                    )
+                kept += inputs
             columns = self._after_idle_passes(torch.cat(parts), idle)
         return PolicyOutput(columns[:, 0], columns[:, 1] if entropy else None, torch.cat(kept) if states else None)
 
@@ -178,6 +204,15 @@ class Policy(Model):
         head, family = self.network.get_output_embeddings(), architecture_of(self.network)
         return soft_cap(head(scaled(states, family.logit_scale)), family.logit_cap(self.network))
 
+    @cached_property
+    @torch.no_grad()
+    def _head_is_known(self) -> bool:
+        """Whether the model's own logits are those of `logits_of`, so that a long pass can compute them in chunks."""
+        with self._head_inputs(listening=True) as seen:
+            logits = self.policy(torch.full((1, 2), self.harmless_token, device=self.backend.device))
+        with self.own_code():
+            return len(seen) == 1 and torch.allclose(self.logits_of(seen[0]).float(), logits.float(), 1e-2, 1e-3)
+
     def cost(self, groups: Sequence[Sequence[Trajectory]]) -> int:
         """Returns how many rows `logprobs` would send through the network for these groups."""
         if self.fused:
@@ -192,8 +227,9 @@ class Policy(Model):
         self, groups: Sequence[Sequence[Trajectory]], *, replay: bool = False
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
         """Returns pairs of a state and an action, and what turns a row for each pair into a row for each action."""
-        packed, recompute = pack(groups, self.backend.device), self.recompute and torch.is_grad_enabled()
-        state = PassState(TreeRecurrence(packed.trees, self.backend.device), self._routing(packed, replay))
+        device, recompute = self.backend.device, self._recompute_for(self.cost(groups))
+        packed, rows_at_once = pack(groups, device), mlp_rows(device) if recompute.layers else None
+        state = PassState(TreeRecurrence(packed.trees, device), self._routing(packed, replay), mlp_rows=rows_at_once)
         if self.fused:
             given = (self.network, packed, self.lay_out(packed.spans), state, self.ops, self.backend.dtype, self.shards)
             hidden = packed_states(*given, recompute=recompute)
@@ -272,7 +308,7 @@ class Policy(Model):
 
         # Every rank's backward pass must gather every layer, whatever its batch.
         tracking, embedding = self.shards.split and torch.is_grad_enabled(), self.network.get_input_embeddings()
-        with self.own_code(), embedding.register_forward_hook(tracked) if tracking else nullcontext():
+        with self.own_code(tokens.numel()), embedding.register_forward_hook(tracked) if tracking else nullcontext():
             return self.network(input_ids=tokens, use_cache=False, **options)
 
     def _plain_passes(self, groups: Sequence[Sequence[Trajectory]]) -> tuple[list[list[Trajectory]], int]:
@@ -297,6 +333,15 @@ class Policy(Model):
 
         with self.network.get_output_embeddings().register_forward_pre_hook(note) if listening else nullcontext():
             yield seen
+
+    def can_lend(self, layers: Sequence[Any]) -> bool:
+        """True if a sampler can read these linear layers' own weights, which are then never changed or moved."""
+        weights = (getattr(layer, "base", layer).weight for layer in layers)
+        return not self.shards.split and self._trained.isdisjoint(map(id, weights))
+
+    @cached_property
+    def _trained(self) -> set[int]:
+        return set(map(id, self._trainable.values()))
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """Returns what trains at some time in the run. A tuner may freeze part of it for some steps."""

@@ -16,6 +16,7 @@ from etude.errors import Abandoned, Diverged, RankLost, RunError, Unsaveable
 from etude.model.backend import explaining_out_of_memory, is_out_of_memory
 from etude.model.determinism import Determinism
 from etude.model.policy import Policy
+from etude.optim.adam8bit import AdamW8bit
 from etude.optim.balance import ExpertBalance
 from etude.optim.micro_batches import Batch, MicroBatch, count_actions, micro_batches
 from etude.tuners.base import PendingUpdate, Tuner
@@ -62,18 +63,10 @@ class Learner:
         ranks: Ranks = ALONE,
     ) -> None:
         """With `whole_groups`, no group is split, for a loss that needs all of a group's replies at once."""
-        assert config.lr is not None and config.micro_batch_tokens is not None
+        assert config.micro_batch_tokens is not None
         self.policy, self.tuner, self._ranks = policy, tuner, ranks
         self._parameters = dict(policy.trainable())
-        alike = len(set(map(is_sharded, self._parameters.values()))) == 1  # a fused step takes one kind of tensor
-        self.optimizer = torch.optim.AdamW(
-            self._parameters.values(),
-            config.lr,
-            config.betas,
-            weight_decay=config.weight_decay,
-            fused=alike,
-            foreach=False,
-        )
+        self.optimizer = _optimizer(list(self._parameters.values()), config)
         self._max_norm = config.max_grad_norm
         self._logprobs = partial(policy.logprobs, temperature=temperature)
         self._whole_groups = whole_groups
@@ -254,11 +247,21 @@ class Learner:
                 ("row", "data.max_reply_length") if self._whole_groups else ("reply", "rollout.max_new_tokens")
             )
             raise RunError(
-                f"Out of memory with one {unit} at a time. Set optim.activation_checkpointing=true, "
-                f"or lower data.max_prompt_length or {reply}."
+                f"Out of memory with one {unit} at a time. Set optim.activation_checkpointing=true or, on a GPU, "
+                f"optim.offload_activations=true. Otherwise lower data.max_prompt_length or {reply}."
             )
         self.budget = max(1, max(map(self.policy.cost, divisible)) // 2)
         log.warning(f"Out of memory. Trying again with micro-batches of {self.budget} tokens.")
+
+
+def _optimizer(parameters: list[nn.Parameter], config: OptimConfig) -> torch.optim.Optimizer:
+    assert config.lr is not None
+    if config.optimizer == "adamw_8bit":
+        return AdamW8bit(parameters, config.lr, config.betas, config.weight_decay)
+    alike = len(set(map(is_sharded, parameters))) == 1  # a fused step takes one kind of tensor
+    return torch.optim.AdamW(
+        parameters, config.lr, config.betas, weight_decay=config.weight_decay, fused=alike, foreach=False
+    )
 
 
 def _run_one(part: MicroBatch, forward: Forward, loss: Loss | None, balance: ExpertBalance) -> Tensor:

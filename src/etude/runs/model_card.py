@@ -10,6 +10,11 @@ from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import lineage
 from etude.system.text import read_text
 
+_BNB = {
+    "nf4": 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")',
+    "int8": "BitsAndBytesConfig(load_in_8bit=True)",
+}
+
 
 def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision: bool = False) -> str:
     """Returns the model card. Cards get published, so it leaves out files' folders and the rewards' keywords."""
@@ -24,6 +29,7 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
         "starting model": Path(base).name if local else base,
         **({"earlier stages": [one.algorithm.kind for one in (first, *stages[:0:-1])]} if stages else {}),
         **({"starting adapter": Path(config.model.adapter).name} if config.model.adapter else {}),
+        **({"its weights were quantised to": config.model.quantize} if config.model.quantize else {}),
         "algorithm": config.algorithm.kind,
         "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
         "tasks": [Path(file.path).name for file in data.train_files]
@@ -61,6 +67,8 @@ def model_card(config: Config, checkpoint: Checkpoint, *, adapter: bool, vision:
             f'from {package} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n', "python"
         ),
     ]
+    if adapter and (kind := config.model.quantize):
+        parts.append(f"It was trained on the base in {kind}, so pass `quantization_config={_BNB[kind]}`.")
     if used := {name: value for name, value in prompting.items() if value}:
         parts += ["Prompt it as it was trained:", _block(dump_yaml(used), "yaml")]
     return "\n\n".join(parts) + "\n"

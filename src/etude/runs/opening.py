@@ -22,6 +22,7 @@ MARKS = ("config.yaml", "status.json")
 _IN_THIS_PROCESS = (
     "model.device=auto",
     "rollout.engine.kind=native",
+    "rollout.engine.merge_weights=null",
     "rollout.max_lag=0",
     "run.shard=false",
     "run.processes=1",

@@ -15,7 +15,7 @@ from etude.system.secrets import without_secrets
 
 # These may not change on a resume. Each is a key, or a section with all its keys.
 _DEFINING = (
-    *("model.dtype", "tuner", "algorithm.kind", "optim.schedule.kind", "run.seed"),
+    *("model.dtype", "model.quantize", "tuner", "algorithm.kind", "optim.optimizer", "optim.schedule.kind", "run.seed"),
     *(f"data.generator.{key}" for key in ("kind", "name", "form", "levels", "val_size")),
     *("algorithm.critic.kind", "algorithm.critic.rank"),
     *("data.shuffle", "data.min_pixels", "data.max_pixels"),
@@ -25,8 +25,13 @@ _DEFINING = (
 _CHOSEN_ONCE = {
     "model.dtype": "auto",
     "run.keep_last": None,  # not for exactness, but so that leaving it out of a command deletes nothing
-    **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch")),
-    **dict.fromkeys(("optim.micro_batch_tokens", "optim.activation_checkpointing")),
+    **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch", "rollout.engine.merge_weights")),
+    **dict.fromkeys(("optim.micro_batch_tokens", "optim.activation_checkpointing", "optim.offload_activations")),
+}
+# A run that began before there were these settings trained as these values do.
+_IMPLIED: dict[str, Any] = {
+    **{"model.quantize": None, "rollout.engine.merge_weights": True},
+    **{"optim.optimizer": "adamw", "optim.offload_activations": False},
 }
 # A run that began before there were these settings read its rows as these values do.
 _AS_IT_WAS = {"data.val_overlap": "keep", "data.decimal": "point"}
@@ -42,7 +47,7 @@ def continued(config: Config, saved: Mapping[str, Any]) -> Config:
 
     Raises `UserError` if a setting that defines the run has changed.
     """
-    before, now = _flat(saved), _flat(config.model_dump(mode="json"))
+    before, now = _IMPLIED | _flat(saved), _flat(config.model_dump(mode="json"))
     chosen = {key: before[key] for key, unset in _CHOSEN_ONCE.items() if key in before and now.get(key, 0) == unset}
     # A model may move, since its fingerprint shows a change. A starting run may not: it is read from this run's copy,
     # which would hide a change.

@@ -66,7 +66,8 @@ _OFFLINE: dict[str, type[Offline[Any]]] = {
 def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_parts: ExitStack) -> Trainer:
     """Builds a trainer at step 0. A resume then loads a checkpoint into it."""
     config = plan.config
-    tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True))
+    sharded = config.run.shard and ranks.size > 1
+    tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True, sharded=sharded))
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
     rewards = (
@@ -77,7 +78,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "
         f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
     )
-    if config.run.shard and ranks.size > 1:
+    if sharded:
         policy.shard(adapted=tuned.tuner.adds_adapters)
     origin = {
         "config": config.model_dump(mode="json"),
@@ -162,7 +163,9 @@ def build_rollout(policy: Policy, plan: Plan, make_engine: Callable[[Vocabulary]
 def _own_engine(policy: Policy, plan: Plan, vocabulary: Vocabulary) -> Engine:
     settings = plan.config.rollout.engine
     assert isinstance(settings, NativeConfig) and settings.max_batch is not None
-    return local_engine(policy, vocabulary, plan.cache_tokens, settings.max_batch)
+    return local_engine(
+        policy, vocabulary, plan.cache_tokens, settings.max_batch, merge=settings.merge_weights is not False
+    )
 
 
 def _training_engine(tuned: Tuned, plan: Plan, folder: RunFolder, ranks: Ranks, vocabulary: Vocabulary) -> Engine:
@@ -188,6 +191,8 @@ def _is_plain_lora(config: Config) -> bool:
     """Returns whether the tuner is a LoRA on the served model's own weights, with nothing that vLLM's adapters lack."""
     tuner = config.tuner
     if not isinstance(tuner, LowRankConfig | AdaLoraConfig) or config.model.adapter or starting_run(config):
+        return False
+    if config.model.quantize:  # the server has the weights from before they were quantised
         return False
     return not (tuner.modules_to_save or getattr(tuner, "use_dora", False)) and tuner.trained_parts == {"llm"}
 

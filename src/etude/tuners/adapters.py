@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from etude.model.adapted import AdaptedLinear, LowRank, merge_adapted
 from etude.model.linear import apply_linear, linear
+from etude.model.quantization import make_plain
 from etude.system.seeds import derive_seed
 from etude.tuners.base import PeftFiles, Tuner
 from etude.tuners.full import train_fully
@@ -24,7 +25,7 @@ class AdapterTuner(Tuner, Generic[Layer]):
             self.layers[name] = self.adapt(name, base, generator)
             self.network.set_submodule(name, self.layers[name])
         for module in self._targets.saved.values():
-            train_fully(module)
+            train_fully(make_plain(module))
 
     def adapt(self, name: str, base: Any, generator: torch.Generator) -> Layer:
         """Returns the adapted layer that replaces the linear layer `base`."""

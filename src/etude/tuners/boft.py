@@ -1,5 +1,6 @@
 """BOFT: diag(s) W Rᵀ, where R rotates small blocks of the inputs. No dense R is ever formed."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor, nn
 
 from etude.config.tuner import BoftConfig
 from etude.errors import UserError
+from etude.kernels.lazy import dense
 from etude.model.adapted import AdaptedLinear
 from etude.model.linear import apply_linear
+from etude.model.toolkit import Map
 from etude.tuners.adapters import AdapterTuner
 from etude.tuners.base import PeftFiles
 
@@ -26,11 +29,17 @@ class BoftLinear(AdaptedLinear):
         self._blocks_per_tile = max(n for n in range(1, max(1, _TILE_WIDTH // size) + 1) if blocks % n == 0)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.rescaled(apply_linear(self.base, _turned(inputs, self._turns().to(inputs.dtype))), self.boft_s)
+        return self._rotating(self._turns(), inputs)
+
+    def unmerged(self, keep: Map) -> Map:
+        return partial(self._rotating, keep(self._turns()))
+
+    def _rotating(self, turns: Tensor, inputs: Tensor) -> Tensor:
+        return self.rescaled(apply_linear(self.base, _turned(inputs, turns.to(inputs.dtype))), self.boft_s)
 
     def merged(self) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(self.boft_s.device.type, enabled=False):
-            return _turned(self.base_weight.float(), self._turns().mT) * self.boft_s[:, None], self.base.bias
+            return _turned(dense(self.base_weight.float()), self._turns().mT) * self.boft_s[:, None], self.base.bias
 
     def _turns(self) -> Tensor:
         """Returns R - I as block-diagonal tiles [tiles, width, width], wide enough to multiply fast.

@@ -1,5 +1,6 @@
 """LoRA on a mixture's experts: a pair of factors for each expert in each of the stacked weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.func import functional_call
 from etude.config.tuner import LoraConfig
 from etude.kernels.cpu.ops import CPU_OPS
 from etude.kernels.ops import Ops
+from etude.model.adapted import with_merged
 from etude.model.experts import Experts, StackUpdate, as_linear, has_usual_form
 from etude.tuners.base import Tuner
 
@@ -61,10 +63,8 @@ class LoraExperts(nn.Module):
 
     @torch.no_grad()
     def merge(self) -> Any:
-        """Merges the updates into the base, and returns that."""
-        for name in self.factors:
-            setattr(self.base, name, nn.Parameter(self.merged(name)))
-        return self.base
+        """Returns the model's own module, with the updates merged into its weights."""
+        return with_merged(self, {name: partial(self.merged, name) for name in self.factors})
 
     def peft_tensors(self) -> dict[str, Tensor]:
         """Returns the factors as PEFT stores them. It wraps the module once for each weight, the first innermost."""

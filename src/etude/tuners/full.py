@@ -7,6 +7,8 @@ from torch import nn
 
 from etude.config.tuner import FullConfig
 from etude.errors import UserError
+from etude.kernels.lazy import assign
+from etude.kernels.quantized import Quantized
 from etude.model.vision.parts import parts_of
 from etude.tuners.base import Tuner
 
@@ -38,5 +40,6 @@ def train_fully(module: nn.Module, *, recurse: bool = True) -> None:
     Activations keep the run's precision.
     """
     for parameter in module.parameters(recurse):
-        parameter.data = parameter.data.float()
+        values = parameter.data.float()  # if it is still in its file, it stays there until it is sharded
+        assign(parameter, values.read().contiguous() if isinstance(values, Quantized) else values)
         parameter.requires_grad_(True)

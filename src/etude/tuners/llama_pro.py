@@ -8,6 +8,7 @@ from torch import nn
 
 from etude.config.tuner import LlamaProConfig
 from etude.errors import UserError
+from etude.model.quantization import make_plain
 from etude.tuners.base import Tuner
 from etude.tuners.full import train_fully
 from etude.tuners.targets import find_blocks
@@ -41,7 +42,7 @@ class LlamaPro(Tuner):
         if copied[0] + 1 < fed:
             raise UserError(f"Image features enter this model's first {fed} blocks. Lower tuner.num_groups.")
         for source in reversed(copied):
-            block = copy.deepcopy(blocks[source], memo={id(text): text})
+            block = make_plain(copy.deepcopy(blocks[source], memo={id(text): text}))
             train_fully(block)
             _silence(block)
             blocks.insert(source + 1, block)

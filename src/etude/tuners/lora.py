@@ -7,7 +7,9 @@ from torch import Tensor
 
 from etude.config.tuner import LoraConfig, LowRankConfig
 from etude.errors import UserError
+from etude.kernels.lazy import dense
 from etude.model.adapted import LowRank
+from etude.model.toolkit import Map
 from etude.system.seeds import derive_seed
 from etude.tuners.adapters import AdapterTuner, LowRankLinear
 from etude.tuners.base import PeftFiles, PendingUpdate
@@ -35,6 +37,11 @@ class LoraLinear(LowRankLinear):
         with torch.no_grad():
             lengths = _row_lengths(super().merged()[0])
         return self.rescaled(outputs, self.magnitude / lengths)
+
+    def unmerged(self, keep: Map) -> Map:
+        assert self.magnitude is not None
+        factors = keep(self.magnitude / _row_lengths(super().merged()[0]))
+        return lambda inputs: self.rescaled(LowRankLinear.forward(self, inputs), factors)
 
     def low_rank(self) -> LowRank | None:
         return super().low_rank() if self.magnitude is None else None
@@ -149,7 +156,7 @@ class Lora(LowRankTuner):
             return
         rank = self.config.rank
         for layer in self.offset_layers().values():
-            weight = layer.base_weight.float()
+            weight = dense(layer.base_weight.float())
             if self.config.init == "pissa":
                 left, values, right = signed_svd(weight)
                 roots = (values[:rank] / layer.multiplier).sqrt()
@@ -171,5 +178,5 @@ def signed_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _row_lengths(weight: Tensor) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(weight.float().contiguous(), dim=1)
+    lengths: Tensor = torch.linalg.vector_norm(dense(weight.float()).contiguous(), dim=1)
     return lengths.clamp(min=1e-12)

@@ -19,9 +19,11 @@ from torch import Tensor, nn
 
 from etude.config.tuner import FourierFtConfig, Targeted, VeraConfig
 from etude.errors import UserError
-from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, record_tying
+from etude.kernels.lazy import dense
+from etude.model.adapted import LINEAR_TYPES, AdaptedLinear, merge_adapted, record_tying
 from etude.model.backend import is_out_of_memory
 from etude.model.experts import StackUpdate
+from etude.model.quantization import is_quantized, make_plain
 from etude.model.vocabulary import resize_vocabulary
 from etude.system.hub import from_cache_if_offline
 from etude.system.seeds import derive_seed
@@ -49,7 +51,8 @@ class PeftLinear(AdaptedLinear):
         originals = dict(self.base.named_parameters())
         try:
             for name, parameter in originals.items():
-                setattr(self.base, name, nn.Parameter(parameter.to(torch.float32, copy=True), requires_grad=False))
+                values = dense(parameter.to(torch.float32, copy=True))
+                setattr(self.base, name, nn.Parameter(values, requires_grad=False))
             with torch.autocast(self.base.weight.device.type, enabled=False):
                 self.layer.merge()
             return self.base_weight, self.base.bias
@@ -92,7 +95,13 @@ class _PeftTuner(Tuner):
                 parameter.data = parameter.data.float()
 
     def merge(self) -> None:
-        self._put(self._theirs)
+        ours = self._ours.items()
+        small = {name for name, layer in ours if isinstance(layer, PeftLinear) and is_quantized(layer.base)}
+        self._put({name: module for name, module in self._theirs.items() if name not in small})
+        merge_adapted(self.network)
+        for module in self.network.modules():
+            if isinstance(module, BaseTunerLayer):  # PEFT merges the rest in place
+                make_plain(module)
         ends = (self.network.get_input_embeddings(), self.network.get_output_embeddings())
         if any(isinstance(end, BaseTunerLayer) for end in ends):  # merging into a tied weight would change both
             for plain in (getattr(end, "base_layer", end) for end in ends):
@@ -120,7 +129,7 @@ class _FreshPeftTuner(_PeftTuner):
         with _quietly(), torch.random.fork_rng(devices=[]):
             self.adopt(peft.get_peft_model(self.network, self.peft_config(self._targets)))
         for module in self._targets.saved.values():
-            train_fully(module)
+            train_fully(make_plain(module))
 
     def peft_config(self, targets: Targets) -> Any:
         raise NotImplementedError

@@ -22,8 +22,16 @@ from etude.loading.policies import load_trained, load_tuned, merged, reward_head
 from etude.loading.prompting import load_prompting, tokenizer_source
 from etude.model.backend import Backend, choose_backend
 from etude.model.heads import as_classifier
-from etude.model.loading import load_network, load_tokenizer, set_precision, stop_tokens, without_progress_bars
+from etude.model.loading import (
+    load_network,
+    load_tokenizer,
+    open_network,
+    set_precision,
+    stop_tokens,
+    without_progress_bars,
+)
 from etude.model.policy import Policy
+from etude.model.quantization import make_plain, widened_when_read
 from etude.model.vision.parts import reads_images
 from etude.model.vision.processing import Processing, copy_processor, sample_image, token_types
 from etude.runs.checkpoints import Checkpoint
@@ -45,7 +53,7 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
 
     `checkpoint` is `last`, `best` or a step. For a vision-language model, the processor takes the tokenizer's place.
     The tuner is merged into the weights, except for ReFT, which cannot be merged and stays on the model as hooks. A
-    reward model is returned as a sequence classifier.
+    reward model is returned as a sequence classifier. Quantised weights are widened to the run's precision.
     """
     config, chosen = open_run(Path(run_dir).expanduser(), str(checkpoint))
     backend = choose_backend(config.model.device, config.model.dtype)
@@ -53,7 +61,7 @@ def load(run_dir: str | os.PathLike[str], checkpoint: str | int = "last") -> tup
     with suppress(Unmergeable):
         merged(tuner, backend.dtype)
     tokenizer, processing = _prompting(config)
-    network = tuner.network.requires_grad_(False)
+    network = make_plain(tuner.network).requires_grad_(False)
     if config.algorithm.kind == "reward_model":
         network = as_classifier(network, reward_head(network, chosen), _padding(tokenizer))
     else:
@@ -120,10 +128,17 @@ def _write(
         del tuned, network
         for stage in dict.fromkeys([torch.float32, precision]):  # float32 first, to tell a bug from rounding
             write_adapter(files, folder, config.model.path, stage, kind)
-            untuned = set_precision(load_network(config.model.path, backend), torch.float32)
+            untuned = set_precision(load_network(config.model.path, backend, config.model.quantize), torch.float32)
             written = _logits(with_adapter(untuned, folder), probe)
             if stage == torch.float32:
                 _check_equal(written, trained)
+        if config.model.quantize:
+            del untuned
+            widened = with_adapter(set_precision(open_network(config.model.path, backend), torch.float32), folder)
+            log.info(
+                f"Load the base in {config.model.quantize}, as it was trained. On the base as it was published, this "
+                f"adapter's logits are {(_logits(widened, probe) - trained).abs().mean():.2g} from the trained model's."
+            )
     elif head:
         whole = Trajectory((*probe["input_ids"][0].tolist(), 0), (probe["input_ids"].shape[1],), ())
         start, trained = torch.zeros(1), head(Policy(network, _EXACT, fast=False).states([[whole]])).detach()
@@ -142,11 +157,11 @@ def _write(
         _check_equal(_logits(merged(tuned.tuner, torch.float32), probe), trained)
         _stop_at_a_turns_end(network, tokenizer, config)
         _save(set_precision(network, precision), base, folder)
-        rounded = _logits(set_precision(network, torch.float32), probe)
+        rounded = _logits(widened_when_read(network), probe)
         # Some buffers, such as Gemma's embedding scale, are not saved but rebuilt in the precision of loading.
         narrow = {name: buffer for name, buffer in network.named_buffers() if buffer.dtype == torch.bfloat16}
         del tuned, network
-        reloaded = load_network(str(folder), _EXACT)
+        reloaded = open_network(str(folder), _EXACT)
         for name, buffer in narrow.items():
             reloaded.get_buffer(name).copy_(buffer)
         written = _logits(reloaded, probe)
@@ -163,7 +178,7 @@ def _write(
 
 def _save(network: Any, base: str, folder: Path) -> None:
     with without_progress_bars():
-        network.save_pretrained(folder)
+        make_plain(network).save_pretrained(folder)
     keep_base_configs(base, folder)
 
 

@@ -106,7 +106,7 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
     if checkpoint:
         plan.check_same_tasks(checkpoint)
     grader = ranks.each(lambda: open_parts.enter_context(open_grader(config, training=True, ranks=ranks)))
-    ranks.on_rank_zero(lambda: warn_before_training(plan, grader, ranks))
+    ranks.on_rank_zero(lambda: warn_before_training(plan, grader))
     run = build_run(plan, grader, folder, ranks, open_parts)
     if any(other != run.origin["weights"] for other in ranks.gather(lambda: run.origin["weights"])):
         raise UserError("model.path does not hold the same weights on every machine.")
@@ -152,7 +152,7 @@ def _shared_plan(config: Config, folder: RunFolder, ranks: Ranks) -> "Plan":
     """
     from etude.loading.plan import make_plan
 
-    first = ranks.each(lambda: make_plan(config) if ranks.is_rank_zero else None)
+    first = ranks.each(lambda: make_plan(config, on_this_machine=ranks.on_this_machine) if ranks.is_rank_zero else None)
     saved, tasks = ranks.on_rank_zero(lambda: first and (first.config.model_dump(mode="json"), first.data_fingerprint))  # type: ignore[misc]
 
     def own_plan() -> "Plan":

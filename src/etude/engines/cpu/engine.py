@@ -1,21 +1,22 @@
 """Joins the scheduler, the cache, the decoder and the sampler."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, count, pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.engines.cpu.cache import Cache, ResumedReply
 from etude.engines.cpu.prefix_cache import CachedPrefix, PrefixCache
 from etude.engines.cpu.scheduler import Scheduler, plan_capacity
-from etude.engines.cpu.weights import fuse, readable_stack
+from etude.engines.cpu.weights import borrow, fuse, readable_stack
 from etude.engines.interface import Completion, Request, Vocabulary
 from etude.engines.sampler import extend
 from etude.engines.sequence import SequenceState
 from etude.engines.states import FRESH, state_bytes
 from etude.model.backend import explaining_out_of_memory, matmul_dtype
-from etude.model.decoder import Attend, Decoder, scaled, soft_cap
+from etude.model.decoder import Attend, Decoder, Projection, scaled, soft_cap
 from etude.model.inputs import Inputs, Span
 from etude.model.policy import Policy
 from etude.model.recurrent.base import Recur
@@ -26,7 +27,8 @@ _PREFILL_TOKENS = 1536
 
 
 class CpuEngine:
-    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int, *, merge: bool = True) -> None:
+        self._merge = merge
         self._vocabulary, self._cache_tokens, self._max_batch = vocabulary, cache_tokens, max_batch
         self._scheduler = Scheduler()
         self._prefix_cache = PrefixCache(cache_tokens)
@@ -38,7 +40,7 @@ class CpuEngine:
         """Maps a handle to its replies' first position, which Qwen's images make less than the prompt's length."""
         self._prompt_routing: dict[int, list[bytes]] = {}
 
-    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
+    @explaining_out_of_memory("copying the weights for sampling", "rollout.engine.merge_weights=false needs no copy.")
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
@@ -46,9 +48,13 @@ class CpuEngine:
         policy.shards.gather()
         dtype = matmul_dtype(policy.backend.device, policy.backend.dtype)
         self._like = torch.empty(0, dtype=dtype, device=policy.backend.device)
-        self._head = fuse([policy.network.get_output_embeddings()], dtype)
+
+        def project(layers: Sequence[nn.Module]) -> Projection:
+            return fuse(layers, dtype) if self._merge or not policy.can_lend(layers) else borrow(layers, dtype)
+
+        self._head = project([policy.network.get_output_embeddings()])
         stack = partial(readable_stack, dtype=dtype)
-        self._decoder = Decoder(policy.network, dtype, partial(fuse, dtype=dtype), keep_stack=stack)
+        self._decoder = Decoder(policy.network, dtype, project, keep_stack=stack)
         layers = [block.parts for block in self._decoder.blocks]
         self._specs = [layer.attention.spec for layer in layers if layer.attention]
         self._stateful = [op for layer in layers if layer.recurrent for op in layer.recurrent.stateful]

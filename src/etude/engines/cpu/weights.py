@@ -1,4 +1,4 @@
-"""The sampler's own copy of the linear layers: adapters merged in, neighbours fused, and packed for the device."""
+"""The sampler's linear layers: its own merged and packed copy, or the trainer's frozen weights with the adapters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.kernels.cpu.products import PackedLinear, widens
-from etude.model.adapted import joined_bias, plain_weights
+from etude.kernels.cpu.products import PackedLinear, matmul, widens
+from etude.kernels.lazy import dense
+from etude.model.adapted import AdaptedLinear, joined_bias, plain_weights
 from etude.model.decoder import Projection
+from etude.model.toolkit import Map, unchanged
 
 
 def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
     """Returns the layers as one merged and packed projection. The trainer's tensors are never written to."""
-    parts = [(weight.to(dtype), bias) for weight, bias in map(plain_weights, layers)]
+    parts = [(dense(weight.to(dtype)), bias) for weight, bias in map(plain_weights, layers)]
     weights = [weight for weight, _ in parts]
     widths = [len(weight) for weight in weights]
     product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], joined_bias(parts, dtype))
@@ -23,6 +25,30 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
         return outputs.split_with_sizes(widths, dim=-1) if len(widths) > 1 else (outputs,)
 
     return project
+
+
+def borrow(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
+    """Returns the layers as a projection that reads their frozen weights where they lie, quantised or not."""
+    each = [_borrowed(layer, dtype) for layer in layers]
+
+    def project(make: Callable[..., Tensor], *sources: Tensor) -> Sequence[Tensor]:
+        inputs = make(*sources)
+        return [layer(inputs) for layer in each]
+
+    return project
+
+
+def _borrowed(layer: Any, dtype: torch.dtype) -> Map:
+    update = layer.low_rank() if (adapted := isinstance(layer, AdaptedLinear)) else None
+    if adapted and update is None:
+        own: Map = layer.unmerged(unchanged)
+        return own
+    base = layer.base if adapted else layer
+    weight, bias = base.weight.detach().T, None if base.bias is None else base.bias.to(dtype)
+    if update is None:
+        return lambda inputs: matmul(inputs, weight, None if bias is None else bias.repeat(len(inputs), 1))
+    down, up = PackedLinear((update.down * update.multiplier).to(dtype), None), PackedLinear(update.up.to(dtype), bias)
+    return lambda inputs: matmul(inputs, weight, up(down(inputs)))
 
 
 def readable_stack(stack: Tensor, dtype: torch.dtype) -> Tensor:

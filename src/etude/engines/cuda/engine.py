@@ -21,8 +21,8 @@ log = logging.getLogger("etude")
 
 
 class CudaEngine:
-    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int) -> None:
-        self._vocabulary, self._max_batch = vocabulary, max_batch
+    def __init__(self, vocabulary: Vocabulary, cache_tokens: int, max_batch: int, *, merge: bool = True) -> None:
+        self._vocabulary, self._max_batch, self._merge = vocabulary, max_batch, merge
         self._budget_tokens = cache_tokens
         """Falls below what was asked for if the card turns out not to have that much free."""
         self._scheduler = Scheduler(cache_tokens, max_batch)
@@ -31,14 +31,14 @@ class CudaEngine:
         self._most_pages = 0
         """The size that the cache has had, and is given again at once after an update."""
 
-    @explaining_out_of_memory("copying the weights for sampling", "model.fast_path=false needs no copy.")
+    @explaining_out_of_memory("copying the weights for sampling", "rollout.engine.merge_weights=false needs no copy.")
     @torch.inference_mode()
     def refresh(self, policy: Policy) -> None:
         self.release_weights()
         if self._runner and self._runner.policy is policy:
             self._runner.weights.load()
         else:
-            self._runner = ModelRunner(policy, self._max_batch, self._scheduler.pool.limit)
+            self._runner = ModelRunner(policy, self._max_batch, self._scheduler.pool.limit, merge=self._merge)
 
     def release_weights(self) -> None:
         """Frees the cache. The weights stay, since the recorded steps read them where they lie."""

@@ -66,8 +66,8 @@ class _Prefilled(NamedTuple):
 class ModelRunner:
     """Between steps, a sequence is its pages, its recurrent states, and the state that predicts its next token."""
 
-    def __init__(self, policy: Policy, max_batch: int, most_pages: int) -> None:
-        self.policy, self.weights, self._ops = policy, SamplerWeights(policy), policy.ops
+    def __init__(self, policy: Policy, max_batch: int, most_pages: int, *, merge: bool = True) -> None:
+        self.policy, self.weights, self._ops = policy, SamplerWeights(policy, merge=merge), policy.ops
         device, dtype, self._family = policy.backend.device, policy.backend.dtype, architecture_of(policy.network)
         layers = [layer.parts for layer in self.weights.layers]
         specs = [layer.attention.spec for layer in layers if layer.attention]

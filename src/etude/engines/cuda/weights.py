@@ -9,18 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from etude.kernels.lazy import LazyWeight
 from etude.model.adapted import AdaptedLinear, joined_bias, plain_weights
 from etude.model.architectures import architecture_of
 from etude.model.fused.layer import FusedLayer, fused_toolkit
+from etude.model.fused.projections import Projections
 from etude.model.fused.stack import Embedder
+from etude.model.linear import apply_linear
 from etude.model.policy import Policy
 
 
 class SamplerWeights:
-    """A frozen weight that needs no merging is read where it lies. Any other has a buffer, which `load` overwrites."""
+    """A frozen weight that needs no merging is read where it lies. Any other has a buffer, which `load` overwrites.
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._dtype = policy, policy.backend.dtype
+    Without `merge`, only the adapters have buffers, and they are applied to the frozen weights.
+    """
+
+    def __init__(self, policy: Policy, *, merge: bool) -> None:
+        self._policy, self._dtype, self._merge = policy, policy.backend.dtype, merge
         self._buffers: list[Tensor] = []
         self.load()
 
@@ -60,7 +66,8 @@ class SamplerWeights:
     def _joined(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         """Returns one [outputs, inputs] weight for all the layers, and their bias."""
         first = layers[0]
-        if len(layers) == 1 and not isinstance(first, AdaptedLinear) and self._stays(first.weight):
+        is_plain = not (isinstance(first, AdaptedLinear) or isinstance(first.weight, LazyWeight))
+        if len(layers) == 1 and is_plain and self._stays(first.weight):
             weight, parts = first.weight.detach(), [(first.weight, first.bias)]
         else:
             widths, parts = [layer.out_features for layer in layers], []
@@ -72,8 +79,16 @@ class SamplerWeights:
         return weight, None if bias is None else self._keep(bias)
 
     def _project(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
-        weight, bias = self._joined(layers)
-        return partial(functional.linear, weight=weight, bias=bias)
+        if self._merge or not self._policy.can_lend(layers):
+            weight, bias = self._joined(layers)
+            return partial(functional.linear, weight=weight, bias=bias)
+        if all(layer.low_rank() for layer in layers if isinstance(layer, AdaptedLinear)):
+            return Projections([layers], self._dtype, self._keep)(layers)
+        each = [
+            layer.unmerged(self._keep) if isinstance(layer, AdaptedLinear) else partial(apply_linear, layer)
+            for layer in layers
+        ]
+        return lambda inputs: torch.cat([layer(inputs) for layer in each], dim=1)
 
     def _embedding(self, module: Any) -> Callable[[Tensor], Tensor]:
         head = self._policy.network.get_output_embeddings()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from etude.errors import RunError
-from etude.model.loading import network_class, without_progress_bars
+from etude.kernels.lazy import dense
+from etude.model.loading import sketch_network, without_progress_bars
 from etude.model.policy import Policy
 
 _MARKED_PAIRS, _MARK_SCALE = 8, 100
@@ -33,7 +34,7 @@ def write_merged(policy: Policy, folder: Path, *, with_tied_head: bool = False, 
     """
     network, dtype, plain = policy.network, policy.backend.dtype, _plain_network(policy)
     tied = plain.all_tied_weights_keys
-    tensors = {name: attrgetter(name)(network) for name in plain.state_dict()}
+    tensors = {name: dense(attrgetter(name)(network)) for name in plain.state_dict()}
     for name, source in tied.items():
         head = tensors.pop(name)
         if head is not tensors[source] and not torch.equal(head, tensors[source]):
@@ -55,6 +56,4 @@ def write_merged(policy: Policy, folder: Path, *, with_tied_head: bool = False, 
 
 def _plain_network(policy: Policy) -> Any:
     """Returns the policy's network with no tuner and no weights."""
-    config = policy.network.config
-    with torch.device("meta"):
-        return network_class(config).from_config(config, dtype=policy.backend.dtype)
+    return sketch_network(policy.network.config, policy.backend.dtype)

@@ -1,13 +1,17 @@
 """The operations of experts and recurrent layers outside CUDA. Each is a C kernel if one fits, and else its twin."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from etude.kernels import plain
 from etude.kernels.cpu.library import kernels_for
-from etude.kernels.cpu.products import own_products
+from etude.kernels.cpu.products import matmul, own_products
 from etude.kernels.cpu.rows import swiglu
+from etude.kernels.lazy import dense
 from etude.kernels.ops import Ops
+from etude.kernels.quantized import Quantized
 
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
@@ -15,6 +19,13 @@ def gated(gate_up: Tensor, gelu: bool) -> Tensor:
 
 
 def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, total: Tensor | None = None) -> Tensor:
+    if isinstance(right, Quantized) and left.is_cpu:
+        outputs = left.new_zeros(len(left), right.shape[2]) if total is None else total
+        for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            if start < end:
+                matmul(left[start:end], right[expert], outputs[start:end])
+        return outputs
+    right = dense(right)
     kernels = own_products(right) if right.stride(1) else None
     if not (kernels and kernels.operand == left.dtype == torch.float32):
         return plain.grouped_matmul(left, right, ends, total)

@@ -1,9 +1,11 @@
 /* Matrix multiplication: C = A B, or C += A B. A holds values of type `operand`, in whole words (see words.h). */
+#include "codes.h"
 #include "tile.h"
 
 #define DEEPEST (LANES == 8 ? 768 : 2048) /* the most words of depth at a time, so that a tile's rows of A stay cached */
 #define CACHED (64 * 1024)                /* how many words of B are kept in the L2 cache */
 #define FEW_ROWS 96
+#define PIECE 256 /* how many quantised values of a column are decoded at a time */
 
 const count panel_width = PANEL, per_word = PER_WORD, deepest = DEEPEST;
 
@@ -13,10 +15,32 @@ void pack(const stored *b, count row_step, count column_step, count depth, count
         pack_panel(b + j * column_step, row_step, column_step, depth, MIN(PANEL, columns - j), panels + j * words_in(depth));
 }
 
-/* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed.
+void dequantize(const uint8_t *data, const float *scales, const float *table, count bits, count block, stored *to, count length) {
+    const struct codes q = {data, scales, table, bits, block};
+#pragma omp parallel for if (length > 4 * WORTH_THREADS)
+    for (count first = 0; first < length; first += WORTH_THREADS)
+        decode(q, first, first / block, MIN(WORTH_THREADS, length - first), to + first);
+}
+
+/* Packs a panel of quantised values, whose corner is value `first`. One of the two steps is 1. */
+static void pack_codes(const struct codes q, count first, count row_step, count column_step, count depth, count columns, word *panel) {
+    stored piece[PIECE * PANEL] __attribute__((aligned(64)));
+    for (count k = 0; k < depth; k += PIECE, panel += PIECE / PER_WORD * PANEL) {
+        const count thick = MIN(PIECE, depth - k);
+        if (row_step == 1) {
+            decode_lines(q, first + k, column_step, columns, thick, piece, PIECE);
+            pack_panel(piece, 1, PIECE, thick, columns, panel);
+        } else {
+            decode_lines(q, first + k * row_step, row_step, thick, columns, piece, PANEL);
+            pack_panel(piece, PANEL, 1, thick, columns, panel);
+        }
+    }
+}
+
+/* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed, from `b` or `q`.
    At a depth past DEEPEST, C holds partial sums, so it should be float32 and not `rounded`. */
-void multiply(const word *a, count a_step, const void *b, count row_step, count column_step, char *c, count c_step,
-              count rows, count values, count columns, count add, count rounded) {
+static void multiply_any(const word *a, count a_step, const void *b, const struct codes *q, count row_step, count column_step,
+                         char *c, count c_step, count rows, count values, count columns, count add, count rounded) {
     const count depth = words_in(values), c_size = rounded ? sizeof(operand) : sizeof(float);
     const count panels = (columns + PANEL - 1) / PANEL, packed = row_step == 0, slabs = (depth + DEEPEST - 1) / DEEPEST;
     /* With few rows, reading B is the main cost, so take one whole panel at a time and prefetch the next. */
@@ -33,9 +57,12 @@ void multiply(const word *a, count a_step, const void *b, count row_step, count 
         for (count first = panels * x / across; first < end; first += together)
             for (count k = 0; k < depth; k += slab) {
                 const count last = MIN(first + together, end), thick = MIN(slab, depth - k);
-                for (count p = first; p < last && !packed; p++)
-                    pack_panel((const stored *)b + k * PER_WORD * row_step + p * PANEL * column_step, row_step, column_step,
-                               MIN(thick * PER_WORD, values - k * PER_WORD), MIN(PANEL, columns - p * PANEL), own + (p - first) * PANEL * thick);
+                for (count p = first; p < last && !packed; p++) {
+                    const count corner = k * PER_WORD * row_step + p * PANEL * column_step;
+                    const count deep = MIN(thick * PER_WORD, values - k * PER_WORD), wide = MIN(PANEL, columns - p * PANEL);
+                    if (q) pack_codes(*q, corner, row_step, column_step, deep, wide, own + (p - first) * PANEL * thick);
+                    else pack_panel((const stored *)b + corner, row_step, column_step, deep, wide, own + (p - first) * PANEL * thick);
+                }
                 for (count index = 0, row = top; index < tiles; index++) {
                     const count tall = streaming ? top + height * (index + 1) / tiles - row : MIN(TILE, top + height - row);
                     for (count p = first; p < last; p++) {
@@ -52,4 +79,15 @@ void multiply(const word *a, count a_step, const void *b, count row_step, count 
                 }
             }
     }
+}
+
+void multiply(const word *a, count a_step, const void *b, count row_step, count column_step, char *c, count c_step,
+              count rows, count values, count columns, count add, count rounded) {
+    multiply_any(a, a_step, b, NULL, row_step, column_step, c, c_step, rows, values, columns, add, rounded);
+}
+
+void multiply_codes(const word *a, count a_step, const uint8_t *data, const float *scales, const float *table, count bits, count block,
+                    count row_step, count column_step, char *c, count c_step, count rows, count values, count columns, count add, count rounded) {
+    const struct codes q = {data, scales, table, bits, block};
+    multiply_any(a, a_step, NULL, &q, row_step, column_step, c, c_step, rows, values, columns, add, rounded);
 }

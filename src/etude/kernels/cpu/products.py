@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from etude.kernels.cpu.library import Kernels, kernels_for
+from etude.kernels.lazy import dense
+from etude.kernels.quantized import Quantized, c_arguments
 
 _ROWS_WORTH_PACKING = {torch.float32: 48, torch.bfloat16: 8}
 _PACKING_HINT_ROWS = 64
@@ -17,17 +19,24 @@ def matmul(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Ten
     """Returns `left @ right` in the dtype of `left`, without a gradient.
 
     `left` is [rows, depth], and `right` is [depth, columns]. The result is added to `total`, or written to `out`, if
-    one is given.
+    one is given. A quantised `right` is decoded a few columns at a time, where the CPU suits Etude's kernel.
     """
     into = out if total is None else total
-    right = right if widens(right) and left.dtype == torch.float32 else right.to(left.dtype)
-    kernels = own_products(right) if right.stride(0) and (into is None or into.stride(1) == 1) else None
-    if not kernels or left.dtype != kernels.operand or len(left) < _ROWS_WORTH_PACKING[left.dtype]:
-        right = right.to(left.dtype)
+    if isinstance(right, Quantized):
+        kernels = kernels_for(left) if _has_vectors_but_no_amx() and len(left) else None
+        name, operand = "multiply_codes", c_arguments(right.codes)
+    else:
+        right = dense(right)
+        right = right if widens(right) and left.dtype == torch.float32 else right.to(left.dtype)
+        # With few rows torch is faster, unless it would have to widen the whole of `right` first.
+        worth_it = len(left) >= (_ROWS_WORTH_PACKING.get(left.dtype, 1) if right.dtype == left.dtype else 1)
+        kernels, name, operand = own_products(right) if worth_it and right.stride(0) else None, "multiply", (right,)
+    if not kernels or left.dtype != kernels.operand or (into is not None and into.stride(1) != 1):
+        right = dense(right.to(left.dtype))
         return torch.mm(left, right, out=out) if total is None else total.addmm_(left, right)
     into = left.new_empty(len(left), right.shape[1]) if into is None else into
     assert left.shape[1] == len(right) and into.shape == (len(left), right.shape[1]) and into.dtype == left.dtype
-    return _multiply(kernels, left, (right, *right.stride()), into, add=total is not None)
+    return _multiply(kernels, left, (*operand, *right.stride()), into, add=total is not None, name=name)
 
 
 class PackedLinear:
@@ -71,7 +80,9 @@ def widens(right: Tensor) -> bool:
     return kernels is not None and kernels.operand == torch.float32
 
 
-def _multiply(kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], into: Tensor, *, add: bool) -> Tensor:
+def _multiply(
+    kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], into: Tensor, *, add: bool, name: str = "multiply"
+) -> Tensor:
     (rows, depth), (step, stride), per_word = left.shape, left.stride(), kernels.per_word
     if depth % per_word:
         left = functional.pad(left, (0, 1))
@@ -79,7 +90,7 @@ def _multiply(kernels: Kernels, left: Tensor, right: tuple[Tensor | int, ...], i
         left = left.contiguous()
     sums = into.float() if depth > kernels.deepest * per_word else into
     sizes = (rows, depth, into.shape[1], add, sums.dtype != torch.float32)
-    kernels("multiply", left, left.stride(0) // per_word, *right, sums, sums.stride(0), *sizes)
+    kernels(name, left, left.stride(0) // per_word, *right, sums, sums.stride(0), *sizes)
     return into if sums is into else into.copy_(sums)
 
 

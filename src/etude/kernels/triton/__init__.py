@@ -7,6 +7,7 @@ on, so a kernel is compiled once for a model. Offsets are 64-bit wherever a tens
 from etude.kernels.ops import Ops
 from etude.kernels.triton import (
     activation,
+    codes,
     decode_attention,
     delta,
     grouped,
@@ -28,6 +29,7 @@ TRITON_OPS = Ops(
     sample=sampling.sample,
     logprobs=logits.logprobs,
     logit_gradients=logits.logit_gradients,
+    dequantize=codes.dequantize,
     grouped_matmul=grouped.grouped_matmul,
     grouped_outer=grouped.grouped_outer,
     delta_step=delta.delta_step,

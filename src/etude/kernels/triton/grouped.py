@@ -5,6 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from etude.kernels.lazy import dense
+from etude.kernels.quantized import Quantized
+from etude.kernels.triton.codes import code_arguments, load_values
+
 _TILE = 64
 
 
@@ -12,9 +16,14 @@ def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, total: Tensor | No
     rows, (experts, depth, columns) = len(left), right.shape
     outputs = left.new_empty(rows, columns) if total is None else total
     tall, wide = 16 if rows <= 16 * experts else _TILE, _side(columns)
+    if isinstance(right, Quantized):
+        weights = code_arguments(right.codes)
+    else:
+        right = dense(right)
+        weights = {"DATA": right, "SCALES": None, "TABLE": None, "BITS": 0, "BLOCK": 0}
     # Each expert may end in part of a tile, and programs that find no tile do nothing.
     _grouped_matmul[rows // tall + min(rows, experts), triton.cdiv(columns, wide)](
-        left.contiguous(), right, ends, outputs, *right.stride(), EXPERTS=experts, DEPTH=depth, COLUMNS=columns,
+        left.contiguous(), ends, outputs, *right.stride(), **weights, EXPERTS=experts, DEPTH=depth, COLUMNS=columns,
         ADD=total is not None, BLOCK_E=triton.next_power_of_2(experts), M=tall, N=wide,
         K=min(_side(depth), 128 // right.element_size()), num_stages=2,
     )  # fmt: skip
@@ -37,8 +46,9 @@ def _side(size: int) -> int:
 
 @triton.jit
 def _grouped_matmul(
-    LEFT: tl.tensor, RIGHT: tl.tensor, ENDS: tl.tensor, OUT: tl.tensor,
+    LEFT: tl.tensor, ENDS: tl.tensor, OUT: tl.tensor,
     expert_step: tl.tensor, depth_step: tl.tensor, column_step: tl.tensor,
+    DATA: tl.tensor, SCALES: tl.tensor, TABLE: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr,
     EXPERTS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, ADD: tl.constexpr,
     BLOCK_E: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -51,12 +61,16 @@ def _grouped_matmul(
     if end > 0:
         rows = tl.sum(tl.where(own, starts + (tile - before) * M, 0), 0).to(tl.int64) + tl.arange(0, M)[:, None]
         columns, lane = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, K)
-        weights = RIGHT + tl.sum(tl.where(own, each, 0), 0).to(tl.int64) * expert_step + columns * column_step
+        tops = tl.sum(tl.where(own, each, 0), 0).to(tl.int64) * expert_step + columns * column_step
         result, inside = tl.full([M, N], 0, tl.float32), (rows < end) & (columns < COLUMNS)
         for first in range(0, DEPTH, K):
             along = first + lane
             inputs = tl.load(LEFT + rows * DEPTH + along[None, :], (rows < end) & (along[None, :] < DEPTH), 0)
-            factors = tl.load(weights + along[:, None] * depth_step, (along[:, None] < DEPTH) & (columns < COLUMNS), 0)
+            places, there = tops + along[:, None] * depth_step, (along[:, None] < DEPTH) & (columns < COLUMNS)
+            if BITS:
+                factors = load_values(DATA, SCALES, TABLE, places, there, BITS, BLOCK)
+            else:
+                factors = tl.load(DATA + places, there, 0)
             result += tl.dot(inputs, factors.to(inputs.dtype), input_precision="ieee")
         if ADD:
             result += tl.load(OUT + rows * COLUMNS + columns, inside, 0).to(tl.float32)

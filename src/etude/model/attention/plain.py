@@ -6,13 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from etude.kernels.inputs import AttentionSpec
 from etude.kernels.plain import attention_by_scores
 from etude.model.attention.base import AttentionBackend, register_backend
 from etude.model.attention.views import OneRun, PaddedRuns
 from etude.model.packing import Tree
+from etude.model.recompute import Recompute
+
+_QUERIES_AT_ONCE = 512
 
 
 @register_backend
@@ -30,14 +32,25 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks
     by_scores = spec.cap is not None or sinks is not None
     if q.shape[2] == k.shape[2] <= spec.window and not by_scores:
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=spec.scale, enable_gqa=True)
+    if q.shape[2] > _QUERIES_AT_ONCE:  # the mask and the scores grow with the square of the length
+        attend, blocks = Recompute(layers=True)(partial(_masked_attention, spec=spec, sinks=sinks)), []
+        for index, block in enumerate(q.split(_QUERIES_AT_ONCE, dim=2)):
+            first = k.shape[2] - q.shape[2] + index * _QUERIES_AT_ONCE
+            seen = slice(max(0, first - spec.window + 1), first + block.shape[2])
+            blocks.append(attend(block, k[:, :, seen], v[:, :, seen]))
+        return torch.cat(blocks, dim=2)
+    # The backward pass computes the scores again, or every layer would hold them all.
+    return Recompute(layers=by_scores)(_masked_attention)(q, k, v, spec, sinks)
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     positions = torch.arange(k.shape[2], device=q.device)
     distance = positions[-q.shape[2] :, None] - positions
     mask = (distance >= 0) & (distance < spec.window)
     # With a mask and shared key heads, CUDA would take a kernel that keeps every score.
     k, v = (states.repeat_interleave(spec.group_size, dim=1) for states in (k, v))
-    if by_scores:  # the backward pass computes the scores again, or every layer would hold them all
-        outputs: Tensor = checkpoint(attention_by_scores, q, k, v, mask, spec, sinks, use_reentrant=False)
-        return outputs
+    if spec.cap is not None or sinks is not None:
+        return attention_by_scores(q, k, v, mask, spec, sinks)
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
 
 

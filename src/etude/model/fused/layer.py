@@ -11,6 +11,7 @@ from etude.kernels.inputs import AttentionSpec, Norm, Rotary
 from etude.kernels.ops import Ops
 from etude.model.architectures.base import LayerSpec
 from etude.model.decoder import scaled
+from etude.model.recompute import in_chunks
 from etude.model.toolkit import Map, PassState, Toolkit, unchanged
 
 GELU = "gelu_pytorch_tanh"
@@ -73,7 +74,7 @@ class FusedLayer:
         if rows is not None and not parts.needs_every_row:
             (residual, mixed), rows = _only(rows, residual, mixed), None
         residual, normed = self._summed(self._term(self._out(mixed), self._after_attention), residual, self._before_mlp)
-        fed = self._mlp[1](self._gated(self._mlp[0](normed))) if self._mlp else None
+        fed = in_chunks(self._dense_mlp, normed, state.mlp_rows) if self._mlp else None
         fed = parts.mixture(normed, state.routing, fed) if parts.mixture else fed
         assert fed is not None
         terms: tuple[Tensor, ...] = (self._term(fed, self._after_mlp), residual)
@@ -102,6 +103,10 @@ class FusedLayer:
 
     def _term(self, output: Tensor, norm: Norm | None) -> Tensor:
         return scaled(self._summed(output, None, norm)[1], self.parts.branch_scale)
+
+    def _dense_mlp(self, normed: Tensor) -> Tensor:
+        assert self._mlp is not None
+        return self._mlp[1](self._gated(self._mlp[0](normed)))
 
     def _gated(self, gate_up: Tensor) -> Tensor:
         if (name := self.parts.activation_name) in ("silu", GELU):

@@ -16,6 +16,7 @@ from etude.model.backend import Backend
 from etude.model.decoder import scaled
 from etude.model.fused.layer import GELU
 from etude.model.inputs import Inputs, with_images
+from etude.model.quantization import is_quantized
 from etude.model.toolkit import Map, PassState, Toolkit
 
 RunLayer: TypeAlias = Callable[..., tuple[Tensor, ...]]
@@ -39,6 +40,7 @@ def ops_for(network: Any, backend: Backend) -> Ops:
             sinks=family.sinks(layers[0]) is not None,
             experts=routing.experts if routing else 0,
             delta_heads=family.delta_heads(),
+            quantized=bool(routing) and is_quantized(network),
         )
         for spec in dict.fromkeys(replace(family.attention_spec(layer), window=NO_WINDOW) for layer in layers)
     ]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from etude.distributed.shards import Shards
 from etude.kernels.inputs import AttentionSpec, Norm, Rotary, Run, Runs
@@ -16,6 +15,7 @@ from etude.model.fused.projections import Projections
 from etude.model.fused.stack import Embedder, final_states, run_layers
 from etude.model.inputs import Inputs
 from etude.model.packing import Pack
+from etude.model.recompute import Recompute
 from etude.model.rotary import rotary_of_each_layer
 from etude.model.toolkit import PassState
 
@@ -29,7 +29,7 @@ def packed_states(
     dtype: torch.dtype,
     shards: Shards,
     *,
-    recompute: bool,
+    recompute: Recompute,
 ) -> Tensor:
     """Returns the state that predicts each of the pack's actions, as [actions, width]."""
     body, family = network.get_decoder(), architecture_of(network)
@@ -47,10 +47,9 @@ def packed_states(
         return layer(rotaries[index], attend, state, rows, *terms)
 
     def run(index: int, rows: Tensor | None, *terms: Tensor) -> tuple[Tensor, ...]:
-        work = partial(run_whole, index, rows)
-        return shards.run(
-            body.layers[index], partial(checkpoint, work, use_reentrant=False) if recompute else work, *terms
-        )
+        if recompute.offload and len(terms) > 1:  # one tensor goes to main memory, not two
+            terms = (terms[0] + terms[1],)
+        return shards.run(body.layers[index], recompute(partial(run_whole, index, rows)), *terms)
 
     embedded = Embedder.of(network, tools)(inputs.tokens, state)
     if shards.split and torch.is_grad_enabled():

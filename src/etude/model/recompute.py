@@ -1,0 +1,46 @@
+"""Trades time for memory in the backward pass, so that one long sequence fits."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
+
+T = TypeVar("T")
+
+LONG_PASS = 2
+"""A pass with more than this many micro-batches' worth of rows is always recomputed."""
+
+
+def mlp_rows(device: torch.device) -> int:
+    """Returns how many rows of a recomputed pass go through an MLP at a time. A default micro-batch has no more."""
+    return 16384 if device.type == "cuda" else 2048
+
+
+class Recompute(NamedTuple):
+    layers: bool = False
+    """Whether only each layer's input is kept for the backward pass, which computes the rest again."""
+    offload: bool = False
+    """Whether those inputs wait in main memory."""
+
+    def __call__(self, layer: Callable[..., T]) -> Callable[..., T]:
+        return partial(self._checkpointed, layer) if self.layers and torch.is_grad_enabled() else layer
+
+    def _checkpointed(self, layer: Callable[..., T], *inputs: Any, **options: Any) -> T:
+        with save_on_cpu(pin_memory=True) if self.offload else nullcontext():
+            outputs: T = checkpoint(layer, *inputs, use_reentrant=False, **options)
+        return outputs
+
+
+KEEP_ALL = Recompute()
+
+
+def in_chunks(work: Callable[[Tensor], Tensor], hidden: Tensor, rows: int | None) -> Tensor:
+    """Returns `work(hidden)` for [rows, width] states, while holding the activations of only so many `rows`."""
+    if rows is None or len(hidden) <= rows:
+        return work(hidden)
+    return torch.cat(list(map(Recompute(layers=True)(work), hidden.split(rows))))
