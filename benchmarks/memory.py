@@ -18,6 +18,7 @@ from shaped_models import Shape, make_model, make_tokenizer, write_prompts
 from watching import etude, watch
 
 SHAPES = {
+    "135m": Shape(576, 1536, 30, 9, 3, True, 49152),
     "0.5b": Shape(896, 4864, 24, 14, 2, True),
     "1.5b": Shape(1536, 8960, 28, 12, 2, True),
     "7b": Shape(3584, 18944, 28, 28, 4, False),
@@ -30,7 +31,7 @@ STEPS = {
     "7b": [("7b", NF4)],
     "1.5b": [("1.5b", {}), ("1.5b", ONE_COPY), ("1.5b", {"model.quantize": "int8"}), ("1.5b", NF4)],
     "long": [("0.5b", {"reply": 500}), ("0.5b", {"reply": 5000})],
-    "32k": [("0.5b", {"reply": 3200}), ("0.5b", {"reply": 32000})],
+    "32k": [("135m", {"reply": 3200}), ("135m", {"reply": 32000})],
     "full": [("0.5b", FULL), ("0.5b", FULL | {"optim.optimizer": "adamw_8bit"})],
 }
 SETUPS = {"LoRA": {}, "LoRA, nf4": NF4, "full, 8-bit Adam": FULL | {"optim.optimizer": "adamw_8bit"}}
@@ -62,10 +63,9 @@ def measure_step(name: str, changes: dict, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         settings = settings_of(model_of(name, folder), changes, Path(scratch))
         estimate = re.search(r"Memory: about ([\d.]+) GB .*weights ([\d.]+)", watch(etude("check", *settings)).output)
-        peak = watch(etude("train", *settings), every=0.02).peak_gb
-        seconds = json.loads(Path(scratch, "run/metrics.jsonl").read_text().splitlines()[-1])["time/step"]
+        peak = watch(etude("train", *settings), every=0.05).peak_gb
     said = " ".join(f"{key}={value}" for key, value in changes.items())
-    print(f"| {name} {said} | {estimate[2]} | {peak:.2f} | {estimate[1]} | {seconds:.0f} |", flush=True)
+    print(f"| {name} {said} | {estimate[2]} | {peak:.2f} | {estimate[1]} |", flush=True)
 
 
 def measure_loading(name: str, changes: dict, folder: Path) -> None:
@@ -95,7 +95,7 @@ def print_what_fits(folder: Path) -> None:
     from etude.loading.plan import plan_memory
 
     print(f"| Model | Tuner | {' | '.join(f'{size} GB' for size in CARDS)} |\n" + "|---" * (2 + len(CARDS)) + "|")
-    for name, shape in SHAPES.items():
+    for name, shape in list(SHAPES.items())[1:]:
         AutoConfig.for_model("qwen2", **shape._asdict()).save_pretrained(path := folder / f"{name}-config")
         make_tokenizer(300).save_pretrained(path)
         usual = load_config({"model": {"path": str(path)}}, ["data.max_prompt_length=512"], needs_tasks=False)
@@ -117,7 +117,7 @@ def main() -> None:
     if asked.make:
         make_model(SHAPES[asked.make], 300, folder / asked.make)
         return
-    print("| Case | Weights, GB | Peak, GB | Estimate, GB | Step, s |\n" + "|---" * 5 + "|")
+    print("| Case | Weights, GB | Peak, GB | Estimate, GB |\n" + "|---" * 4 + "|")
     for name, changes in (case for part in asked.parts for case in STEPS.get(part, ())):
         measure_step(name, changes, folder)
     for changes in (FULL, {}) if "sharded" in asked.parts else ():

@@ -27,6 +27,7 @@ _NF4 = (
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+_NF4_MIDDLES = torch.tensor(_NF4, device="cpu").unfold(0, 2, 1).mean(1).tolist()
 _VALUES_AT_ONCE = 1 << 20
 _aten = torch.ops.aten
 
@@ -116,8 +117,9 @@ def code_table(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def _nf4(blocks: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
-    table = code_table(_NF4, blocks.device)
-    codes = torch.bucketize(blocks * (1 / largest[:, None]), (table[:-1] + table[1:]) / 2, out_int32=True)
+    scaled, codes = blocks * (1 / largest[:, None]), torch.zeros_like(blocks, dtype=torch.uint8)
+    for middle in _NF4_MIDDLES:  # on a CPU this is several times faster than torch.bucketize
+        codes += (scaled > middle).view(torch.uint8)
     return codes[:, ::2] << 4 | codes[:, 1::2], largest
 
 

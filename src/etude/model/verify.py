@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.model.backend import Backend
+from etude.model.backend import Backend, return_freed_memory
 from etude.model.decoder import why_config_is_not_fast
 from etude.model.experts import routers_of
+from etude.model.own_code import decoder_layers
 from etude.model.policy import Policy
 from etude.model.routing import RoutingLayout
 from etude.model.vision.parts import placeholder_tokens
@@ -38,7 +39,8 @@ def why_model_is_not_fast(policy: Policy, longest: int | None = None) -> str | N
         packed = trial.forward([probe], temperature=1.0, replay=True).logprobs
     except (AttributeError, TypeError, RuntimeError) as error:
         return f"its layers are not laid out as expected ({error})"
-    each = [plain.logprobs([group], 1.0) for group in ([[one] for one in probe] if probe[0].routing else [probe])]
+    with _returning_memory(policy.network):
+        each = [plain.logprobs([group], 1.0) for group in ([[one] for one in probe] if probe[0].routing else [probe])]
     gap = differs(packed, torch.cat(each), policy.backend)
     return None if gap is None else f"it differs from the model's own pass by {gap:.2g}"
 
@@ -46,7 +48,7 @@ def why_model_is_not_fast(policy: Policy, longest: int | None = None) -> str | N
 @torch.no_grad()
 def own_logprobs(network: Any, backend: Backend, routed: dict[nn.Module, Any]) -> Tensor:
     """Returns the log-probs of a probe. A router in `routed` gives the outputs there, and any other is added to it."""
-    with _holding_routers(network, routed):
+    with _holding_routers(network, routed), _returning_memory(network):
         return Policy(network, backend, fast=False).logprobs([_probe(network)], temperature=1.0)
 
 
@@ -56,6 +58,15 @@ def _holding_routers(network: Any, routed: dict[nn.Module, Any]) -> Iterator[Non
     with ExitStack() as hooks:
         for router in routers_of(network):
             hooks.enter_context(router.register_forward_hook(lambda one, _, outputs: routed.setdefault(one, outputs)))
+        yield
+
+
+@contextmanager
+def _returning_memory(network: Any) -> Iterator[None]:
+    """A CPU's plain pass makes a passing copy of each weight, and glibc would keep as much memory as all of them."""
+    with ExitStack() as hooks:
+        for module in (*(decoder_layers(network) or ()), network) if network.device.type == "cpu" else ():
+            hooks.enter_context(module.register_forward_hook(lambda *_: return_freed_memory()))
         yield
 
 

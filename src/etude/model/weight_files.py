@@ -1,6 +1,7 @@
 """Opens a model's safetensors files as deferred weights, so that a model can be loaded one weight at a time."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils.hub import cached_file
 
+from etude.model.backend import return_freed_memory
 from etude.model.deferred import ALL, Deferred
 from etude.model.published import Scheme, is_unused, quantized_entries
 
 _WEIGHTS = "model.safetensors"
+_LARGE = 1 << 20
 _CPU = torch.device("cpu")
 
 
@@ -30,6 +33,8 @@ def open_weights(path: str, scheme: Scheme | None) -> dict[str, Tensor] | None:
     file_of = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 - it is no dict
 
     def read(name: str, rows: slice = ALL) -> Tensor:
+        if math.prod(shape_of(name)) >= _LARGE:  # or the weights that were read before would still count
+            return_freed_memory()
         tensor: Tensor = file_of[name].get_tensor(name) if rows == ALL else file_of[name].get_slice(name)[rows]
         return tensor
 

@@ -45,6 +45,16 @@ INLINE void decode(const struct codes q, count first, count index, count length,
     for (count at = first; at < first + length; index++) {
         const count end = MIN(first + length, (index + 1) * q.block);
         const float scale = q.scales[index];
+#if PER_WORD == 2 /* The table is scaled and rounded once for the block. A byte then becomes two 16-bit indices into it. */
+        if (q.bits == 4 && !(at & 1)) {
+            const vector scaled = *(const vector *)q.table * scale, table = narrow_both(scaled, scaled);
+            for (; at + PANEL <= end; at += PANEL) {
+                const indices bytes = (indices)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(q.data + (at >> 1))));
+                *(vector *)(to + (at - first)) = (vector)_mm512_permutexvar_epi16((__m512i)(bytes >> 4 | bytes << 16), (__m512i)table);
+            }
+            if (at == end) continue;
+        }
+#endif
         if (q.bits == 8)
             for (; at + LANES <= end; at += LANES) store_vector(look_up_bytes(q.table, q.data + at) * scale, to + (at - first));
         else if (!(at & 1))
