@@ -44,6 +44,23 @@ def model_of(name: str, folder: Path) -> Path:
     return folder / name
 
 
+def write_model(shape: Shape, folder: Path) -> None:
+    """Writes one random layer again and again, in a file each, so that no more than that is ever in memory."""
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoConfig
+
+    make_model(shape._replace(num_hidden_layers=1), 300, folder)
+    tensors = load_file(first := (folder / "model.safetensors").rename(folder / "model-0.safetensors"))
+    files = dict.fromkeys(tensors, first.name)
+    for index in range(1, shape.num_hidden_layers):
+        layer = {name.replace(".0.", f".{index}."): one for name, one in tensors.items() if ".layers.0." in name}
+        save_file(layer, folder / f"model-{index}.safetensors", {"format": "pt"})
+        files |= dict.fromkeys(layer, f"model-{index}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    end = AutoConfig.from_pretrained(folder).eos_token_id
+    AutoConfig.for_model("qwen2", **shape._asdict(), eos_token_id=end, dtype="bfloat16").save_pretrained(folder)
+
+
 def settings_of(model: Path, changes: dict, scratch: Path) -> list[str]:
     """With a `reply` length, the step is the update alone: SFT on two rows whose replies have so many tokens."""
     changes, rows = dict(changes), scratch / "rows.jsonl"
@@ -115,7 +132,7 @@ def main() -> None:
     asked = parser.parse_args()
     (folder := asked.folder.absolute()).mkdir(parents=True, exist_ok=True)
     if asked.make:
-        make_model(SHAPES[asked.make], 300, folder / asked.make)
+        write_model(SHAPES[asked.make], folder / asked.make)
         return
     print("| Case | Weights, GB | Peak, GB | Estimate, GB |\n" + "|---" * 4 + "|")
     for name, changes in (case for part in asked.parts for case in STEPS.get(part, ())):

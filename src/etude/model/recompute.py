@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
+from etude.model.backend import return_freed_memory
+
 T = TypeVar("T")
 
 LONG_PASS = 2
@@ -31,12 +33,20 @@ class Recompute(NamedTuple):
         return partial(self._checkpointed, layer) if self.layers and torch.is_grad_enabled() else layer
 
     def _checkpointed(self, layer: Callable[..., T], *inputs: Any, **options: Any) -> T:
+        if inputs and inputs[0].is_cpu and inputs[0].shape[:-1].numel() > mlp_rows(inputs[0].device):
+            layer = partial(_after_returning_memory, layer)
         with save_on_cpu(pin_memory=True) if self.offload else nullcontext():
             outputs: T = checkpoint(layer, *inputs, use_reentrant=False, **options)
         return outputs
 
 
 KEEP_ALL = Recompute()
+
+
+def _after_returning_memory(layer: Callable[..., T], *inputs: Any, **options: Any) -> T:
+    """glibc seldom reuses the gaps between large tensors that are kept, so each layer would take fresh memory."""
+    return_freed_memory()
+    return layer(*inputs, **options)
 
 
 def in_chunks(work: Callable[[Tensor], Tensor], hidden: Tensor, rows: int | None) -> Tensor:
