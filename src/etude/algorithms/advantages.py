@@ -32,11 +32,13 @@ class Reply:
     """The reward of the group's greedy reply, for an algorithm that samples one."""
     advantages: Tensor
     advantage: float = 0.0
-    """The mean of `advantages`."""
+    """The mean of `advantages`, and in a distillation of the teacher's part too."""
     weight: float = 0.0
     """The weight of each of the reply's tokens in its minibatch's loss."""
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
+    """In a distillation, the update adds these to `advantages`, less the student's log-probs."""
     penalties: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None

@@ -50,12 +50,12 @@ class PolicyGradient:
         self._only_advantages_teach = not (kl_in_loss or critic or config.entropy_coef or user_loss)
 
     def advantages(self, groups: Sequence[Group]) -> StepAdvantages:
-        replies, count = self._scored(groups), self._config.minibatches
+        replies, count = self._replies(groups), self._config.minibatches
         dealt = [[reply for reply in replies if reply.group % count == first] for first in range(count)]
         minibatches = [minibatch for minibatch in dealt if minibatch]
         for minibatch in minibatches:
             self._add_kl_and_values(minibatch)
-        metrics = self._estimator.assign(replies) if replies else {}
+        metrics = self._assign(replies)
         by_episode = [[0.0] * len(group.episodes) for group in groups]
         for reply in replies:
             by_episode[reply.group][reply.sample] = reply.advantage
@@ -93,7 +93,11 @@ class PolicyGradient:
         if self._critic:
             self._critic.load_state_dict(state["critic"])
 
-    def _scored(self, groups: Sequence[Group]) -> list[Reply]:
+    def _assign(self, replies: list[Reply]) -> Metrics:
+        """Sets the replies' advantages."""
+        return self._estimator.assign(replies) if replies else {}
+
+    def _replies(self, groups: Sequence[Group]) -> list[Reply]:
         """Returns the episodes that have a reward, less their length penalty."""
 
         def shaped(episode: Episode | None) -> float | None:
@@ -222,6 +226,8 @@ class PolicyGradient:
             metrics["value/loss"] = self._weighted_value_loss(outputs.values, targets)
         if self._kl and targets.ref_logprobs is not None:
             metrics["kl"] = self._kl.estimate(inputs.old_logprobs, targets.ref_logprobs).mean()
+        if targets.teacher_logprobs is not None:
+            metrics["teacher/kl"] = (inputs.old_logprobs - targets.teacher_logprobs).mean()
         if self._resolved.loss == "clip" and config.minibatches * config.epochs > 1:
             moved = ratios(inputs, config) - 1
             clipped = (moved > self._resolved.clip_high).where(inputs.advantages > 0, moved < -self._resolved.clip_low)
@@ -245,7 +251,10 @@ class PolicyGradient:
 
 def _loss_inputs(outputs: TokenOutputs, targets: TokenTargets) -> LossInputs:
     old_logprobs = outputs.logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
-    return LossInputs(outputs.logprobs, old_logprobs, targets.advantages, targets.lengths)
+    advantages = targets.advantages
+    if targets.teacher_logprobs is not None:
+        advantages = advantages + (targets.teacher_logprobs - old_logprobs)
+    return LossInputs(outputs.logprobs, old_logprobs, advantages, targets.lengths)
 
 
 def _batch(replies: Sequence[Reply]) -> Batch:

@@ -43,6 +43,7 @@ class TokenTargets:
     old_logprobs: Tensor | None
     """None if the step has only one update, whose own log-probs are then the old ones."""
     ref_logprobs: Tensor | None
+    teacher_logprobs: Tensor | None
     old_values: Tensor | None
     returns: Tensor | None
 
@@ -63,6 +64,7 @@ class TokenTargets:
             sampler_logprobs=upload(sampled, device, torch.float32),
             old_logprobs=on_device(reply.old_logprobs for reply in replies),
             ref_logprobs=on_device(reply.ref_logprobs for reply in replies),
+            teacher_logprobs=on_device(reply.teacher_logprobs for reply in replies),
             old_values=on_device(reply.old_values for reply in replies),
             returns=on_device(reply.returns for reply in replies),
         )

@@ -21,6 +21,7 @@ from etude.envs.own_thread import EnvFailed
 from etude.envs.session import EnvSession, EnvSetup
 from etude.errors import UserError
 from etude.loading.plan import Plan
+from etude.loading.teachers import describe_teacher
 from etude.rewards.grader import Grader
 from etude.rewards.probe import RewardHangs
 from etude.types import Task, Trajectory
@@ -67,6 +68,7 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
         used = vars(config.algorithm.resolved).items()
         parts = ", ".join(f"{name} {path_as_json(part) if callable(part) else part}" for name, part in used)
         yield f"\nAlgorithm: {config.algorithm.kind}, with {parts}"
+        yield from describe_teacher(plan)
     else:
         yield from _learned_text(plan, task)
     if DOCUMENTS not in task.extra and not plan.renderer.is_bare(task):

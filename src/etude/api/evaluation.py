@@ -33,6 +33,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the scores that `etude eval` prints. With a `checkpoint`, the starting model is scored too."""
     refuse_a_reward_model(config)
+    if not config.reward:
+        raise UserError("This run was distilled without a reward, so there is none to score it by. Add reward=...")
     plan = make_plan(_for_evaluation(config), training=False)
     sampling = sampling_of(config.rollout, greedy=greedy)
     if not plan.validation:

@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
+from etude.config.teacher import TeacherConfig
 from etude.errors import did_you_mean
 from etude.system.user_code import is_object_placeholder
 from etude.types import RowFormat
@@ -53,6 +54,7 @@ PRESETS = {
     "reinforce_pp": ResolvedAlgorithm(advantage="whitened", kl_in="reward"),
     "remax": ResolvedAlgorithm(advantage="greedy", loss="reinforce", weighting="sum", kl_in="reward"),
     "ppo": ResolvedAlgorithm(advantage="gae", kl_in="reward"),
+    "distill": ResolvedAlgorithm(),
 }
 
 
@@ -157,8 +159,7 @@ class OnlineConfig(Section):
         return self
 
 
-class PresetConfig(OnlineConfig):
-    kind: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax"] = "grpo"
+class _WithAdvantage(OnlineConfig):
     advantage: NameOrCode | None = None
     """The advantage: `normalised`, `centred`, `leave_one_out`, `whitened`, `greedy`, or `file.py:function`.
     null takes the preset's."""
@@ -167,6 +168,30 @@ class PresetConfig(OnlineConfig):
     @classmethod
     def _known_advantage(cls, advantage: Any) -> Any:
         return _name_or_code(advantage, ADVANTAGES)
+
+
+class PresetConfig(_WithAdvantage):
+    kind: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax"] = "grpo"
+
+
+class DistillConfig(_WithAdvantage):
+    kind: Literal["distill"] = "distill"
+    """Learns from a teacher's log-probs of the model's own replies, and needs no reward."""
+    teacher: TeacherConfig
+    """The model that [scores the student's tokens](algorithms.md#distillation)."""
+    reward_coef: float = Field(0.0, ge=0)
+    """The reward's advantage is multiplied by this, and added to each token's. At 0, a reward is only measured."""
+
+    @property
+    def needs_unequal_rewards(self) -> bool:
+        return self.reward_coef > 0 and super().needs_unequal_rewards
+
+    @model_validator(mode="after")
+    def _the_reward_is_learned_from(self) -> Self:
+        idle = [name for name in ("advantage", "refills", "length_penalty") if getattr(self, name)]
+        if not self.reward_coef and (names := idle + ["kl_in"] * (self.kl_in == "reward")):
+            raise ValueError(f"{names[0]} acts through the reward, which is not learned from while reward_coef is 0")
+        return self
 
 
 class _CriticConfig(Section):
@@ -276,7 +301,15 @@ class RewardModelConfig(OfflineConfig):
 
 
 AlgorithmConfig: TypeAlias = Annotated[
-    PresetConfig | PpoConfig | SftConfig | DpoConfig | SimpoConfig | OrpoConfig | KtoConfig | RewardModelConfig,
+    PresetConfig
+    | PpoConfig
+    | DistillConfig
+    | SftConfig
+    | DpoConfig
+    | SimpoConfig
+    | OrpoConfig
+    | KtoConfig
+    | RewardModelConfig,
     Field(discriminator="kind"),
     default_kind("grpo"),
 ]

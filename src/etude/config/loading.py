@@ -212,14 +212,14 @@ def _put(tree: dict[str, Any], keys: list[str], value: Any) -> Any:
             holder[place] = value
             break
         inner = holder[place] if isinstance(holder, list) else holder.get(key)
-        if inner is None and keys[: depth + 1] == ["reward"]:
+        if inner in (None, []) and keys[: depth + 1] == ["reward"]:
             inner = default_reward(tree)
         if tuple(keys[: depth + 1]) in _LISTS and inner is not None:
             entries = inner if isinstance(inner, list) else [inner]
             inner = entries[0] if len(entries) == 1 and not keys[depth + 1].isdecimal() else entries
         if not isinstance(inner, dict | list):
             in_list = any(tuple(keys[: len(known)]) == known for known in _LISTS)
-            inner = {} if inner is None else {"path" if in_list or key == "env" else "kind": inner}
+            inner = {} if inner is None else {"path" if in_list or key in ("env", "teacher") else "kind": inner}
         holder[place] = inner
         holder = inner
     return holder

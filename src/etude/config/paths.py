@@ -48,6 +48,8 @@ def anchor_paths(tree: dict[str, Any], folders: list[Path]) -> None:
     if isinstance(algorithm := tree.get("algorithm"), dict):
         for key in algorithm.keys() & {"advantage", "loss"}:
             algorithm[key] = _anchor(algorithm[key], folders, _WITH_NAME, whole=False)
+        if "teacher" in algorithm:
+            algorithm["teacher"] = _anchor(algorithm["teacher"], folders, _WITH_SPLIT, whole=True)
     if isinstance(rollout := tree.get("rollout"), dict):
         for key in rollout.keys() & {"tools", "env", "agent"}:
             rollout[key] = _anchor(rollout[key], folders, _WITH_NAME, whole=False)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -122,10 +121,4 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path | Mapping | RewardConfig) or callable(value) else value
 
 
-def _check_list(rewards: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
-    if not rewards:
-        raise ValueError("list at least one reward")
-    return rewards
-
-
-Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_list), AfterValidator(_check_list)]
+Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_list)]

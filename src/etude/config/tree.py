@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, PresetConfig
+from etude.config.algorithm import AlgorithmConfig, DistillConfig, OnlineConfig, PpoConfig, PresetConfig
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
@@ -95,6 +95,12 @@ def default_reward(tree: dict[str, Any]) -> str:
     return "env" if env else "math"
 
 
+def _needs_no_reward(algorithm: Any) -> bool:
+    """True if the `algorithm` section, in any of its forms, is a distillation that mixes in no reward."""
+    settings = dict(algorithm) if isinstance(algorithm, dict | Section) else {"kind": algorithm}
+    return settings.get("kind") == "distill" and not settings.get("reward_coef")
+
+
 class Config(Section):
     """Holds all the settings that define a run."""
 
@@ -107,7 +113,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     reward: Rewards = Field("math", validate_default=True)
     """The reward: a built-in name, `file.py:function`, a reward model, `{path, weight, kwargs}`, or a list of those.
-    With `rollout.env`, the default is `env`.
+    With `rollout.env`, the default is `env`. Otherwise a distillation has none, unless it has a `reward_coef`.
     """
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
@@ -126,8 +132,18 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _an_environment_gives_the_reward(cls, tree: Any) -> Any:
-        return {"reward": default_reward(tree)} | tree if isinstance(tree, dict) else tree
+    def _the_reward_has_a_default(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        reward = default_reward(tree)
+        return {"reward": () if reward != "env" and _needs_no_reward(tree.get("algorithm")) else reward} | tree
+
+    @field_validator("reward")
+    @classmethod
+    def _there_is_a_reward(cls, rewards: Any, info: ValidationInfo) -> Any:
+        if not rewards and "algorithm" in info.data and not _needs_no_reward(info.data["algorithm"]):
+            raise ValueError("list at least one reward")
+        return rewards
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -155,6 +171,8 @@ class Config(Section):
             self._check_online(self.algorithm)
         else:
             self._check_offline()
+        if isinstance(self.algorithm, DistillConfig):
+            self._check_distillation(self.algorithm)
         if self.run.shard:
             self._check_sharding()
         if self.rollout.engine.kind == "vllm":
@@ -225,6 +243,15 @@ class Config(Section):
                 "a value adapter shares the model's frozen weights, and this tuner trains them. "
                 "Set algorithm.critic.kind=head, or use an adapter for the policy too"
             )
+
+    def _check_distillation(self, algorithm: DistillConfig) -> None:
+        teacher, rollout, generator = algorithm.teacher, self.rollout, self.data.generator
+        if teacher.url and rollout.temperature != 1:
+            raise ValueError("a server gives a teacher's log-probs at temperature 1, so rollout.temperature must be 1")
+        if teacher.column and (rollout.env or rollout.agent):
+            raise ValueError("algorithm.teacher.column goes into a row's prompt, and an env or an agent writes its own")
+        if not self.reward and (self.data.selection != "all" or (generator and generator.kind == "proposer")):
+            raise ValueError("data.selection and a proposer go by how often a task is solved. Set reward")
 
     def _check_offline(self) -> None:
         kind = self.algorithm.kind

@@ -12,6 +12,7 @@ from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.config.tree import Config
 from etude.kernels.quantized import BYTES_PER_VALUE
 from etude.loading.policies import count_tuned, quantized_as
+from etude.loading.teachers import teacher_bytes
 from etude.model.backend import Backend, matmul_dtype
 from etude.model.memory import FLOAT32, GB, PREFILL_TOKENS, Estimate, Footprint, Parameters, footprint
 from etude.model.recompute import LONG_PASS, Recompute
@@ -158,7 +159,11 @@ class MemoryPlan:
         count, size = self.count, self.backend.dtype.itemsize
         _, small, small_size = self.quantized or ("", 0, 0.0)
         frozen = (count.total - count.trainable - small) * size + int(small * small_size)
-        return frozen // self._shards + self._in_float32(count.trainable)
+        return frozen // self._shards + self._in_float32(count.trainable) + self._teacher
+
+    @cached_property
+    def _teacher(self) -> int:
+        return teacher_bytes(self.config, self.backend.dtype) if self.training else 0
 
     @property
     def _training_state(self) -> int:

@@ -27,6 +27,7 @@ from etude.errors import UserError
 from etude.loading.memory_plan import Budgets, MemoryPlan
 from etude.loading.policies import longest_sequence, sketch_tuner
 from etude.loading.prompting import load_prompting
+from etude.loading.teachers import check_teacher
 from etude.loading.vocabulary import check_tokens_are_embedded
 from etude.model.backend import Backend, choose_backend, planned_card
 from etude.model.decoder import why_config_is_not_fast
@@ -212,6 +213,7 @@ def make_plan(
         check_tokens_are_embedded(config, architecture, tokenizer, renderer, transcriber, tasks)
     if training and tasks_known:
         _check_watched_metrics(plan)
+        check_teacher(plan)
     _warn_of_an_idle_schedule(config)
     return plan
 
@@ -271,10 +273,11 @@ def _resolved(config: Config, architecture: Any, backend: Backend, budgets: Budg
 def _watched(config: Config) -> dict[str, str]:
     """Returns the config changes that make the best checkpoint and the schedule watch a metric that exists.
 
-    An online run measures val/reward and an offline one val/loss, but the config may name the other. A loss is always
+    A run with a reward measures val/reward and any other val/loss, but the config may name the other. A loss is always
     minimised.
     """
-    absent, present = ("val/reward", "val/loss") if config.algorithm.row_format else ("val/loss", "val/reward")
+    has_reward = config.reward and not config.algorithm.row_format
+    absent, present = ("val/loss", "val/reward") if has_reward else ("val/reward", "val/loss")
     watched = {"run.best_": config.run.best_metric, "optim.schedule.": getattr(config.optim.schedule, "metric", "")}
     changes: dict[str, str] = {}
     for key, metric in watched.items():

@@ -120,7 +120,8 @@ class Grader:
 
     def probe(self, task: Task, solved_at: float | None = None) -> list[str]:
         """Returns lines that show the rewards for a right and a wrong answer to `task`. No error counter changes."""
-        return probe(self._reward_set, task, self._seed, Progress(0, self._total_steps or 1), solved_at)
+        progress = Progress(0, self._total_steps or 1)
+        return probe(self._reward_set, task, self._seed, progress, solved_at) if self._reward_set.configs else []
 
     def state_dict(self) -> dict[str, Any]:
         return self._monitor.state_dict() | {"floor": self.floor}

@@ -45,7 +45,7 @@ class RewardSet:
         verdicts: dict[str, list[Verdict]] = {name: [] for name in self.configs}
         for call, outcome in zip(calls, self._run(calls), strict=True):
             verdicts[call.reward] += self._salvage(call, outcome) if isinstance(outcome, Failure) else outcome
-        return [dict(zip(verdicts, row, strict=True)) for row in zip(*verdicts.values(), strict=True)]
+        return [{name: own[index] for name, own in verdicts.items()} for index in range(len(samples))]
 
     def total(self, verdicts: Mapping[str, Verdict]) -> float | None:
         """Returns the weighted sum of the scores, or None if any reward failed: a partial sum would look like a low

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from etude.config.algorithm import OnlineConfig
+from etude.config.algorithm import DistillConfig, OnlineConfig
 from etude.config.tree import Config
 from etude.types import Metrics
 
@@ -31,9 +31,10 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         gaps = [line[FRESH_GAP] for line in recent if FRESH_GAP in line]
     may_yet_learn_to_finish = recent[-1]["step"] < 2 * STEPS and min(cut_off) < 0.95
     learning_to_finish = may_yet_learn_to_finish or cut_off[-1] <= first.get("reply/cut_off", 0) - 0.1
-    collapsed = max(values("entropy")) < min(0.02, first["entropy"] / 10)
+    has_teacher = isinstance(config.algorithm, DistillConfig)  # which teaches on ties, and may itself be sure
+    collapsed = not has_teacher and max(values("entropy")) < min(0.02, first["entropy"] / 10)
     solved = min(values("reward/mean")) >= 0.9 * config.data.solved_at
-    tied = config.algorithm.needs_unequal_rewards and not any(values("groups/informative"))
+    tied = not has_teacher and config.algorithm.needs_unequal_rewards and not any(values("groups/informative"))
     mastered = solved and first.get("reward/mean", 0) < min(values("reward/mean"))
     signs = {
         "the tasks have been solved, and have nothing more to teach. Stop here, or give harder ones": tied and mastered,

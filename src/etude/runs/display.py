@@ -89,11 +89,7 @@ class ProgressDisplay:
         step = int(line["step"])
         self._pace.observe(line)
         if step:
-            reward = f"{line['reward/mean']:.3f}" if "reward/mean" in line else "none"
-            if unscored := line.get("reply/unscored"):
-                reward += f" ({unscored:.0f} got none)"
-            progress = f"reward {reward}  length {line['reply/length']:.0f}" if "entropy" in line else _fit(line)
-            text = f"{progress}  {line['time/step']:.1f} s a step  {self._pace.left} left"
+            text = f"{step_summary(line)}  {line['time/step']:.1f} s a step  {self._pace.left} left"
             self._bar.update(self._task, completed=step, description=text)
             if self._bar.disable:
                 _notes.print(plain(f"step {step}/{self._steps}  {text}"))
@@ -140,6 +136,18 @@ def print_summary(folder: RunFolder) -> None:
         changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
         console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
     console.print(plain(f"\nRun folder: {folder.path}"))
+
+
+def step_summary(line: Metrics) -> str:
+    """Formats the few metrics that show how a training step went."""
+    if "entropy" not in line:
+        return _fit(line)
+    reward = f"reward {line['reward/mean']:.3f}" if "reward/mean" in line else "reward none"
+    if unscored := line.get("reply/unscored"):
+        reward += f" ({unscored:.0f} got none)"
+    parts = [reward] if "reward/mean" in line or unscored else []
+    parts += [f"KL from the teacher {line['teacher/kl']:.3f}"] if "teacher/kl" in line else []
+    return "  ".join([*parts, f"length {line['reply/length']:.0f}"])
 
 
 def _fit(line: Metrics, prefix: str = "") -> str:

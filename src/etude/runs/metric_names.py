@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from etude.config.algorithm import PpoConfig
+from etude.config.algorithm import DistillConfig, PpoConfig
 from etude.config.optim import PlateauConfig
 from etude.config.tree import Config
 from etude.errors import UserError, did_you_mean
@@ -14,6 +14,7 @@ _BY_FAMILY = {
     "reply/": "length cut_off unscored",
     "groups/": "informative played missing",
     "baseline/": "greedy",
+    "teacher/": "kl",
     "value/": "loss mean explained_variance",
     "score/": "chosen rejected",
     "updates/": "clipped skipped",
@@ -59,6 +60,10 @@ def _never_measured(config: Config) -> tuple[str, ...]:
     """Returns the beginnings of the names of training metrics that only another kind of run has."""
     algorithm = config.algorithm
     names = [] if isinstance(algorithm, PpoConfig) else ["value/"]
+    if not isinstance(algorithm, DistillConfig):
+        names += ["teacher/"]
+    if not config.reward:
+        names += ["reward/", "groups/", "solved/"]
     if algorithm.row_format:
         names += ["reward/", "groups/", "solved/", "sampler/", "entropy"]
     if not algorithm.row_format or algorithm.kind == "sft":

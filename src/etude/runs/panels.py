@@ -15,6 +15,7 @@ _PANELS = {
     "Reply length, in tokens": ("reply/length", "val/length"),
     "Entropy, in nats": ("entropy",),
     "KL from the reference": ("kl",),
+    "KL from the teacher": ("teacher/kl",),
     "Curriculum level": ("tasks/level",),
     "Proposals": ("proposer/*",),
     "Turns and tool calls": ("turns", "tool*"),

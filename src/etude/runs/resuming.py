@@ -39,6 +39,7 @@ _FINGERPRINTS = {
     "data": "The content of the tasks (data.train_files, data.val_files, or how they are read and rendered) has",
     "rendering": "How tasks are rendered (a template, the system prompt, or the limits that cut them short) has",
     "weights": "The weights at model.path or model.adapter have",
+    "teacher": "The teacher's weights (algorithm.teacher, or which of its checkpoints is meant) have",
 }
 
 

@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 
 from etude.algorithms import offline_losses
 from etude.algorithms.critic import Critic
+from etude.algorithms.distillation import Distillation
 from etude.algorithms.interface import Algorithm
 from etude.algorithms.offline import Offline
 from etude.algorithms.policy_gradient import PolicyGradient
+from etude.algorithms.teachers import Teacher
 from etude.chat.thinking_budget import closing_tokens
-from etude.config.algorithm import OnlineConfig, PpoConfig, RewardModelConfig
+from etude.config.algorithm import DistillConfig, OnlineConfig, PpoConfig, RewardModelConfig
 from etude.config.generator import ProposerConfig
 from etude.config.optim import DecayConfig, PlateauConfig
 from etude.config.rollout import NativeConfig
@@ -32,6 +34,7 @@ from etude.engines.vllm.engine import VllmEngine
 from etude.envs.session import EnvSetup
 from etude.loading.plan import Plan
 from etude.loading.policies import Tuned, load_tuned, reward_head
+from etude.loading.teachers import load_teacher
 from etude.model.loading import stop_tokens
 from etude.model.policy import Policy
 from etude.optim.learner import Learner
@@ -70,10 +73,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     tuned = ranks.each(lambda: load_tuned(config, plan.backend, plan.processing, training=True, sharded=sharded))
     policy, backend = tuned.policy, plan.backend
     total, trainable = (sum(p.numel() for p in part) for part in (policy.parameters(), policy.trainable().values()))
-    rewards = (
-        "" if config.algorithm.row_format else f", with the reward {' + '.join(one.label for one in config.reward)}"
-    )
-    log.info(f"The algorithm is {config.algorithm.kind}{rewards}.")
+    log.info(f"The algorithm is {config.algorithm.kind}{_with_its_reward(config)}.")
     log.info(
         f"{config.model.path}: {config.tuner.kind} trains {trainable:,} of {total:,} parameters; "
         f"{backend.dtype_name} on {backend.device}{f', in {ranks.size} processes' * (ranks.size > 1)}"
@@ -91,7 +91,10 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     learner = Learner(
         policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
     )
-    algorithm = build_algorithm(learner, config, tuned.critic_body)
+    teacher = load_teacher(plan, learner, ranks)
+    if teacher and teacher.fingerprint:
+        origin["teacher"] = teacher.fingerprint
+    algorithm = build_algorithm(learner, config, tuned.critic_body, teacher)
     rollout = build_rollout(policy, plan, partial(_training_engine, tuned, plan, folder, ranks))
     open_parts.callback(rollout.engine.close)
     actor = Actor(policy, rollout, config, ranks)
@@ -117,8 +120,21 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
     )
 
 
-def build_algorithm(learner: Learner, config: Config, critic_body: Policy | None = None) -> Algorithm[Any]:
+def _with_its_reward(config: Config) -> str:
+    if config.algorithm.row_format or not config.reward:
+        return ""
+    is_idle = isinstance(config.algorithm, DistillConfig) and not config.algorithm.reward_coef
+    note = ", which is only measured. To learn from it too, set algorithm.reward_coef" if is_idle else ""
+    return f", with the reward {' + '.join(one.label for one in config.reward)}{note}"
+
+
+def build_algorithm(
+    learner: Learner, config: Config, critic_body: Policy | None = None, teacher: Teacher | None = None
+) -> Algorithm[Any]:
     settings = config.algorithm
+    if isinstance(settings, DistillConfig):
+        assert teacher is not None
+        return Distillation(learner, settings, config.rollout, teacher)
     if isinstance(settings, OnlineConfig):
         critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
         return PolicyGradient(learner, settings, config.rollout, critic)
@@ -136,8 +152,9 @@ def build_collector(
     config = plan.config
     if isinstance(config.algorithm, OnlineConfig):
         source, resolved = plan.sources.source, config.algorithm.resolved
+        assess = algorithm.assess if isinstance(algorithm, Distillation) and not config.reward else None
         return AsyncCollector(
-            source, actor, grader, config.data, resolved, ranks, config=config.rollout, learner=learner
+            source, actor, grader, config.data, resolved, ranks, assess, config=config.rollout, learner=learner
         )
     assert plan.transcriber is not None and isinstance(algorithm, Offline)
     return OfflineCollector(plan.sources.source, plan.transcriber, algorithm, config.data)

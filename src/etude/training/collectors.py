@@ -1,7 +1,7 @@
 """Collectors give a step its groups: the policy's own episodes with their rewards, or replies read from a file."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from time import perf_counter
@@ -56,6 +56,8 @@ class OnlineCollector:
     data: DataConfig
     resolved: ResolvedAlgorithm
     ranks: Ranks = ALONE
+    assess: Callable[[Sequence[Group]], UpdateResult] | None = None
+    """In a run that has no reward, this measures the policy by its sampled replies."""
 
     def sample(self, step: int) -> Rollouts:
         return self._roll_out(self.data.rollout_batch_size, step)
@@ -78,6 +80,8 @@ class OnlineCollector:
             missing -= sum(group.informative for group in groups)
         metrics = training_metrics(seen, self.grader.floor) | self.grader.part_metrics(seen)
         metrics |= solve_rates(seen, self.data.solved_at)
+        if self.assess:
+            metrics = {name: metrics[name] for name in metrics if name not in ("reply/unscored", "groups/informative")}
         metrics |= {name: value for batch in rounds for name, value in batch.metrics.items()} | counts
         if greedy := [g.greedy.reward for g in seen if g.greedy and g.greedy.reward is not None]:
             metrics["baseline/greedy"] = fmean(greedy)
@@ -97,6 +101,13 @@ class OnlineCollector:
         """Does nothing, since no request is in flight during the update."""
 
     def evaluate(self, tasks: Sequence[Task], step: int) -> tuple[Sequence[Group], UpdateResult]:
+        if self.assess:
+            seeds = [own[:1] for own in self.actor.seeds(0, len(tasks))]  # the same each time, and no step's
+            groups = self.actor.sample(tasks, seeds)
+            self.actor.release_sampler()
+            result, sizes = self.assess(groups), size_metrics(groups)
+            measured = result.metrics | {name: sizes[f"reply/{name}"] for name in ("length", "cut_off")}
+            return groups, replace(result, metrics={f"val/{name}": value for name, value in measured.items()})
         groups, by_part = self.grader.grade(self.actor.predict(tasks), step, validation=True)
         return groups, UpdateResult((), validation_metrics(groups, by_part, self.grader.floor))
 

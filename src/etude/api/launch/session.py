@@ -122,6 +122,8 @@ def _start(config: Config, folder: RunFolder, ranks: Ranks, open_parts: ExitStac
 def _resume(run: "Trainer", checkpoint: Checkpoint) -> None:
     config, ranks = run.config, run.ranks
     resuming.check_fingerprint("weights", run.origin["weights"], config, checkpoint.origin)
+    if "teacher" in run.origin:
+        resuming.check_fingerprint("teacher", run.origin["teacher"], config, checkpoint.origin)
     ranks.each(lambda: run.restore(checkpoint))
     if reward_changed := not ranks.on_rank_zero(lambda: has_same_reward(config, run.origin, checkpoint.origin)):
         run.start_records_afresh()
