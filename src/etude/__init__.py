@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from etude import objectives, rewards
     from etude.api.export import load
+    from etude.api.generation import generate
     from etude.api.launch import train
     from etude.config.tree import Config
     from etude.data.generators.generator import TaskGenerator
@@ -28,6 +29,7 @@ __all__ = [
     "Task",
     "TaskGenerator",
     "UserError",
+    "generate",
     "load",
     "objectives",
     "rewards",
@@ -44,6 +46,7 @@ _HOMES = {
     "Task": "types",
     "TaskGenerator": "data.generators.generator",
     "UserError": "errors",
+    "generate": "api.generation",
     "load": "api.export",
     "train": "api.launch",
 }

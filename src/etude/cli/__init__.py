@@ -114,6 +114,52 @@ def evaluate(
 
 
 @app.command()
+def generate(
+    model: ModelOrRun,
+    out: Annotated[Path, typer.Argument(metavar="OUT.jsonl", show_default=False)],
+    settings: Overrides = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Replies to each task. By default rollout.group_size.")
+    ] = None,
+    keep: Annotated[
+        Literal["all", "passing", "best"], typer.Option(help="Which replies are written. best is one for each task.")
+    ] = "all",
+    passing: Annotated[float, typer.Option(help="The lowest reward that counts as a pass.")] = 1.0,
+    tasks: Annotated[
+        int | None, typer.Option(min=1, help="The most tasks. By default every row, or 1,000 from a generator.")
+    ] = None,
+    checkpoint: Which = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the file again, and do not resume.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Write samples with their rewards, as rows that SFT and DPO read. The same command resumes.
+
+    Example: etude generate runs/mine good.jsonl data.train_files=train.jsonl --samples 8 --keep passing
+    """
+    from etude.api.generation import write_samples
+    from etude.cli.evaluating import print_scores
+    from etude.runs.display import notes_on_stderr
+    from etude.runs.opening import open_model_or_run
+
+    keep_freed_memory()
+    with notes_on_stderr():
+        config, chosen = open_model_or_run(model, checkpoint, settings or [])
+        if _is_set("rollout.group_size", settings) and samples not in (None, config.rollout.group_size):
+            raise UserError("--samples and rollout.group_size both say how many replies to draw. Keep one.")
+        if (
+            _is_set("data.val_files", settings)
+            and config.data.train_files
+            and not _is_set("data.train_files", settings)
+        ):
+            logging.getLogger("etude").warning("generate samples data.train_files, and not data.val_files.")
+        done = write_samples(config, chosen, out, samples, keep, passing, tasks, overwrite=overwrite)
+    if as_json:
+        print(json.dumps({"model": model, "rows": done.rows} | done.scores))
+    else:
+        print_scores(done.scores)
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN_DIR", show_default=False)],
     out: Annotated[Path, typer.Argument(metavar="OUT_DIR", show_default=False)],

@@ -5,7 +5,9 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from statistics import fmean
+from time import monotonic
 from typing import Any
 
 from rich.console import Console
@@ -77,11 +79,35 @@ def waiting(doing: str) -> AbstractContextManager[object]:
     return Live(Spinner("line", doing), console=_notes, transient=True, redirect_stdout=False, redirect_stderr=False)
 
 
+def _new_bar() -> Progress:
+    columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    return Progress(*columns, console=_notes, disable=not _notes.is_terminal, refresh_per_second=2)
+
+
+class TaskProgress:
+    """Shows how many of a fixed number of tasks are done: as a bar in a terminal, and a line at a time elsewhere."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._total, self._started, self._bar = done, total, monotonic(), _new_bar()
+        self._task = self._bar.add_task("sampling", total=total, completed=done)
+        self._bar.start()
+
+    def show(self, done: int, note: str) -> None:
+        seconds_left = (monotonic() - self._started) * (self._total - done) / (done - self._first)
+        text = f"{note}  {timedelta(seconds=round(seconds_left))} left"
+        self._bar.update(self._task, completed=done, description=text)
+        if self._bar.disable:
+            _notes.print(plain(f"task {done:,}/{self._total:,}  {text}"))
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
 class ProgressDisplay:
     def __init__(self, step: int, steps: int, eval_every: int) -> None:
         self._steps, self._pace = steps, Pace(steps, eval_every)
-        columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=_notes, disable=not _notes.is_terminal, refresh_per_second=2)
+        self._bar = _new_bar()
         self._task = self._bar.add_task("starting", total=steps, completed=step)
         self._bar.start()
 

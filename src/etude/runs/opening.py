@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from etude.config.data import CHAT_TEMPLATE_MODES
-from etude.config.loading import load_config, replace, where_it_lies
+from etude.config.loading import as_tree, load_config, replace, where_it_lies
 from etude.config.paths import STARTING_RUN
 from etude.config.tree import Config
 from etude.errors import UserError
@@ -58,6 +59,20 @@ def open_model_or_run(name: str, which: str | None, overrides: Sequence[str]) ->
         raise UserError(f"--checkpoint is for a run folder, and {name} is not one.")
     config = load_config({"model": {"path": name}}, _checked(overrides), needs_tasks=False)
     return config, None
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Returns an opened config with some keys replaced. `settings` is a part of a config's tree."""
+    tree = as_tree(config)
+    for name, given in as_tree(settings).items():
+        is_section = isinstance(given, dict) and isinstance(tree.get(name), dict)
+        _checked([f"{name}.{key}=" for key in given] if is_section else [f"{name}="])
+        tree[name] = tree[name] | given if is_section else given
+    if "reward" not in settings and tree["rollout"].get("env") and not config.rollout.env:
+        del tree["reward"]  # an environment brings its own
+    changed = load_config(tree, needs_tasks=False)
+    _checked([f"rollout.engine={changed.rollout.engine.kind}"])
+    return changed
 
 
 def refuse_a_reward_model(config: Config) -> None:
