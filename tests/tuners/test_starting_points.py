@@ -70,7 +70,7 @@ def test_another_tuner_starts_from_the_merged_adapter(runs, tiny_model, command)
     result = runs.train({"model.adapter": "sft", "tuner": "boft", "optim.lr": 1e-12})
     assert_close(logprobs(etude.load(result.dir)[0]), start, atol=1e-4, rtol=0)
     code, _, error = command("export", result.dir, "out", "--adapter")
-    assert code == 2 and "no base" in error
+    assert code == 2 and "one of them is tuner.kind boft" in error
 
 
 @pytest.mark.parametrize("tuner", ["lora", "llama_pro"])

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class TextEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer, self._bos = tokenizer, _bos_in_use(tokenizer)
+        self._tokenizer, self._bos = tokenizer, bos_in_use(tokenizer)
 
     def plain_tokens(self, text: str) -> tuple[int, ...]:
         """Tokenizes text that gets no template."""
@@ -50,7 +50,7 @@ class TextEncoder:
         raise UserError("A prompt has no tokens, and the tokenizer has no BOS or EOS to start from. Give it some text.")
 
 
-def _bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
+def bos_in_use(tokenizer: "PreTrainedTokenizerBase") -> int | None:
     """Returns the BOS token if the tokenizer or the template adds it, and otherwise None.
 
     Many tokenizers define a BOS that their model never sees.

@@ -162,16 +162,27 @@ def generate(
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN_DIR", show_default=False)],
-    out: Annotated[Path, typer.Argument(metavar="OUT_DIR", show_default=False)],
+    out: Annotated[Path, typer.Argument(metavar="OUT_DIR | OUT.gguf", show_default=False)],
     settings: Overrides = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter, not a whole model.")] = False,
     checkpoint: Which = None,
     dtype: Annotated[
         Literal["bfloat16", "float32"] | None, typer.Option(help="By default the run's, and float32 for an adapter.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT_DIR.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier export, here or on the hub.")
+    ] = False,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="A GGUF file's type, such as q8_0 or q4_k_m. By default f16.")
+    ] = None,
+    push_to_hub: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Also upload the export to the Hugging Face hub.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Let everyone see the upload, which is private otherwise.")
+    ] = False,
 ) -> None:
-    """Write a run's model, with its tokenizer, as a folder that plain transformers opens."""
+    """Write a run's model, with its tokenizer, as a folder for plain transformers or a GGUF file for llama.cpp."""
     from etude.runs.display import notes_on_stderr
     from etude.runs.opening import open_run
 
@@ -180,7 +191,17 @@ def export(
         with loading_libraries():
             from etude.api.export import export as write
 
-        write(config, chosen, out.expanduser(), adapter=adapter, dtype=dtype, overwrite=overwrite)
+        write(
+            config,
+            chosen,
+            out.expanduser(),
+            adapter=adapter,
+            dtype=dtype,
+            overwrite=overwrite,
+            quantize=quantize,
+            push_to_hub=push_to_hub,
+            public=public,
+        )
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Puts an export's files into their folder, where they replace only what an earlier export wrote."""
+"""Puts an export's files into place, where they replace only what an earlier export wrote."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,14 @@ from safetensors import SafetensorError
 
 from etude.config.tree import Config
 from etude.errors import RunError, UserError
+from etude.runs.files import sync
 from etude.runs.opening import lineage, runs_started_from
 from etude.system.removal import RECORD, record_of, recorded_files, remove_empty_folders, remove_files, remove_scratch
 
 _SCRATCH = ".etude-export-"
 _LOCK = f"{_SCRATCH}lock"
 # Beside an export, a file of one of these names would be replaced, or be loaded as a part of it.
-_MODEL_FILES = (
+MODEL_FILES = (
     "README.md",
     "model*.safetensors*",
     "adapter_*",
@@ -45,17 +46,17 @@ def check_destination(out: Path, config: Config, overwrite: bool) -> None:
     elif runs := runs_started_from(out):
         cause = f"is the model that the run {runs[0]} started from, and needs in order to open"
     else:
-        names = [name for name in _names_in(out) if any(fnmatch(name, pattern) for pattern in _MODEL_FILES)]
+        names = [name for name in _names_in(out) if any(fnmatch(name, pattern) for pattern in MODEL_FILES)]
         return _refuse_to_replace(out, names, recorded_files(out))
     raise UserError(f"{out} {cause}, so --overwrite will not replace it. Choose another folder.")
 
 
 @contextmanager
-def written_whole(out: Path) -> Iterator[Path]:
+def written_whole(out: Path, *, keep: bool = True) -> Iterator[Path]:
     """Yields a scratch folder, whose files take the place of an earlier export's in `out` if the block succeeds.
 
     The scratch folder lies inside `out`, which cannot be swapped whole: it may be a mount point or a shell's working
-    folder, and may hold the user's own files.
+    folder, and may hold the user's own files. Without `keep`, `out` only holds the lock and the scratch folder.
     """
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     lock = filelock.FileLock(out / _LOCK, timeout=0)
@@ -70,7 +71,8 @@ def written_whole(out: Path) -> Iterator[Path]:
         _remove_scratch_folders(out)  # an export that was killed leaves one
         scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=out))
         yield scratch
-        _move_into_place(scratch, out)
+        if keep:
+            _move_into_place(scratch, out)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write to {out}: {error}.") from error
     finally:
@@ -78,6 +80,35 @@ def written_whole(out: Path) -> Iterator[Path]:
         lock.release()
         remove_scratch(out / _LOCK)
         remove_empty_folders(made)
+
+
+def check_file_destination(out: Path, mark: bytes, overwrite: bool) -> None:
+    """Raises `UserError` if a one-file export may not go to `out`. An export's file has `mark` near its start."""
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise UserError(
+            f"{out} is a folder, and a file of that name is to be written. Move it, or choose another name."
+        )
+    if not overwrite:
+        raise UserError(f"{out} already exists. Choose another name, or add --overwrite.")
+    with out.open("rb") as file:
+        if mark not in file.read(256):
+            raise UserError(f"{out} was not written by an export, so --overwrite will not replace it.")
+
+
+@contextmanager
+def file_written_whole(out: Path) -> Iterator[Path]:
+    """Yields a path in a scratch folder. If the block succeeds, the file that it wrote there becomes `out`."""
+    scratch = out.with_name(f"{_SCRATCH}{out.name}")
+    made = [folder for folder in out.absolute().parents if not folder.exists()]
+    try:
+        with written_whole(scratch, keep=False) as folder:
+            yield folder / out.name
+            sync(folder / out.name)
+            (folder / out.name).replace(out)
+    finally:
+        remove_empty_folders([scratch, *made])
 
 
 def _move_into_place(scratch: Path, out: Path) -> None:

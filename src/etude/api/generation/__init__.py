@@ -42,9 +42,9 @@ def generate(
     """Samples replies to the training tasks, and writes them with their rewards to the JSON Lines file `out`.
 
     `model` is a hub id, a model's folder or a run folder. `settings` has the `model`, `data`, `rollout` and `reward`
-    sections of a config, and replaces a run's own key by key. `samples` is the number of replies to each task, by default
-    `rollout.group_size`. `keep` is `all`, `passing` for those whose reward reaches `passing`, or `best` for one reply
-    to each task. `tasks` limits the number of tasks. The same call resumes a file that is unfinished.
+    sections of a config, and replaces a run's own key by key. `samples` is the number of replies to each task, by
+    default `rollout.group_size`. `keep` is `all`, `passing` for those whose reward reaches `passing`, or `best` for one
+    reply to each task. `tasks` limits the number of tasks. The same call resumes a file that is unfinished.
     """
     with notes_on_stderr():
         config, chosen = open_model_or_run(os.fspath(model), None if checkpoint is None else str(checkpoint), [])
