@@ -63,7 +63,7 @@ def test_the_other_python_runs(runs, monkeypatch):
         shown = blocks(page, "python")
         if page.name in USES:
             assert len(shown) == len(USES[page.name])
-        else:
+        elif page.name != "python.md":  # which tests/api/test_objects.py runs
             exec("\n".join(shown), names)
     assert names["result"].step == 3 and names["schedule"].steps == 1 and names["model"].config.model_type == "llama"
 

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from etude.errors import RunError, UserError
     from etude.model.base import Model
     from etude.optim.plateau import PlateauSchedule
+    from etude.runs.callbacks import Callback
     from etude.types import Task
 
 __all__ = [
+    "Callback",
     "Config",
     "Env",
     "GymEnv",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Callback": "runs.callbacks",
     "Config": "config.tree",
     "Env": "envs.base",
     "GymEnv": "envs.base",

@@ -15,11 +15,13 @@ from tiny_updates import TEMPERATURE, Setup, assert_same_gradient
 import etude
 from etude.algorithms.distillation import Distillation
 from etude.algorithms.teachers import Teacher
+from etude.chat.prompts import PromptRenderer
 from etude.chat.teacher_prompts import TeacherPrompts
+from etude.config.data import DataConfig
 from etude.config.loading import load_config
 from etude.loading import teachers
 from etude.runs.folder import RunFolder
-from etude.types import Trajectory
+from etude.types import Episode, Group, Task, Trajectory
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +176,16 @@ def test_only_the_teacher_sees_its_column(runs, tiny_model, taught, command):
     assert code == 0 and "<user>it is 1. 0+1?<end><assistant>" in said and "which adds 0.0 GB" in said
     code, _, error = command("check", runs.yaml(changes, "other"), "algorithm.teacher.column=worker")
     assert code == 2 and "Did you mean worked?" in error
+
+
+def test_the_column_leaves_later_turns_as_they_were():
+    prompts = TeacherPrompts(PromptRenderer(tiny.tokenizer(), DataConfig()), "{prompt} {column}", lambda task: "hint")
+    encode = tiny.tokenizer().encode
+    rest = "<end><assistant>a<end><user>more<end><assistant>b<end>"
+    own = Trajectory(tuple(encode(f"<user>1+1?{rest}")), (7, 8, 16, 17), (0.0,) * 4)
+    (shown,) = prompts.trajectories(Group(Task("1+1?"), (Episode((own,), (), "b", "done", 0),)))
+    assert list(shown.tokens) == encode(f"<user>1+1? hint{rest}")
+    assert [shown.tokens[at] for at in shown.actions] == encode("a<end>b<end>")
 
 
 def test_a_server_teaches_as_its_model_does_and_its_key_is_not_saved(runs, expert, server, monkeypatch):

@@ -118,3 +118,10 @@ def test_another_metric_starts_a_new_record_and_keeps_the_cuts():
     for value in (1, 2, 3):
         second.observe(value)
     assert rates(resumed) == [0.5]
+
+
+def test_warmup_ratio_is_a_share_of_the_steps_that_the_epochs_come_to(runs):
+    run = runs.train({"run.epochs": 1.5, "optim.schedule": {"kind": "linear", "warmup_ratio": 0.3}})
+    assert [line["lr"] / 3e-3 for line in run.metrics[1:]] == pytest.approx([0, 0.5, 1, 0.75, 0.5, 0.25])
+    with pytest.raises(ValueError, match="Keep one"):
+        runs.config({"optim.schedule": {"warmup_ratio": 0.1, "warmup_steps": 2}})

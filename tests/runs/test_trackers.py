@@ -64,3 +64,23 @@ def test_a_tracker_that_is_not_installed_is_refused_before_the_run(runs, monkeyp
         code, _, error = command(verb, runs.yaml({"run.trackers": ["tensorboard", "wandb"]}))
         assert code == 2 and "needs wandb. Run: pip install" in error
     assert not (runs.folder / "run").exists()
+
+
+def test_mlflow_keeps_one_run_over_a_resume_and_leaves_a_scripts_own_alone(runs, monkeypatch, notes, write):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{runs.folder}/mlflow.db")
+    import mlflow
+
+    reward = write("def reward(reply, task, api_key):\n    return len(reply)\n", "mine.py")
+    changes = {"run.trackers": "mlflow", "reward.path": f"{reward}:reward", "reward.kwargs": {"api_key": "hush-hush"}}
+    changes |= {"reward.name": "odd (name)?"}
+    with mlflow.start_run() as own:
+        runs.train(changes)
+        result = runs.train(changes | {"run.steps": 4})
+        assert mlflow.active_run().info.run_id == own.info.run_id
+    client = mlflow.MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("etude").experiment_id])
+    history = {one.step: one.value for one in client.get_metric_history(run.info.run_id, "reward/mean")}
+    assert history == {line["step"]: line["reward/mean"] for line in result.metrics[1:]} and len(history) == 4
+    assert (run.info.status, run.data.params["rollout.group_size"]) == ("FINISHED", "4")
+    assert "dropped:" not in notes.text and b"hush-hush" not in (runs.folder / "mlflow.db").read_bytes()

@@ -1,5 +1,6 @@
 """Defines the `optim` settings: the optimiser and its learning rate schedule."""
 
+import math
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -13,8 +14,21 @@ Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 class WarmupConfig(Section):
     warmup_steps: int = Field(0, ge=0)
     """The number of steps over which the learning rate rises linearly. The next step is the first at its full size."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The warm-up as a share of the run's steps, rounded up. Use it instead of `warmup_steps`."""
     warmup_lr_init: float = Field(0.0, ge=0)
     """The learning rate of the first warm-up step."""
+
+    @model_validator(mode="after")
+    def _warmup_is_given_one_way(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set. Keep one")
+        return self
+
+    def over(self, steps: int) -> Self:
+        """Returns the schedule of a run of this many steps, with its warm-up given as `warmup_steps`."""
+        length = self.warmup_steps or math.ceil(round(self.warmup_ratio * steps, 9))
+        return self.model_copy(update={"warmup_steps": length, "warmup_ratio": 0.0})
 
 
 class ConstantConfig(WarmupConfig):

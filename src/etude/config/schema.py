@@ -26,12 +26,13 @@ _ELSEWHERE = {
     "eval_dataset": "data.val_files",
     "reward_funcs": "reward",
     "peft_config": "tuner",
+    "report_to": "run.trackers",
     "lora_rank": "tuner.rank",
     "lora_alpha": "tuner.alpha",
 }
 _FOR_AN_OBJECT = {
-    "model": "Give a hub id, or a folder that save_pretrained wrote.",
-    "data": "Save the rows to a file, as a Dataset's to_parquet does, and give its path.",
+    "model": "Give a hub id or a folder. A loaded model goes in the dictionary that etude.train is given.",
+    "data": "Save the rows to a file, or put them in the dictionary that etude.train is given.",
     "tuner": 'Give its settings, as in {"kind": "lora", "rank": 8}.',
 }
 

@@ -77,7 +77,7 @@ class RunConfig(Section):
     """Whether a higher or a lower `best_metric` is better. A loss always uses `min`."""
     early_stop_patience: int | None = Field(None, ge=1)
     """The run ends after this many evaluations in a row without a new best. null: no early stopping."""
-    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], one_or_many] = ()
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], one_or_many] = ()
     """The trackers that metrics are logged to, in addition to metrics.jsonl."""
     processes: int = Field(1, ge=1)
     """The number of processes that [share the work](scaling.md), each with its own GPU if there are any. Under

@@ -331,7 +331,7 @@ def _check_watched_metrics(plan: Plan) -> None:
 
 
 def _warn_of_an_idle_schedule(config: Config) -> None:
-    run, schedule = config.run, config.optim.schedule
+    run, schedule = config.run, config.optim.schedule.over(config.run.steps)
     if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic.warmup_steps >= run.steps:
         log.warning(f"algorithm.critic.warmup_steps covers all {run.steps} steps, so the policy will not train.")
     if schedule.warmup_steps >= run.steps:

@@ -37,6 +37,8 @@ class PlateauSchedule(Schedule):
 
     def __init__(self, optimizer: Optimizer, **settings: Any) -> None:
         self._config = PlateauConfig(**settings)
+        if self._config.warmup_ratio:
+            raise ValueError("A schedule that stands alone does not know the run's length. Give warmup_steps.")
         self._record, self._goal = _Record(), [self._config.metric, self._config.mode]
         self._told_of_missing_metric = False
         super().__init__(optimizer, self._config)

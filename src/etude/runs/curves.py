@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from etude.runs.panels import panels
 from etude.types import Metrics
@@ -10,14 +11,14 @@ from etude.types import Metrics
 _COLUMNS = 3
 
 
-def draw_curves(lines: Sequence[Metrics], file: Path) -> None:
+def draw_curves(lines: Sequence[Metrics], file: Path | BinaryIO) -> None:
     from matplotlib import rc_context
 
     with rc_context({"text.parse_math": False, "text.usetex": False}):  # a metric's name may hold the user's text
         _draw(lines, file)
 
 
-def _draw(lines: Sequence[Metrics], file: Path) -> None:
+def _draw(lines: Sequence[Metrics], file: Path | BinaryIO) -> None:
     from matplotlib.figure import Figure  # slow to import; and without pyplot, no window system is touched
     from matplotlib.ticker import MaxNLocator
 
@@ -36,4 +37,4 @@ def _draw(lines: Sequence[Metrics], file: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         if axes.lines:
             axes.legend(frameon=False, fontsize="small")
-    figure.savefig(file, dpi=100)
+    figure.savefig(file, dpi=100, format="png")

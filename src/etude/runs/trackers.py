@@ -1,18 +1,23 @@
-"""Copies the metrics to TensorBoard and Weights & Biases. A tracker that fails is dropped, and the run goes on."""
+"""Copies the metrics to TensorBoard, Weights & Biases and MLflow. One that fails is dropped, and the run goes on."""
 
 import logging
 import os
+import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from etude.config.tree import Config
 from etude.errors import require_extra
 from etude.types import Listener, Metrics
 
 log = logging.getLogger("etude")
+
+_LONGEST_PARAM = 500  # what older MLflow servers allow
 
 
 class TensorBoard:
@@ -65,9 +70,51 @@ class WeightsAndBiases:
         self._run.finish()
 
 
+class MlFlow:
+    """Logs through a client of its own, so that a run which the user's script has started stays the active one."""
+
+    def __init__(self, folder: Path, config: Config, first_step: int, continues: bool) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric, Param
+
+        self._client, self._metric = MlflowClient(), Metric
+        id_file = folder / "mlflow-id.txt"
+        if continues and id_file.exists():
+            self._id = id_file.read_text(encoding="utf-8")
+            self._client.update_run(self._id, "RUNNING")
+            return
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "etude")
+        found = self._client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else self._client.create_experiment(name)
+        self._id = self._client.create_run(experiment, run_name=folder.name).info.run_id
+        id_file.write_text(self._id, encoding="utf-8")
+        settings = [Param(key, str(value)[:_LONGEST_PARAM]) for key, value in _dotted(config.model_dump(mode="json"))]
+        self._client.log_batch(self._id, params=settings)
+
+    def log(self, line: Metrics) -> None:
+        step, now = int(line["step"]), int(time.time() * 1000)
+        # MLflow allows few characters in a name, and a source's name may have any.
+        named = {re.sub(r"[^\w./ -]|\.(?=\.)", "_", name): value for name, value in line.items() if name != "step"}
+        self._client.log_batch(self._id, [self._metric(name, value, now, step) for name, value in named.items()])
+
+    def close(self) -> None:
+        ending = sys.exception()  # a tracker is closed while the error that ends a run is on its way
+        self._client.set_terminated(self._id, "FAILED" if isinstance(ending, Exception) else "FINISHED")
+
+
+def _dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and not key.endswith(("kwargs", "extra_body")):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
 KINDS: dict[str, Callable[[Path, Config, int, bool], Listener]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
+    "mlflow": MlFlow,
 }
 
 

@@ -215,7 +215,7 @@ def _is_plain_lora(config: Config) -> bool:
 
 
 def build_schedule(optimizer: Optimizer, config: Config) -> Schedule:
-    schedule = config.optim.schedule
+    schedule = config.optim.schedule.over(config.run.steps)
     if isinstance(schedule, PlateauConfig):
         return PlateauSchedule(optimizer, **dict(schedule))
     if isinstance(schedule, DecayConfig):

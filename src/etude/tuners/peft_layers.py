@@ -1,4 +1,4 @@
-"""Tuners built on PEFT's own layers: VeRA, FourierFT, and a user's saved adapter. No other module imports PEFT."""
+"""Tuners built on PEFT's own layers: VeRA, FourierFT, and a user's saved adapter. No other tuner imports PEFT."""
 
 import re
 import warnings

@@ -52,33 +52,39 @@ def check_destination(out: Path, config: Config, overwrite: bool) -> None:
 
 
 @contextmanager
-def written_whole(out: Path, *, keep: bool = True) -> Iterator[Path]:
+def written_whole(out: Path) -> Iterator[Path]:
     """Yields a scratch folder, whose files take the place of an earlier export's in `out` if the block succeeds.
 
     The scratch folder lies inside `out`, which cannot be swapped whole: it may be a mount point or a shell's working
-    folder, and may hold the user's own files. Without `keep`, `out` only holds the lock and the scratch folder.
+    folder, and may hold the user's own files.
     """
-    made = [folder for folder in (out, *out.parents) if not folder.exists()]
-    lock = filelock.FileLock(out / _LOCK, timeout=0)
+    with _scratch_in(out, out) as scratch:
+        yield scratch
+        _move_into_place(scratch, out)
+
+
+@contextmanager
+def _scratch_in(place: Path, out: Path) -> Iterator[Path]:
+    """Locks the folder `place` for an export to `out`, and yields a scratch folder within it."""
+    made = [folder for folder in (place, *place.parents) if not folder.exists()]
+    lock = filelock.FileLock(place / _LOCK, timeout=0)
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        place.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise UserError(f"Another export is writing to {out}. Wait for it, or choose another folder.") from None
+        raise UserError(f"Another export is writing to {out}. Wait for it, or choose another name.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
     try:
-        _remove_scratch_folders(out)  # an export that was killed leaves one
-        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=out))
+        _remove_scratch_folders(place)  # an export that was killed leaves one
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=place))
         yield scratch
-        if keep:
-            _move_into_place(scratch, out)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write to {out}: {error}.") from error
     finally:
-        _remove_scratch_folders(out)
+        _remove_scratch_folders(place)
         lock.release()
-        remove_scratch(out / _LOCK)
+        remove_scratch(place / _LOCK)
         remove_empty_folders(made)
 
 
@@ -100,15 +106,12 @@ def check_file_destination(out: Path, mark: bytes, overwrite: bool) -> None:
 @contextmanager
 def file_written_whole(out: Path) -> Iterator[Path]:
     """Yields a path in a scratch folder. If the block succeeds, the file that it wrote there becomes `out`."""
-    scratch = out.with_name(f"{_SCRATCH}{out.name}")
-    made = [folder for folder in out.absolute().parents if not folder.exists()]
-    try:
-        with written_whole(scratch, keep=False) as folder:
-            yield folder / out.name
-            sync(folder / out.name)
-            (folder / out.name).replace(out)
-    finally:
-        remove_empty_folders([scratch, *made])
+    place = out.with_name(f"{_SCRATCH}{out.name}")
+    with _scratch_in(place, out) as scratch:
+        yield scratch / out.name
+        sync(scratch / out.name)
+        (scratch / out.name).replace(out)
+    remove_empty_folders([place])  # an export that was killed leaves it
 
 
 def _move_into_place(scratch: Path, out: Path) -> None:

@@ -50,7 +50,10 @@ class HubRepository:
             elif _CARD not in there or {name for name in there if not name.startswith(".")} == {_CARD, self._out.name}:
                 files[_CARD] = card.encode()  # a card that also describes other files stays
             stale = [name for name in self._in_the_way(there) if name not in files]
-            operations = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)]
+            operations: list[Any] = [
+                *(CommitOperationAdd(*file) for file in files.items()),
+                *map(CommitOperationDelete, stale),
+            ]
             self._api.create_commit(self._name, operations, commit_message=message)
         log.info(f"Pushed {len(files)} files to {self._name}.")
 

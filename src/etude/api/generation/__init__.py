@@ -1,6 +1,7 @@
 """`etude generate`: writes a model's samples with their rewards, as rows that SFT and DPO read."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 from etude.api.generation.output import Output
 from etude.api.generation.rows import KEEPS, Keep
+from etude.api.objects.rows import with_rows_saved
+from etude.api.objects.saved_inputs import SavedInputs
+from etude.config.loading import as_tree
 from etude.config.tree import Config
 from etude.data.readers.locations import check_files_exist
 from etude.errors import UserError, did_you_mean
@@ -46,9 +50,12 @@ def generate(
     default `rollout.group_size`. `keep` is `all`, `passing` for those whose reward reaches `passing`, or `best` for one
     reply to each task. `tasks` limits the number of tasks. The same call resumes a file that is unfinished.
     """
-    with notes_on_stderr():
+    with notes_on_stderr(), tempfile.TemporaryDirectory() as scratch:
         config, chosen = open_model_or_run(os.fspath(model), None if checkpoint is None else str(checkpoint), [])
-        config = with_settings(config, settings or {})
+        tree = as_tree(settings or {})
+        if "data" in tree:
+            tree["data"] = with_rows_saved(tree["data"], SavedInputs(Path(scratch)))
+        config = with_settings(config, tree)
         return write_samples(config, chosen, Path(out), samples, keep, passing, tasks, overwrite=overwrite)
 
 

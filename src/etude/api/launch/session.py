@@ -19,6 +19,7 @@ from etude.errors import Diverged, RunError, UserError
 from etude.loading.libraries import loading_libraries
 from etude.runs import resuming
 from etude.runs.advice import Advice
+from etude.runs.callbacks import Callbacks
 from etude.runs.checkpoints import Checkpoint, Checkpoints
 from etude.runs.curves import draw_curves
 from etude.runs.digests import has_same_reward
@@ -26,10 +27,12 @@ from etude.runs.display import ProgressDisplay, notes_on_stderr, print_summary
 from etude.runs.files import by_step
 from etude.runs.folder import RunFolder
 from etude.runs.metric_names import check_metrics_are_measured
+from etude.runs.notebook import NotebookDisplay, in_a_notebook
 from etude.runs.opening import inherited_settings, is_run, mark_as_started_from
 from etude.runs.starting_copy import keep_starting_run
 from etude.runs.stopping import StopRequest
 from etude.runs.trackers import Trackers, check_trackers_installed
+from etude.types import Listener
 
 if TYPE_CHECKING:
     from etude.loading.plan import Plan
@@ -52,7 +55,7 @@ class Ending:
             signal.raise_signal(self.signal)
 
 
-def train_as(config: Config, ranks: Ranks) -> Ending:
+def train_as(config: Config, ranks: Ranks, callbacks: Callbacks | None = None) -> Ending:
     """Runs the training loop as one rank. Only rank 0 prints, and writes to the run folder."""
     with ExitStack() as open_parts:
         open_parts.enter_context(notes_on_stderr(silent=not ranks.is_rank_zero))
@@ -62,7 +65,7 @@ def train_as(config: Config, ranks: Ranks) -> Ending:
         stop_request = StopRequest(folder.stop_file, silent=not ranks.is_rank_zero)
         with stop_request.listening():
             if ranks.is_rank_zero:
-                _leave_as_it_is(run) if run.done else _carry_out(run, stop_request, is_copy)
+                _leave_as_it_is(run) if run.done else _carry_out(run, stop_request, is_copy, callbacks or Callbacks())
                 _say_how_it_ended(run)
             elif not run.done:
                 _loop(run, stop_request)
@@ -186,8 +189,8 @@ def _leave_as_it_is(run: "Trainer") -> None:
         run.folder.write_status("finished", run.step, max(run.step, run.config.run.steps))
 
 
-def _carry_out(run: "Trainer", stop_request: StopRequest, is_copy: bool) -> None:
-    """Runs the loop on rank 0, with the display and trackers, and keeps status.json up to date."""
+def _carry_out(run: "Trainer", stop_request: StopRequest, is_copy: bool, callbacks: Callbacks) -> None:
+    """Runs the loop on rank 0, with the display, the trackers and the callbacks, and keeps status.json up to date."""
     folder, steps = run.folder, max(run.step, run.config.run.steps)
     first_step = run.step + 1 if run.step and not run.owes_evaluation else run.step
     try:
@@ -199,10 +202,14 @@ def _carry_out(run: "Trainer", stop_request: StopRequest, is_copy: bool) -> None
             folder.cut_logs_after(run.step or -1)
             if run.owes_evaluation:  # the step's line is written again, with its scores
                 folder.cut_metrics_after(run.step - 1)
-            display = ProgressDisplay(run.step, steps, run.config.run.eval_every)
+            place = (run.step, steps, run.config.run.eval_every)
+            display: Listener = (
+                NotebookDisplay(folder.metrics(), *place) if in_a_notebook() else ProgressDisplay(*place)
+            )
+            callbacks.attach(folder.path, folder.stop_file.touch)
             advice = Advice(run.config, folder.metrics())
             trackers = Trackers(folder.path, run.config, first_step, continues=bool(run.step) and not is_copy)
-            for listener in (trackers, display, advice):
+            for listener in (trackers, display, advice, callbacks):
                 run.listeners.append(listeners.enter_context(closing(listener)))
             _loop(run, stop_request)
     except KeyboardInterrupt:

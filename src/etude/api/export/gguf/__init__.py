@@ -34,9 +34,9 @@ def export_gguf(config: Config, checkpoint: Checkpoint, out: Path, kind: str, *,
     try:
         _check_convertible(config, base)
         Vocabulary.of(tokenizer, len(tokenizer))
-    except Unconvertible as error:
+    except Unconvertible as cause:
         raise UserError(
-            f"This model cannot be written as GGUF: {error}. Export it as a folder, which llama.cpp's own "
+            f"This model cannot be written as GGUF: {cause}. Export it as a folder, which llama.cpp's own "
             "convert_hf_to_gguf.py may be able to convert."
         ) from None
 

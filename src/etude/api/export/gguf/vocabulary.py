@@ -55,7 +55,7 @@ class Vocabulary:
     def of(cls, tokenizer: Any, rows: int) -> "Vocabulary":
         """Describes the tokenizer of a model whose embedding has this many rows, or raises `Unconvertible`."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        model = json.loads(backend.to_str())["model"] if backend else {"type": type(tokenizer).__name__}
+        model: dict[str, Any] = json.loads(backend.to_str())["model"] if backend else {"type": type(tokenizer).__name__}
         if backend is None or model["type"] != "BPE":
             raise Unconvertible(f"its tokenizer is of the kind {model['type']}, and Etude converts only BPE")
         by_id = {index: token for token, index in tokenizer.get_vocab().items() if index < rows}
