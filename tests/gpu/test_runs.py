@@ -125,3 +125,12 @@ def test_a_hybrid_mixture_replays_and_balances_with_no_wait_in_a_pass(gpu_runs, 
     run = gpu_runs.train(BRIEF | {"model.path": model, "tuner": "full"})
     assert all(line["experts/rerouted"] == 0 and line["experts/balance_loss"] > 0 for line in run.metrics)
     assert not any(waits_in_passes) and not (card and card["sums by atomics"])
+
+
+@pytest.mark.thorough
+def test_a_distillation_is_that_of_the_cpu(gpu_runs, plain_kernels):
+    teacher = gpu_runs.train(BRIEF | {"optim.lr": 0.03, "model.device": "cpu"}, "teacher").dir
+    changes = BRIEF | {"algorithm": {"kind": "distill", "teacher": str(teacher), "reward_coef": 0.5}}
+    on_gpu = gpu_runs.train(changes, "gpu")
+    assert on_gpu.metrics[-1]["teacher/kl"] > 0.01
+    assert_same_within_rounding(on_gpu.dir, gpu_runs.train(changes | {"model.device": "cpu"}, "cpu").dir)
