@@ -130,6 +130,19 @@ def test_a_folder_teaches_without_a_reward_and_the_student_nears_it(runs, expert
     assert command("eval", run.dir, "reward.path=exact")[0] == 0
 
 
+def test_a_quantised_run_shares_its_codes(runs, taught, monkeypatch):
+    runs.base["model"]["quantize"] = "nf4"
+    first = runs.train({"optim.lr": 0.03, "run.steps": 1}, "first")
+    pairs, share = [], teachers.share_frozen_weights
+    monkeypatch.setattr(teachers, "share_frozen_weights", lambda *both: pairs.append(both) or share(*both))
+    runs.train(distill(str(first.dir)) | {"run.steps": 1})
+    groups, found = taught[0]
+    wanted = tiny.one_at_a_time(etude.load(first.dir)[0], trajectories(groups))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    teacher, student = ({w.codes.data.data_ptr() for w in one.parameters() if hasattr(w, "codes")} for one in pairs[0])
+    assert len(teacher) == 14 and teacher == student
+
+
 def test_a_run_shares_the_bases_weights_and_must_stay_as_it_was(runs, taught, monkeypatch, command):
     first = runs.train({"optim.lr": 0.03, "tuner": {"target_modules": ["q_proj", "up_proj"], "rank": 2}}, "first")
     pairs, share = [], teachers.share_frozen_weights

@@ -57,6 +57,15 @@ def test_a_merged_adapter_is_a_stage_and_bfloat16_only_rounds(runs, tiny_model, 
     assert (ours - trained).abs().mean() < 0.2 * (logits(first) - trained).abs().mean()
 
 
+def test_a_chain_on_a_quantised_base_joins_unless_a_later_stage_quantised(runs, tiny_model, command):
+    last = chain(runs, tiny_model, [SOME, SOME], **{"model.quantize": "int8"})
+    code, _, said = command("export", last, "out", "--adapter")
+    assert code == 0 and "Load the base in int8" in said
+    start = runs.train({"run.steps": 1}, "plain").dir
+    later = runs.train({"run.steps": 1, "model.path": str(start), "model.quantize": "int8"}, "later").dir
+    assert "quantised the weights" in command("export", later, "other", "--adapter")[2]
+
+
 def test_a_stage_that_is_no_lora_is_refused(runs, tiny_model, command):
     code, _, error = command("export", chain(runs, tiny_model, ["full", "lora"]), "out", "--adapter")
     assert code == 2 and "one of them is tuner.kind full" in error and not Path("out").exists()

@@ -202,6 +202,13 @@ def test_the_file_holds_the_trained_weights_and_replaces_only_an_export(run, com
     assert set(Path().iterdir()) == before and Path("model.gguf").read_bytes() == whole
 
 
+def test_a_run_on_quantised_weights_is_written_as_it_was_trained(run, runs, command):
+    small = runs.train({"model.path": str(runs.folder / "base"), "model.quantize": "nf4", "run.steps": 1}, "small")
+    assert command("export", small.dir, "model.gguf", "--quantize=f32")[0] == 0
+    stored = next(one for one in gguf.GGUFReader("model.gguf").tensors if one.name == "blk.1.ffn_down.weight")
+    torch.testing.assert_close(torch.tensor(stored.data), etude.load(small.dir)[0].model.layers[1].mlp.down_proj.weight)
+
+
 def test_what_cannot_be_converted_is_refused_before_anything_is_written(runs, command, tmp_path, monkeypatch):
     run = runs.train({"run.steps": 1})
     other = runs.train({"run.steps": 1, "model.path": tiny.save_model(tmp_path / "gpt2", "gpt2")}, "other")

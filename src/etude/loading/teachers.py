@@ -79,7 +79,10 @@ def teacher_bytes(config: Config, dtype: torch.dtype) -> int:
         return 0
     with _about_the_teacher():
         teacher, checkpoint = _open(config, settings)
-        count, scheme = count_tuned(teacher if checkpoint else replace(teacher, {"tuner": "full"}), dtype), quantized_as(teacher)
+        count, scheme = (
+            count_tuned(teacher if checkpoint else replace(teacher, {"tuner": "full"}), dtype),
+            quantized_as(teacher),
+        )
     trained = count.trainable if checkpoint else 0
     if _start_of(config) == _start_of(teacher) and not config.run.shard:
         student = count_tuned(config, dtype)

@@ -89,7 +89,11 @@ def _origin(config: Config) -> dict[str, Any]:
     rollout = config.rollout.model_dump(mode="json", exclude={"engine", "group_size", "max_lag", "max_logprob_gap"})
     online = config.model_copy(update={"algorithm": PresetConfig()})  # an offline run's digest leaves the reward out
     settings = {f"rollout.{key}": _digest(without_secrets(value)) for key, value in rollout.items()}
-    return settings | {"run.seed": config.run.seed, "the reward": scoring_digest(online)}
+    return settings | {
+        "run.seed": config.run.seed,
+        "model.quantize": config.model.quantize,
+        "the reward": scoring_digest(online),
+    }
 
 
 def _digest(value: Any) -> str:
@@ -98,7 +102,8 @@ def _digest(value: Any) -> str:
 
 def _chosen(config: Config) -> dict[str, Any]:
     """Returns the settings that may have been chosen for the machine. They shape the batches, and so the rounding."""
-    engine = {f"rollout.engine.{key}": getattr(config.rollout.engine, key) for key in ("cache_gb", "max_batch")}
+    keys = ("cache_gb", "max_batch", "merge_weights")
+    engine = {f"rollout.engine.{key}": getattr(config.rollout.engine, key) for key in keys}
     return engine | {"model.dtype": config.model.dtype}
 
 

@@ -13,7 +13,8 @@ from etude.api.objects.saved_inputs import SavedInputs
 from etude.errors import UserError
 from etude.model.backend import Backend
 from etude.model.base import sharing_weights
-from etude.model.loading import load_network, load_tokenizer, without_progress_bars
+from etude.model.loading import load_architecture, load_network, load_tokenizer, without_progress_bars
+from etude.model.quantization import make_plain
 from etude.model.vision.parts import reads_images
 from etude.model.vision.processing import copy_processor
 from etude.system.hub import folder_of_model
@@ -38,14 +39,16 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
     if not isinstance(network, str | transformers.PreTrainedModel):
         raise UserError(f"model.path takes a transformers or PEFT model, and no {type(network).__name__}.")
     if getattr(network, "is_quantized", False):
-        raise UserError("model.path is a model that was quantised as it was loaded. Give its hub id or its folder.")
+        raise UserError(
+            "model.path is a model that is already quantised. Give its hub id or folder, with model.quantize."
+        )
     name = network if isinstance(network, str) else network.name_or_path or ""
 
     if _is_tokenizer_of(name, given) and (isinstance(network, str) or _is_model_of(name, network)):
         section["path"] = name
     else:
         if isinstance(network, str):
-            network = load_network(name, Backend(torch.device("cpu"), "auto"))  # type: ignore[arg-type]
+            network = _published(name, load_architecture(name).dtype or torch.float32)
         if given is None and not name:
             raise UserError(
                 "model.path is a model that was loaded from no folder. Give its tokenizer in model.tokenizer."
@@ -56,6 +59,10 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
     if adapted is not None:
         section["adapter"] = str(inputs.save("adapter", lambda folder: _save_adapter(adapted, folder)))
     return section
+
+
+def _published(name: str, dtype: torch.dtype) -> Any:
+    return make_plain(load_network(name, Backend(torch.device("cpu"), dtype)))
 
 
 def _save(network: Any, tokenizer: Any, source: str, folder: Path) -> None:
@@ -81,7 +88,7 @@ def _is_model_of(name: str, network: Any) -> bool:
 
     with suppress(UserError, ValueError):  # the name may be no hub id, or its files may be gone
         if name and folder_of_model(name):
-            published = load_network(name, Backend(torch.device("cpu"), network.dtype))
+            published = _published(name, network.dtype)
             ours, theirs = network.state_dict(), published.state_dict()
             alike = settings(network) == settings(published) and ours.keys() == theirs.keys()
             return alike and all(not ours[key].is_meta and torch.equal(ours[key].cpu(), theirs[key]) for key in ours)
