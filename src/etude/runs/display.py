@@ -6,9 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from statistics import fmean
 from time import monotonic
-from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -16,13 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.spinner import Spinner
 from rich.text import Text
 
-from etude.runs.folder import RunFolder, comparable_lines
+from etude.runs.folder import RunFolder
 from etude.runs.pace import Pace
+from etude.runs.summary import held_out_reward, summary
 from etude.system.secrets import scrubbed
-from etude.types import CUT_OFF, Metrics, as_messages
+from etude.types import Metrics
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STEPS_COMPARED = 5
 
 
 class _Console(Console):
@@ -122,7 +120,7 @@ class ProgressDisplay:
         if "val/reward" in line:
             sources = [f"{name.removeprefix('val/source/')} {line[name]:.3f}" for name in line if "val/source/" in name]
             by_source = f" ({', '.join(sources)})" if sources else ""
-            _notes.print(plain(f"step {step}: held-out reward {_held_out(line)}{by_source}", "bold"))
+            _notes.print(plain(f"step {step}: held-out reward {held_out_reward(line)}{by_source}", "bold"))
         elif "val/loss" in line:
             _notes.print(plain(f"step {step}: held-out {_fit(line, 'val/')}", "bold"))
 
@@ -132,35 +130,9 @@ class ProgressDisplay:
 
 
 def print_summary(folder: RunFolder) -> None:
-    console, lines = _Console(soft_wrap=True), comparable_lines(folder.metrics())
-    evaluations = [line for line in lines if "val/reward" in line]
-    if changed_after := lines[-1].get("reward_changed_after") if lines else None:
-        console.print(
-            plain(f"\nThe reward was changed after step {changed_after}. These scores are all by the new one.")
-        )
-    if len(evaluations) > 1:
-        first, last = evaluations[0], evaluations[-1]
-        before, after = (folder.held_out_episodes(line) for line in (first, last))
-        measure = "accuracy" if {episode["reward"] for episode in before + after} <= {0, 1} else "reward"
-        headline = f"{_held_out(first)} before, {_held_out(last)} after step {last['step']}"
-        console.print(plain(f"\nHeld-out {measure} on {len(after)} tasks: {headline}", "bold"))
-        if pairs := list(zip(before, after, strict=False)):
-            old, new = max(pairs, key=lambda pair: (pair[1]["reward"] or 0) - (pair[0]["reward"] or 0))
-            question = as_messages(old["prompt"])[-1]["content"]
-            gained = (new["reward"] or 0) > (old["reward"] or 0)
-            title = "The task that gained most" if gained else "No task gained. For example"
-            console.print(plain(f"\n{title}: {_shortened(question)}"))
-            console.print(plain(f"  Before ({_verdict(old)}): {_shortened(old['reply'])}"))
-            console.print(plain(f"  After ({_verdict(new)}): {_shortened(new['reply'])}"))
-    elif len(rewards := [line["reward/mean"] for line in lines if "reward/mean" in line]) > 1:
-        count = min(_STEPS_COMPARED, len(rewards) // 2)
-        steps = f"{count} steps" if count > 1 else "step"
-        ends = f"{fmean(rewards[:count]):.3f} in the first {steps}, {fmean(rewards[-count:]):.3f} in the last {steps}"
-        console.print(plain(f"\nTraining reward: {ends}", "bold"))
-    elif len(fits := [line for line in lines if "val/loss" in line]) > 1:
-        names = [name for name in ("val/loss", "val/accuracy") if name in fits[0]]
-        changes = ", ".join(f"{name[4:]} {fits[0][name]:.3f} to {fits[-1][name]:.3f}" for name in names)
-        console.print(plain(f"\nHeld out: {changes} after step {fits[-1]['step']}", "bold"))
+    console = _Console(soft_wrap=True)
+    for paragraph in summary(folder.metrics(), folder.held_out_episodes):
+        console.print(plain(f"\n{paragraph.text}", "bold" if paragraph.headline else ""))
     console.print(plain(f"\nRun folder: {folder.path}"))
 
 
@@ -179,18 +151,3 @@ def step_summary(line: Metrics) -> str:
 def _fit(line: Metrics, prefix: str = "") -> str:
     """Formats an offline algorithm's loss and accuracy."""
     return "  ".join(f"{name} {line[prefix + name]:.3f}" for name in ("loss", "accuracy") if prefix + name in line)
-
-
-def _held_out(line: Metrics) -> str:
-    unscored = f" ({count:.0f} with no reward, counted as the worst)" if (count := line.get("val/unscored")) else ""
-    return f"{line['val/reward']:.3f}{unscored}"
-
-
-def _verdict(episode: dict[str, Any]) -> str:
-    reward = "no reward" if episode["reward"] is None else f"reward {episode['reward']:.3g}"
-    return f"{reward}, cut off" if episode["stop"] in CUT_OFF else reward
-
-
-def _shortened(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -19,6 +19,7 @@ from etude.images.decoding import encode
 from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
+from etude.runs.notes import NOTES
 from etude.system.removal import remove_empty_folders, remove_files
 from etude.system.secrets import scrubbed
 from etude.types import Group, Metrics, Task
@@ -30,7 +31,7 @@ EpisodeLog: TypeAlias = Literal["episodes", "validation", "baseline"]
 
 _KEPT_PIXELS = 1024 * 1024
 _STEP_LOGS = ("episodes", "validation", "baseline", "tasks")
-_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "checkpoints", *_STEP_LOGS, "curves.png", "STOP")
+_OWN_NAMES = ("config.yaml", "status.json", "metrics.jsonl", "checkpoints", *_STEP_LOGS, NOTES, "curves.png", "STOP")
 
 
 def check_format(found: int, path: Path) -> None:
@@ -172,6 +173,7 @@ class RunFolder:
                 "scores": dict(episode.scores),
                 "advantage": advantages[index][sample] if index < len(advantages) else None,
                 "stop": episode.stop,
+                **({"failed": episode.failed} if episode.reward is None else {}),
                 **({"messages": episode.messages} if episode.events else {}),
             }
             for index, group in enumerate(groups)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 # Maps a title to metrics' names or patterns. A metric is drawn once, in the first panel that matches it.
 _PANELS = {
     "Reward": ("reward/mean", "val/reward", "val/baseline"),
+    "Replies that got no reward": ("reward/errors", "reply/unscored"),
     "Loss": ("loss", "val/loss"),
     "Pair accuracy": ("accuracy", "val/accuracy"),
     "Scores": ("score/*",),
@@ -33,9 +34,11 @@ _PANELS = {
 
 def panels(measured: Collection[str]) -> dict[str, list[str]]:
     """Maps each panel's title to its metrics, for the panels that match any of `measured`."""
-    left = set(measured) - {"reward/errors"}
-    if "entropy" in left:  # a policy gradient's loss says nothing of progress
-        left.discard("loss")
+    left = set(measured)
+    if "reply/unscored" not in left:  # then there was never an error
+        left.discard("reward/errors")
+    # A policy gradient's loss says nothing of progress, and an offline algorithm samples no groups.
+    left.discard("loss" if "entropy" in left else "reply/cut_off")
     found = {}
     for title, patterns in _PANELS.items():
         names = [name for pattern in patterns for name in sorted(left) if fnmatchcase(name, pattern)]

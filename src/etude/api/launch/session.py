@@ -61,6 +61,7 @@ def train_as(config: Config, ranks: Ranks, callbacks: Callbacks | None = None) -
         open_parts.enter_context(notes_on_stderr(silent=not ranks.is_rank_zero))
         folder = RunFolder(ranks.on_rank_zero(lambda: folder_of(config)))
         ranks.on_rank_zero(lambda: open_parts.enter_context(folder.claimed()))
+        ranks.on_rank_zero(lambda: open_parts.enter_context(folder.notes.listening()))
         run, is_copy = _start(replace(config, {"run.dir": str(folder.path)}), folder, ranks, open_parts)
         stop_request = StopRequest(folder.stop_file, silent=not ranks.is_rank_zero)
         with stop_request.listening():
@@ -200,6 +201,7 @@ def _carry_out(run: "Trainer", stop_request: StopRequest, is_copy: bool, callbac
             mark_as_started_from(run.config)
             run.checkpoints.set_aside_after(run.step)
             folder.cut_logs_after(run.step or -1)
+            folder.notes.begin_writing(lambda: run.step)
             if run.owes_evaluation:  # the step's line is written again, with its scores
                 folder.cut_metrics_after(run.step - 1)
             place = (run.step, steps, run.config.run.eval_every)
