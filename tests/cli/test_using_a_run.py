@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import string
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tiny_runs import digits, write_rows
 
 import etude
 from etude.api import evaluation
+from etude.chat.tool_calls import ToolCall
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
 
@@ -128,6 +130,25 @@ def test_chat_streams_a_token_at_a_time(tuner, fast, runs, command, monkeypatch)
     assert reply.reply == logged["reply"] and seen == [reply.reply[:length] for length in range(1, 6)]
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{logged['prompt']}\n/reset\n{logged['prompt']}\n"))
     assert command("chat", run.dir, "rollout.max_new_tokens=6")[:2] == (0, f"{logged['reply']}\n" * 2)
+
+
+@pytest.mark.parametrize("tools", [None, "calculator"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_chat_streams_turns_as_json_and_goes_on_after_a_stop(tools, fast, runs, command, monkeypatch):
+    call = ToolCall("calculator", {"expression": "6*7"})
+    monkeypatch.setattr("etude.envs.session.find_calls", lambda reply, tools: [call])
+    monkeypatch.setattr("etude.cli.chatting._SECONDS_BETWEEN_LINES", 0)
+    turns = {"rollout.tools": tools, "rollout.max_turns": 2, "rollout.stop": list(string.ascii_letters[::3])}
+    run = runs.train(turns | {"run.steps": 1, "model.fast_path": fast})
+    asked = {"messages": [{"role": "user", "content": "1+2?"}]}
+    requests = [asked, asked | {"stream": True, "stop_file": str(run.dir)}, asked | {"stream": True}]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(map(json.dumps, requests))))
+    plain, stopped, *partial, whole = map(json.loads, command("chat", run.dir, "--json")[1].splitlines())
+    assert stopped["stop"] == "stopped" and stopped["turns"] == partial[0]["turns"]
+    assert whole == plain | {"turns": whole["turns"]} and whole["turns"][-1]["content"] == plain["reply"]
+    assert [turn["content"] for turn in whole["turns"][1:-1]] == ["42"] * bool(tools)
+    *earlier, last = partial[-1]["turns"]
+    assert earlier == whole["turns"][:-1] and plain["reply"].startswith(last["content"].rstrip("\ufffd"))
 
 
 def test_load_gives_a_plain_frozen_model(run):

@@ -12,6 +12,7 @@ from etude.images.finding import Finder
 from etude.images.image_ref import ImageRef, ImageRefs
 from etude.loading.plan import plan_for_any_prompt
 from etude.loading.policies import load_trained, load_untuned
+from etude.rollout.multi_turn import MultiTurnRollout
 from etude.runs.checkpoints import Checkpoint
 from etude.runs.opening import refuse_a_reward_model
 from etude.system.seeds import derive_seed
@@ -46,8 +47,7 @@ class Chat:
         self, messages: Sequence[Message], images: Sequence[ImageRef] = (), watch: Callable[[str], None] | None = None
     ) -> Episode:
         """Samples the next reply in the conversation. After each token, `watch` is called with the reply so far."""
-        plan, lone = self._plan, len(messages) == 1 and messages[0]["role"] == "user"
-        task = Task(messages[0]["content"] if lone else list(messages), images=ImageRefs(images), id="chat")
+        plan, task = self._plan, _task(messages, images)
         limit = min(plan.cache_tokens, plan.positions or plan.cache_tokens)
         room = limit - len(plan.renderer.render(task).tokens)
         if room < 1:
@@ -56,3 +56,29 @@ class Chat:
         self._replies += 1
         seeds = [(derive_seed(plan.config.run.seed, "chat", self._replies),)]
         return self._rollout.roll_out([task], seeds, sampling, policy_version=0, watch=watch)[0].episodes[0]
+
+    def reply_in_turns(
+        self, messages: Sequence[Message], images: Sequence[ImageRef], watch: Callable[[list[Message]], None]
+    ) -> tuple[Episode, list[Message]]:
+        """Samples the next reply, and also returns its turns, which include tools' results.
+
+        After each token, `watch` is called with the turns so far. An error that it raises ends the reply.
+        """
+        asked = self._plan.renderer.render(_task(messages, images)).messages
+        start = len(asked) - (asked[-1]["role"] == "assistant")  # the reply includes its prefill
+        if isinstance(self._rollout, MultiTurnRollout):
+            self._rollout.watch_messages = lambda whole: watch(whole[start:])
+        try:
+            episode = self.reply(messages, images, lambda text: watch([{"role": "assistant", "content": text}]))
+        except Exception:
+            self._rollout.engine.interrupt()
+            raise
+        finally:
+            if isinstance(self._rollout, MultiTurnRollout):
+                self._rollout.watch_messages = None
+        return episode, list(episode.messages[start:])
+
+
+def _task(messages: Sequence[Message], images: Sequence[ImageRef]) -> Task:
+    lone = len(messages) == 1 and messages[0]["role"] == "user"
+    return Task(messages[0]["content"] if lone else list(messages), images=ImageRefs(images), id="chat")

@@ -2,7 +2,10 @@
 
 import io
 import json
+import math
+import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -11,10 +14,16 @@ from etude.chat.image_marks import MARK, placed
 from etude.errors import UserError
 from etude.images.image_ref import ImageRef
 from etude.runs.display import plain
-from etude.types import Message
+from etude.types import Episode, Message
 
 if TYPE_CHECKING:
     from etude.api.chat import Chat
+
+_SECONDS_BETWEEN_LINES = 0.05
+
+
+class _Stopped(Exception):
+    """Ends a streamed reply early. Its argument is the turns so far."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +68,13 @@ def answer_lines(chat: "Chat") -> None:
         sys.stdin.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     for line in filter(str.strip, sys.stdin):
         try:
-            asked = _read_request(line, history, chat)
-            episode = chat.reply(asked.messages, asked.images)
-            history = asked.answered(episode.reply)
-            answer = {"reply": episode.reply, "stop": episode.stop, "tokens": episode.action_count}
+            request = _parsed(line)
+            asked = _read_request(request, history, chat)
+            if request.get("stream"):
+                answer = _stream_turns(chat, asked, str(request.get("stop_file") or ""))
+            else:
+                answer = _answer_of(chat.reply(asked.messages, asked.images))
+            history = asked.answered(answer["reply"])
         except UserError as error:
             answer = {"error": str(error)}
         print(json.dumps(answer), flush=True)
@@ -85,14 +97,41 @@ def _stream_reply(chat: "Chat", asked: _Conversation) -> _Conversation:
     return asked.answered(episode.reply)
 
 
-def _read_request(line: str, history: _Conversation, chat: "Chat") -> _Conversation:
+def _stream_turns(chat: "Chat", asked: _Conversation, stop_file: str) -> dict[str, Any]:
+    """Prints the reply's turns as they grow, until it ends or `stop_file` exists, and returns the whole answer."""
+    printed_at = -math.inf
+
+    def show(turns: list[Message]) -> None:
+        nonlocal printed_at
+        if os.path.exists(stop_file):  # noqa: PTH110 - this takes any text
+            raise _Stopped(turns)
+        if time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
+            print(json.dumps({"turns": turns}), flush=True)
+            printed_at = time.monotonic()
+
+    try:
+        episode, turns = chat.reply_in_turns(asked.messages, asked.images, show)
+    except _Stopped as stopped:
+        (turns,) = stopped.args
+        return {"reply": turns[-1]["content"], "stop": "stopped", "turns": turns}
+    return _answer_of(episode) | {"turns": turns}
+
+
+def _answer_of(episode: Episode) -> dict[str, Any]:
+    return {"reply": episode.reply, "stop": episode.stop, "tokens": episode.action_count}
+
+
+def _parsed(line: str) -> dict[str, Any]:
     request: Any = line.strip()
     if request.startswith(("{", '"')):
         try:
             request = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise UserError(f"This line is not valid JSON: {error}.") from None
-    request = request if isinstance(request, dict) else {"prompt": request}
+    return request if isinstance(request, dict) else {"prompt": request}
+
+
+def _read_request(request: dict[str, Any], history: _Conversation, chat: "Chat") -> _Conversation:
     messages = request.get("messages", [{"role": "user", "content": request.get("prompt")}])
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError('Send {"prompt": "text"}, or {"messages": [{"role": "user", "content": "text"}]}.')

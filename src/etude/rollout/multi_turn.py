@@ -53,6 +53,8 @@ class MultiTurnRollout(Rollout):
         super().__init__(engine, renderer, tokenizer)
         self._setup, self._config, self._limit = setup, setup.config, limit
         self._culprit = "rollout.env" if setup.config.env else "A class in rollout.tools"
+        self.watch_messages: Callable[[list[Message]], None] | None = None
+        """If this is set, it is called after each token with the episode's messages, the last of them unfinished."""
 
     def roll_out(
         self,
@@ -131,7 +133,14 @@ class MultiTurnRollout(Rollout):
         first, prompt = alike[0], alike[0].conversation.prompt
         within = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self._limit - len(prompt.tokens)))
         seeds, keep = tuple(state.turn_seed for state in alike), first.events["turns"] + 1 < self._config.max_turns
-        handle = self.engine.submit(Request(prompt.tokens, seeds, within, None, prompt.images, keep, first.place))
+
+        def show(tokens: tuple[int, ...]) -> None:
+            assert self.watch_messages is not None
+            text = self.renderer.parser.text_of(tokens, prompt.prefill, prompt.tokens[-1:])
+            self.watch_messages([*first.conversation.messages, {"role": "assistant", "content": text}])
+
+        watch = show if self.watch_messages else None
+        handle = self.engine.submit(Request(prompt.tokens, seeds, within, watch, prompt.images, keep, first.place))
         return {(handle, sample): state for sample, state in enumerate(alike)}
 
     def _after_turn(self, state: EpisodeState, done: Completion, sampling: SamplingParams) -> Future[Answer] | None:
