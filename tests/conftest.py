@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision
 
 # These share a server or a pair of processes, so each file stays with one worker.
 TOGETHER = ("test_two_ranks.py", "test_combinations.py", "test_in_a_browser.py", "test_server.py")
+TOGETHER += ("test_new_run_tab.py", "test_runs_tab.py", "test_samples_tab.py", "test_chat_tab.py")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take each other's cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,6 +1,7 @@
 """Run folders that no model wrote, for the web page to read."""
 
 from etude.config.loading import load_config
+from etude.runs.checkpoints import Checkpoints
 from etude.runs.folder import RunFolder
 from etude.types import Episode, Group, Task
 
@@ -12,6 +13,11 @@ LINE = {
 
 def config(*overrides):
     return load_config(None, ["model.path=some/model", "data.generator=arithmetic", *overrides])
+
+
+def offline(kind):
+    """The overrides for a run of an offline algorithm."""
+    return [f"algorithm={kind}", "data.generator=null", "data.train_files=some/rows"]
 
 
 def group(prompt, replies, name="task"):
@@ -28,3 +34,12 @@ def write_run(path, state="finished", steps=3, overrides=(), error=None, line=LI
         folder.log_metrics({"step": step} | line)
     folder.write_status(state, steps, 100, error)
     return folder
+
+
+def save_checkpoint(folder, step, reward=None, weights=""):
+    """Saves a checkpoint that holds no model, and prunes older ones as a run does."""
+    settings = config("run.keep_last=2")
+    metrics = {"step": step} | ({} if reward is None else {"val/reward": reward})
+    Checkpoints(folder.checkpoints, settings.run).save(
+        step, metrics, {"config": settings.model_dump(mode="json")}, lambda path: (path / "weights").write_text(weights)
+    )

@@ -5,9 +5,9 @@ import pytest
 from run_folders import write_run
 
 from etude.ui.library import Library
-from etude.ui.pages.runs import charts_of, list_of, part_of
-from etude.ui.pages.samples import samples_of
-from etude.ui.views import explaining
+from etude.ui.pages.runs import RunsTab
+from etude.ui.pages.samples import SamplesTab
+from etude.ui.visits import Request, Visit
 
 APOLOGY = "This cannot be shown"
 
@@ -19,10 +19,11 @@ def page_with(tmp_path, file, content):
     with folder.claimed():
         (folder.path / file).parent.mkdir(exist_ok=True)
         (folder.path / file).write_bytes(content + b"\n")
-        run, sound = map(Library(tmp_path).open, ("damaged", "sound"))
-        parts = [part_of(run, f"run_{name}.html") for name in ("summary", "notes", "record")]
-        parts += [charts_of([run]), explaining(samples_of)(run, "episodes", 1)]
-        return list_of([run, sound], [run], "runs"), "".join(parts)
+        tabs = (tab(Library(tmp_path)) for tab in (RunsTab, SamplesTab))
+        listed, _, rest = "".join(tab.draw(Request(Visit(), {"run": "damaged"})).html for tab in tabs).partition(
+            "</table>"
+        )
+        return listed, rest
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,8 @@ def page_with(tmp_path, file, content):
         ("status.json", b"null"),
         ("status.json", b"[1]"),
         ("config.yaml", b"\xff"),
+        ("printed.jsonl", b'[1]\n{"text": 3}\n\xff'),
+        ("checkpoints/step-000001", b""),
         ("metrics.jsonl", b'{"step": 1, "time/step": NaN}\n{"step": NaN}'),
     ],
 )

@@ -8,7 +8,8 @@ from etude.config.schema import all_keys, kinds_of, sections_in
 from etude.config.tree import Config
 from etude.config.yaml_text import parse_value, value_as_text
 from etude.errors import UserError
-from etude.ui import form
+from etude.ui import form, slots
+from etude.ui.faults import field_at_fault
 from etude.ui.library import Library
 from etude.ui.pages.new_run import draft_of, starting_texts
 
@@ -134,3 +135,40 @@ def test_a_secret_in_an_older_runs_config_is_not_shown(tmp_path):
     library = Library(tmp_path)
     for shown in (library.open("old").config_text, starting_texts(library, "run", "old")["reward"]):
         assert "saved-secret" not in shown and "${env:" in shown
+
+
+@pytest.mark.parametrize(
+    "text", ['"a"', '"a" or "b"', "'", "", "null", "true", "1e5", "[a", "a\nb", " a", "a\n", '"a\\n"']
+)
+def test_a_text_setting_comes_through_the_form_unchanged(text):
+    saved = config(f"data.system_prompt={value_as_text(text)}", f"data.prompt_key={value_as_text(text or 'a')}")
+    assert form.read(form.changed_texts(saved)).config == saved
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["data.train_files=a/b", "data.generator=arithmetic", "tuner={kind: vera, rank: 3}"],
+        ["data.train_files=a/b", "algorithm={kind: dpo, beta: 0.5}", "reward=exact", "rollout.max_new_tokens=9"],
+        ["data.train_files=a/b", "data.max_reply_length=9", "algorithm={kind: ppo, critic: {kind: adapter, rank: 2}}"],
+    ],
+)
+def test_no_setting_of_a_loaded_config_is_hidden_or_set_aside(settings):
+    texts = form.changed_texts(load_config(None, ["model.path=a/b", *settings]))
+    assert slots.texts_in(slots.slots_for(texts)) == texts
+
+
+@pytest.mark.parametrize(
+    ("message", "key"),
+    [
+        ("model.path: cannot load the config of a/b.\nreward.py", "model.path"),
+        ("rollout.env failed to start:\nKeyError", "rollout.env.path"),
+        ("Reward score failed on the trial reply '7'", "reward"),
+        ("/home/me/rows.csv, row 3: there is no prompt. Set data.prompt_key.", "data.train_files"),
+        ("The longest prompt has 9 tokens. Raise rollout.max_episode_tokens above that.", "rollout.max_episode_tokens"),
+        ("There is no reward in a model.", ""),
+    ],
+)
+def test_the_checks_refusal_finds_its_field(message, key):
+    texts = {one.key: "" for one in form.fields({})} | {"data.train_files": "data/rows.csv", "reward": "reward.py"}
+    assert field_at_fault(message, texts) == key

@@ -5,14 +5,17 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+from browsing import button, choice, error_at, field, open_tab, visit, watched_page
 from PIL import Image
 from playwright.sync_api import expect
-from run_folders import group, write_run
+from run_folders import write_run
 from tiny_runs import ROWS, saved_steps, write_rows
 
 from etude.config.loading import load_config
 from etude.images.finding import Finder
 from etude.runs.folder import RunFolder
+from etude.runs.notes import NOTES
 from etude.types import Episode, Group, Task, Trajectory
 
 SECRET = "my plain password"
@@ -33,24 +36,15 @@ def compute_score(reward_inputs, api_key):
 """
 
 
-def open_tab(page, name):
-    page.get_by_role("tab", name=name, exact=True).click()
+@pytest.fixture
+def page(context, server):
+    with watched_page(context, server.root) as page:
+        yield page
 
 
 def open_form(page, server):
-    page.goto(server.link)
+    visit(page, server, tab="new")
     expect(page.locator("#yaml")).to_contain_text("word_problems")
-    open_tab(page, "New run")
-
-
-def field(page, key):
-    found = page.locator(f'[data-key="{key}"]')
-    found.evaluate("input => input.closest('details')?.setAttribute('open', '')")
-    return found
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_each_tuner_shows_its_own_fields_and_gives_the_command_lines_config(page, server, tmp_path):
@@ -60,15 +54,15 @@ def test_each_tuner_shows_its_own_fields_and_gives_the_command_lines_config(page
         field(page, "tuner.kind").select_option(kind)
         expect(page.locator("#command")).to_contain_text(f"tuner.kind={kind} ")
         expected = load_config("quickstart", [f"tuner.kind={kind}", f"run.dir={server.runs / 'name'}"])
-        shown = page.locator("#section-tuner label").all_inner_texts()
+        shown = page.locator("#section-tuner label").all_text_contents()
         assert set(shown) == {f"tuner.{name}" for name in type(expected.tuner).model_fields} - {"tuner.kind"}
         (tmp_path / "form.yaml").write_text(page.locator("#yaml").text_content())
         assert load_config(tmp_path / "form.yaml") == expected
     field(page, "tuner.kind").select_option("lora")
     field(page, "tuner.rank").fill("0")
-    expect(page.locator('[data-error="tuner.rank"]')).to_contain_text("greater than or equal to 1")
+    expect(error_at(page, "tuner.rank")).to_contain_text("greater than or equal to 1")
     button(page, "Start").click()
-    expect(page.locator("#outcome")).to_contain_text("tuner.rank")
+    expect(page.locator("#verdict")).to_contain_text("name was not started")
     assert not (server.runs / "name").exists()
 
 
@@ -101,56 +95,29 @@ def test_users_and_models_text_stays_text(page, server, tmp_path):
     played = Episode((Trajectory((), (), (), (picture,)),), turns, MARKUP, "eos", 0, reward=1, events={"turns": 2})
     groups = [Group(Task("Go", MARKUP, id=MARKUP), (played,))]
     folder.log_episodes("validation", 0, groups)
+    (folder.path / NOTES).write_text(json.dumps({"after_step": 1, "warning": True, "text": MARKUP}))
     folder.log_tasks(1, [Task(f"made: {MARKUP}")])
     page.goto(server.link)
     page.get_by_role("button", name=name, exact=True).click()
+    expect(page.locator("#run-head")).to_contain_text(MARKUP)
     expect(page.locator("#run-notes")).to_contain_text(MARKUP)
     expect(page.locator("#run-charts")).to_contain_text(MARKUP)
     open_tab(page, "Samples")
-    page.get_by_label("Validation").check()
+    choice(page, "From").select_option("Validation")
     button(page, "Follow through the run").click()
-    expect(page.locator("#samples")).to_contain_text("One task through the run")
+    expect(page.locator("#samples")).to_contain_text(f"One task through {name}")
     expect(page.locator("#samples .reply")).to_contain_text(f"tool: {MARKUP}")
     expect(page.locator("#samples img")).to_have_js_property("naturalWidth", 40)
-    page.get_by_label("Generated tasks").check()
+    choice(page, "From").select_option("Generated tasks")
     expect(page.locator("#samples")).to_contain_text(f"made: {MARKUP}")
+    page.get_by_label("Search").fill("<img src")
+    expect(page.locator("#samples mark")).to_have_text("<img src")
     assert page.evaluate("window.ran") is None and page.locator('img[src*="x"]').count() == 0
 
 
-def test_input_is_about_the_run_that_is_shown_and_a_narrow_window_holds_it_all(page, server):
-    for name, step in (("first", 1), ("second", 2)):
-        write_run(server.runs / name).log_episodes("episodes", step, [group(f"Of the {name}", {"a": 0})])
-    page.goto(server.link)
-    expect(page.locator("#run-summary")).to_contain_text("second")
-    page.get_by_label("Until step").fill("77")
-    button(page, "first").click()
-    expect(page.get_by_label("Until step")).to_have_value("100")
-    page.set_viewport_size({"width": 400, "height": 800})
-    chart = page.locator("figure").first.bounding_box()
-    assert chart["width"] <= page.locator("#run-charts").bounding_box()["width"]
-    open_tab(page, "Samples")
-    expect(page.locator("#samples")).to_contain_text("Of the first")
-    page.locator("#samples-run input").fill("second")
-    page.keyboard.press("Enter")
-    expect(page.locator("#samples")).to_contain_text("Of the second")
-
-
-def test_samples_show_a_runs_first_step_and_later_ones_leave_the_reader_where_they_are(page, server):
-    folder = write_run(server.runs / "going")
-    page.goto(server.link)
-    expect(page.locator("#run-summary")).to_contain_text("going")
-    open_tab(page, "Samples")
-    expect(page.locator("#samples")).to_contain_text("No samples yet")
-    folder.log_episodes("episodes", 1, [group("Early", {"a": 0})])
-    expect(page.locator("#samples")).to_contain_text("Early")
-    folder.log_episodes("episodes", 5, [group("Late", {"a": 0})])
-    expect(page.locator("#step input[type=range]")).to_have_attribute("max", "5")
-    expect(page.locator("#samples")).to_contain_text("Early")
-    page.locator("#step input[type=range]").press("End")
-    expect(page.locator("#samples")).to_contain_text("Late")
-
-
-def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, request):
+def test_a_run_from_the_form_to_an_export_and_past_a_restart_of_the_server(
+    page, context, server, serve, tiny_model, request
+):
     """It ends the server, and so comes last."""
     allowed, run = server.folder / "allowed", RunFolder(server.runs / "mine")
     allowed.write_text("2")
@@ -161,20 +128,12 @@ def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, requ
     (server.folder / "mine.yaml").write_text(json.dumps(settings | {"run": {"steps": 5, "eval_every": 1}}))
     open_form(page, server)
     page.locator("#yaml-file").set_input_files(server.folder / "mine.yaml")
-    expect(page.locator('[data-error="model.path"]')).to_contain_text("is required")
-    texts = {"run.dir": "mine", "model.path": tiny_model, "data.train_files": "missing.jsonl"}
+    expect(error_at(page, "model.path")).to_contain_text("is required")
+    texts = {"run.dir": "mine", "model.path": tiny_model, "data.train_files": rows}
     reward = f"{{path: reward.py:compute_score, timeout: 600, kwargs: {{api_key: {SECRET}}}}}"
     texts |= {"reward": reward, "data.val_fraction": "0.25"}
     for key, text in texts.items():
         field(page, key).fill(text)
-    button(page, "Start").click()
-    expect(page.locator("#run-notes")).to_contain_text("Why it failed")
-    expect(page.locator("#run-notes")).to_contain_text("missing.jsonl")
-
-    open_tab(page, "New run")
-    field(page, "data.train_files").fill(rows)
-    button(page, "Check").click()
-    expect(page.locator("#outcome")).to_contain_text("Run: 5 steps of 2 prompts x 8 replies")
     button(page, "Start").click()
     curve = page.locator('figure[aria-label="Reward"] polyline').first
     expect(page.locator("#run-summary")).to_contain_text("step 2 of 5")
@@ -201,28 +160,43 @@ def test_a_run_from_the_form_to_an_exported_model(page, server, tiny_model, requ
 
     open_tab(page, "Chat")
     first, last = (run.episodes("validation", step)[0] for step in (0, 4))
-    expect(page.get_by_label("Checkpoint").last).to_have_value("step 4")
+    expect(choice(page, "Checkpoint").locator(":checked")).to_have_text("last (step 4)")
     page.get_by_label("Message").fill(first["prompt"])
     button(page, "Send").click()
+    expect(button(page, "Edit and send again")).to_be_visible()
     for side, episode in (("start", first), ("trained", last)):
-        reply = page.locator(f"#side-{side} .assistant")
-        expect(reply).to_be_attached()
-        assert reply.text_content()[:3] == episode["reply"][:3]
+        assert page.locator(f".answer.{side} .text").text_content()[:3] == episode["reply"][:3]
 
     open_tab(page, "Runs")
-    page.get_by_role("button", name="Export", exact=False).first.click()
-    page.get_by_label("To folder").fill("-my model")
-    button(page, "Export the model").click()
-    expect(page.locator("#exported")).to_contain_text("Exported")
+    page.get_by_label("To", exact=True).fill("-my model")
+    button(page, "Export").click()
+    expect(page.locator("#exported")).to_contain_text("Exported mine")
     assert (server.folder / "-my model/model.safetensors").exists() and not (server.folder / "ran.jsonl").exists()
 
+    assert SECRET not in page.content()
+    open_tab(page, "New run")
     assert "${env:ETUDE_REWARD_API_KEY}" in page.locator("#command").text_content()
     assert SECRET not in page.content()
+    expect(field(page, "run.dir")).to_have_value("mine-2")
     assert [file for file in server.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []
 
-    page.close()
+    open_tab(page, "Runs")
+    expect(page.locator("#run-summary .tag")).to_have_text("running")
     os.killpg(server.process.pid, signal.SIGINT)  # as Ctrl-C does
     assert server.process.wait() == 0
+    with serve(server.folder, f"--port={server.port}") as restarted:
+        with page.expect_response(lambda answer: answer.status == 401):
+            pass
+        expect(page.locator("#lost")).to_contain_text("open the new link")
+        expect(page.locator("#lost")).to_be_visible()
+        expect(page.locator("#run-summary .tag")).to_have_text("unknown")
+        expect(page.locator("#run-list")).not_to_contain_text("running")
+        later = context.new_page()
+        visit(later, restarted, run="mine")
+        expect(later.locator("#run-summary .tag")).to_have_text("running")
+        open_tab(later, "New run")
+        expect(field(later, "data.train_files")).to_have_value(rows)
+        assert "${env:ETUDE_REWARD_API_KEY}" in field(later, "reward").input_value()
     allowed.write_text("9")
     while run.in_use():
         time.sleep(0.1)

@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ from etude.config.loading import load_config
 from etude.errors import UserError
 from etude.ui import commands
 from etude.ui.library import Library
-from etude.ui.pages.runs import proposed_end
+from etude.ui.resuming import Resumptions, proposed_end
 
 
 @pytest.fixture
@@ -69,3 +70,30 @@ def test_a_run_that_stopped_early_can_be_trained_further(tmp_path, launched, sta
     write_run(tmp_path / "run", state, overrides=["run.early_stop_patience=2"])
     Library(tmp_path).open("run").resume(100)
     assert launched[0].run.early_stop_patience == patience
+
+
+def test_a_resume_with_changes_is_checked_first_and_keeps_its_secret_off_the_command_line(
+    tmp_path, launched, monkeypatch
+):
+    checked, library = [], Library(tmp_path)
+    monkeypatch.setattr("etude.ui.jobs.Job.run", lambda job, *words, secrets: checked.append((words, len(launched))))
+    write_run(tmp_path / "run", "stopped")
+    changes = "optim.lr=0.125 'reward={path: exact, kwargs: {api_key: typed-at-resume}}'"
+    (resumptions := Resumptions(library)).begin(library.open("run"), "200", changes)
+    while check := resumptions.check_of(library.open("run"), changes):
+        assert check.error is None
+        time.sleep(0.01)
+    [(words, launches)] = checked
+    assert (words[0], launches) == ("check", 0) and "optim.lr=0.125" in words and "typed-at-resume" not in str(words)
+    assert (launched[0].optim.lr, launched[0].run.steps) == (0.125, 200)
+    assert list(library.open("run").secrets.values()) == ["typed-at-resume"]
+
+
+def test_a_new_run_that_is_stopped_while_it_starts_frees_its_name(tmp_path, hold):
+    hold("train")
+    (library := Library(tmp_path)).start("new", "model: {path: a}\ndata: {generator: arithmetic}")
+    assert library.open("new").state == "starting"
+    library.open("new").stop()
+    while library.open("new").state == "stopping":
+        time.sleep(0.01)
+    assert library.open("new").state == "stopped" and library.place_for("new") == tmp_path / "new"

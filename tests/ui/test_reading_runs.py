@@ -13,9 +13,9 @@ from etude.ui.charts import HEIGHT, WIDTH, charts, thinned
 from etude.ui.commands import status_mark
 from etude.ui.library import Library
 from etude.ui.pages.runs import charts_of, differences
-from etude.ui.pages.samples import controls_for, samples_of
+from etude.ui.pages.samples import samples_of
+from etude.ui.remarks import warnings_of
 from etude.ui.series import read_curves
-from etude.ui.views import Visit
 
 
 def test_runs_are_found_in_subfolders_but_not_within_runs_or_through_links(tmp_path):
@@ -93,19 +93,6 @@ def test_the_folder_is_named_as_it_was_typed(tmp_path, monkeypatch):
     assert Library(tmp_path / "runs").title == "runs" and Library(tmp_path).title == str(tmp_path)
 
 
-def test_samples_keep_the_readers_place_and_follow_the_end(tmp_path):
-    folder, visit = write_run(tmp_path / "run"), Visit()
-
-    def come_back(step, only, new_step, log="episodes"):
-        folder.log_episodes(log, new_step, [group("Go", {"a": 0})])
-        return [control["value"] for control in controls_for(Library(tmp_path), visit, log, step, only)[1:]]
-
-    assert come_back(0, "All", 1) == ["All", 1]
-    assert come_back(1, "Cut off", 2) == ["Cut off", 2]
-    assert come_back(1, "Cut off", 3) == ["Cut off", 1]
-    assert come_back(1, "Cut off", 5, "validation") == ["All", 5]
-
-
 def test_only_settings_that_differ_are_listed(tmp_path):
     write_run(tmp_path / "a", overrides=["tuner.rank=4", "run.dir=a"])
     write_run(tmp_path / "b", overrides=["tuner=lisa", "run.seed=1", "run.dir=b"])
@@ -129,8 +116,8 @@ def test_samples_are_filtered_searched_and_followed(tmp_path):
     assert prompts("episodes", 2, "No reward above 0") == ["Same"]
     assert prompts("validation", 10, "Better than at the start") == ["x"]
     assert prompts("validation", 10, "Worse than at the start") == ["y"]
-    assert [(step, one.mean) for step, one in episodes.follow(run, "y")] == [(0, 1), (10, 0)]
-    html = samples_of(run, "episodes", 99)
+    assert [(step, one.measure) for step, one in episodes.follow(run, "y")] == [(0, 1), (10, 0)]
+    html = samples_of(run, "episodes", 2)
     assert "Step 2" in html and html.index("Yes") < html.index(">no<")
 
 
@@ -158,8 +145,7 @@ def test_a_log_that_links_out_of_the_folder_is_not_read(tmp_path):
     (folder.path / "console.log").symlink_to(tmp_path / "outside/config.yaml")
     run = Library(tmp_path / "runs").open("run")
     assert run.console == ""
-    with pytest.raises(UserError, match="is outside"):
-        samples_of(run, "episodes", 1)
+    assert "is outside" in samples_of(run, "episodes", 1)
 
 
 SIGNS = {
@@ -174,10 +160,11 @@ SIGNS = {
 def test_the_page_and_the_terminal_give_the_same_warning(words, tmp_path, notes):
     folder, terminal = write_run(tmp_path / "run", steps=1), Advice(config(), [LINE | {"step": 1}])
     for step in range(2, 9):
-        assert len(notes.messages) == len(Library(tmp_path).open("run").advice) == (step > 6)
+        assert len(notes.messages) == len(warnings_of(Library(tmp_path).open("run"))) == (step > 6)
         for log in (folder.log_metrics, terminal.log):
             log(LINE | SIGNS[words] | {"step": step})
-    assert Library(tmp_path).open("run").advice == notes.messages and words in notes.messages[0]
+    assert [one.text for one in warnings_of(Library(tmp_path).open("run"))] == notes.messages
+    assert words in notes.messages[0]
 
 
 @pytest.mark.parametrize(("first", "said"), [(0.1, "have been solved"), (1.0, "cannot tell replies apart")])

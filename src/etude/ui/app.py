@@ -1,6 +1,9 @@
-"""Builds the web app from its tabs."""
+"""Builds the web app: Gradio serves the frame and its scripts, and carries their requests to the tabs."""
 
+import hashlib
+import os
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
@@ -9,32 +12,34 @@ from fastapi.responses import FileResponse, Response
 from etude.errors import UserError
 from etude.ui.chats import Chats
 from etude.ui.library import Library
-from etude.ui.pages.chat import chat_page
-from etude.ui.pages.new_run import new_run_page
-from etude.ui.pages.runs import runs_page
-from etude.ui.pages.samples import samples_page
-from etude.ui.views import STATIC, Visit, render
+from etude.ui.pages import Pages
+from etude.ui.views import render
 
+_STATIC = Path(__file__).parent / "static"
+_SCRIPTS = ("morph.js", "stored.js", "form.js", "page.js")
 # System fonts, since Gradio's themes would download theirs.
 _FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "Liberation Sans", "sans-serif"]
 _CODE_FONTS = ["ui-monospace", "SFMono-Regular", "Menlo", "Consolas", "Liberation Mono", "monospace"]
 
 
 def build_app(library: Library, chats: Chats) -> FastAPI:
+    pages = Pages(library, chats)
+
+    def draw(sent: dict[str, Any]) -> dict[str, Any]:
+        return pages.draw(sent)
+
+    def act(sent: dict[str, Any]) -> dict[str, Any]:
+        return pages.act(sent)
+
+    project = hashlib.sha256(os.fsencode(f"{Path.cwd()}\n{library.root}")).hexdigest()[:16]
     with gr.Blocks(title="Etude", analytics_enabled=False, fill_width=True) as blocks:
-        visit = gr.State(Visit())
-        gr.HTML(render("header.html", folder=library.title), js_on_load=None, apply_default_css=False)
-        with gr.Tabs() as tabs:
-            with gr.Tab("New run", id="new"):
-                started = new_run_page(library, visit)
-            with gr.Tab("Runs", id="runs") as tab:
-                runs_page(library, visit, tab, also_on=[started.then, blocks.load])
-            with gr.Tab("Samples", id="samples") as tab:
-                samples_page(library, visit, tab)
-            with gr.Tab("Chat", id="chat") as tab:
-                chat_page(library, chats, visit, tab)
-        started.then(lambda visit: gr.Tabs(selected="runs") if visit.just_started else gr.skip(), visit, tabs)
-        blocks.load(lambda: gr.Tabs(selected="runs") if library.names() else gr.skip(), None, tabs)
+        gr.HTML(
+            str(render("frame.html", folder=library.title, project=project)),
+            js_on_load="\n".join((_STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS),
+            server_functions=[draw, act],
+            elem_classes="etude",
+            apply_default_css=False,
+        )
 
     app = FastAPI(openapi_url=None)
 
@@ -53,8 +58,8 @@ def build_app(library: Library, chats: Chats) -> FastAPI:
         blocks,
         "/",
         theme=theme,
-        css_paths=STATIC / "page.css",
-        favicon_path=str(STATIC / "icon.svg"),
+        css_paths=_STATIC / "page.css",
+        favicon_path=str(_STATIC / "icon.svg"),
         footer_links=[],
         run_history=False,
         ssr_mode=False,

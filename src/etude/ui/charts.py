@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from etude.runs.panels import panels
+from etude.ui.numbers import digits_for_range, digits_to_tell_apart, number
 from etude.ui.series import Curve
-from etude.ui.views import number
 
 WIDTH, HEIGHT = 340, 130
 _MOST_POINTS = 200
 _MOST_DOTS = 30
 _MOST_LINES = 12
 _MOST_HINTS = 40
+_NARROW = 0.1
+"""An axis leaves out 0 if its values vary by less than this share of their size, since they would look flat."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     hints: list[tuple[float, float, str]]
     """The tooltips: for each, the x range in which it shows, and its text."""
+    digits: int
+    """How many significant digits the chart's values are written with."""
 
 
 def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
@@ -51,7 +55,9 @@ def charts(runs: Mapping[str, Mapping[str, Curve]]) -> list[Chart]:
     drawn = []
     for title, names in panels({name for curves in runs.values() for name in curves}).items():
         chosen = [
-            (run, name, index, style, series[name]) if len(runs) > 1 else ("", name, style, 0, series[name])
+            (run, name, index, style, _whole(series, name))
+            if len(runs) > 1
+            else ("", name, style, 0, _whole(series, name))
             for style, name in enumerate(names)  # metrics outermost, so that a full chart drops a metric, not a run
             for index, (run, series) in enumerate(runs.items())
             if name in series
@@ -70,10 +76,21 @@ def thinned(curve: Curve) -> Curve:
     return means
 
 
+def _whole(curves: Mapping[str, Curve], name: str) -> Curve:
+    """Returns a metric's curve, with the zeros that a run leaves out of `reply/unscored`."""
+    if name != "reply/unscored" or "entropy" not in curves:
+        return curves[name]
+    steps, counts = curves["entropy"][0], dict(zip(*curves[name], strict=True))
+    return np.array([steps, [counts.get(step, 0.0) for step in steps]])
+
+
 def _chart(title: str, chosen: Sequence[tuple[str, str, int, int, Curve]], left_out: int) -> Chart:
     shown = [thinned(curve) for *_, curve in chosen]
     end = max(1.0, *(curve[0, -1] for *_, curve in chosen))
-    levels = _ticks(min(0.0, *(curve[1].min() for curve in shown)), max(0.0, *(curve[1].max() for curve in shown)))
+    low, high = min(curve[1].min() for curve in shown), max(curve[1].max() for curve in shown)
+    is_narrow = 1e-9 < (high - low) / max(abs(low), abs(high), 1e-300) < _NARROW
+    levels = _ticks(low, high) if is_narrow else _ticks(min(0.0, low), max(0.0, high))
+    digits = digits_to_tell_apart(levels, digits_for_range([low, high]) if is_narrow else 3)
 
     def x(step: float) -> float:
         return round(float(step / end * WIDTH), 1)
@@ -96,10 +113,12 @@ def _chart(title: str, chosen: Sequence[tuple[str, str, int, int, Curve]], left_
             (line.label, points[:, np.abs(points[0] - step).argmin()])
             for line, points in zip(lines, shown, strict=True)
         ]
-        values = [f"{label}  {number(point[1])}" for label, point in near if start <= point[0] <= stop]
+        values = [f"{label}  {number(point[1], digits)}" for label, point in near if start <= point[0] <= stop]
         hints.append((x(start), x(stop), "\n".join([f"step {step:,.0f}", *values])))
     x_ticks = [(x(step), number(step)) for step in _ticks(0, end) if step <= end and step == int(step)]
-    return Chart(title, lines, left_out, x_ticks, [(y(level), number(level)) for level in levels], hints)
+    return Chart(
+        title, lines, left_out, x_ticks, [(y(level), number(level, digits)) for level in levels], hints, digits
+    )
 
 
 def _is_sparse(curve: Curve, metric: str) -> bool:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Mapping
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.paths import LAUNCH_CONFIG
-from etude.errors import UserError
 from etude.runs.files import write_whole
 from etude.system.removal import remove_files
 
@@ -29,30 +27,25 @@ def command(*arguments: str | Path) -> list[str]:
     return [sys.executable, "-P", "-X", "utf8", "-m", "etude", *map(str, arguments)]
 
 
-def _with(secrets: Mapping[str, str] | None) -> dict[str, str]:
+def environment(secrets: Mapping[str, str] | None) -> dict[str, str]:
     """Returns a command's environment. Secrets travel in it, since other users can read a command's arguments."""
     return {**os.environ, **(secrets or {})}
 
 
-def run_to_end(*arguments: str | Path, secrets: Mapping[str, str] | None = None) -> str:
-    """Runs an `etude` command and returns its output. If it fails, raises a `UserError` with that output."""
-    ended = subprocess.run(
+def with_output_piped(*arguments: str | Path, secrets: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
         command(*arguments),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=_with(secrets),
+        env=environment(secrets),
     )
-    printed = ended.stdout.decode(errors="replace").strip()
-    if ended.returncode:
-        raise UserError(printed or f"etude {arguments[0]} ended with code {ended.returncode}.")
-    return printed
 
 
-def check(config: str, secrets: Mapping[str, str] | None = None) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        write_whole(Path(folder) / CONFIG, config)
-        return run_to_end("check", Path(folder) / CONFIG, secrets=secrets)
+def split_off_error(printed: str) -> tuple[str, str]:
+    """Returns what a command printed before its error, and the error's message, which is empty if there is none."""
+    before, found, message = f"\n{printed}".rpartition("\nError: ")
+    return (before.strip(), message.strip()) if found else (printed.strip(), "")
 
 
 def status_mark(folder: Path) -> str:
@@ -71,7 +64,12 @@ def train(folder: Path, *arguments: str | Path, secrets: Mapping[str, str] | Non
     remove_files(folder, [LOG])
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
-            command("train", *arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=_with(secrets), **APART
+            command("train", *arguments),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment(secrets),
+            **APART,
         )
     write_whole(folder / PID, f"{process.pid}\n{mark}\n")
     threading.Thread(target=process.wait, daemon=True).start()

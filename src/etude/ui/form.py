@@ -1,5 +1,6 @@
 """The form, built from the config's schema. It holds a text for each key, as on the right side of `key=value`."""
 
+import inspect
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -22,10 +23,7 @@ from etude.system.secrets import as_written, typed_secrets
 
 Texts: TypeAlias = Mapping[str, str]
 
-ESSENTIAL = (
-    *("model.path", "data.train_files", "data.val_files", "data.generator.kind"),
-    *("reward", "algorithm.kind", "tuner.kind", "run.steps"),
-)
+MANY_LINES = ("data.system_prompt",)
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -37,6 +35,8 @@ class Field:
     choices: tuple[str, ...] = ()
     range: str = ""
     is_text: bool = False
+    owner: str = ""
+    """The name of the class that declares the setting. Two kinds mean the same by a key if they share its owner."""
 
 
 @dataclass
@@ -60,14 +60,15 @@ class FormResult:
 
     @property
     def command(self) -> str:
-        return " \\\n  ".join(["etude train", *(shlex.quote(_without_its_secrets(text)) for text in self.overrides)])
+        return " \\\n  ".join(["etude train", *(shlex.quote(without_secrets(text)) for text in self.overrides)])
 
 
 def _concealed(overrides: list[str]) -> Any:
     return with_secrets_concealed(overridden({}, overrides))
 
 
-def _without_its_secrets(override: str) -> str:
+def without_secrets(override: str) -> str:
+    """Returns `key=value` with the name of an environment variable in the place of each secret."""
     key, _, text = override.partition("=")
     value = with_secrets_concealed(parse_value(text, key), tuple(key.split(".")))
     return f"{key}={value_as_text(as_written(value))}" if as_written(value) != parse_value(text, key) else override
@@ -85,7 +86,7 @@ def fields(texts: Texts, section: type[Section] = Config, prefix: str = "", opti
         variants = _variants(info)
         if not variants:
             if name != "kind":
-                yield _leaf(key, info, optional)
+                yield _leaf(key, info, optional, _owner(section, name))
         elif by_kind := {kind: variant for variant in variants for kind in kinds_of(variant)}:
             default = getattr(info.default, "kind", "none")
             chosen = by_kind.get(texts.get(f"{key}.kind") or default)
@@ -104,8 +105,7 @@ def read(texts: Texts) -> FormResult:
     draft, shown = FormResult(), {one.key: one for one in fields(texts)}
     for key, one in shown.items():
         if text := texts.get(key, "").strip():
-            if one.is_text and text[0] in "[{":  # quote it, or it would be read as a list or a mapping
-                text = value_as_text(text)
+            text = _as_typed(text) if one.is_text else text
             try:
                 parse_value(text, key)
                 draft.overrides.append(f"{key}={text}")
@@ -121,16 +121,38 @@ def read(texts: Texts) -> FormResult:
     return draft
 
 
+def _as_typed(text: str) -> str:
+    """Quotes a text field's content where YAML would read it as something else, or would take its quotes away."""
+    return text if text == "null" or _is_quoted(text) else value_as_text(text)
+
+
+def _is_quoted(text: str) -> bool:
+    """True if `text` is the quoted form of a value that cannot be typed as it is, such as the empty one."""
+    with suppress(UserError):
+        value = parse_value(text, "")
+        return isinstance(value, str) and value != text and value_as_text(value) == text and _needs_quotes(value)
+    return False
+
+
+def _needs_quotes(value: str) -> bool:
+    return value in ("", "null") or value != value.strip() or not value.isprintable() or _is_quoted(value)
+
+
 def texts_of(tree: Mapping[str, Any]) -> dict[str, str]:
     """Turns a config tree into the form's texts.
 
     The config may be incomplete or wrong, but a key without a field is an error, since it would be lost.
     """
-    texts = dict(_flatten(tree, [Config], ""))
-    shown = {one.key for one in fields(texts)}
+    values = dict(_flatten(tree, [Config], ""))
+    texts = {key: value_as_text(value) for key, value in values.items()}
+    shown = {one.key: one for one in fields(texts)}
     if stray := [key for key in texts if key not in shown]:
         validate(tree)  # if validation fails, its message is the better one
         raise UserError(f"The form has no field for {stray[0]}. Start this config with `etude train`.")
+    for key, value in values.items():
+        if shown[key].is_text and isinstance(value, str):
+            one_line = value.replace("\n", " ") if key in MANY_LINES else value
+            texts[key] = texts[key] if _needs_quotes(one_line) else value
     return texts
 
 
@@ -147,8 +169,9 @@ def all_texts(config: Config) -> dict[str, str]:
 def changed_texts(config: Config) -> dict[str, str]:
     """Returns the texts that differ from their defaults. A run's saved config spells out every default."""
     texts = all_texts(config)
-    given = [(one.key, texts[one.key], one.default) for one in fields(texts) if one.key in texts]
-    changed = {key: text for key, text, default in given if parse_value(text, key) != parse_value(default, key)}
+    given = [one for one in fields(texts) if one.key in texts]
+    values = {one.key: parse_value(_as_typed(texts[one.key]) if one.is_text else texts[one.key], "") for one in given}
+    changed = {one.key: texts[one.key] for one in given if values[one.key] != parse_value(one.default, "")}
     # An adapter changes the default of `tuner.kind`, and an environment that of `reward`, so keep those texts.
     for key, differs in (("tuner.kind", config.model.adapter), ("reward", config.rollout.env)):
         if differs:
@@ -156,7 +179,7 @@ def changed_texts(config: Config) -> dict[str, str]:
     return changed
 
 
-def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str) -> Iterator[tuple[str, str]]:
+def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str) -> Iterator[tuple[str, Any]]:
     known = {name: info for section in sections for name, info in section.model_fields.items()}
     for name, value in tree.items():
         key, variants = f"{prefix}{name}", _variants(known[name]) if name in known else []
@@ -168,7 +191,7 @@ def _flatten(tree: Mapping[str, Any], sections: list[type[Section]], prefix: str
         if variants and isinstance(value, dict):
             yield from _flatten(value, variants, f"{key}.")
         elif not (variants and value is None):
-            yield key, value_as_text(value)
+            yield key, value
 
 
 def _variants(info: FieldInfo) -> list[type[Section]]:
@@ -176,7 +199,11 @@ def _variants(info: FieldInfo) -> list[type[Section]]:
     return [] if get_origin(info.annotation) is tuple else list(dict.fromkeys(sections_in(info.annotation)))
 
 
-def _leaf(key: str, info: FieldInfo, optional: bool) -> Field:
+def _owner(section: type[Section], name: str) -> str:
+    return next(one.__name__ for one in section.__mro__ if name in inspect.get_annotations(one))
+
+
+def _leaf(key: str, info: FieldInfo, optional: bool, owner: str) -> Field:
     annotation, parts = info.annotation, get_args(info.annotation)
     is_switch = annotation in (bool, bool | None)
     choices = ["true", "false"] if is_switch else choices_in(annotation)
@@ -194,7 +221,7 @@ def _leaf(key: str, info: FieldInfo, optional: bool) -> Field:
         default = value_as_text(as_tree(info.get_default(call_default_factory=True)))
     about = " ".join((info.description or "").split())
     is_text = annotation is str or parts == (str, type(None))
-    return Field(key, about, default, tuple(choices), ", ".join(bounds), is_text)
+    return Field(key, about, default, tuple(choices), ", ".join(bounds), is_text, owner)
 
 
 def _only_words(annotation: Any) -> bool:
