@@ -27,10 +27,10 @@ def test_notes_keep_their_steps_and_a_resume_repeats_none(runs, monkeypatch):
 
 
 def test_a_note_holds_no_secret(tmp_path):
-    recorder = Recorder()
+    recorder = Recorder(tmp_path / NOTES)
     with recorder.listening():
         logging.getLogger("etude").warning("Refused: %s", "Bearer abc-123-secret")
-        recorder.write_to(tmp_path, lambda: 0)
+        recorder.begin_writing(lambda: 0)
     logging.getLogger("etude").warning("This is another run's.")
     assert json.loads((tmp_path / NOTES).read_text()) == {
         "after_step": 0,

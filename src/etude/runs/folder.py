@@ -19,7 +19,7 @@ from etude.images.decoding import encode
 from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
 from etude.runs.files import append, by_step, json_lines, step_name, write_whole
-from etude.runs.notes import NOTES
+from etude.runs.notes import NOTES, Recorder
 from etude.system.removal import remove_empty_folders, remove_files
 from etude.system.secrets import scrubbed
 from etude.types import Group, Metrics, Task
@@ -77,6 +77,7 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.sampler_weights = path / ".sampler"
+        self.notes = Recorder(path / NOTES)
         self._metrics, self._lock = path / "metrics.jsonl", path / ".lock"
 
     @contextmanager

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from etude.runs.files import append, json_lines, write_whole
@@ -34,10 +34,10 @@ def read_notes(file: Path) -> list[Note]:
 class Recorder:
     """Holds what Etude logs until training begins, since a command that trains nothing must leave no file."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: Path) -> None:
+        self._file = file
         self._held: list[Note] = []
-        self._file: Path | None = None
-        self._step: Callable[[], int] = lambda: 0
+        self._step: Callable[[], int] | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -48,19 +48,19 @@ class Recorder:
         finally:
             logger.removeFilter(self._hear)
 
-    def write_to(self, folder: Path, step: Callable[[], int]) -> None:
+    def begin_writing(self, step: Callable[[], int]) -> None:
         """Writes the notes from now on. `step` gives the last finished step, and older notes from there on are cut."""
-        earlier = [note for note in read_notes(folder / NOTES) if note.after_step < step()]
-        held = [Note(step(), note.warning, note.text) for note in self._held]
-        write_whole(folder / NOTES, json_lines(map(asdict, [*earlier, *held])))
-        self._file, self._step = folder / NOTES, step
+        earlier = [note for note in read_notes(self._file) if note.after_step < step()]
+        held = [replace(note, after_step=step()) for note in self._held]
+        write_whole(self._file, json_lines(map(asdict, [*earlier, *held])))
+        self._step = step
 
     def _hear(self, record: logging.LogRecord) -> bool:
         if record.levelno >= logging.INFO:
-            note = Note(self._step(), record.levelno >= logging.WARNING, scrubbed(record.getMessage()))
-            if self._file is None:
+            note = Note(0, record.levelno >= logging.WARNING, scrubbed(record.getMessage()))
+            if self._step is None:
                 self._held.append(note)
             else:
                 with suppress(OSError):  # a full disk is reported by whatever cannot do without it
-                    append(self._file, json_lines([asdict(note)]))
+                    append(self._file, json_lines([asdict(replace(note, after_step=self._step()))]))
         return True
