@@ -50,6 +50,15 @@ def test_a_missing_file_is_marked_at_its_field_and_nothing_starts(form, site, ke
     assert not site.runs.exists()
 
 
+def test_a_refusal_clears_once_the_missing_file_is_there(form, site):
+    fill(form, {"data.train_files": "late.jsonl"})
+    button(form, "Check").click()
+    expect(form.locator("#verdict")).to_contain_text("The check failed")
+    write_rows(site.folder / "late.jsonl", ROWS)
+    expect(error_at(form, "data.train_files")).to_have_count(0)
+    expect(form.locator("#verdict")).not_to_contain_text("failed")
+
+
 def test_what_only_the_check_finds_stands_at_its_field_until_the_form_changes(sound, site):
     (site.folder / "broken.py").write_text("def score(reply, task):\n    return 1 / 0\n")
     fill(sound, {"reward": "{path: broken.py:score, in_process: true}"})
@@ -86,12 +95,12 @@ def test_the_users_own_data_is_not_mixed_with_the_recipes_tasks_unless_they_ask(
     (site.folder / "mine.csv").write_text("prompt,answer\n1+1?,2\n")
     fill(form, {"data.train_files": "mine.csv"})
     assert config_in(form).data.generator is None and config_in(form).data.train_files[0].path == "mine.csv"
-    expect(form.locator("[data-hint]")).to_contain_text("Your data alone is used")
+    expect(form.locator('[data-hint="data.generator.kind"]')).to_contain_text("Your data alone is used")
     fill(form, {"data.train_files": ""})
     assert config_in(form).data.generator.kind == "word_problems"
     fill(form, {"data.train_files": "mine.csv", "data.generator.kind": "arithmetic"})
     assert config_in(form).data.generator.kind == "arithmetic"
-    expect(form.locator("[data-hint]")).to_contain_text("50% of the tasks are generated")
+    expect(form.locator('[data-hint="data.generator.kind"]')).to_contain_text("50% of the tasks are generated")
 
 
 def test_the_form_outlasts_a_reload_and_another_starting_point_and_its_secret_is_not_stored(form):

@@ -125,6 +125,7 @@ def test_two_runs_share_their_charts_and_what_is_typed_stays_with_its_run(page, 
     expect(chart(page, "Reward").locator("polyline")).to_have_count(2)
     page.reload()
     expect(chart(page, "Reward").locator(".last")).to_have_text(["0.5", "0.25"])
+    expect(page.locator("#run-key b")).to_have_text(["● second", "● first"])
     expect(page.locator("#differences")).to_contain_text("tuner.rank")
     expect(page.get_by_label("Until step")).to_have_value("77")
     button(page, "first").click()

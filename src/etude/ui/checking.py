@@ -44,11 +44,13 @@ class Check:
     def is_of(self, texts: Texts) -> bool:
         return _filled(texts) == _filled(self._texts)
 
-    def outlasts(self, texts: Texts) -> bool:
+    def outlasts(self, texts: Texts, has_errors: bool) -> bool:
         """Returns whether the verdict is still to be shown, now that the form has these texts.
 
         A start goes on while the form is edited, and its verdict then stays until the next edit.
         """
+        if (self.passed and not self.starts) if has_errors else self.job is None:  # a file has gone, or has come
+            return False
         if self.starts and self.running:
             self._seen_with = dict(texts)
         ignored = {NAME: ""} if self.starts and self.passed else {}  # the form moves on to the next name

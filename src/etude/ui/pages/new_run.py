@@ -69,7 +69,7 @@ class NewRunTab:
         visit, shown, texts = request.visit, slots.shown_fields(request.slots), slots.texts_in(request.slots)
         visit.guarded = {slot: text for slot, text in request.slots.items() if slots.may_hold_a_secret(slot)}
         draft = draft_of(self._library, texts)
-        if (check := visit.check) and not (check.outlasts(texts) and (check.job or draft.errors)):
+        if (check := visit.check) and not check.outlasts(texts, bool(draft.errors)):
             self._cancel(request)
             check = None
         errors = dict(draft.errors)
@@ -131,8 +131,11 @@ def _sections(shown: Iterable[tuple[str, form.Field]]) -> dict[str, list[tuple[s
 
 def _hints(typed: slots.Slots, config: Config | None) -> dict[str, str]:
     """Maps a field's key to a remark on where the run's tasks come from."""
+    hints, data = {}, config.data if config else None
     if kind := slots.generator_set_aside(typed):
-        return {slots.GENERATOR: f"Your data alone is used, and {kind} is off. To mix them, choose it again."}
-    if config and config.data.generator and config.data.train_files:
-        return {slots.GENERATOR: f"{config.data.generator.share:.0%} of the tasks are generated, and not your data's."}
-    return {}
+        hints[slots.GENERATOR] = f"Your data alone is used, and {kind} is off. To mix them, choose it again."
+    if data and data.train_files and data.generator:
+        hints[slots.GENERATOR] = f"{data.generator.share:.0%} of the tasks are generated, and not from your data."
+    elif data and data.train_files and not (data.val_files or data.val_fraction):
+        hints["data.val_fraction"] = "For held-out scores before and after training, set this or data.val_files."
+    return hints

@@ -6,7 +6,10 @@
 //   data-slot     the input's value is this slot of the New run form
 //   data-action   a click runs this action, with the named inputs of the enclosing data-inputs
 //   data-problem  shows the error of the action whose button has the same data-blame
+//   data-live     this text takes the element's place while the server is lost
+//   data-scroll   a click scrolls to the element of this id
 //   data-reveal   the sections around it are opened when it appears
+const SECONDS_OF_SILENCE = 30; // a tunnel that has died may never answer
 const find = (selector) => element.querySelector(selector);
 const all = (selector, within = element) => [...within.querySelectorAll(selector)];
 const visit = recall("visit") ?? remember("visit", crypto.getRandomValues(new Uint32Array(4)).join("-"));
@@ -17,7 +20,8 @@ const revealed = new WeakSet();
 let place = placeInAddress();
 let problem = {};
 let asked = 0;
-let mark = null;
+let drawn = "";
+let mark = null; // the checksum of `drawn`, so that the server sends only HTML that has changed
 let timer;
 let ready = false;
 let awaited = null; // "check" or "start", from that click until its verdict or the user's next move
@@ -37,14 +41,16 @@ function setTyped(changes) {
 }
 
 async function call(name, more) {
+  const silence = setTimeout(showLost, 1000 * SECONDS_OF_SILENCE);
   const answer = await server[name]({ ...state(), ...more }).catch(() => null);
-  find("#lost").hidden = Boolean(answer);
-  find("#tab").classList.toggle("lost", !answer);
-  if (!answer) {
-    mark = null;
-    for (const live of all("[data-live]")) live.textContent = live.dataset.live;
-  }
+  clearTimeout(silence);
+  if (!answer) showLost();
   return answer;
+}
+
+function showLost() {
+  find("#lost").hidden = false;
+  for (const live of all("[data-live]")) live.textContent = live.dataset.live;
 }
 
 // Any answer that is still on its way is dropped, since it was drawn for an earlier state.
@@ -87,7 +93,9 @@ async function begin() {
 function show(answer) {
   const page = document.documentElement;
   const follows = find("[data-writing]") && page.scrollHeight - innerHeight - scrollY < 60;
-  if (answer.html !== null) morph(find("#tab"), answer.html);
+  drawn = answer.html ?? drawn;
+  if (answer.html !== null || !find("#lost").hidden) morph(find("#tab"), drawn);
+  find("#lost").hidden = true;
   mark = answer.mark;
   find("#tab").removeAttribute("aria-busy");
   fill();
@@ -116,9 +124,9 @@ function fill() {
   for (const section of all("details[id]")) section.open = opened[section.id] ?? section.open;
   for (const shown of all("[data-problem]")) shown.textContent = problem[shown.dataset.problem] ?? "";
   for (const input of all("[data-slot], [data-typed], [data-value]")) {
-    const { slot, typed: key, value: drawn = "" } = input.dataset;
-    let text = (slot ? form().slots[slot] : typed[key]) ?? drawn;
-    if (input.options && ![...input.options].some((option) => option.value === text)) text = drawn;
+    const { slot, typed: key, value: usual = "" } = input.dataset;
+    let text = (slot ? form().slots[slot] : typed[key]) ?? usual;
+    if (input.options && ![...input.options].some((option) => option.value === text)) text = usual;
     if (input.type === "checkbox") input.checked = Boolean(text);
     else if (input.value !== text && !(input.type === "number" && input === document.activeElement)) input.value = text;
   }
@@ -172,12 +180,13 @@ async function copy(button) {
 }
 
 element.addEventListener("click", ({ target }) => {
-  const clicked = target.closest("[data-go], [data-tab], button[data-action], [data-copy], #undo, #show-verdict");
+  const clicked = target.closest("[data-go], [data-tab], button[data-action], [data-copy], [data-scroll], #undo, #show-verdict");
   if (!clicked) return;
   if (clicked.dataset.tab) go({ tab: clicked.dataset.tab, seen: null });
   else if (clicked.dataset.go) go(JSON.parse(clicked.dataset.go));
   else if (clicked.dataset.action) act(clicked);
   else if (clicked.dataset.copy) copy(clicked);
+  else if (clicked.dataset.scroll) find(`#${clicked.dataset.scroll}`).scrollIntoView({ block: "center" });
   else if (clicked.id === "show-verdict") showVerdict();
   else {
     undoForm();
