@@ -123,7 +123,7 @@ def test_thoughts_calls_and_results_are_drawn_apart_and_text_runs_its_own_way(pa
     visit(page, site, tab="samples")
     for kind, texts in {"thought": ["I should multiply."], "call": [call], "result": ["42"]}.items():
         expect(page.locator(f".reply .{kind} p")).to_have_text(texts)
-    said = page.locator(".reply .piece.text p")
+    said = page.locator(".reply .said p")
     expect(said).to_have_text(["One moment.", "התשובה היא 42."])
     expect(said.first).to_have_css("direction", "ltr")
     expect(said.last).to_have_css("direction", "rtl")

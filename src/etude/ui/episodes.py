@@ -82,7 +82,7 @@ class SeenGroup:
         asked = [*(one for one in messages[:1] if one.get("role") == "system" and one not in prompt), *prompt]
         pieces = pieces_of(messages[len(asked) :] if messages[: len(asked)] == asked else messages, self.tools)
         is_shown = not reply or any(one.get("content") == reply for one in messages)
-        return pieces if is_shown else [*pieces, Piece("text", "final answer", as_text(reply))]
+        return pieces if is_shown else [*pieces, Piece("said", "final answer", as_text(reply))]
 
     def mentions(self, search: str) -> bool:
         replies = (piece for episode in self.episodes for piece in self.turns(episode))
@@ -157,7 +157,7 @@ def made_tasks(run: SeenRun, until: int, search: str) -> Iterator[tuple[int, Rec
 
 def task_pieces(record: Record) -> list[Piece]:
     """Returns the pieces of a task's prompt, and then its answer if it has one."""
-    answer = [] if record.get("answer") is None else [Piece("text", "answer", as_text(record["answer"]))]
+    answer = [] if record.get("answer") is None else [Piece("said", "answer", as_text(record["answer"]))]
     return [*pieces_of(_as_messages(record.get("prompt"))), *answer]
 
 

@@ -23,7 +23,7 @@ _ALGORITHMS = sections_in(Config.model_fields["algorithm"].annotation)
 _OFFLINE_KINDS = {kind for one in _ALGORITHMS if issubclass(one, OfflineConfig) for kind in kinds_of(one)}
 _ONLY_ONLINE = ("reward", "rollout.", "data.generator.", "data.selection", "data.explore", "data.solved_at")
 _ONLY_OFFLINE = ("data.max_reply_length",)
-_WITH_SECRETS = ("reward", "tools", "kwargs", "url", "teacher")
+_WITH_SECRETS = ("reward", "tools", "kwargs", "url")
 
 
 def shown_fields(slots: Slots) -> dict[str, form.Field]:

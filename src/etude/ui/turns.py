@@ -12,7 +12,7 @@ from etude.types import Message
 
 @dataclass(frozen=True)
 class Piece:
-    kind: Literal["text", "thought", "call", "result"]
+    kind: Literal["said", "thought", "call", "result"]
     label: str
     text: str
 
@@ -21,8 +21,8 @@ def pieces_of(messages: Sequence[Message], tools: Collection[str] = ()) -> list[
     """Returns the pieces of the messages, in order. `tools` names those whose calls may be written without tags."""
     known = {*tools, *(str(message["name"]) for message in messages if "name" in message)}
     pieces = [piece for message in messages for piece in _pieces(message, known)]
-    is_plain = len(pieces) == 1 and pieces[0].kind == "text"
-    return [Piece("text", "", pieces[0].text)] if is_plain else pieces
+    is_plain = len(pieces) == 1 and pieces[0].kind == "said"
+    return [Piece("said", "", pieces[0].text)] if is_plain else pieces
 
 
 def as_text(value: Any) -> str:
@@ -32,11 +32,11 @@ def as_text(value: Any) -> str:
 def _pieces(message: Message, tools: Collection[str]) -> Iterator[Piece]:
     role, text = str(message.get("role", "")), _text_of(message.get("content"))
     if role == "assistant":
-        yield from list(_reply(message, text, tools)) or [Piece("text", role, "")]
+        yield from list(_reply(message, text, tools)) or [Piece("said", role, "")]
     elif role == "tool" or message.get("name") in tools:  # some templates take a result only as a user's turn
         yield Piece("result", f"{message.get('name') or 'tool'} returns", text)
     else:
-        yield Piece("text", role, text)
+        yield Piece("said", role, text)
 
 
 def _reply(message: Message, text: str, tools: Collection[str]) -> Iterator[Piece]:
@@ -49,7 +49,7 @@ def _reply(message: Message, text: str, tools: Collection[str]) -> Iterator[Piec
             yield Piece("thought", "thought", parts.thinking.strip())
     before, calls = split_calls(said, tools)
     if before:
-        yield Piece("text", "assistant", before)
+        yield Piece("said", "assistant", before)
     if calls:  # shown as the model wrote them, since a reward may hang on their form
         names = ", ".join(call.name for call in calls if call.name)
         yield Piece("call", f"calls {names}" if names else "a call that cannot be read", said[len(before) :].strip())
