@@ -16,7 +16,8 @@ _MOST_DOTS = 30
 _MOST_LINES = 12
 _MOST_HINTS = 40
 _NARROW = 0.1
-"""An axis leaves out 0 if its values vary by less than this share of their size, since they would look flat."""
+"""An axis of scores leaves out 0 if they vary by less than this share of their size, since they would look flat."""
+_SCORES = ("reward/", "val/reward", "val/source/", "score/", "loss", "val/loss")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _chart(title: str, chosen: Sequence[tuple[str, str, int, int, Curve]], left_
     shown = [thinned(curve) for *_, curve in chosen]
     end = max(1.0, *(curve[0, -1] for *_, curve in chosen))
     low, high = min(curve[1].min() for curve in shown), max(curve[1].max() for curve in shown)
-    is_narrow = 1e-9 < (high - low) / max(abs(low), abs(high), 1e-300) < _NARROW
+    is_narrow = chosen[0][1].startswith(_SCORES) and 1e-9 < (high - low) / max(abs(low), abs(high), 1e-300) < _NARROW
     levels = _ticks(low, high) if is_narrow else _ticks(min(0.0, low), max(0.0, high))
     digits = digits_to_tell_apart(levels, digits_for_range([low, high]) if is_narrow else 3)
 

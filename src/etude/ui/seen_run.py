@@ -144,8 +144,8 @@ class SeenRun:
         return pace.left
 
     @property
-    def headline(self) -> tuple[str, float, float] | None:
-        """The title of the run's most telling metric, its first value and its latest value."""
+    def headline(self) -> tuple[str, float | None, float] | None:
+        """The title of the run's most telling metric, its first value if it has had several, and its latest."""
         measures = {
             "val/reward": "held-out reward",
             "val/accuracy": "held-out accuracy",
@@ -155,7 +155,7 @@ class SeenRun:
         }
         for name, title in measures.items():
             if values := [line[name] for line in comparable_lines(self.lines) if name in line]:
-                return title, values[0], values[-1]
+                return title, values[0] if len(values) > 1 else None, values[-1]
         return None
 
     def stop(self) -> None:

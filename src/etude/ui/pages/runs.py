@@ -66,9 +66,15 @@ class RunsTab:
 
     @explaining
     def _head(self, run: SeenRun, changes: str) -> Markup:
-        check = self._resumptions.check_of(run, changes)
-        cause, warned = for_the_page(run.cause or ""), bool(remarks.warnings_of(run))
-        return render("run_head.html", run=run, end=proposed_end(run), check=check, cause=cause, warned=warned)
+        return render(
+            "run_head.html",
+            run=run,
+            end=proposed_end(run),
+            check=self._resumptions.check_of(run, changes),
+            cause=for_the_page(run.cause or ""),
+            warned=bool(remarks.warnings_of(run)),
+            exportable=not exports.obstacle(run),
+        )
 
     @explaining
     def _export_form(self, run: SeenRun) -> Markup:
