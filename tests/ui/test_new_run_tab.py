@@ -1,5 +1,8 @@
 """The New run tab, in a browser."""
 
+import json
+import shutil
+
 import pytest
 from browsing import button, error_at, field, fill, open_tab, settle, visit
 from playwright.sync_api import expect
@@ -76,9 +79,27 @@ def test_a_verdict_holds_the_checks_warnings_and_clears_when_the_form_changes(so
     expect(sound.locator("#verdict")).to_contain_text("The check passed, with")
     expect(sound.locator("#outcome .warn").first).to_contain_text("all 20 steps are warm-up")
     expect(sound.locator("#outcome")).to_contain_text("Run: 20 steps of 8 prompts x 8 replies")
-    expect(sound.locator("#memory")).to_contain_text("GB")
+    expect(sound.locator("#memory")).to_contain_text("It fits")
+    expect(sound.locator("#verdict")).to_contain_text("The run fits this machine")
     fill(sound, {"data.train_files": "missing.jsonl"})
     expect(sound.locator("#verdict")).to_contain_text("1 setting needs correcting")
+    expect(sound.locator("#outcome")).to_be_empty()
+
+
+def test_check_says_whether_a_quantised_run_fits_a_card_of_the_size_given(sound, site, tiny_model):
+    large = shutil.copytree(tiny_model, site.folder / "large")  # the check reads no weights
+    shape = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 32}
+    (large / "config.json").write_text(json.dumps(json.loads((large / "config.json").read_text()) | shape))
+    fill(sound, {"model.path": large, "model.quantize": "int8"})
+    card = sound.get_by_label("Check for a GPU of")
+    card.fill("large")
+    button(sound, "Check").click()
+    expect(sound.locator("#start-error")).to_contain_text("a number of GB")
+    card.fill("4")
+    button(sound, "Check").click()
+    expect(sound.locator("#verdict")).to_contain_text("does not fit a GPU of 4 GB")
+    expect(sound.locator("#memory")).to_contain_text("held in int8")
+    card.fill("80")
     expect(sound.locator("#outcome")).to_be_empty()
 
 

@@ -20,7 +20,7 @@ from etude.ui.wording import for_the_page
 _NAME_FIELD = form.Field(NAME, "The name of the run's folder, within the runs folder.", "required")
 _ESSENTIAL = (
     *(NAME, "model.path", "data.train_files", "data.val_files", "data.val_fraction", slots.GENERATOR),
-    *("algorithm.kind", "reward", "rollout.max_new_tokens", "tuner.kind", "run.steps"),
+    *("algorithm.kind", "reward", "rollout.max_new_tokens", "tuner.kind", "model.quantize", "run.steps"),
 )
 _OF_AGENTS = (
     "tools",
@@ -69,7 +69,7 @@ class NewRunTab:
         visit, shown, texts = request.visit, slots.shown_fields(request.slots), slots.texts_in(request.slots)
         visit.guarded = {slot: text for slot, text in request.slots.items() if slots.may_hold_a_secret(slot)}
         draft = draft_of(self._library, texts)
-        if (check := visit.check) and not check.outlasts(texts, bool(draft.errors)):
+        if (check := visit.check) and not check.outlasts(texts, bool(draft.errors), request.typed.get("card", "")):
             self._cancel(request)
             check = None
         errors = dict(draft.errors)
@@ -109,7 +109,8 @@ class NewRunTab:
             return
         self._cancel(request)
         texts, starts = slots.texts_in(request.slots), "starts" in request.given
-        request.visit.check = Check(self._library, texts, draft_of(self._library, texts), starts=starts)
+        draft, card = draft_of(self._library, texts), request.typed.get("card", "")
+        request.visit.check = Check(self._library, texts, draft, starts=starts, card=card)
 
     def _cancel(self, request: Request) -> None:
         if request.visit.check:
