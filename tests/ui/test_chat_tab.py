@@ -7,7 +7,7 @@ import pytest
 from browsing import button, choice, open_tab, settle, visit
 from PIL import Image
 from playwright.sync_api import expect
-from run_folders import save_checkpoint, write_run
+from run_folders import group, save_checkpoint, write_run
 
 from etude.runs.folder import RunFolder
 from etude.ui.commands import command
@@ -118,6 +118,15 @@ def test_the_two_sides_line_up_and_tool_turns_are_shown(chat):
         expect(answer(chat, side)).to_contain_text("|Thanks")
     start, trained = (answer(chat, side).bounding_box() for side in ("start", "trained"))
     assert start["y"] == trained["y"] and start["x"] < trained["x"]
+
+
+def test_a_conversation_begins_with_the_example_that_the_runs_tasks_share(chat, folder):
+    example = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "Two"}]
+    tasks = [group([*example, {"role": "user", "content": asked}], {"a": 0}) for asked in ("2+2?", "3+3?")]
+    folder.log_episodes("episodes", 1, tasks)
+    send(chat, "4+4?")
+    expect(answer(chat)).to_contain_text("images: 1+1?|Two|4+4?")
+    expect(chat.locator("#shared-messages")).to_contain_text("Two")
 
 
 def test_a_message_that_fails_is_given_back_with_its_image_and_is_not_heard_later(chat, tmp_path):

@@ -104,7 +104,7 @@ def test_users_and_models_text_stays_text(page, server, tmp_path):
     expect(page.locator("#run-charts")).to_contain_text(MARKUP)
     open_tab(page, "Samples")
     choice(page, "From").select_option("Validation")
-    button(page, "Follow through the run").click()
+    button(page, "Follow").click()
     expect(page.locator("#samples")).to_contain_text(f"One task through {name}")
     expect(page.locator("#samples .reply")).to_contain_text(f"tool: {MARKUP}")
     expect(page.locator("#samples img")).to_have_js_property("naturalWidth", 40)

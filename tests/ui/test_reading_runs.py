@@ -79,6 +79,11 @@ def test_charts_fit_the_algorithm_and_place_their_points():
     assert [one.label for one in offline.lines] == ["a: loss", "b: loss"]
 
 
+def test_a_count_that_a_step_leaves_out_is_drawn_as_zero():
+    (_, drawn) = charts({"a": {"entropy": np.array([[1.0, 2, 3], [1, 1, 1]]), "tools/raised": np.array([[2.0], [1]])}})
+    assert [y for _, y in drawn.lines[0].points] == [HEIGHT, 0, HEIGHT] and drawn.lines[0].last == 0
+
+
 def test_an_overlay_names_each_metric_once_and_leaves_no_run_out(tmp_path):
     for name in ("first", "second"):
         write_run(tmp_path / name, line={f"val/source/{index}": 1 for index in range(12)})

@@ -78,8 +78,8 @@ def thinned(curve: Curve) -> Curve:
 
 
 def _whole(curves: Mapping[str, Curve], name: str) -> Curve:
-    """Returns a metric's curve, with the zeros that a run leaves out of `reply/unscored`."""
-    if name != "reply/unscored" or "entropy" not in curves:
+    """Returns a metric's curve, with the zeros that a run leaves out of its counts."""
+    if not name.startswith(("reply/unscored", "tools/")) or "entropy" not in curves:
         return curves[name]
     steps, counts = curves["entropy"][0], dict(zip(*curves[name], strict=True))
     return np.array([steps, [counts.get(step, 0.0) for step in steps]])

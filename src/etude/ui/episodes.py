@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -153,6 +154,18 @@ def made_tasks(run: SeenRun, until: int, search: str) -> Iterator[tuple[int, Rec
         yield from (
             (step, row) for row in records(run, "tasks", step) if not search or _found(search, task_pieces(row))
         )
+
+
+def shared_messages(run: SeenRun) -> list[Message]:
+    """Returns the messages that the tasks of the latest step all begin with, such as a worked example."""
+    latest = (record for step in logged_steps(run, "episodes")[-1:] for record in records(run, "episodes", step))
+    prompts = {
+        json.dumps(one.get("prompt")): _as_messages(one.get("prompt")) for one in latest if not one.get("images")
+    }
+    turns = zip(*(prompt[:-1] for prompt in prompts.values()), strict=False) if len(prompts) > 1 else ()
+    shared = [alike[0] for alike in takewhile(lambda alike: all(one == alike[0] for one in alike), turns)]
+    is_text = all(isinstance(message.get("content"), str) for message in shared)
+    return shared if shared and is_text and shared[-1].get("role") in ("system", "assistant") else []
 
 
 def task_pieces(record: Record) -> list[Piece]:

@@ -14,6 +14,7 @@ from etude.chat.image_marks import MARK
 from etude.errors import UserError
 from etude.types import Message
 from etude.ui.chats import Chats, Model, Partner
+from etude.ui.episodes import shared_messages
 from etude.ui.saved import fingerprints
 from etude.ui.seen_run import SeenRun
 from etude.ui.views import explanation
@@ -75,6 +76,8 @@ class Exchange:
 class Talk:
     def __init__(self) -> None:
         self.exchanges: list[Exchange] = []
+        self.shared: list[Message] = []
+        """The messages that come before the user's first, as they came before each of the run's tasks."""
         self.unsent_images: list[Attachment] = []
 
     @property
@@ -89,6 +92,7 @@ class Talk:
             "trained": Reply(Model(trained, (str(run.path), f"--checkpoint={step}"), run.secrets)),
         }
         self.stop()
+        self.shared = self.shared if self.exchanges else shared_messages(run)
         exchange = Exchange(text, self.unsent_images, step, replies, Path(chats.scratch.name) / uuid.uuid4().hex)
         self.exchanges.append(exchange)
         self.unsent_images = []
@@ -113,7 +117,7 @@ class Talk:
         """Returns one side's conversation, without the messages that failed or that it never began to answer."""
         *earlier, last = self.exchanges
         kept = [*(one for one in earlier if not one.failed and one.replies[side].turns), last]
-        messages: list[Message] = []
+        messages = list(self.shared)
         for exchange in kept:
             messages.append({"role": "user", "content": MARK * len(exchange.images) + exchange.text})
             messages.append({"role": "assistant", "content": exchange.replies[side].text})

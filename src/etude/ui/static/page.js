@@ -24,6 +24,7 @@ let drawn = "";
 let mark = null; // the checksum of `drawn`, so that the server sends only HTML that has changed
 let timer;
 let ready = false;
+let justSent = false;
 let awaited = null; // "check" or "start", from that click until its verdict or the user's next move
 
 function placeInAddress() {
@@ -92,7 +93,8 @@ async function begin() {
 
 function show(answer) {
   const page = document.documentElement;
-  const follows = find("[data-writing]") && page.scrollHeight - innerHeight - scrollY < 60;
+  const follows = justSent || (find("[data-writing]") && page.scrollHeight - innerHeight - scrollY < 60);
+  justSent = false;
   drawn = answer.html ?? drawn;
   if (answer.html !== null || !find("#lost").hidden) morph(find("#tab"), drawn);
   find("#lost").hidden = true;
@@ -156,7 +158,8 @@ async function act(control, more = {}) {
   for (const [key, text] of Object.entries(answer.sent ?? {})) setTyped({ [key]: (typed[key] ?? "").replace(text, "") });
   setTyped(answer.typed ?? {});
   go(answer.place ?? {});
-  if (answer.sent) fill();
+  justSent = Boolean(answer.sent);
+  if (justSent) fill();
   if (action === "new.check") awaited = "starts" in control.dataset ? "start" : "check";
 }
 
