@@ -61,9 +61,7 @@ def browser():
         pytest.skip("these tests drive a browser: install Debian's chromium")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(
-        timeout=int(__import__("os").environ.get("PAGE_T", 120_000))
-    )  # a start imports torch, on a machine that may be busy
+    expect.set_options(timeout=120_000)  # a start imports torch, on a machine that may be busy
     with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", offline])

@@ -31,6 +31,12 @@ function placeInAddress() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 }
 
+// Safari refuses a page that writes its address often, so that is done only when it changes.
+function writeAddress(how) {
+  const hash = `#${new URLSearchParams(place)}`;
+  if (hash !== location.hash) history[how](null, "", hash);
+}
+
 function state() {
   const ofForm = { source: form().source, undo: forms.length > 1 ? "yes" : "" };
   return { visit, place, slots: form().slots, typed: { ...typed, ...ofForm } };
@@ -76,7 +82,7 @@ async function refresh() {
     storeForms();
   }
   place = answer.place;
-  history.replaceState(null, "", `#${new URLSearchParams(place)}`);
+  writeAddress("replaceState");
   show(answer);
   refreshAfter(1000 * answer.seconds);
 }
@@ -137,7 +143,7 @@ function fill() {
 function go(changes, pause = 0) {
   const isElsewhere = ["tab", "task", "page"].some((key) => changes[key] && changes[key] !== place[key]);
   place = Object.fromEntries(Object.entries({ ...place, ...changes }).filter(([, value]) => value !== null));
-  history[isElsewhere ? "pushState" : "replaceState"](null, "", `#${new URLSearchParams(place)}`);
+  if (!pause) writeAddress(isElsewhere ? "pushState" : "replaceState");
   if (isElsewhere) scrollTo(0, 0);
   find("#tab").setAttribute("aria-busy", "true");
   awaited = null;
