@@ -3,7 +3,10 @@
 import shutil
 from pathlib import Path
 
+import tiny
 from browsing import button, choice, open_tab, visit
+from byte_tokenizer import build_tokenizer
+from gguf import GGUFReader
 from playwright.sync_api import expect
 from run_folders import LINE, offline, save_checkpoint, write_run
 
@@ -75,6 +78,23 @@ def test_an_export_belongs_to_its_own_run_and_its_advice_names_controls(page, si
     assert (runs.folder / "taken/model.safetensors").exists() and (runs.folder / "taken/mine.jsonl").exists()
 
 
+def test_a_gguf_file_is_exported_at_the_chosen_precision(page, site, runs):
+    tokenizer = build_tokenizer().train_new_from_iterator(["a GGUF file needs merges"], 264)
+    model = tiny.save_model(runs.folder / "base", vocab_size=len(tokenizer), intermediate_size=64)
+    tokenizer.save_pretrained(model)
+    runs.train({"run.dir": str(site.runs / "mine"), "run.steps": 1, "model.path": model})
+    visit(page, site)
+    choice(page, "As").select_option("gguf")
+    page.get_by_label("To", exact=True).fill(str(runs.folder / "mine"))
+    button(page, "Export").click()
+    expect(page.locator("#export-problem")).to_contain_text("name ends in .gguf")
+    page.get_by_label("To", exact=True).fill(str(runs.folder / "mine.gguf"))
+    choice(page, "Precision").select_option("q8_0")
+    button(page, "Export").click()
+    expect(page.locator("#exported")).to_contain_text("Exported mine")
+    assert "Q8_0" in {tensor.tensor_type.name for tensor in GGUFReader(runs.folder / "mine.gguf").tensors}
+
+
 def test_only_exports_that_can_work_are_offered(page, site):
     for name in ("reft", "full", "lora"):
         save_checkpoint(write_run(site.runs / name, overrides=[f"tuner={name}"]), 3)
@@ -83,6 +103,8 @@ def test_only_exports_that_can_work_are_offered(page, site):
     expect(button(page, "Export")).to_have_count(0)
     button(page, "lora").click()
     expect(choice(page, "As")).to_contain_text("PEFT adapter")
+    page.get_by_label("To", exact=True).fill("typed.gguf")
+    expect(choice(page, "As")).to_have_value("gguf")
     button(page, "full").click()
     expect(page.locator("#run-summary")).to_contain_text("full")
     expect(choice(page, "As")).not_to_contain_text("PEFT adapter")

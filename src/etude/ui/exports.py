@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from etude.config.paths import STARTING_RUN
 from etude.errors import UserError
 from etude.ui.jobs import Job
 from etude.ui.saved import choices_of, saved_steps
@@ -16,11 +15,18 @@ _WITHOUT_ADAPTER = ("full", "lisa", "llama_pro")
 @dataclass(frozen=True)
 class Shape:
     label: str
+    example: str
     flags: tuple[str, ...] = ()
+    precision_flag: str = "--dtype"
+    precisions: tuple[str, ...] = ("", "bfloat16", "float32")
+    """The first is the default, and the empty one leaves the choice to `etude export`."""
 
 
-_SHAPES = {"model": Shape("Whole model"), "adapter": Shape("PEFT adapter", ("--adapter",))}
-PRECISIONS = ("bfloat16", "float32")
+_SHAPES = {
+    "model": Shape("Whole model", "my-model"),
+    "adapter": Shape("PEFT adapter", "my-adapter", ("--adapter",)),
+    "gguf": Shape("GGUF, for llama.cpp", "my-model.gguf", (), "--quantize", ("f16", "bf16", "q8_0", "q4_0", "q4_k_m")),
+}
 
 
 def obstacle(run: SeenRun) -> str | None:
@@ -31,15 +37,22 @@ def obstacle(run: SeenRun) -> str | None:
 
 
 def shapes_of(run: SeenRun) -> dict[str, Shape]:
-    config, unfit = run.config, set()
-    if config and (
-        config.algorithm.kind == "reward_model"
-        or config.tuner.kind in _WITHOUT_ADAPTER
-        or (config.model.adapter and config.tuner.kind != "peft")
-        or (run.path / STARTING_RUN).exists()
-    ):
-        unfit.add("adapter")
+    unfit: tuple[str, ...] = ()
+    if run.config and run.config.algorithm.kind == "reward_model":
+        unfit = ("adapter", "gguf")
+    elif run.config and run.config.tuner.kind in _WITHOUT_ADAPTER:
+        unfit = ("adapter",)
     return {name: shape for name, shape in _SHAPES.items() if name not in unfit}
+
+
+def chosen_shape(run: SeenRun, typed: Mapping[str, str]) -> str:
+    """Returns the shape that the user chose. Until they choose, it goes by the name that they export to."""
+    by_name = "gguf" if _names_gguf(typed.get(f"out:{run.name}", "")) else "model"
+    return next(name for name in (typed.get(f"shape:{run.name}", ""), by_name, "model") if name in shapes_of(run))
+
+
+def _names_gguf(name: str) -> bool:
+    return name.strip().lower().endswith(".gguf")
 
 
 class Exports:
@@ -63,8 +76,12 @@ class Exports:
             raise UserError("Say where to export to.")
         if given["checkpoint"] not in choices_of(run):
             raise UserError(f"The checkpoint {given['checkpoint']} has been removed. Choose another.")
-        flags = [f"--checkpoint={given['checkpoint']}", *shapes_of(run)[given["shape"]].flags]
-        flags += [f"--dtype={given['dtype']}"] if given.get("dtype") else []
+        if (given["shape"] == "gguf") != _names_gguf(name):
+            raise UserError("A GGUF file's name ends in .gguf, and no other export's does. Change “To” or “As”.")
+        shape = shapes_of(run)[given["shape"]]
+        precision = given["precision"] if given["precision"] in shape.precisions else shape.precisions[0]
+        flags = [f"--checkpoint={given['checkpoint']}", *shape.flags]
+        flags += [f"{shape.precision_flag}={precision}"] if precision else []
         flags += ["--overwrite"] if given.get("overwrite") else []
         out = Path(name).expanduser().absolute()
         job = Job(lambda job: job.run("export", run.path, out, *flags, secrets=run.secrets))

@@ -7,7 +7,8 @@ _REWORDINGS = {
     r"add --overwrite": "tick “Replace an earlier export”",
     r"--overwrite": "“Replace an earlier export”",
     r"without --adapter": "as a whole model",
-    r"--dtype (\w+)": r"The precision \1",
+    r"Add --quantize (\w+)": r"Choose the precision \1",
+    r"--(?:dtype|quantize) (\w+)": r"The precision \1",
     r"`etude export (.+) FOLDER --checkpoint (\d+)` writes": r"an export of step \2 of \1 is written to",
     r"To continue: etude train .*": "Resume goes on from there.",
 }

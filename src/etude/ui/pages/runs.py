@@ -1,6 +1,6 @@
 """The Runs tab: the list of runs, their charts, and the buttons that stop, resume and export one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup
 
@@ -52,7 +52,7 @@ class RunsTab:
             head=self._head(run, request.typed.get(f"changes:{run.name}", "")),
             remarks=_remarks(run),
             charts=charts_of([run, *(runs[name] for name in compared)]),
-            export=self._export_form(run),
+            export=self._export_form(run, request.typed),
             record=_record(run),
         )
         return Drawn(html)
@@ -77,14 +77,14 @@ class RunsTab:
         )
 
     @explaining
-    def _export_form(self, run: SeenRun) -> Markup:
+    def _export_form(self, run: SeenRun, typed: Mapping[str, str]) -> Markup:
         return render(
             "run_export.html",
             run=run,
             obstacle=exports.obstacle(run),
             checkpoints=choices_of(run).values(),
             shapes=exports.shapes_of(run),
-            precisions=exports.PRECISIONS,
+            chosen=exports.chosen_shape(run, typed),
             job=self._exports.of(run),
         )
 
@@ -96,7 +96,8 @@ class RunsTab:
         self._resumptions.begin(self._library.open(given["run"]), given["until"], given["changes"])
 
     def _export(self, request: Request) -> None:
-        self._exports.begin(self._library.open(request.given["run"]), request.given)
+        run = self._library.open(request.given["run"])
+        self._exports.begin(run, request.given | {"shape": exports.chosen_shape(run, request.typed)})
 
 
 @explaining
