@@ -107,7 +107,15 @@ def test_a_new_run_needs_a_free_name_within_the_folder(name, tmp_path):
     assert list(draft_of(Library(tmp_path), BASE | {"run.dir": name}).errors) == ["run.dir"]
 
 
-@pytest.mark.parametrize("settings", [["model.adapter=a/b", "tuner=lora"], ["rollout.env=guessing", "reward=math"]])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model.adapter=a/b", "tuner=lora"],
+        ["rollout.env=guessing", "reward=math"],
+        ["algorithm={kind: distill, teacher: c/d}", "reward=math"],
+        ["algorithm={kind: distill, teacher: {url: 'http://127.0.0.1:9/v1', model: m}}"],
+    ],
+)
 def test_a_choice_that_looks_like_a_default_but_is_none_here_is_kept(settings):
     config = load_config(None, ["model.path=a/b", "data.train_files=a/b", *settings])
     assert form.read(form.changed_texts(config)).config == config

@@ -166,6 +166,15 @@ def test_a_system_prompt_is_taken_as_it_is_typed(form):
         assert config_in(form).data.system_prompt == text
 
 
+def test_a_distillation_asks_for_its_teacher_and_takes_over_no_reward(form):
+    fill(form, {"algorithm.kind": "distill"})
+    expect(form.locator("#essential").locator(error_at(form, "algorithm.teacher.path"))).to_contain_text("is required")
+    fill(form, {"algorithm.teacher.path": "runs/expert"})
+    assert config_in(form).algorithm.teacher.path == "runs/expert" and config_in(form).reward == ()
+    fill(form, {"algorithm.kind": "grpo"})
+    expect(field(form, "reward")).to_have_value("math")
+
+
 def test_agents_and_tools_have_a_section_of_their_own(form):
     form.get_by_text("Agents and tools", exact=True).click()
     form.get_by_label("rollout.tools").fill("[calculator, {mcp: {url: 'http://127.0.0.1:9/mcp?key=a-typed-secret'}}]")

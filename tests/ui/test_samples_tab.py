@@ -5,6 +5,7 @@ from browsing import button, choice, open_tab, settle, visit
 from playwright.sync_api import expect
 from run_folders import group, offline, write_run
 
+from etude.runs.folder import RunFolder
 from etude.types import Episode, Group, Task
 
 WORSE, BETTER = "Worse than at the start", "Better than at the start"
@@ -96,6 +97,24 @@ def test_an_offline_runs_tasks_are_better_or_worse_by_their_score(page, site, ki
         expect(page.locator(".group")).to_have_count(1)
         expect(page.locator(".group")).to_contain_text(name)
     expect(page.locator(".group")).to_contain_text(said)
+
+
+def test_a_distillation_is_shown_by_its_kl_and_not_as_a_reward_that_abstains(page, site, runs):
+    teacher = runs.train({"optim.lr": 0.1}, "teacher").dir
+    algorithm = {"kind": "distill", "teacher": str(teacher)}
+    run = runs.train({"run.dir": str(site.runs / "student"), "algorithm": algorithm, "reward": None})
+    first, last = (RunFolder(run.dir).episodes("validation", step) for step in (0, 3))
+    better = sum(new["advantage"] > old["advantage"] for old, new in zip(first, last, strict=True))
+    visit(page, site)
+    expect(page.locator("#run-list")).to_contain_text("held-out KL from the teacher")
+    expect(page.locator("figure h3")).to_contain_text(["KL from the teacher"])
+    open_tab(page, "Samples")
+    expect(page.locator(".reply").first).to_contain_text("KL from the teacher")
+    expect(page.locator("#samples")).not_to_contain_text("abstained")
+    choice(page, "From").select_option("Validation")
+    choice(page, "Only").select_option(BETTER)
+    expect(page.locator("#samples")).to_contain_text(f"{better} of 5")
+    assert better > 0
 
 
 def test_close_rewards_are_told_apart_and_a_search_marks_visible_text_only(page, site):

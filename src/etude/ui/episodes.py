@@ -25,7 +25,8 @@ _MOST_FOLLOWED = 24
 @dataclass
 class SeenGroup:
     episodes: list[Record]
-    offline: bool = False
+    has_reward: bool = True
+    has_teacher: bool = False
     tools: Collection[str] = ()
     at_start: float | None = None
     """A validation task's `measure` at the first evaluation that had the same version of the reward."""
@@ -44,14 +45,16 @@ class SeenGroup:
 
     @property
     def measure_name(self) -> str:
-        if not self.offline:
+        if self.has_reward:
             return "reward" if len(self.episodes) == 1 else "mean reward"
+        if self.has_teacher:
+            return "KL from the teacher"
         return "loss" if not self.rewards else "margin" if len(set(self.rewards)) > 1 else "score"
 
     @cached_property
     def measure(self) -> float | None:
-        """The mean reward. Offline, it is SFT's loss, a pair's margin, or the score of a lone good or bad reply."""
-        if not self.offline:
+        """The mean reward. With none, it is a loss or a KL, a pair's margin, or a lone good or bad reply's score."""
+        if self.has_reward:
             return fmean(self.rewards) if self.rewards else None
         scored = [one for one in self.episodes if isinstance(one.get("advantage"), int | float)]
         good, bad = ([one["advantage"] for one in scored if (one.get("reward") != 0) == side] for side in (True, False))
@@ -64,7 +67,7 @@ class SeenGroup:
         """How much better the task is than at the start. A loss, and a bad reply's score, are better when lower."""
         if self.measure is None or self.at_start is None:
             return 0.0
-        return (self.measure - self.at_start) * (-1 if self.offline and not any(self.rewards) else 1)
+        return (self.measure - self.at_start) * (-1 if not (self.has_reward or any(self.rewards)) else 1)
 
     @property
     def replies(self) -> list[tuple[Record, int]]:
@@ -104,9 +107,9 @@ FILTERS: dict[str, Callable[[SeenGroup], bool]] = {
 }
 
 
-def filters_for(log: str, offline: bool) -> list[str]:
+def filters_for(log: str, has_reward: bool) -> list[str]:
     changes = [name for name in FILTERS if name.endswith("at the start")]
-    if offline or log == "tasks":
+    if not has_reward or log == "tasks":
         return ["All", *(changes if log == "validation" else [])]
     return [name for name in FILTERS if name not in (changes if log == "episodes" else list(FILTERS)[1:3])]
 
@@ -119,7 +122,7 @@ def groups(run: SeenRun, log: str, step: int) -> list[SeenGroup]:
     by_index: dict[Any, list[Record]] = {}
     for record in records(run, log, step):
         by_index.setdefault(record.get("group"), []).append(record)
-    return [SeenGroup(own, run.offline, run.tools) for own in by_index.values()]
+    return [SeenGroup(own, run.has_reward, run.has_teacher, run.tools) for own in by_index.values()]
 
 
 def chosen_groups(run: SeenRun, log: str, step: int, only: str, search: str) -> tuple[list[SeenGroup], int]:

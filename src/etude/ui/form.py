@@ -23,7 +23,7 @@ from etude.system.secrets import as_written, typed_secrets
 
 Texts: TypeAlias = Mapping[str, str]
 
-MANY_LINES = ("data.system_prompt",)
+MANY_LINES = ("data.system_prompt", "algorithm.teacher.prompt")
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -172,8 +172,9 @@ def changed_texts(config: Config) -> dict[str, str]:
     given = [one for one in fields(texts) if one.key in texts]
     values = {one.key: parse_value(_as_typed(texts[one.key]) if one.is_text else texts[one.key], "") for one in given}
     changed = {one.key: texts[one.key] for one in given if values[one.key] != parse_value(one.default, "")}
-    # An adapter changes the default of `tuner.kind`, and an environment that of `reward`, so keep those texts.
-    for key, differs in (("tuner.kind", config.model.adapter), ("reward", config.rollout.env)):
+    # An adapter changes the default of `tuner.kind`, and an environment or a teacher that of `reward`.
+    is_taught = config.algorithm.kind == "distill" and config.reward
+    for key, differs in (("tuner.kind", config.model.adapter), ("reward", config.rollout.env or is_taught)):
         if differs:
             changed[key] = texts[key]
     return changed

@@ -57,6 +57,15 @@ class SeenRun:
         return self.config is not None and self.config.algorithm.row_format is not None
 
     @property
+    def has_teacher(self) -> bool:
+        return self.config is not None and self.config.algorithm.kind == "distill"
+
+    @property
+    def has_reward(self) -> bool:
+        """False if the run goes by its own scores of replies, as offline runs and most distillations do."""
+        return self.config is None or (not self.offline and bool(self.config.reward))
+
+    @property
     def tools(self) -> list[str]:
         """The names of the run's tools, as far as its config tells them."""
         given = self.config.rollout.tools if self.config else ()
@@ -149,8 +158,9 @@ class SeenRun:
         measures = {
             "val/reward": "held-out reward",
             "val/accuracy": "held-out accuracy",
-            "val/loss": "held-out loss",
+            "val/loss": "held-out KL from the teacher" if self.has_teacher else "held-out loss",
             "reward/mean": "reward",
+            "teacher/kl": "KL from the teacher",
             "loss": "loss",
         }
         for name, title in measures.items():

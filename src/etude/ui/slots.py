@@ -6,6 +6,7 @@ into the user's own data, and the reward is left out of SFT. Each text is still 
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeAlias
 
 from etude.config.algorithm import OfflineConfig
@@ -18,6 +19,8 @@ Slots: TypeAlias = Mapping[str, str]
 
 GENERATOR = "data.generator.kind"
 _BESIDE_FILES = f"{GENERATOR}@files"
+_TAUGHT_REWARD = "reward@distill"
+"""A distillation needs no reward, so it does not take over the one that the form held."""
 _UNUSED = "@unused"
 _ALGORITHMS = sections_in(Config.model_fields["algorithm"].annotation)
 _OFFLINE_KINDS = {kind for one in _ALGORITHMS if issubclass(one, OfflineConfig) for kind in kinds_of(one)}
@@ -33,6 +36,8 @@ def shown_fields(slots: Slots) -> dict[str, form.Field]:
     """
     kinds = {key: slots.get(_slot(key, "", slots), "") for slot in slots if (key := _key(slot)).endswith(".kind")}
     found = {_slot(one.key, one.owner, slots): one for one in form.fields(kinds)}
+    if _TAUGHT_REWARD in found:
+        found[_TAUGHT_REWARD] = replace(found[_TAUGHT_REWARD], default="[]")
     return {slot: one for slot, one in found.items() if slot in slots or not slot.endswith(_UNUSED)}
 
 
@@ -69,6 +74,8 @@ def _slot(key: str, owner: str, slots: Slots) -> str:
     is_offline = slots.get("algorithm.kind") in _OFFLINE_KINDS
     if key.startswith(_ONLY_ONLINE if is_offline else _ONLY_OFFLINE) and key != "rollout.tools":
         return key + _UNUSED
+    if key == "reward" and slots.get("algorithm.kind") == "distill":
+        return _TAUGHT_REWARD
     if key == GENERATOR and (slots.get("data.train_files", "").strip() or _BESIDE_FILES in slots):
         return _BESIDE_FILES
     return f"{key}@{owner}" if key.startswith(("tuner.", "algorithm.")) and not key.endswith(".kind") else key

@@ -20,7 +20,8 @@ from etude.ui.wording import for_the_page
 _NAME_FIELD = form.Field(NAME, "The name of the run's folder, within the runs folder.", "required")
 _ESSENTIAL = (
     *(NAME, "model.path", "data.train_files", "data.val_files", "data.val_fraction", slots.GENERATOR),
-    *("algorithm.kind", "reward", "rollout.max_new_tokens", "tuner.kind", "model.quantize", "run.steps"),
+    *("algorithm.kind", "algorithm.teacher.path", "algorithm.reward_coef"),
+    *("reward", "rollout.max_new_tokens", "tuner.kind", "model.quantize", "run.steps"),
 )
 _OF_AGENTS = (
     "tools",

@@ -63,7 +63,7 @@ class SamplesTab:
             for key in ("step", "seen", "nth", "only", "page", "task"):
                 place.pop(key, None)
         place |= {"run": run.name, "of": f"{log}:{run.name}"}
-        filters = episodes.filters_for(log, run.offline)
+        filters = episodes.filters_for(log, run.has_reward)
         only, search = place["only"] if place.get("only") in filters else "All", request.typed.get("search", "").strip()
         try:
             steps, shown = episodes.logged_steps(run, log), render("no_samples.html", log=log)
