@@ -102,3 +102,12 @@ def test_autograd_keeps_the_codes_and_no_plain_copy():
 def test_a_write_is_refused_and_not_lost():
     with pytest.raises(TypeError, match="can only be read"):
         coded("int8", (4, 8)).add_(1)
+
+
+def test_where_torch_multiplies_every_product_decodes_into_the_same_memory(monkeypatch):
+    monkeypatch.setattr("etude.kernels.cpu.products._has_vectors_but_no_amx", lambda: False)
+    large, small = (quantize(torch.randn(rows, 64), "nf4") for rows in (48, 16))
+    left = torch.randn(5, 64)
+    products = [matmul(left, weight.T) for weight in (large, small)]
+    assert_close(products, [left @ weight.read().T for weight in (large, small)])
+    assert large.read_for_now().data_ptr() == small.read_for_now().data_ptr()

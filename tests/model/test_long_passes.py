@@ -38,3 +38,11 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_its_own():
     policy = tiny.tuned("gpt2", micro_batch_tokens=8)
     policy.network.register_forward_hook(lambda network, inputs, outputs: outputs.logits.mul_(0.5) is None or None)
     tiny.assert_equals_plain_pass(policy, LONG)
+
+
+def test_the_plain_pass_multiplies_by_one_copy_of_a_frozen_head():
+    policy = tiny.tuned("gpt2")
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        policy.policy(torch.ones(3, 6, dtype=torch.long), logits_to_keep=2)
+    heads = [shape for event in profile.events() for shape in event.input_shapes if tiny.VOCABULARY in shape[1:]]
+    assert heads and [3, 32, tiny.VOCABULARY] not in heads

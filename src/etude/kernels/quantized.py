@@ -4,6 +4,7 @@ Etude writes the formats of bitsandbytes, nf4 and int8. FP8 and MXFP4 differ onl
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal, TypeAlias
@@ -30,6 +31,7 @@ _NF4 = (
 _NF4_MIDDLES = torch.tensor(_NF4, device="cpu").unfold(0, 2, 1).mean(1).tolist()
 _VALUES_AT_ONCE = 1 << 20
 _aten = torch.ops.aten
+_scratch = threading.local()
 
 
 class Quantized(LazyWeight):
@@ -53,8 +55,25 @@ class Quantized(LazyWeight):
         return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else tuple(self.shape)
 
     def read(self) -> Tensor:
-        values = dequantize(self.codes, self.numel(), self.dtype).view(self.stored_shape)
-        return values.mT if self.transposed else values
+        return self._shaped_from(dequantize(self.codes, self.numel(), self.dtype))
+
+    def read_for_now(self) -> Tensor:
+        """Returns the values, which on a CPU hold only until this thread's next call.
+
+        A new tensor for each product would leave gaps between the activations that are kept, which glibc seldom fills.
+        """
+        size = self.numel() * self.dtype.itemsize
+        if (kernels := kernels_for(torch.empty(0, dtype=self.dtype, device=self.device))) is None:
+            return self.read()
+        if len(getattr(_scratch, "bytes", ())) < size:
+            with torch.inference_mode(False):
+                _scratch.bytes = torch.empty(size, dtype=torch.uint8, device=self.device)
+        values = _scratch.bytes[:size].view(self.dtype)
+        kernels("dequantize", *c_arguments(self.codes), values, len(values))
+        return self._shaped_from(values)
+
+    def _shaped_from(self, flat: Tensor) -> Tensor:
+        return flat.view(self.stored_shape).mT if self.transposed else flat.view(self.stored_shape)
 
     @classmethod
     def without_reading(cls, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -1,7 +1,7 @@
 """The settings under which a model's own forward pass is run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,9 +31,18 @@ def running_own_code(network: Any, backend: Backend, *, recompute: Recompute) ->
     layers: list[Any] = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer)] if wanted else []
     for layer in layers:
         layer.forward = recompute(layer.forward)
+    head = network.get_output_embeddings()
     try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
+        with (
+            torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False),
+            nullcontext() if head is None else head.register_forward_pre_hook(_contiguous),
+        ):
             yield
     finally:
         for layer in layers:
             del layer.forward
+
+
+def _contiguous(head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Given a slice of each row's states, torch would multiply row by row, with a copy of the head for each."""
+    return tuple(one.contiguous() for one in inputs)

@@ -32,7 +32,8 @@ def matmul(left: Tensor, right: Tensor, total: Tensor | None = None, *, out: Ten
         worth_it = len(left) >= (_ROWS_WORTH_PACKING.get(left.dtype, 1) if right.dtype == left.dtype else 1)
         kernels, name, operand = own_products(right) if worth_it and right.stride(0) else None, "multiply", (right,)
     if not kernels or left.dtype != kernels.operand or (into is not None and into.stride(1) != 1):
-        right = dense(right.to(left.dtype))
+        right = right.to(left.dtype)
+        right = right.read_for_now() if isinstance(right, Quantized) else right
         return torch.mm(left, right, out=out) if total is None else total.addmm_(left, right)
     into = left.new_empty(len(left), right.shape[1]) if into is None else into
     assert left.shape[1] == len(right) and into.shape == (len(left), right.shape[1]) and into.dtype == left.dtype
