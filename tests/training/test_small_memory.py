@@ -94,6 +94,20 @@ def test_a_later_stage_keeps_what_a_quantised_one_learned_and_stays_small(start,
     assert command("export", second.dir, tmp_path / "out")[0] == 0
 
 
+@pytest.mark.parametrize("fast_path", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_an_adapter_on_quantised_experts_exports_and_goes_on_training(fast_path, runs, command, tmp_path):
+    changes = BRIEF | {"model.path": tiny.save_model(tmp_path / "base", "mixtral"), "model.quantize": "nf4"}
+    first = runs.train(changes | {"tuner.rank": 2, "run.steps": 1}, "first")
+    assert command("export", first.dir, tmp_path / "adapter", "--adapter")[0] == 0
+    changes |= {"model.adapter": str(tmp_path / "adapter"), "tuner": "peft", "model.fast_path": fast_path}
+    with torch.no_grad():
+        networks = (load_tuned(runs.config(changes), CPU).policy.network, trained_network(first))
+        assert_close(*(tiny.one_at_a_time(one, PATHS) for one in networks), atol=1e-4, rtol=0)
+    last = runs.train(changes | {"run.steps": 1}, "second").metrics[-1]
+    assert last["sampler/logprob_gap"] < 1e-5 < last["grad_norm"]
+    assert command("export", tmp_path / "second", tmp_path / "out")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [({"tuner": "full"}, "trains them"), ({"run.shard": True}, "run.shard does not work with model.quantize")],

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SET = torch.ops.aten.set_.source_Tensor
 
 
 class LazyWeight(Tensor):
@@ -41,6 +42,8 @@ class LazyWeight(Tensor):
                 return op.decompose(*args, **kwargs)
         if (lazy := cls.without_reading(op, *args, **kwargs)) is not None:
             return lazy
+        if op is _SET and args[0] is args[1]:  # torch's parametrizations do this, as in PEFT's LoRA on experts
+            return args[0]
         for given, spec in zip(args, op._schema.arguments, strict=False):
             if spec.is_write and any(isinstance(one, LazyWeight) for one in tree_leaves(given)):
                 raise TypeError(f"{op} would write to a {cls.__name__} weight, which can only be read.")
