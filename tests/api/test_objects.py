@@ -93,6 +93,18 @@ def test_a_peft_models_adapter_goes_on_training(runs, tiny_model):
     torch.testing.assert_close(model(input_ids=tokens).logits, wanted, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("init", ["pissa_niter_2", pytest.param("olora", marks=pytest.mark.thorough)])
+def test_what_a_peft_model_has_done_to_its_base_is_not_done_again(init, runs, tiny_model):
+    model = peft.get_peft_model(loaded(tiny_model)[0], peft.LoraConfig(r=2, init_lora_weights=init))
+    tokens = torch.arange(4, 20)[None]
+    run = etude.train(with_changes(runs, model={"path": model}, optim={"lr": 1e-12}, run={"steps": 1}))
+    found, wanted = (one(input_ids=tokens).logits for one in (etude.load(run.dir)[0], model.eval()))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    model.merge_adapter()
+    with pytest.raises(etude.UserError, match="would count twice"):
+        etude.train(with_changes(runs, "merged", model={"path": model}))
+
+
 def test_each_kind_of_table_gives_its_rows_as_the_script_sees_them(runs, tiny_model):
     shuffled = datasets.Dataset.from_list(ROWS[8:]).shuffle(seed=0).filter(lambda row: row["answer"] > 3)
     doubled = datasets.Dataset.from_list(ROWS[8:10]).with_transform(

@@ -23,6 +23,8 @@ log = logging.getLogger("etude")
 
 # A script often sets these, and no run reads them.
 _IDLE_SETTINGS = ("_name_or_path", "transformers_version", "dtype", "use_cache", "pad_token_id")
+# These starts have changed the weights that are saved as the base, and PEFT would change them again as it loads.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, Any]:
@@ -35,6 +37,11 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
     if adapted is not None:
         if section.get("adapter"):
             raise UserError("model.path is a PEFT model, and model.adapter names another adapter. Keep one.")
+        if any(getattr(module, "merged_adapters", None) for module in adapted.modules()):
+            raise UserError(
+                "model.path is a PEFT model whose adapter is merged into its weights, so it would count twice. "
+                "Call unmerge_adapter() first, or give merge_and_unload()'s result."
+            )
         network = sharing_weights(adapted).unload()
     if not isinstance(network, str | transformers.PreTrainedModel):
         raise UserError(f"model.path takes a transformers or PEFT model, and no {type(network).__name__}.")
@@ -77,6 +84,10 @@ def _save_adapter(adapted: Any, folder: Path) -> None:
     if list(adapted.peft_config) != ["default"]:
         raise UserError(f"model.path has the adapters {', '.join(adapted.peft_config)}. Give it one, named default.")
     adapted.save_pretrained(folder, save_embedding_layers=False)  # a resized embedding is saved with the base
+    file = folder / "adapter_config.json"
+    settings = json.loads(file.read_bytes())
+    if str(settings.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
+        file.write_text(json.dumps(settings | {"init_lora_weights": True}, indent=2), encoding="utf-8")
 
 
 def _is_model_of(name: str, network: Any) -> bool:
