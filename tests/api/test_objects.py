@@ -81,6 +81,24 @@ def test_a_model_or_a_tokenizer_that_was_changed_is_the_one_that_trains(runs, ti
     assert etude.load(run.dir)[1].chat_template == tokenizer.chat_template
 
 
+def test_a_tokenizer_may_stand_beside_a_run_or_an_adapter_and_is_never_ignored(runs, tiny_model, command):
+    first, tokenizer = runs.train({"run.steps": 1}, "first"), loaded(tiny_model)[1]
+    assert command("export", first.dir, "adapter", "--adapter")[0] == 0
+    adapter = str(runs.folder / "adapter")
+
+    def model_section(**given):
+        source = with_changes(runs, model=given | {"tokenizer": tokenizer})
+        with config_from(source, lambda config: runs.folder / "run") as config:
+            return config.model.path, config.model.adapter, config.tuner.kind
+
+    assert model_section(path="first") == (str(first.dir), None, "lora")
+    assert model_section(path="adapter") == model_section(adapter=adapter) == (tiny_model, adapter, "peft")
+    tokenizer.chat_template = "say " + tiny.TEMPLATE
+    for given in ({"path": "first"}, {"path": "adapter"}, {"adapter": adapter}):
+        with pytest.raises(etude.UserError, match=r"model\.tokenizer differs"):
+            model_section(**given)
+
+
 def test_a_peft_models_adapter_goes_on_training(runs, tiny_model):
     settings = peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=["norm"], layers_to_transform=[1])
     model, tokens = peft.get_peft_model(loaded(tiny_model)[0], settings), torch.arange(4, 20)[None]

@@ -10,13 +10,16 @@ import torch
 import transformers
 
 from etude.api.objects.saved_inputs import SavedInputs
+from etude.config.loading import load_config
 from etude.errors import UserError
+from etude.loading.prompting import tokenizer_source
 from etude.model.backend import Backend
 from etude.model.base import sharing_weights
-from etude.model.loading import load_architecture, load_network, load_tokenizer, without_progress_bars
+from etude.model.loading import has_tokenizer, load_architecture, load_network, load_tokenizer, without_progress_bars
 from etude.model.quantization import make_plain
 from etude.model.vision.parts import reads_images
 from etude.model.vision.processing import copy_processor
+from etude.runs.opening import is_run, open_run
 from etude.system.hub import folder_of_model
 
 log = logging.getLogger("etude")
@@ -49,7 +52,17 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
         raise UserError(
             "model.path is a model that is already quantised. Give its hub id or folder, with model.quantize."
         )
+    if isinstance(network, str):  # it may be an adapter's folder, which stands for its base and itself
+        named = load_config({"model": {"path": network, "adapter": section.get("adapter")}}, needs_tasks=False).model
+        network, section["adapter"] = named.path, named.adapter
     name = network if isinstance(network, str) else network.name_or_path or ""
+    if given is not None and (source := _binding_tokenizer(network, section.get("adapter"))):
+        if not _is_tokenizer_of(source, given):
+            raise UserError(
+                f"model.tokenizer differs from that of {source}, which a run or an adapter brings with it. Leave it "
+                "out, or give the loaded model as model.path."
+            )
+        given = None
 
     if _is_tokenizer_of(name, given) and (isinstance(network, str) or _is_model_of(name, network)):
         section["path"] = name
@@ -66,6 +79,13 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
     if adapted is not None:
         section["adapter"] = str(inputs.save("adapter", lambda folder: _save_adapter(adapted, folder)))
     return section
+
+
+def _binding_tokenizer(network: Any, adapter: Any) -> str | None:
+    """Returns the place of any tokenizer that a starting run or an adapter brings, which wins over all others."""
+    if isinstance(adapter, str) and has_tokenizer(adapter):
+        return adapter
+    return tokenizer_source(open_run(Path(network))[0]) if isinstance(network, str) and is_run(network) else None
 
 
 def _published(name: str, dtype: torch.dtype) -> Any:
