@@ -120,6 +120,26 @@ def test_llama_cpp_gives_the_logprobs_that_transformers_does(case, tmp_path):
 
 
 @with_llama_cpp
+@pytest.mark.parametrize("case", [case for case in CASES if case != "gemma2"])
+@pytest.mark.sampled(every=11)
+def test_llama_cpp_reads_a_head_that_is_tied_or_not_against_the_familys_custom(case, tmp_path):
+    tokenizer, (family, changes) = bpe(), copy.deepcopy(CASES[case])
+    changes["tie_word_embeddings"] = not tiny.network(family).config.tie_word_embeddings
+    network = tiny.network(family, vocab_size=len(tokenizer) + 7, **changes)
+    with llama_cpp.serving(written(tmp_path, network, tokenizer), *llama_cpp.EXACT) as ask:
+        assert_same_logprobs(ask, network, tokenizer.encode(TEXT), len(tokenizer))
+
+
+def test_a_gemma_2_whose_head_was_adapted_is_refused(runs, command, tmp_path):
+    tokenizer = bpe()
+    base = tiny.save_model(tmp_path / "base", "gemma2", vocab_size=len(tokenizer), **CASES["gemma2"][1])
+    tokenizer.save_pretrained(base)
+    run = runs.train({"model.path": base, "tuner.target_modules": "lm_head", "run.steps": 1, "data.val_files": None})
+    code, _, error = command("export", run.dir, "new/model.gguf")
+    assert code == 2 and "its head differs from its embedding" in error and not Path("new").exists()
+
+
+@with_llama_cpp
 @pytest.mark.parametrize("kind", ["Llama", "Gemma", "llama-bpe", *splitters()])
 @pytest.mark.sampled(every=4)
 def test_llama_cpp_gives_the_tokens_that_transformers_does(kind, tmp_path):

@@ -29,16 +29,19 @@ def export_gguf(config: Config, checkpoint: Checkpoint, out: Path, kind: str, *,
     """Writes the checkpoint's model to the file `out`, with its weights in the GGUF type `kind`."""
     check_type(kind)
     check_file_destination(out, MARK.encode(), overwrite)
-    config = replace(config, {"model.fast_path": False})
-    base, tokenizer = lineage(config)[-1].model.path, runs_prompting(config)[0]
     try:
-        _check_convertible(config, base)
-        Vocabulary.of(tokenizer, len(tokenizer))
-    except Unconvertible as cause:
+        _export(replace(config, {"model.fast_path": False}), checkpoint, out, kind)
+    except Unconvertible as cause:  # only the merge shows whether a tuner has parted the head from the embedding
         raise UserError(
             f"This model cannot be written as GGUF: {cause}. Export it as a folder, which llama.cpp's own "
             "convert_hf_to_gguf.py may be able to convert."
         ) from None
+
+
+def _export(config: Config, checkpoint: Checkpoint, out: Path, kind: str) -> None:
+    base, tokenizer = lineage(config)[-1].model.path, runs_prompting(config)[0]
+    _check_convertible(config, base)
+    Vocabulary.of(tokenizer, len(tokenizer))
 
     saved = read_model(checkpoint)  # read it now, since a run that is still going may prune it
     with file_written_whole(out) as file:

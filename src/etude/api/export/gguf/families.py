@@ -6,7 +6,7 @@ llama.cpp fixes much of a family in its code, such as which layers have a slidin
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ class Family:
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     renamed: dict[str, str] = field(default_factory=dict)
     """Maps those modules of a layer that have unusual GGUF names to those names."""
+    head: Literal["optional", "required", "tied"] = "optional"
+    """Whether llama.cpp wants the head as a tensor of its own. With `tied`, it always uses the embedding."""
 
 
 def _require(holds: bool, what: str) -> None:
@@ -106,12 +108,12 @@ FAMILIES = {
     "qwen2": Family("qwen2", biased=("attn_q", "attn_k", "attn_v")),
     "qwen3": Family("qwen3"),
     "qwen3_moe": Family("qwen3moe", _qwen3_moe),
-    "gemma2": Family("gemma2", _gemma2, window_period=2, **_GEMMA),
+    "gemma2": Family("gemma2", _gemma2, window_period=2, head="tied", **_GEMMA),
     "gemma3_text": Family("gemma3", lambda config: _gemma(config, 62), window_period=6, **_GEMMA),
     "phi3": Family("phi3", lambda config: {"attention.sliding_window": 0}, rope_types=("default", "longrope")),
-    "olmo2": Family("olmo2", renamed=_AFTER),
-    "olmo3": Family("olmo2", window_period=4, renamed=_AFTER),
-    "olmoe": Family("olmoe", _olmoe),
+    "olmo2": Family("olmo2", renamed=_AFTER, head="required"),
+    "olmo3": Family("olmo2", window_period=4, renamed=_AFTER, head="required"),
+    "olmoe": Family("olmoe", _olmoe, head="required"),
     "granite": Family("granite", _granite, **_LLAMA),
     "granitemoe": Family("granitemoe", lambda config: _granite(config) | _mixtral(config), interleaves=True),
 }

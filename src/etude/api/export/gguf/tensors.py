@@ -27,10 +27,15 @@ _IN_A_LAYER = {
 def gguf_tensors(network: Any, tokens: int) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor of the GGUF file with its name, or raises `Unconvertible`. This works on the meta device too.
 
-    The embedding and the head keep their first `tokens` rows. A head that is tied to the embedding is left out.
+    The embedding and the head keep their first `tokens` rows. A head that is tied is left out if llama.cpp allows.
     """
     config, family = network.config, family_of(network.config)
     yield from rotary_tensors(config).items()
+    if (head := network.get_output_embeddings().weight) is network.get_input_embeddings().weight:
+        if family.head == "required":
+            yield "output.weight", head.detach()[:tokens]
+    elif family.head == "tied":
+        raise Unconvertible(f"its head differs from its embedding, and llama.cpp's {family.name} ties them")
     for name, parameter in network.named_parameters():
         weight, (module, _, kind) = parameter.detach(), name.rpartition(".")
         if found := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
