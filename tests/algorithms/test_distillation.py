@@ -20,7 +20,9 @@ from etude.chat.teacher_prompts import TeacherPrompts
 from etude.config.data import DataConfig
 from etude.config.loading import load_config
 from etude.loading import teachers
+from etude.loading.plan import plan_for_any_prompt
 from etude.runs.folder import RunFolder
+from etude.runs.opening import open_run
 from etude.types import Episode, Group, Task, Trajectory
 
 
@@ -222,6 +224,17 @@ def test_a_server_that_fails_costs_no_step(runs, server, command):
     assert code == 2 and "does not exist" in error
 
 
+def test_what_only_training_cannot_do_is_refused_only_there(runs, server, command):
+    changes = distill({"url": server.url, "model": "expert"}) | {"data.selection": "informative", "run.steps": 1}
+    for change, cause in (({"rollout.temperature": 0.5}, "temperature 1"), ({"reward": []}, "Set reward")):
+        with pytest.raises(etude.UserError, match=cause):
+            runs.train(changes | change)
+    run = runs.train(changes)
+    code, said, _ = command("eval", run.dir, "rollout.temperature=0.5")
+    assert code == 0 and "temperature 0.5" in said
+    assert not plan_for_any_prompt(open_run(run.dir)[0]).config.reward
+
+
 def test_another_tokenizer_is_refused_with_the_cause(runs, expert, server, byte_tokenizer, command):
     other = shutil.copytree(expert, runs.folder / "other")
     byte_tokenizer().save_pretrained(other)
@@ -263,12 +276,10 @@ def test_it_resumes_exactly(reward_coef, runs, expert):
         ([], "algorithm.teacher is required"),
         (["algorithm.teacher=http://127.0.0.1:9/v1"], "a server is given as"),
         (["algorithm.teacher.url=http://127.0.0.1:9/v1"], "Set model"),
-        (["algorithm.teacher={url: 'http://127.0.0.1:9', model: a}", "rollout.temperature=0.5"], "temperature 1"),
         (["algorithm.teacher=a/b", "algorithm.teacher.prompt=hello"], "Name that in column"),
         (["algorithm.teacher=a/b", "algorithm.refills=2"], "while reward_coef is 0"),
         (["algorithm.teacher=a/b", "algorithm.reward_coef=1", "reward=[]"], "at least one reward"),
         (["algorithm.teacher=a/b", "algorithm.reward_coef=1", "rollout.group_size=1"], "must be 2 or more"),
-        (["algorithm.teacher=a/b", "data.selection=informative"], "Set reward"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(overrides, cause):

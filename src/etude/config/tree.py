@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from etude.config.algorithm import AlgorithmConfig, DistillConfig, OnlineConfig, PpoConfig, PresetConfig
+from etude.config.algorithm import AlgorithmConfig, OnlineConfig, PpoConfig, PresetConfig
 from etude.config.data import DataConfig
 from etude.config.optim import Mode, OptimConfig
 from etude.config.reward import Rewards
@@ -171,8 +171,6 @@ class Config(Section):
             self._check_online(self.algorithm)
         else:
             self._check_offline()
-        if isinstance(self.algorithm, DistillConfig):
-            self._check_distillation(self.algorithm)
         if self.run.shard:
             self._check_sharding()
         if self.rollout.engine.kind == "vllm":
@@ -243,15 +241,6 @@ class Config(Section):
                 "a value adapter shares the model's frozen weights, and this tuner trains them. "
                 "Set algorithm.critic.kind=head, or use an adapter for the policy too"
             )
-
-    def _check_distillation(self, algorithm: DistillConfig) -> None:
-        teacher, rollout, generator = algorithm.teacher, self.rollout, self.data.generator
-        if teacher.url and rollout.temperature != 1:
-            raise ValueError("a server gives a teacher's log-probs at temperature 1, so rollout.temperature must be 1")
-        if teacher.column and (rollout.env or rollout.agent):
-            raise ValueError("algorithm.teacher.column goes into a row's prompt, and an env or an agent writes its own")
-        if not self.reward and (self.data.selection != "all" or (generator and generator.kind == "proposer")):
-            raise ValueError("data.selection and a proposer go by how often a task is solved. Set reward")
 
     def _check_offline(self) -> None:
         kind = self.algorithm.kind

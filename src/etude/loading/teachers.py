@@ -47,6 +47,7 @@ def check_teacher(plan: "Plan") -> None:
     """Raises `UserError` if the run has a teacher that cannot score this student's tokens."""
     if (settings := _settings(plan.config)) is None:
         return
+    _check_other_settings(plan.config, settings)
     with _about_the_teacher():
         if settings.column:
             if variable_name(settings.column) in plan.renderer.format_columns:
@@ -205,6 +206,17 @@ def _hard_limit(architecture: Any) -> int | None:
 
 def _has_images(plan: "Plan") -> bool:
     return plan.data.has_images or any(task.images for task in plan.sources.examples)
+
+
+def _check_other_settings(config: Config, settings: TeacherConfig) -> None:
+    """Refuses settings with which a distillation cannot train. Its model may still be evaluated or served with them."""
+    rollout, generator = config.rollout, config.data.generator
+    if settings.url and rollout.temperature != 1:
+        raise UserError("rollout.temperature must be 1, since a server gives a teacher's log-probs at temperature 1.")
+    if settings.column and (rollout.env or rollout.agent):
+        raise UserError("algorithm.teacher.column goes into a row's prompt, and an env or an agent writes its own.")
+    if not config.reward and (config.data.selection != "all" or (generator and generator.kind == "proposer")):
+        raise UserError("data.selection and a proposer go by how often a task is solved. Set reward.")
 
 
 def _check_server(plan: "Plan", settings: TeacherConfig) -> None:
