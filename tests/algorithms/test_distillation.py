@@ -20,7 +20,7 @@ from etude.chat.teacher_prompts import TeacherPrompts
 from etude.config.data import DataConfig
 from etude.config.loading import load_config
 from etude.loading import teachers
-from etude.loading.plan import plan_for_any_prompt
+from etude.loading.plan import make_plan, plan_for_any_prompt
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
 from etude.types import Episode, Group, Task, Trajectory
@@ -245,6 +245,13 @@ def test_another_tokenizer_is_refused_with_the_cause(runs, expert, server, byte_
     server.tokenizer.encode = lambda text, **_: [1 + token % 40 for token in tiny.tokenizer().encode(text)]
     code, _, error = command("train", runs.yaml(distill({"url": server.url, "model": "expert"})))
     assert code == 2 and "its tokenizer differs" in error and not (runs.folder / "run").exists()
+
+
+@pytest.mark.parametrize("curriculum", ["adaptive", "uniform"])
+def test_a_curriculum_that_no_reward_can_move_is_warned_of(curriculum, runs, expert, notes):
+    generator = {"kind": "arithmetic", "val_size": 4, "curriculum": curriculum}
+    make_plan(runs.config(distill(expert) | {"reward": [], "data.generator": generator}))
+    assert ("never leaves the level" in notes.text) == (curriculum == "adaptive")
 
 
 def test_a_teacher_that_is_prompted_otherwise_is_warned_of(runs, expert, notes):

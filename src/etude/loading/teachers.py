@@ -16,6 +16,7 @@ from etude.chat.format_prompt import variable_name
 from etude.chat.prompts import PromptRenderer
 from etude.chat.teacher_prompts import TeacherPrompts
 from etude.config.algorithm import DistillConfig
+from etude.config.generator import Levelled
 from etude.config.loading import replace
 from etude.config.teacher import TeacherConfig
 from etude.config.tree import Config
@@ -217,6 +218,12 @@ def _check_other_settings(config: Config, settings: TeacherConfig) -> None:
         raise UserError("algorithm.teacher.column goes into a row's prompt, and an env or an agent writes its own.")
     if not config.reward and (config.data.selection != "all" or (generator and generator.kind == "proposer")):
         raise UserError("data.selection and a proposer go by how often a task is solved. Set reward.")
+    climbs = isinstance(generator, Levelled) and generator.curriculum == "adaptive" and generator.levels != 1
+    if climbs and not (config.reward or rollout.agent):
+        log.warning(
+            "With no reward, the curriculum never leaves the level that it starts at. Set reward, or "
+            "data.generator.curriculum=uniform."
+        )
 
 
 def _check_server(plan: "Plan", settings: TeacherConfig) -> None:
