@@ -122,3 +122,11 @@ def test_a_run_keeps_its_format_and_its_optimizer(change, runs):
     runs.train(BRIEF)
     with pytest.raises(UserError, match=f"other settings: {next(iter(change))}"):
         runs.train(BRIEF | change | {"run.steps": 3})
+
+
+def test_a_run_is_used_only_in_the_format_that_it_trained_in(runs, command):
+    run = runs.train({"run.steps": 1})
+    code, _, error = command("eval", run.dir, "model.quantize=nf4")
+    assert code == 2 and "was trained with null" in error and "etude export" in error
+    with pytest.raises(UserError, match="was trained with null"):
+        etude.generate(run.dir, "out.jsonl", {"model": {"quantize": "int8"}})

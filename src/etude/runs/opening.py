@@ -44,6 +44,7 @@ def open_run(path: Path, which: str = "last", overrides: Sequence[str] = ()) -> 
     checkpoint = Checkpoints(path / "checkpoints", load_config(path).run).choose(which)
     saved = where_it_lies(checkpoint.origin["config"], path)
     config = load_config(saved, [*_IN_THIS_PROCESS, *_checked(overrides)], needs_tasks=False)
+    _check_same_quantization(path, saved["model"].get("quantize"), config)
     in_use = {"run.dir": str(path.absolute()), "optim.schedule": "constant", "run.early_stop_patience": None}
     if hasattr(config.tuner, "experts"):  # a run from before there was this setting left the experts as they are
         config = replace(config, {"tuner.experts": saved["tuner"].get("experts", False)})
@@ -72,6 +73,8 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
         del tree["reward"]  # an environment brings its own
     changed = load_config(tree, needs_tasks=False)
     _checked([f"rollout.engine={changed.rollout.engine.kind}"])
+    if config.run.dir:
+        _check_same_quantization(Path(config.run.dir), config.model.quantize, changed)
     return changed
 
 
@@ -161,6 +164,14 @@ def _refuse_a_checkpoint(path: Path) -> None:
     run, step = path.absolute().parent.parent, path.name.removeprefix("step-")
     if step.isdecimal() and is_run(run):
         raise UserError(f"{path} is a checkpoint. Name its run instead: {run} --checkpoint {int(step)}")
+
+
+def _check_same_quantization(run: Path, trained_with: str | None, config: Config) -> None:
+    if config.model.quantize != trained_with:
+        raise UserError(
+            f"model.quantize: {run} was trained with {trained_with or 'null'}, and what it learned belongs to those "
+            f"weights. Remove this setting, or give it to the folder that `etude export {run} FOLDER` writes."
+        )
 
 
 def _checked(overrides: Sequence[str]) -> Sequence[str]:
