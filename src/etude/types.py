@@ -102,6 +102,10 @@ class Episode:
     """True if a reward or the environment raised, crashed or timed out on this episode."""
     failure_reward: float | None = None
     """What a failed episode counts as, which is no more than any reward in its batch. None if the batch has none."""
+    prompt: str | list[Message] | None = None
+    """The prompt that the episode's environment began with, if that is not the prompt of its group's task."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The JSON schemas of the tools that an agent showed the model in its last call."""
 
     @property
     def counted_reward(self) -> float | None:

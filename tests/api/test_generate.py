@@ -5,9 +5,10 @@ import os
 import signal
 import subprocess
 import sys
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
+import httpx
 import pytest
 import tiny_runs
 from tiny_runs import ROWS, digits, write_rows
@@ -157,6 +158,39 @@ def test_episodes_of_several_turns_are_written_as_messages_that_sft_reads(runs, 
         assert row["reward"] == len(first["content"]) + len(last["content"])
     run = runs.train({"algorithm": "sft", "data.train_files": "out.jsonl", "data.val_files": None, "run.steps": 1})
     assert len(rows) == 6 and run.metrics[-1]["loss"] > 0
+
+
+def test_each_row_has_the_prompt_that_its_own_episode_began_with(tiny_model, tmp_path):
+    numbers = count()
+
+    class Counting(etude.Env):
+        def start(self):
+            self.number = next(numbers)
+            return f"say {self.number}"
+
+        def step(self, reply):
+            return "", self.number, True
+
+    settings = {"rollout": {"env": {"path": Counting}, "max_new_tokens": 2}}
+    rows = read(etude.generate(tiny_model, tmp_path / "out.jsonl", settings, tasks=1, samples=3).path)
+    assert [row["prompt"] for row in rows] == [f"say {row['reward']:.0f}" for row in rows]
+    assert len(rows) == 3 and not any(row["rejected"] for row in rows)
+
+
+def test_an_agents_row_has_the_tools_that_it_showed(runs, tiny_model):
+    function = {"name": "add", "description": "adds", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+
+    def agent(task, endpoint):
+        body = {"messages": [{"role": "user", "content": f"now {task.prompt}"}], "tools": tools}
+        key = {"Authorization": f"Bearer {endpoint.api_key}"}
+        httpx.post(f"{endpoint.base_url}/chat/completions", json=body, headers=key, timeout=None).raise_for_status()
+        return 1.0
+
+    data = {"train_files": ROWS[:1], "max_prompt_length": 2000}
+    settings = {"data": data, "rollout": {"agent": agent, "max_new_tokens": 2}}
+    (row,) = read(etude.generate(tiny_model, "out.jsonl", settings, samples=1).path)
+    assert (row["prompt"], row["tools"]) == ([{"role": "user", "content": "now 0+0?"}], tools)
 
 
 def test_images_are_copied_beside_the_rows(vision_runs):

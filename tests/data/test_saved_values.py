@@ -46,6 +46,6 @@ def test_a_group_in_format_1_is_read_and_written_again():
         ),
     )
     assert from_json(json.dumps(stored)) == expected
-    episode["\0type"][1] += [None, False, None]  # the fields that have been added since
+    episode["\0type"][1] += [None, False, None, None, empty]  # the fields that have been added since
     trajectory["\0type"][1] += [empty, tag("bytes", "")]
     assert json.loads(as_json(expected)) == stored

@@ -28,6 +28,7 @@ STORED_FIELDS: dict[str, tuple[type, tuple[str, ...]]] = {
         (
             *("trajectories", "messages", "reply", "stop", "policy_version"),
             *("entropy", "reward", "scores", "env_reward", "events", "raw", "failed", "failure_reward"),
+            *("prompt", "tools"),
         ),
     ),
     "raw completion": (RawCompletion, ("text", "tokens", "messages")),

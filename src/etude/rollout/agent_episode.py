@@ -116,6 +116,7 @@ class AgentEpisode:
             env_reward=returned if isinstance(returned, float) else None,
             events=dict(self.events),
             raw=raw,
+            tools=turn.tools,
         )
 
 

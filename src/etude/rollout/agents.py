@@ -217,7 +217,7 @@ class AgentRollout(Rollout):
     def _finish(self, sample: Completion) -> None:
         turn = self._writing.pop((sample.handle, sample.sample))
         asked, prompt = turn.job.request, turn.thread.conversation.prompt
-        written = self.episode(prompt, sample, turn.request.sampling, 0)
+        written = replace(self.episode(prompt, sample, turn.request.sampling, 0), tools=tuple(turn.tools))
         end = self._tokenizer.decode(sample.tokens[-1:]) if sample.stop == "eos" else ""
         message, reason = chatting.finished_message(self.renderer, written.reply, turn.tools, sample, asked.stop)
         turn.episode.record(turn.thread, written, message, end, (sample.handle, sample.sample))

@@ -85,7 +85,10 @@ class MultiTurnRollout(Rollout):
         states = [state for group in groups for state in group]
         if len(states) > 1 and all(state.stop == "error" for state in states):
             raise RunError(f"{self._culprit} failed in every episode of a batch. The first:\n{states[0].error}")
-        return [Group(group[0].task, tuple(self._whole(state, policy_version) for state in group)) for group in groups]
+        return [
+            Group(group[0].task, tuple(self._whole(state, group[0].task, policy_version) for state in group))
+            for group in groups
+        ]
 
     def _group(
         self, task: Task, sessions: list[EnvSession], openings: list[Future[Any]], seeds: Sequence[int]
@@ -203,7 +206,7 @@ class MultiTurnRollout(Rollout):
         state.stop = stop
         return False
 
-    def _whole(self, state: EpisodeState, policy_version: int) -> Episode:
+    def _whole(self, state: EpisodeState, groups_task: Task, policy_version: int) -> Episode:
         assert state.last is not None and state.stop is not None
         return replace(
             state.last,
@@ -215,4 +218,5 @@ class MultiTurnRollout(Rollout):
             env_reward=state.env_reward if self._config.env else None,
             events=dict(state.events),
             raw=RawCompletion(self._plain_text(state.raw_tokens), tuple(state.raw_tokens), tuple(state.raw_messages)),
+            prompt=None if state.task.prompt == groups_task.prompt else state.task.prompt,
         )

@@ -48,10 +48,7 @@ def rows_of(
     columns = {name: value for name, value in task.extra.items() if fold(name) not in _LEFT_OUT}
     if task.answer is not None and first_filled(columns, ANSWER_COLUMNS) is None:
         columns["answer"] = task.answer
-    if tools:
-        columns = {name: value for name, value in columns.items() if fold(name) != "tools"} | {"tools": list(tools)}
-    if task.images and kept:
-        columns["images"] = list(map(save_image, image_refs_of(task.images)))
+    columns = {name: value for name, value in columns.items() if fold(name) != "tools"}
 
     for episode, prompt, reply in kept:
         row: dict[str, Any] = {"prompt": prompt, "completion": reply, "reward": episode.reward}
@@ -65,7 +62,12 @@ def rows_of(
         worst = min(worse, key=lambda pair: pair[0], default=(None, None))
         row |= {"rejected": worst[1], "rejected_reward": worst[0], "pass_rate": group.solve_rate(passing)}
         row["task_id"] = task.id
-        yield row | {name: value for name, value in columns.items() if fold(name) not in row}
+        row |= {name: value for name, value in columns.items() if fold(name) not in row}
+        if shown := episode.tools if by_agent else tools:
+            row["tools"] = list(shown)
+        if images := episode.trajectories[-1].images if by_agent else task.images and image_refs_of(task.images):
+            row["images"] = list(map(save_image, images))
+        yield row
 
 
 def _reward(episode: Episode) -> float:
@@ -75,7 +77,7 @@ def _reward(episode: Episode) -> float:
 
 def _exchange(task: Task, episode: Episode, by_agent: bool) -> tuple[str | list[Message], str | list[Message]]:
     """Returns an episode's prompt, and all that followed it: text for one turn, and messages for several."""
-    prompt = task.prompt
+    prompt = episode.prompt or task.prompt
     if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":  # the reply begins with this prefill
         prompt = prompt[:-1]
     if not episode.events:
