@@ -59,11 +59,11 @@ def test_it_keeps_all_the_passing_or_the_best_and_reports_pass_at_k(generate):
 
 
 def test_sft_dpo_and_rl_read_its_rows(generate, runs, write):
-    misleading = {"output": "old", "label": False, "rejected": "bad", "topic": "sums"}
+    misleading = {"output": "old", "label": False, "rejected": "bad", "topic": "sums", "task_id": "Sums/1"}
     write([{"question": row["prompt"], "answer": row["answer"]} | misleading for row in ROWS[:8]])
     assert generate("made.jsonl")[0] == 0
     rows = read("made.jsonl")
-    assert all(row["topic"] == "sums" for row in rows)
+    assert all((row["topic"], row["task_id"]) == ("sums", "Sums/1") for row in rows)
 
     def learned(kind):
         changes = {"algorithm": kind, "data.train_files": "made.jsonl", "data.val_files": None, "data.shuffle": False}

@@ -11,6 +11,8 @@ from etude.data.columns import (
     REPLY_COLUMNS,
     first_filled,
     fold,
+    is_blank,
+    look_up,
 )
 from etude.images.finding import image_refs_of
 from etude.images.image_ref import ImageRef
@@ -61,7 +63,7 @@ def rows_of(
         ]
         worst = min(worse, key=lambda pair: pair[0], default=(None, None))
         row |= {"rejected": worst[1], "rejected_reward": worst[0], "pass_rate": group.solve_rate(passing)}
-        row["task_id"] = task.id
+        row["task_id"] = task.id if is_blank(own_id := look_up(columns, "task_id")) else own_id
         row |= {name: value for name, value in columns.items() if fold(name) not in row}
         if shown := episode.tools if by_agent else tools:
             row["tools"] = list(shown)
