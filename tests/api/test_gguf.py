@@ -22,6 +22,7 @@ from etude.runs.folder import RunFolder
 with_llama_cpp = pytest.mark.skipif(not llama_cpp.PROGRAM, reason="llama.cpp's llama-server is not on the PATH")
 
 TEXT = "They'RE sure it's 1234567 or 12.5/3, in camelCase: HTTPServer!\n\n\tdef f(x):\r\n    return naïve 数学 🙂  "
+SYSTEM = "It's brief\xa0:\n\\x41\u200d\U000e0067."
 SPECIAL = ["<end>", "<start>", "<over>"]
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }} {{ m.content }}<over>{% endfor %}"
@@ -159,7 +160,7 @@ def run(runs, tmp_path):
     tokenizer = bpe()
     tiny.save_model(tmp_path / "base", vocab_size=len(tokenizer), intermediate_size=64)
     tokenizer.save_pretrained(tmp_path / "base")
-    return runs.train({"model.path": str(tmp_path / "base"), "data.system_prompt": "It's brief.", "optim.lr": 0.03})
+    return runs.train({"model.path": str(tmp_path / "base"), "data.system_prompt": SYSTEM, "optim.lr": 0.03})
 
 
 @with_llama_cpp
@@ -170,8 +171,10 @@ def test_llama_cpp_prompts_replies_and_stops_as_the_run_did(run, command):
     with llama_cpp.serving("out/model.gguf", *llama_cpp.EXACT) as ask:
         assert_same_logprobs(ask, network, tokenizer.encode(TEXT), len(tokenizer))
         for logged in RunFolder(run.dir).episodes("validation", 3):
-            prompt = ask("/apply-template", messages=[{"role": "user", "content": logged["prompt"]}])["prompt"]
-            assert prompt == f"<start>system It's brief.<over><start>user {logged['prompt']}<over><start>assistant "
+            asked = [{"role": "user", "content": logged["prompt"]}]
+            prompt = ask("/apply-template", messages=asked)["prompt"]
+            assert prompt == tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+            assert prompt == f"<start>system {SYSTEM}<over><start>user {logged['prompt']}<over><start>assistant "
         for end in ("<end>", "<over>"):
             forced = [[tokenizer.convert_tokens_to_ids(end), 100]]
             assert ask("/completion", prompt=prompt, n_predict=6, logit_bias=forced)["stop_type"] == "eos"

@@ -1,5 +1,6 @@
 """Writes a run's way of prompting into its chat template, so that plain transformers prompts an export alike."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from etude.system.text import read_text
 from etude.types import Task
 
 _NOTHING = "{{ '' }}"  # it keeps the whitespace beside a tag from being trimmed
+_ESCAPE = re.compile(r"\\(?:\\|(x\w{2}|u\w{4}|U\w{8}))")
 _DEFAULT = "{%- if NAME is not defined %}{%- set NAME = VALUE %}{%- endif %}"
 _SYSTEM_PROMPT = (
     "{%- if messages[0]['role'] not in ['system', 'developer'] %}"
@@ -39,17 +41,22 @@ def set_runs_template(tokenizer: Any, data: DataConfig, *, scoring: bool) -> Non
         tokenizer.chat_template = read_text(Path(data.chat_template))
     source = tokenizer.get_chat_template() if tokenizer.chat_template else None
     defaults = "".join(
-        _DEFAULT.replace("NAME", name).replace("VALUE", repr(value))
+        _DEFAULT.replace("NAME", name).replace("VALUE", _literal(value))
         for name, value in data.chat_template_kwargs.items()
         if name.isidentifier()
     )
     if data.system_prompt is not None:
-        defaults += _SYSTEM_PROMPT.replace("VALUE", repr(data.system_prompt))
+        defaults += _SYSTEM_PROMPT.replace("VALUE", _literal(data.system_prompt))
     if scoring:
         tokenizer.chat_template = _for_scoring(tokenizer, data, defaults, source)
     elif source and defaults:
         changed, own = defaults + _NOTHING + source, tokenizer.chat_template
         tokenizer.chat_template = own | {"default": changed} if isinstance(own, dict) else changed
+
+
+def _literal(value: Any) -> str:
+    """Writes a value in Jinja. No character is escaped by its number, since llama.cpp cannot read such an escape."""
+    return _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)) if found[1] else found[0], repr(value))
 
 
 def _for_scoring(tokenizer: Any, data: DataConfig, defaults: str, source: str | None) -> str:
