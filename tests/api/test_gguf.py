@@ -181,6 +181,18 @@ def test_llama_cpp_prompts_replies_and_stops_as_the_run_did(run, command):
 
 
 @with_llama_cpp
+def test_llama_cpp_does_not_turn_on_the_thinking_that_the_run_turned_off(runs, command, tmp_path):
+    tokenizer = bpe()
+    tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+    tokenizer.save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=len(tokenizer)))
+    changes = {"model.path": base, "data.chat_template_kwargs": {"enable_thinking": False}, "run.steps": 1}
+    assert command("export", runs.train(changes | {"data.val_files": None}).dir, "model.gguf")[0] == 0
+    with llama_cpp.serving("model.gguf") as ask:
+        prompt = ask("/apply-template", messages=[{"role": "user", "content": "hi"}])["prompt"]
+    assert prompt == "<start>user hi<over><start>assistant <think></think>"
+
+
+@with_llama_cpp
 @pytest.mark.parametrize(("kind", "tolerance"), [("q8_0", 0.3), ("q6_k", 0.3)])
 def test_llama_cpp_runs_a_quantised_file(kind, tolerance, run, command):
     assert command("export", run.dir, "model.gguf", "--quantize", kind)[0] == 0

@@ -50,8 +50,18 @@ def set_runs_template(tokenizer: Any, data: DataConfig, *, scoring: bool) -> Non
     if scoring:
         tokenizer.chat_template = _for_scoring(tokenizer, data, defaults, source)
     elif source and defaults:
-        changed, own = defaults + _NOTHING + source, tokenizer.chat_template
-        tokenizer.chat_template = own | {"default": changed} if isinstance(own, dict) else changed
+        _begin_template_with(tokenizer, defaults)
+
+
+def fix_variable(tokenizer: Any, name: str, value: Any) -> None:
+    """Makes the tokenizer's chat template use this value for a variable, whatever value it is given."""
+    if tokenizer.chat_template:
+        _begin_template_with(tokenizer, f"{{%- set {name} = {_literal(value)} %}}")
+
+
+def _begin_template_with(tokenizer: Any, start: str) -> None:
+    changed, own = start + _NOTHING + tokenizer.get_chat_template(), tokenizer.chat_template
+    tokenizer.chat_template = own | {"default": changed} if isinstance(own, dict) else changed
 
 
 def _literal(value: Any) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from etude.api.export.chat_template import fix_variable
 from etude.api.export.destination import check_file_destination, file_written_whole
 from etude.api.export.gguf.families import Unconvertible, settings_of
 from etude.api.export.gguf.tensors import gguf_tensors
@@ -24,6 +25,9 @@ from etude.runs.opening import lineage
 
 log = logging.getLogger("etude")
 
+_THINKING = "enable_thinking"
+"""llama.cpp gives this variable a value of its own, so the run's would count for nothing as a default."""
+
 
 def export_gguf(config: Config, checkpoint: Checkpoint, out: Path, kind: str, *, overwrite: bool) -> None:
     """Writes the checkpoint's model to the file `out`, with its weights in the GGUF type `kind`."""
@@ -42,6 +46,8 @@ def _export(config: Config, checkpoint: Checkpoint, out: Path, kind: str) -> Non
     base, tokenizer = lineage(config)[-1].model.path, runs_prompting(config)[0]
     _check_convertible(config, base)
     Vocabulary.of(tokenizer, len(tokenizer))
+    if _THINKING in (variables := config.data.chat_template_kwargs):
+        fix_variable(tokenizer, _THINKING, variables[_THINKING])
 
     saved = read_model(checkpoint)  # read it now, since a run that is still going may prune it
     with file_written_whole(out) as file:
