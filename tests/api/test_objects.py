@@ -22,6 +22,7 @@ from etude.runs.folder import RunFolder
 
 DOCS = Path(__file__).parents[2] / "docs"
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 
 
 def with_changes(runs, name="run", **sections):
@@ -171,6 +172,7 @@ def test_a_lora_config_means_what_it_does_in_peft(runs, tiny_model):
         (lambda: {"data": {"train_files": ROWS}, "optim": {"rate": 1}}, "Unknown key optim.rate"),
         (lambda: {"model": {"path": tiny.network()}}, "Give its tokenizer"),
         (lambda: {"model": {"path": torch.nn.Linear(1, 1)}}, "and no Linear"),
+        (lambda: {"model": {"path": peft.get_peft_model(tiny.network(), PROMPT_TUNING)}}, "adds tokens to the prompt"),
         (lambda: {"tuner": peft.LoraConfig(bias="all")}, "nothing like LoraConfig's bias='all'"),
         (lambda: {"tuner": peft.IA3Config()}, "and no IA3Config"),
     ],

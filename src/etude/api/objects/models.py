@@ -40,6 +40,8 @@ def with_model_saved(section: dict[str, Any], inputs: SavedInputs) -> dict[str, 
     if adapted is not None:
         if section.get("adapter"):
             raise UserError("model.path is a PEFT model, and model.adapter names another adapter. Keep one.")
+        if any(one.is_prompt_learning for one in adapted.peft_config.values()):
+            raise UserError("model.path is a PEFT model that adds tokens to the prompt. Give an adapter of weights.")
         if any(getattr(module, "merged_adapters", None) for module in adapted.modules()):
             raise UserError(
                 "model.path is a PEFT model whose adapter is merged into its weights, so it would count twice. "
