@@ -14,8 +14,6 @@ from statistics import median
 
 from watching import etude, watch
 
-from etude.config.loading import load_config
-
 TUNERS = ("lora", "lora_ga", "adalora", "vera", "boft", "fourierft", "reft", "lisa", "llama_pro", "full")
 
 
@@ -26,7 +24,7 @@ def measure(overrides: str, folder: Path) -> list[str]:
     assert trainable is not None
     return [
         overrides,
-        f"{load_config(folder).optim.lr:g}",
+        f"{steps[0]['lr']:.1g} to {steps[-1]['lr']:.1g}",
         trainable[1],
         f"{median(line['time/step'] for line in steps):.1f}",
         f"{watched.seconds:.0f}",

@@ -94,7 +94,7 @@ def be_trl(seed, folder):
         bf16=config.model.dtype == "bfloat16",
         use_cpu=plan.backend.device.type == "cpu",
         gradient_checkpointing=False,
-        learning_rate=config.optim.lr,
+        learning_rate=config.tuner.default_lr,
         lr_scheduler_type="constant",
         num_generations=replies,
         max_completion_length=length,

@@ -1,6 +1,7 @@
 """Implements every online algorithm: the tokens of a reply are made more or less likely by their advantages."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,9 +23,13 @@ from etude.errors import RunError
 from etude.objectives import losses as objectives
 from etude.optim.learner import Learner
 from etude.optim.micro_batches import Batch
+from etude.optim.steering import movement
 from etude.types import Episode, Group, Metrics, UpdateResult
 
 log = logging.getLogger("etude")
+
+_MEASURED_SHARE = 0.25
+"""An update's KL is measured on this share of the groups, which costs about a twentieth of a step."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,16 @@ class StepAdvantages:
 
 class PolicyGradient:
     def __init__(
-        self, learner: Learner, config: OnlineConfig, rollout: RolloutConfig, critic: Critic | None = None
+        self,
+        learner: Learner,
+        config: OnlineConfig,
+        rollout: RolloutConfig,
+        critic: Critic | None = None,
+        *,
+        measures_updates: bool = False,
     ) -> None:
+        """With `measures_updates`, a short forward pass after each update gives the metric `updates/kl`."""
+        self._measures_updates = measures_updates
         self._learner, self._config, self._rollout, self._critic = learner, config, rollout, critic
         self._resolved, self._device = config.resolved, learner.policy.backend.device
         self._estimator, self._policy_loss = AdvantageEstimator(config), policy_loss(self._resolved.loss)
@@ -204,8 +217,21 @@ class PolicyGradient:
         gaps = (_loss_inputs(outputs, targets).old_logprobs - targets.sampler_logprobs).abs()
         metrics = self._measure(outputs, targets, gaps)
         self._check_sampler(gaps, replies, step)
-        norm = self._learner.step()
-        return {} if norm is None else metrics | {"grad_norm": norm}
+        if (norm := self._learner.step()) is None:
+            return {}
+        moved = self._measure_update(replies, outputs.logprobs) if self._measures_updates else {}
+        return metrics | {"grad_norm": norm} | moved
+
+    def _measure_update(self, replies: list[Reply], logprobs: Tensor) -> Metrics:
+        """Measures how far the policy has moved from the replies' [tokens] `logprobs`, on some groups that taught."""
+        groups = by_group(replies)
+        each = zip(groups, logprobs.split([sum(_lengths(group)) for group in groups]), strict=True)
+        taught = [(group, before) for group, before in each if any(reply.advantages.any() for reply in group)]
+        if not (sample := taught[: math.ceil(len(taught) * _MEASURED_SHARE)]):
+            return {}
+        after = self._learner.outputs(_batch([reply for group, _ in sample for reply in group]), self._forward)
+        before = torch.cat([before for _, before in sample])
+        return {"updates/kl": movement(before, TokenOutputs.unstacked(after).logprobs)}
 
     def _update_critic(self, replies: list[Reply]) -> Metrics:
         """Takes one optimiser update of the critic alone, during its warm-up."""

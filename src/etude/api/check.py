@@ -81,7 +81,8 @@ def report(plan: Plan, grader: Grader) -> Iterator[str]:
     yield f"Run: {config.run.steps} steps of {batch}"
     count = plan.memory.count
     size = f"{count.trainable:,} of {count.total:,} parameters"
-    yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {config.optim.lr:g}"
+    steered = " at first, which then sets itself" * config.steers_rate
+    yield f"Tuner: {config.tuner.kind} trains {size} at a rate of {plan.starting_rate:g}{steered}"
     yield f"Validation: {len(plan.validation):,} tasks" if plan.validation else "Validation: none"
     if plan.processing:
         yield f"Images add the vision encoder's activations, and up to {config.model.image_cache_gb:g} GB of features"

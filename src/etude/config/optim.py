@@ -88,7 +88,9 @@ class OptimConfig(Section):
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps each of AdamW's two moments in one byte, not four. That matters for `full` and `lisa`."""
     lr: float | None = Field(None, gt=0)
-    """AdamW's base learning rate. null: the tuner's default."""
+    """AdamW's base learning rate. null: the tuner's default, which RL then [steers](tuners.md#learning-rates)."""
+    update_size: float = Field(0.01, gt=0)
+    """A steered rate aims at updates whose KL is this share of the policy's entropy. It is unused if `lr` is given."""
     schedule: ScheduleConfig = ConstantConfig()
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates for the running means of the gradient and of its square."""

@@ -118,6 +118,11 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     run: RunConfig = RunConfig()
 
+    @property
+    def steers_rate(self) -> bool:
+        """Whether the learning rate sets itself, as it does in RL unless `optim.lr` is given."""
+        return self.optim.lr is None and isinstance(self.algorithm, PresetConfig | PpoConfig)
+
     @model_validator(mode="before")
     @classmethod
     def _conceal_secrets(cls, tree: Any) -> Any:

@@ -78,6 +78,11 @@ class Plan:
         """The reason why the fast path cannot be used, or None, as far as can be told without the weights."""
         return _why_plain(self.config, self.architecture, self.processing)
 
+    @cached_property
+    def starting_rate(self) -> float:
+        """The base learning rate of the first step."""
+        return self.config.optim.lr or _default_rate(self.config, self.architecture)
+
     @property
     def cache_tokens(self) -> int:
         """How many tokens the engine's KV cache can hold."""
@@ -257,7 +262,7 @@ def _resolved(config: Config, architecture: Any, backend: Backend, budgets: Budg
         config,
         {
             "model.dtype": backend.dtype_name,
-            "optim.lr": optim.lr or _default_rate(config, architecture),
+            "optim.lr": None if config.steers_rate else optim.lr or _default_rate(config, architecture),
             "optim.micro_batch_tokens": budgets.micro_batch_tokens,
             "optim.activation_checkpointing": budgets.recompute.layers,
             "optim.offload_activations": budgets.recompute.offload,

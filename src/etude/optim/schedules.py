@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from etude.config.optim import DecayConfig, WarmupConfig
+from etude.optim.steering import RateSteering
 
 log = logging.getLogger("etude")
 
@@ -18,10 +19,14 @@ class Schedule:
     def __init__(self, optimizer: Optimizer, warmup: WarmupConfig) -> None:
         self._optimizer, self._warmup = optimizer, warmup
         self.steps = 0
+        self.steering: RateSteering | None = None
+        """If set, this chooses the first parameter group's base rate."""
         self._apply()
 
-    def step(self) -> None:
-        """Call after each training step."""
+    def step(self, metrics: Mapping[str, float] | None = None) -> None:
+        """Call after each training step. Only a steered rate needs the step's metrics."""
+        if self.steering and metrics:
+            self.steering.observe(metrics, self._optimizer.param_groups[0]["lr"])
         self.steps += 1
         self._apply()
 
@@ -32,10 +37,12 @@ class Schedule:
         """Forgets the values observed so far, because later ones are on another scale."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps}
+        return {"steps": self.steps} | ({"steering": self.steering.state_dict()} if self.steering else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
+        if self.steering and "steering" in state:
+            self.steering.load_state_dict(state["steering"])
         self._apply()
 
     def _rate(self, base: float) -> float:
@@ -43,6 +50,8 @@ class Schedule:
 
     def _apply(self) -> None:
         start, length = self._warmup.warmup_lr_init, self._warmup.warmup_steps
+        if self.steering:
+            self._optimizer.param_groups[0]["initial_lr"] = self.steering.rate
         for group in self._optimizer.param_groups:
             base = group.setdefault("initial_lr", group["lr"])
             group["lr"] = start + (base - start) * self.steps / length if self.steps < length else self._rate(base)

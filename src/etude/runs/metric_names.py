@@ -17,7 +17,7 @@ _BY_FAMILY = {
     "teacher/": "kl",
     "value/": "loss mean explained_variance",
     "score/": "chosen rejected",
-    "updates/": "clipped skipped",
+    "updates/": "clipped kl skipped",
     "sampler/": "logprob_gap fresh_logprob_gap lag",
     "tokens/": "prompt completion",
     "time/": "step rollout reward update eval tokens_per_second",
@@ -62,6 +62,8 @@ def _never_measured(config: Config) -> tuple[str, ...]:
     names = [] if isinstance(algorithm, PpoConfig) else ["value/"]
     if not isinstance(algorithm, DistillConfig):
         names += ["teacher/"]
+    if not config.steers_rate:
+        names += ["updates/kl"]
     if not config.reward:
         names += ["reward/", "groups/", "solved/"]
     if algorithm.row_format:

@@ -44,7 +44,7 @@ def model_card(
         "tasks": [Path(file.path).name for file in data.train_files]
         + ([data.generator.kind] if data.generator else []),
         "steps": checkpoint.step,
-        "learning rate": config.optim.lr,
+        "learning rate": config.optim.lr or "steered by the KL of each update",
     }
     if isinstance(config.algorithm, DistillConfig):
         training["teacher"] = without_folders(config.algorithm.teacher.path or config.algorithm.teacher.model)

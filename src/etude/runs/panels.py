@@ -22,6 +22,7 @@ _PANELS = {
     "Turns and tool calls": ("turns", "tool*"),
     "Critic": ("value/explained_variance", "value/loss"),
     "Learning rate": ("lr",),
+    "KL of an update": ("updates/kl",),
     "Gradient norm": ("grad_norm",),
     "Sampler's gap to the trainer": ("sampler/logprob_gap",),
     "Experts: rerouted tokens, and experts unused": ("experts/rerouted", "experts/unused"),

@@ -24,6 +24,7 @@ _DEFINING = (
 # make a resume inexact.
 _CHOSEN_ONCE = {
     "model.dtype": "auto",
+    "optim.lr": None,  # a run that had a constant rate keeps it
     "run.keep_last": None,  # not for exactness, but so that leaving it out of a command deletes nothing
     **dict.fromkeys(("rollout.engine.cache_gb", "rollout.engine.max_batch", "rollout.engine.merge_weights")),
     **dict.fromkeys(("optim.micro_batch_tokens", "optim.activation_checkpointing", "optim.offload_activations")),

@@ -40,6 +40,7 @@ from etude.model.policy import Policy
 from etude.optim.learner import Learner
 from etude.optim.plateau import PlateauSchedule
 from etude.optim.schedules import DecaySchedule, Schedule
+from etude.optim.steering import RateSteering
 from etude.rewards.grader import Grader
 from etude.rewards.mathematics import stated_answer
 from etude.rollout.multi_turn import MultiTurnRollout
@@ -88,8 +89,9 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         "code": ranks.on_rank_zero(lambda: code_digests(config)),
         "scoring": ranks.on_rank_zero(lambda: scoring_digest(config)),
     }
+    optim = config.optim.model_copy(update={"lr": plan.starting_rate})
     learner = Learner(
-        policy, tuned.tuner, config.optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
+        policy, tuned.tuner, optim, config.rollout.temperature, whole_groups=bool(plan.transcriber), ranks=ranks
     )
     teacher = load_teacher(plan, learner, ranks)
     if teacher and teacher.fingerprint:
@@ -102,6 +104,9 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         plan.sources.lend(
             SampleFns(partial(actor.ask, renderer=plan.renderer.without_format_prompt()), actor.ask, stated_answer)
         )
+    schedule = build_schedule(learner.optimizer, config)
+    if config.steers_rate:
+        schedule.steering = RateSteering(plan.starting_rate, config.optim.update_size)
     return Trainer(
         config=config,
         folder=folder,
@@ -114,7 +119,7 @@ def build_run(plan: Plan, grader: Grader, folder: RunFolder, ranks: Ranks, open_
         collector=build_collector(plan, actor, grader, algorithm, learner, ranks),
         algorithm=algorithm,
         learner=learner,
-        schedule=build_schedule(learner.optimizer, config),
+        schedule=schedule,
         early_stopping=EarlyStopping(config.run),
         ranks=ranks,
     )
@@ -137,7 +142,7 @@ def build_algorithm(
         return Distillation(learner, settings, config.rollout, teacher)
     if isinstance(settings, OnlineConfig):
         critic = Critic(learner, settings, critic_body) if isinstance(settings, PpoConfig) else None
-        return PolicyGradient(learner, settings, config.rollout, critic)
+        return PolicyGradient(learner, settings, config.rollout, critic, measures_updates=config.steers_rate)
     if isinstance(settings, RewardModelConfig):
         earlier, checkpoint = open_starting_run(config) or (None, None)
         goes_on = earlier is not None and earlier.algorithm.kind == settings.kind

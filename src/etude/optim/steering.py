@@ -1,0 +1,54 @@
+"""Sets the learning rate by how far the updates move the policy."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+_NEWEST_SHARE = 0.3
+"""The newest measurement's weight in the running mean."""
+_FASTEST_RISE = 1.5
+_LOWEST, _HIGHEST = 0.01, 4.0
+"""The bounds on the rate, as multiples of the one that the run starts with."""
+
+
+def movement(before: Tensor, after: Tensor) -> float:
+    """Returns the KL a token between two nearby policies, given their [tokens] log-probs of the first one's samples.
+
+    This is the Hellinger form of the estimate. It agrees with the others for small moves, and is bounded for a token
+    that has become unlikely.
+    """
+    return 2 * ((after - before) / 2).expm1().square().mean().item()
+
+
+class RateSteering:
+    """Finds the rate at which an update's KL is a given share of the policy's entropy.
+
+    The KL grows with the square of the rate, so each step gives one measurement of the factor between the two. Their
+    plain mean is ruled by the largest ones, so the rate falls at once after a large move, and recovers slowly. It also
+    falls as the policy grows sure of itself, when a step's gradient comes from a few groups and is mostly noise.
+    """
+
+    def __init__(self, start: float, target: float) -> None:
+        self._start, self._target = start, target
+        self.rate = start
+        """The rate before the schedule changes it."""
+        self._sensitivity: float | None = None
+        """The running mean of an update's KL, over the entropy and the square of the rate."""
+
+    def observe(self, metrics: Mapping[str, float], used: float) -> None:
+        """Takes the metrics of a step that was made at the rate `used`."""
+        # A much smaller step, as in a warm-up or after a cut, would be lost in bfloat16's rounding.
+        if used < self.rate / 2 or not metrics.get("entropy") or not math.isfinite(metrics.get("updates/kl", math.nan)):
+            return
+        measured, before = metrics["updates/kl"] / metrics["entropy"] / used**2, self._sensitivity
+        self._sensitivity = measured if before is None else before + _NEWEST_SHARE * (measured - before)
+        wanted = math.sqrt(self._target / self._sensitivity) if self._sensitivity else math.inf
+        self.rate = max(_LOWEST * self._start, min(wanted, _FASTEST_RISE * self.rate, _HIGHEST * self._start))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rate": self.rate, "sensitivity": self._sensitivity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rate, self._sensitivity = state["rate"], state["sensitivity"]
