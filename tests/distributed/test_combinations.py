@@ -20,8 +20,9 @@ def kinds(section):
 
 
 SMALL = {"lora_ga": {"rank": 2}, "vera": {"rank": 4}, "fourierft": {"n_frequency": 20}, "lisa": {"activated_layers": 1}}
+NEEDED = {"distill": {"teacher": "any/model", "reward_coef": 1}}
 CHOICES = {
-    "algorithm": {kind: {"algorithm": kind} for kind in kinds(AlgorithmConfig)},
+    "algorithm": {kind: {"algorithm": {"kind": kind} | NEEDED.get(kind, {})} for kind in kinds(AlgorithmConfig)},
     "tuner": {kind: {"tuner": {"kind": kind} | SMALL.get(kind, {})} for kind in kinds(TunerConfig) if kind != "peft"},
     "input": {"text": {}, "pictures": {}},
     "source": {
@@ -34,6 +35,7 @@ CHOICES = {
     },
     "schedule": {
         "constant": {},
+        "steered": {"optim.lr": None},
         "linear": {"optim.schedule": "linear"},
         "cosine": {"optim.schedule": {"kind": "cosine", "warmup_steps": 1, "warmup_lr_init": 1e-3}},
         "plateau": {"optim.schedule": {"kind": "plateau", "patience": 0, "threshold": 10}, "run.eval_every": 1},
@@ -94,7 +96,8 @@ def test_it_trains_and_resumes_exactly(case, pair, runs, model_of):
             row["images"] = [f"{index}.png"]
     write_rows(runs.folder / "train.jsonl", rows[:6])
     write_rows(runs.folder / "val.jsonl", rows[6:])
-    config = runs.config(settings(case) | {"run.save_every": 1, "run.keep_last": 3})
+    teacher = {"algorithm.teacher": runs.base["model"]["path"]} if ("algorithm", "distill") in case else {}
+    config = runs.config(settings(case) | teacher | {"run.save_every": 1, "run.keep_last": 3})
     train = pair if config.run.processes > 1 else lambda config: etude.train(config).dir
     unbroken = train(config)
     assert record(unbroken, 1)["state"]["weights.safetensors"] != record(unbroken)["state"]["weights.safetensors"]
