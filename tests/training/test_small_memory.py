@@ -124,6 +124,14 @@ def test_a_run_keeps_its_format_and_its_optimizer(change, runs):
         runs.train(BRIEF | change | {"run.steps": 3})
 
 
+def test_a_later_stage_cannot_change_the_format_and_its_card_names_it(runs, command, tmp_path):
+    later = BRIEF | {"model.path": str(runs.train(BRIEF | {"model.quantize": "nf4"}, "first").dir)}
+    with pytest.raises(etude.UserError, match="learned on weights in nf4"):
+        runs.train(later | {"model.quantize": "int8"}, "refused")
+    assert command("export", runs.train(later).dir, tmp_path / "out")[0] == 0
+    assert "its weights were quantised to: nf4" in (tmp_path / "out/README.md").read_text()
+
+
 def test_a_run_is_used_only_in_the_format_that_it_trained_in(runs, command):
     run = runs.train({"run.steps": 1})
     code, _, error = command("eval", run.dir, "model.quantize=nf4")

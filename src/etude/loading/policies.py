@@ -191,6 +191,11 @@ def quantized_as(config: Config) -> Scheme | None:
     path, opened = config.model.path, open_starting_run(config)
     given = quantized_as(opened[0]) if opened else scheme_of(load_architecture(path), path)
     kind = config.model.quantize
+    if opened and given and given.name in BYTES_PER_VALUE and kind not in (None, given.name):
+        raise UserError(
+            f"model.quantize is {kind}, but the run at {path} learned on weights in {given.name}, and those are kept. "
+            f"Set it to {given.name}, or export that run and start from the export."
+        )
     if kind is None or (given and (opened or kind == "int8" or given.bytes_per_value < 1)):
         return given
     return Scheme(kind, BYTES_PER_VALUE[kind])

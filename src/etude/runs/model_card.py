@@ -34,11 +34,12 @@ def model_card(
         "pipeline_tag": "image-text-to-text" if vision else "text-generation",
     }
     tags = {"tags": ["etude", config.algorithm.kind, config.tuner.kind]} | ({} if local else {"base_model": base})
+    quantized = next((one.model.quantize for one in (first, *stages[::-1]) if one.model.quantize), None)
     training = {
         "starting model": Path(base).name if local else base,
         **({"earlier stages": [one.algorithm.kind for one in (first, *stages[:0:-1])]} if stages else {}),
         **({"starting adapter": Path(config.model.adapter).name} if config.model.adapter else {}),
-        **({"its weights were quantised to": config.model.quantize} if config.model.quantize else {}),
+        **({"its weights were quantised to": quantized} if quantized else {}),
         "algorithm": config.algorithm.kind,
         "tuner": config.tuner.model_dump(mode="json", exclude_defaults=True) | {"kind": config.tuner.kind},
         "tasks": [Path(file.path).name for file in data.train_files]
