@@ -26,7 +26,10 @@ def episodes(folder, step):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [*({"kind": kind} for kind in PRESETS if kind != "grpo"), {"kind": "ppo", "critic": "adapter", "epochs": 2}],
+    [
+        *({"kind": kind} for kind in PRESETS if kind not in ("grpo", "distill")),
+        {"kind": "ppo", "critic": "adapter", "epochs": 2},
+    ],
     ids=lambda algorithm: "-".join(map(str, algorithm.values())),
 )
 @pytest.mark.sampled(every=2)

@@ -98,7 +98,7 @@ def test_check_shows_what_a_run_would_see(command, runs, no_weights):
     assert code == 0
     for part in ("plain layout", "kept 1 of 2 rows", "max_prompt_length", "7 to 7 tokens"):
         assert part in notes
-    for part in ("\n<user>1+6?<end><assistant>\n", 'gold answer "7" scores 1', "scores 0", "GB is free", "fast path"):
+    for part in ("\n<user>1+6?<end><assistant>\n", 'gold answer "7" scores 1', "scores 0", "It fits", "fast path"):
         assert part in shown
     assert "warning" not in shown
     assert not (runs.folder / "run").exists()

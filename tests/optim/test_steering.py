@@ -37,7 +37,9 @@ def test_a_small_move_measures_as_its_kl():
     before = torch.randn(50).log_softmax(0)
     after = (before + 0.1 * torch.randn(50)).log_softmax(0)
     drawn = torch.multinomial(before.exp(), 200_000, replacement=True)
-    assert movement(before[drawn], after[drawn]) == pytest.approx((before.exp() * (before - after)).sum().item(), rel=0.05)
+    assert movement(before[drawn], after[drawn]) == pytest.approx(
+        (before.exp() * (before - after)).sum().item(), rel=0.05
+    )
 
 
 def test_the_rate_falls_at_once_rises_slowly_and_has_bounds():
