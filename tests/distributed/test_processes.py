@@ -122,14 +122,14 @@ import sys, time
 import etude.api.launch as launch
 from types import SimpleNamespace
 
-def train_as(config, ranks):
+def train_as(config, ranks, callbacks):
     assert ranks.gather(lambda: ranks.rank) == [0, 1]
 
 launch.train_as = train_as
 for attempt in range(4):
     if int(sys.argv[1]) == attempt % 2:
         time.sleep(0.5)  # so that the other rank finds only what the last attempt left
-    launch._train_under_torchrun(SimpleNamespace(model=SimpleNamespace(device="cpu")))
+    launch._train_under_torchrun(SimpleNamespace(model=SimpleNamespace(device="cpu")), None)
 """
 
 
