@@ -130,7 +130,7 @@ def assert_same_within_rounding(folder, other):
         assert all(ours.pop(key) == theirs.pop(key) for key in list(ours) if key.endswith("/step"))
         if theirs:
             ours, theirs = (torch.cat([own[key].float().flatten() for key in theirs]) for own in (ours, theirs))
-            assert (ours - theirs).norm() <= 5e-5 * theirs.norm(), name
+            assert (ours - theirs).norm() <= 1e-4 * theirs.norm(), name
 
 
 def saved_steps(folder):

@@ -17,7 +17,8 @@ from etude.model.backend import Backend, matmul_dtype
 from etude.model.memory import FLOAT32, GB, PREFILL_TOKENS, Estimate, Footprint, Parameters, footprint
 from etude.model.recompute import LONG_PASS, Recompute
 
-_LIBRARIES = int(0.55 * GB)
+_LIBRARIES = int(0.8 * GB)
+"""What Python and the libraries take in main memory, with the gaps that the allocator leaves."""
 _USABLE_SHARE = 0.9
 """The rest is left for CUDA itself and the allocator's gaps, or for other programs."""
 _USABLE_SHARE_IF_SHARDED = 0.75

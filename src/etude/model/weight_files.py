@@ -35,8 +35,10 @@ def open_weights(path: str, scheme: Scheme | None) -> dict[str, Tensor] | None:
     def read(name: str, rows: slice = ALL) -> Tensor:
         if math.prod(shape_of(name)) >= _LARGE:  # or the weights that were read before would still count
             return_freed_memory()
-        tensor: Tensor = file_of[name].get_tensor(name) if rows == ALL else file_of[name].get_slice(name)[rows]
-        return tensor
+        # A rank gets no row of a weight with fewer rows than there are ranks, and safetensors reads no such slice.
+        in_part = rows != ALL and range(shape_of(name)[0])[rows]
+        tensor: Tensor = file_of[name].get_slice(name)[rows] if in_part else file_of[name].get_tensor(name)
+        return tensor if in_part or rows == ALL else tensor[rows]
 
     def shape_of(name: str) -> list[int]:
         return list(file_of[name].get_slice(name).get_shape())

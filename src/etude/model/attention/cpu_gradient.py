@@ -38,7 +38,7 @@ def attention_gradient(
     grad_query = query.new_empty(*query.shape[:3], width)
     grad_key, grad_value = torch.zeros(2, *key.shape[:2], width)
     block = _QUERIES_PER_BLOCK * (1 if causal else max(1, 1024 // key.shape[1]))
-    for start in range(0, length, block):
+    for start in reversed(range(0, length, block)):  # the largest first, so that each fits where the last one lay
         stop = min(start + block, length)
         seen = slice(stop if causal else None)
         q, g = (x[:, start:stop].contiguous().flatten(1, 2) for x in (query, grad))
