@@ -1,5 +1,5 @@
-"""Defines the `tuner` settings, which say which weights train. Each kind's `default_lr` is the learning rate used when
-`optim.lr` is null.
+"""Defines the `tuner` settings, which say which weights train. Each kind's `default_lr` is the learning rate that a run
+starts with when `optim.lr` is null.
 """
 
 import re
