@@ -54,13 +54,13 @@ def on_device(tensor):
     if isinstance(tensor, LazyWeight):
         return vars(tensor).get("on_device", False)
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "on_device", False)
+        return not tensor.is_mkldnn and getattr(tensor.untyped_storage(), "on_device", False)
 
 
 def mark(result, there):
     with torch._C.DisableTorchFunction():
         for tensor in tensors(result):
-            owner = tensor if isinstance(tensor, LazyWeight) else tensor.untyped_storage()
+            owner = tensor if isinstance(tensor, LazyWeight) or tensor.is_mkldnn else tensor.untyped_storage()
             owner.on_device = there and not tensor.is_meta
     return result
 

@@ -28,7 +28,7 @@ class Setup:
     def __init__(self, micro_batch_tokens=1000, family="llama", tuner="lora", dtype="float32", optim=None, **algorithm):
         self.policy = tiny.tuned(family, tuner, dtype)
         rollout = {"temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
-        config = Config(model={"path": "tiny"}, algorithm=algorithm, rollout=rollout)
+        config = Config(model={"path": "tiny"}, algorithm=algorithm, rollout=rollout, optim={"lr": 1e-3})
         self.start = copy.deepcopy(self.policy.network)
         optim = OptimConfig(
             **{"lr": 1e-3, "micro_batch_tokens": micro_batch_tokens, "max_grad_norm": None} | (optim or {})

@@ -70,7 +70,8 @@ def test_a_kernel_that_is_wrong_in_a_few_places_is_noticed_even_in_bfloat16(name
     def wrong(*given):
         outputs = getattr(Ops(), name)(*given)
         first = outputs[0] if isinstance(outputs, tuple) else outputs
-        first = torch.cat([first[:1] * 0, first[1:]])
+        few = 40 if name == "dequantize" else 1  # whose values are not in rows
+        first = torch.cat([first[:few] * 0, first[few:]])
         return (first, *outputs[1:]) if isinstance(outputs, tuple) else first
 
     trials = Trials(SMALL, torch.bfloat16, CUDA)

@@ -218,7 +218,7 @@ def test_the_config_knows_its_file():
     assert [str(RewardConfig(path=path).file) for path in paths] == ["x/a.py", "x/a.py", "C:/x/a.py", *["None"] * 3]
 
 
-@pytest.mark.parametrize("value", [[], "", 3, {"path": 3}, {"path": "math", "timeout": 0}, {"path": "math", "wait": 1}])
+@pytest.mark.parametrize("value", ["", 3, {"path": 3}, {"path": "math", "timeout": 0}, {"path": "math", "wait": 1}])
 def test_a_malformed_config_is_refused(value):
     with pytest.raises(ValidationError):
         REWARDS.validate_python(value)

@@ -169,6 +169,7 @@ class Trials:
             return []
         data = upload(torch.randint(256, (count,), generator=self._generator, dtype=torch.uint8), self._device)
         scales, table = (self._normal(size).detach().float() for size in (-(-count // 64), 256))
+        scales = scales.abs() + 1  # so that a fault in any block shows
         kinds = ((data[: count // 2], table[:16]), (data, table), (data, None))
         return [Codes(codes, scales, entries, 64) for codes, entries in kinds]
 

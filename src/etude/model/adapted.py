@@ -103,7 +103,12 @@ def with_merged(adapted: Any, merges: Mapping[str, Callable[[], Tensor]]) -> Any
 
 
 def record_tying(network: Any) -> None:
-    """Notes in the config if the head is no longer tied to the embeddings, or loading would tie them again."""
-    if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
-        for config in (network.config, network.config.get_text_config()):
-            config.tie_word_embeddings = False
+    """Makes the config say whether the head is tied to the embeddings, since loading goes by that.
+
+    A merge can part them, and PEFT's can also mark them as parted when they are not.
+    """
+    tied = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    configs = (network.config, network.config.get_text_config())
+    if tied != any(getattr(config, "tie_word_embeddings", False) for config in configs):
+        for config in configs:
+            config.tie_word_embeddings = tied
