@@ -30,8 +30,8 @@ FULL = {"tuner": "full"}
 STEPS = {
     "7b": [("7b", NF4)],
     "1.5b": [("1.5b", {}), ("1.5b", ONE_COPY), ("1.5b", {"model.quantize": "int8"}), ("1.5b", NF4)],
-    "long": [("0.5b", {"reply": 500}), ("0.5b", {"reply": 5000})],
-    "32k": [("135m", {"reply": 3200}), ("135m", {"reply": 32000})],
+    "long": [("0.5b", {"replies": lengths}) for lengths in ([500], [5000], [1500, 5000])],
+    "32k": [("135m", {"replies": [32000]})],
     "full": [("0.5b", FULL), ("0.5b", FULL | {"optim.optimizer": "adamw_8bit"})],
 }
 SETUPS = {"LoRA": {}, "LoRA, nf4": NF4, "full, 8-bit Adam": FULL | {"optim.optimizer": "adamw_8bit"}}
@@ -62,15 +62,16 @@ def write_model(shape: Shape, folder: Path) -> None:
 
 
 def settings_of(model: Path, changes: dict, scratch: Path) -> list[str]:
-    """With a `reply` length, the step is the update alone: SFT on two rows whose replies have so many tokens."""
+    """With `replies`, the step is the update alone: SFT on rows whose replies have so many tokens."""
     changes, rows = dict(changes), scratch / "rows.jsonl"
     write_prompts(rows, 4, 70)
     (scratch / "noise.py").write_text("import random\n\ndef reward(reply, task):\n    return random.random()\n")
     work = {"reward": json.dumps({"path": f"{scratch}/noise.py:reward", "in_process": True})}
     work |= {"rollout.max_new_tokens": 32, "data.rollout_batch_size": 2, "run.steps": 2}
-    if length := changes.pop("reply", None):
-        rows.write_text(json.dumps({"prompt": "Go on.", "completion": "x" * (length - 1)}) + "\n")
-        work = {"algorithm": "sft", "data.max_reply_length": length, "data.rollout_batch_size": 1, "run.steps": 1}
+    if lengths := changes.pop("replies", None):
+        rows.write_text("".join(json.dumps({"prompt": f"{n}?", "completion": "x" * (n - 1)}) + "\n" for n in lengths))
+        work = {"algorithm": "sft", "data.max_reply_length": max(lengths), "data.rollout_batch_size": len(lengths)}
+        work["run.steps"] = 1
     usual = {"model.path": model, "model.device": "cpu", "tuner": '{"rank": 16}', "optim.lr": 1e-6}
     settings = usual | work | {"data.train_files": rows, "run.dir": scratch / "run"} | changes
     return [f"{key}={value}" for key, value in settings.items()]
@@ -90,7 +91,7 @@ def measure_loading(name: str, changes: dict, folder: Path) -> None:
     peaks = {}
     for count in (1, 2):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            given = changes | {"reply": 8, "run.processes": count, "run.shard": "true"}
+            given = changes | {"replies": [8], "run.processes": count, "run.shard": "true"}
             command = psutil.Popen(etude("train", *settings_of(model_of(name, folder), given, Path(scratch))))
             while not Path(scratch, "run/status.json").exists() and command.poll() is None:
                 psutil.wait_procs([command], 0.01)

@@ -57,7 +57,7 @@ def take_step(trainer: Trainer, step: int, stop_request: StopRequest) -> Metrics
 
     trainer.collector.catch_up()
     trainer.actor.sync(step)
-    trainer.schedule.step(batch.metrics | result.metrics)
+    trainer.schedule.step({**batch.metrics, **result.metrics})
 
     _log_batch(trainer, step, batch, result)
     skipped = {"updates/skipped": trainer.learner.counts.skipped} if trainer.learner.counts.skipped else {}
