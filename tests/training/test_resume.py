@@ -114,7 +114,7 @@ def test_a_finished_run_is_left_as_it_is_and_says_so(runs, notes):
 
 
 def test_a_run_used_as_a_template_does_not_give_its_tuners_defaults_to_another(runs):
-    folder = runs.train({"optim.lr": None}).dir
+    folder = runs.train({"optim.lr": None, "algorithm": "sft"} | runs.pairs()).dir
     assert load_config(folder).optim.lr == 3e-4
     assert load_config(folder, ["tuner.kind=full"]).optim.lr is None
     assert load_config(folder, ["optim.lr=3e-4", "tuner.kind=full"]).optim.lr == 3e-4

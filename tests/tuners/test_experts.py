@@ -119,7 +119,7 @@ def test_dropout_reaches_the_experts_only_while_it_is_on():
 def test_the_default_rate_is_a_tenth_where_experts_are_adapted(runs):
     model = {"model.path": tiny.save_model(runs.folder / "model", "mixtral"), "optim.lr": None}
     cases = ({}, {"tuner.experts": False}, {"tuner.target_modules": ["q_proj"]})
-    assert [make_plan(runs.config(model | changes)).config.optim.lr for changes in cases] == [3e-5, 3e-4, 3e-4]
+    assert [make_plan(runs.config(model | changes)).starting_rate for changes in cases] == [3e-5, 3e-4, 3e-4]
 
 
 def test_a_run_from_before_experts_were_adapted_opens_and_resumes_without_them(runs, command):
