@@ -8,7 +8,7 @@ import settings_page
 
 from etude import Config, UserError
 from etude.config import schema
-from etude.config.loading import load_config, recipes
+from etude.config.loading import load_config, recipes, replace
 from etude.config.yaml_text import dump_yaml, parse_yaml
 
 BASE = ["model.path=owner/model", "data.train_files=owner/data"]
@@ -184,3 +184,9 @@ def test_what_another_trainer_would_take_is_refused_in_a_few_lines(part, message
 
 def test_other_trainers_names_lead_to_keys_that_exist():
     assert set(schema._ELSEWHERE.values()) <= set(schema.all_keys())
+
+
+def test_replacing_settings_leaves_the_given_ones_as_they_were():
+    schedule = {"kind": "plateau", "patience": 1}
+    config = replace(load_config("quickstart"), {"optim.schedule": schedule, "optim.schedule.patience": 5})
+    assert config.optim.schedule.patience == 5 and schedule == {"kind": "plateau", "patience": 1}

@@ -78,7 +78,7 @@ def replace(config: Config, changes: Mapping[str, Any]) -> Config:
     """Returns a validated copy of `config` with some dotted keys changed."""
     tree = as_tree(config)
     for key, value in changes.items():
-        _put(tree, key.split("."), value)
+        _put(tree, key.split("."), as_tree(value))  # a copy, which a later key may change
     return validate(tree)
 
 

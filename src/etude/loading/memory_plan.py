@@ -18,7 +18,9 @@ from etude.model.memory import FLOAT32, GB, PREFILL_TOKENS, Estimate, Footprint,
 from etude.model.recompute import LONG_PASS, Recompute
 
 _LIBRARIES = int(0.8 * GB)
-"""What Python and the libraries take in main memory, with the gaps that the allocator leaves."""
+"""What Python and the libraries take in main memory."""
+_WITH_GAPS = 1.35
+"""In main memory, the gaps between an update's tensors stay resident too. This is fitted to `benchmarks/memory.py`."""
 _USABLE_SHARE = 0.9
 """The rest is left for CUDA itself and the allocator's gaps, or for other programs."""
 _USABLE_SHARE_IF_SHARDED = 0.75
@@ -96,6 +98,7 @@ class MemoryPlan:
         longest = self._per_token(budgets.recompute._replace(layers=True)) if is_long else usual
         tokens = min(budgets.micro_batch_tokens, step_tokens)
         update = self._passes * max(usual.of_a_pass(tokens), longest.of_a_pass(self._longest))
+        update += self._beside_a_pass(budgets.merge_weights, budgets.max_batch)
         sampling = 0
         if self._samples:
             validation = min(math.ceil(self.validation_tasks / config.run.processes), budgets.max_batch) * self._longest
@@ -105,7 +108,7 @@ class MemoryPlan:
             weights=self._weights,
             training_state=self._training_state,
             sampling=sampling,
-            update=update + self._beside_a_pass(budgets.merge_weights, budgets.max_batch),
+            update=update if self._on_gpu else int(update * _WITH_GAPS),
             libraries=0 if self._on_gpu else _LIBRARIES,
             offloaded=self._passes * usual.offloaded * max(tokens, self._longest),
         )
@@ -122,6 +125,12 @@ class MemoryPlan:
     @property
     def _on_gpu(self) -> bool:
         return self.backend.device.type == "cuda"
+
+    @property
+    def _is_sparing(self) -> bool:
+        """True if main memory comes before speed, as it does for quantised weights that are not small beside it."""
+        size = (self.count.frozen_in_linears + self.count.frozen_in_experts) * self.backend.dtype.itemsize
+        return bool(self.quantized) and not self._on_gpu and size > self.backend.memory()[1] // 32
 
     @property
     def _shards(self) -> int:
@@ -219,26 +228,23 @@ class MemoryPlan:
         return max(8, min(most, self._room // 8 // state // 8 * 8)) if self._on_gpu and state else most
 
     def _copy_fits(self, max_batch: int) -> bool:
-        """True if a merged copy leaves the sampler and the update a fifth of the memory, and the longest sequence.
-
-        In main memory, which other programs need too, weights that are quantised to save it get only a small copy.
-        """
+        """True if a merged copy leaves the sampler and the update a fifth of the memory, and the longest sequence."""
         total, copy = self.backend.memory()[1], self._sampler_weights(merge=True)
         if self._shards > 1:
             return True
-        if self.quantized and not self._on_gpu:
-            return copy <= total // 32
+        if self._is_sparing:
+            return False
         longest = self._per_token(Recompute(layers=True)).of_a_pass(self._longest) * self._passes * self.training
         update = longest + self._beside_a_pass(True, max_batch)
         sampling = self._longest * self._per_token().cache + self._beside_the_cache(True, max_batch)
         return max(update, sampling, copy + total // 5) <= self._room
 
     def _room_for_a_pass(self, merge: bool, max_batch: int) -> int:
-        """A GPU gives all that is left. Main memory gives a quarter, or a third of the quantised weights' size."""
+        """A GPU gives all that is left. Main memory gives a quarter, or to spare it, a third of the weights' size."""
         room = self._room - self._beside_a_pass(merge, max_batch)
         if self._on_gpu:
             return room
-        return min(room, self.backend.memory()[1] // 4, max(GB // 2, self._weights // 3) if self.quantized else room)
+        return min(room, self.backend.memory()[1] // 4, max(GB // 2, self._weights // 3) if self._is_sparing else room)
 
     def _recompute(self, room: int) -> Recompute:
         """A GPU recomputes if the longest sequence, or a micro-batch that keeps it busy, would not fit otherwise."""

@@ -9,5 +9,5 @@ rollout:
   max_new_tokens: 32
 reward: math
 run:
-  steps: 20
-  eval_every: 20
+  steps: 30
+  eval_every: 10
