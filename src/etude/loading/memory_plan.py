@@ -129,7 +129,7 @@ class MemoryPlan:
     @property
     def _is_sparing(self) -> bool:
         """True if main memory comes before speed, as it does for quantised weights that are not small beside it."""
-        size = (self.count.frozen_in_linears + self.count.frozen_in_experts) * self.backend.dtype.itemsize
+        size = self.count.total * self.backend.dtype.itemsize
         return bool(self.quantized) and not self._on_gpu and size > self.backend.memory()[1] // 32
 
     @property
