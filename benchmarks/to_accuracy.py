@@ -28,7 +28,9 @@ def report(step, accuracy, scoring_seconds):
 def recipe(seed, folder):
     from etude.config.loading import load_config
 
-    return load_config("quickstart", [f"run.seed={seed}", f"run.steps={MOST_STEPS}", f"run.dir={folder}/run"])
+    return load_config(
+        "quickstart", ["optim.lr=3e-4", f"run.seed={seed}", f"run.steps={MOST_STEPS}", f"run.dir={folder}/run"]
+    )
 
 
 def be_etude(seed, folder):
@@ -94,7 +96,7 @@ def be_trl(seed, folder):
         bf16=config.model.dtype == "bfloat16",
         use_cpu=plan.backend.device.type == "cpu",
         gradient_checkpointing=False,
-        learning_rate=config.tuner.default_lr,
+        learning_rate=config.optim.lr,
         lr_scheduler_type="constant",
         num_generations=replies,
         max_completion_length=length,

@@ -9,5 +9,5 @@ rollout:
   max_new_tokens: 32
 reward: math
 run:
-  steps: 30
+  steps: 40
   eval_every: 10
