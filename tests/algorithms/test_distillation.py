@@ -213,13 +213,15 @@ def test_a_server_teaches_as_its_model_does_and_its_key_is_not_saved(runs, exper
     assert not any(server_key.encode() in file.read_bytes() for file in served.dir.rglob("*") if file.is_file())
 
 
-def test_a_server_that_fails_costs_no_step(runs, server, command):
+@pytest.mark.parametrize(
+    ("answer", "cause"), [((200, {"choices": [{}]}), "without prompt_logprobs"), ((400, "too long"), "too long")]
+)
+def test_a_server_that_fails_costs_no_step(answer, cause, runs, server, command):
     config = runs.yaml(distill({"url": server.url, "model": "expert"}) | {"run.steps": 1})
     assert command("train", config)[0] == 0
-    for answer, cause in (((200, {"choices": [{}]}), "without prompt_logprobs"), ((400, "too long"), "too long")):
-        server.faults = [answer]
-        code, _, error = command("train", config, "run.steps=2")
-        assert code == 1 and cause in error and saved_steps(runs.folder / "run") == [1]
+    server.faults = [answer]
+    code, _, error = command("train", config, "run.steps=2")
+    assert code == 1 and cause in error and saved_steps(runs.folder / "run") == [1]
     code, _, error = command("check", config, "algorithm.teacher.model=other")
     assert code == 2 and "does not exist" in error
 

@@ -9,6 +9,8 @@ rollout:
   group_size: 16
   max_new_tokens: 8
 reward: math
+optim:
+  lr: 3.0e-4 # a steered rate learns these replies of a few tokens more slowly
 run:
   steps: 30
   eval_every: 30
