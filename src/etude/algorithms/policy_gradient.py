@@ -29,7 +29,7 @@ from etude.types import Episode, Group, Metrics, UpdateResult
 log = logging.getLogger("etude")
 
 _MEASURED_SHARE = 0.25
-"""An update's KL is measured on this share of the groups, which costs about a twentieth of a step."""
+"""An update's KL is measured on this share of the groups that taught, since that takes another forward pass."""
 
 
 @dataclass(frozen=True)
