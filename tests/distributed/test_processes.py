@@ -197,7 +197,9 @@ os.execv(sys.executable, [sys.executable, "-c", *sys.argv[1:]])
 def test_a_ray_cluster_trains_loses_a_worker_and_finishes_with_the_code_that_it_was_sent(runs):
     if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
         pytest.skip("Ray is started only in a network namespace, and this system gives none")
-    changes, unbroken = fragile(runs, also="__import__('shutil').rmtree(folder / 'code')")
+    # As on a node that is taken away, the worker is told to end just before it is killed, and passes that on.
+    told_to_end = "(folder / 'run/STOP').write_text('at once')"
+    changes, unbroken = fragile(runs, also=f"__import__('shutil').rmtree(folder / 'code'); {told_to_end}")
     config = runs.yaml(changes | {"run.processes": 2, "run.ray": {"address": "auto", "restarts": 1}})
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:  # short, as it holds sockets

@@ -83,6 +83,12 @@ class StopRequest:
             else:
                 self._file.touch()
 
+    def drop_passed_on(self) -> None:
+        """Deletes a STOP file by which another process passed on an urgent signal. One that the user made stays."""
+        with suppress(OSError):
+            if self._file.read_bytes() == _AT_ONCE.encode():
+                remove_files(self._file.parent, [self._file.name])
+
     @contextmanager
     def interruptible(self, allowed: Callable[[], bool]) -> Iterator[None]:
         """Ends the enclosed work with `Abandoned` if there is an urgent request and `allowed()` is true."""

@@ -32,15 +32,15 @@ def train_on_ray(config: Config) -> Ending:
     code = code_beside(filter(None, (named_file(path) for path in config.user_code if isinstance(path, str))))
     stop_request = StopRequest(folder.stop_file)
     with notes_on_stderr(), _connected(address) as ray, stop_request.listening():
-        lost = ray.exceptions
         for attempt in range(restarts + 1):
             try:
                 ending = _attempt(ray, config, code, stop_request)
                 if ending.signal and not stop_request.signal:
                     raise RankLost("Its node told it to stop.")
                 return with_fields(ending, signal=stop_request.signal)
-            except (RankLost, lost.RayActorError, lost.OutOfMemoryError, lost.NodeDiedError) as error:
-                cause = str(error).strip().splitlines()[0]
+            except RankLost as error:
+                cause = error.args[0]
+                stop_request.drop_passed_on()  # a worker's SIGTERM was meant for that worker, and not for the run
                 if stop_request:
                     break
                 if attempt < restarts:
@@ -72,7 +72,7 @@ def _connected(address: str) -> Iterator[Any]:
 def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: StopRequest) -> Ending:
     assert config.run.dir is not None
     folder = Path(config.run.dir)
-    with _workers(ray, config, stop_request) as workers:
+    with _reporting_losses(ray), _workers(ray, config, stop_request) as workers:
         nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
         with tempfile.NamedTemporaryFile(dir=nearest, prefix=".etude-") as mark:
             hosts = ray.get([worker.prepare.remote(version("etude"), mark.name, code) for worker in workers])
@@ -84,13 +84,37 @@ def _attempt(ray: Any, config: Config, code: dict[str, bytes], stop_request: Sto
             if stop_request.signal:
                 stop_request.pass_on()
             ended, pending = ray.wait(pending, timeout=0.5)
-            errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+            errors = list(_errors(ray, ended))
         if not errors:
             return ray.get(ranks[0])  # type: ignore[no-any-return]
         # Wait for every rank: rank 0 may be writing the run's status, and any rank may hold the root cause.
         ended, _ = ray.wait(ranks, num_returns=len(ranks), timeout=_SECONDS_TO_END)
-        errors = [result for result in ray.get(ended) if isinstance(result, Exception)]
+        errors = list(_errors(ray, ended))
+        for worker in workers:  # none may outlive its attempt, and write to the folder during the next
+            ray.kill(worker)
+        ray.wait(ranks, num_returns=len(ranks), timeout=_SECONDS_TO_END)
         raise min(errors, key=lambda error: isinstance(error, RankLost))
+
+
+def _errors(ray: Any, ended: list[Any]) -> Iterator[Exception]:
+    """Yields the error of each ended call that failed, or whose worker was lost."""
+    for call in ended:
+        try:
+            with _reporting_losses(ray):
+                result = ray.get(call)
+        except RankLost as error:
+            result = error
+        if isinstance(result, Exception):
+            yield result
+
+
+@contextmanager
+def _reporting_losses(ray: Any) -> Iterator[None]:
+    """Raises `RankLost` in place of Ray's errors for a worker that has died."""
+    try:
+        yield
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError) as error:
+        raise RankLost(str(error).strip().splitlines()[0]) from None
 
 
 @contextmanager
