@@ -43,7 +43,19 @@ def without_avx512(own_products, monkeypatch):
         monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
 
 
-@pytest.fixture(params=["own_products", "without_avx512"], ids=["widest", "narrow"])
+@pytest.fixture
+def without_amx(own_products, monkeypatch):
+    if not torch.cpu._is_amx_tile_supported():
+        pytest.skip("this CPU has no AMX, so the widest build is the one without it")
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
+    assert not library.kernels_for(torch.zeros(1, dtype=torch.bfloat16)).uses_amx
+
+
+@pytest.fixture(
+    params=["own_products", pytest.param("without_amx", marks=pytest.mark.thorough), "without_avx512"],
+    ids=["widest", "no_amx", "narrow"],
+)
 def build(request):
     request.getfixturevalue(request.param)
 
@@ -100,6 +112,27 @@ def test_products_of_any_shape(dtype, threads):
             assert_rounded(packed(left[:few]), wanted[:few] + total[0])
 
 
+@pytest.mark.parametrize(("height", "width"), [(1, 40), (33, 5), (128, 96), (200, 1100)])
+def test_a_sum_of_products(height, width, dtype, threads):
+    operand = library.kernels_for(torch.zeros(1, dtype=dtype)).operand
+    for depths in [(576, 16), (48, 1024, 193), (7, 2048, 2048, 64)]:  # the last is deeper than one pass on AMX
+        lefts = [torch.randn(height, depth + 32).to(operand) for depth in depths]
+        for left in lefts:
+            left[:, -32:] = torch.nan  # which lies beside each row, and must not be read into the sum
+        rights = [
+            torch.randn(depth, width) if at % 2 else torch.randn(width, depth).T for at, depth in enumerate(depths)
+        ]
+        terms = [(left[:, :-32], right.to(dtype)) for left, right in zip(lefts, rights, strict=True)]
+        found = products.sum_of_products(terms)
+        assert_near(found, sum(left.double() @ right.double() for left, right in terms), operand)
+
+
+def test_a_packed_layer_gives_a_row_the_same_outputs_in_any_batch(dtype, threads):
+    inputs = torch.randn(200, 100).to(library.kernels_for(torch.zeros(1, dtype=dtype)).operand)
+    layer = products.PackedLinear(torch.randn(70, 100).to(inputs.dtype), None)
+    assert all(torch.equal(layer(inputs[:height]), layer(inputs)[:height]) for height in (1, 32, 40))
+
+
 @pytest.mark.parametrize("name", ["norm", "swiglu", "rotate"])
 def test_row_kernels_and_their_gradients(name, dtype, monkeypatch):
     gain, (cos, sin) = torch.randn(38), torch.randn(2, 500, 1, 38).to(dtype)
@@ -135,8 +168,9 @@ def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtyp
         Tree(range(37), (range(37, 38), range(38, 54), range(54, 103))),
         Tree(range(103, 104)),
         Tree(range(104, 136), (range(136, 141),)),
+        Tree(range(141, 700), (range(700, 733),)),
     ]
-    states = [(2 * torch.randn(141, count, width)).to(dtype) for count in (heads, num_kv_heads, num_kv_heads)]
+    states = [(2 * torch.randn(733, count, width)).to(dtype) for count in (heads, num_kv_heads, num_kv_heads)]
     kernels = library.kernels_for(states[0])
     runs = Runs([(tree.prefix, tree.branches) for tree in trees], kernels.panel)
     found = with_gradients(lambda *own: PackAttention.apply(kernels, runs, 0.2, *own), *states)
@@ -149,7 +183,7 @@ def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtyp
 
 
 @pytest.mark.parametrize("window", [None, 3, 21, 90])
-@pytest.mark.parametrize("width", [8, 72])
+@pytest.mark.parametrize("width", [8, 72, 232])
 def test_decoding_attends_and_stores_as_plain_torch_does(width, window, dtype, monkeypatch):
     spec = AttentionSpec(6, 2, width, 0.3, window or NO_WINDOW)
     block, cache = (

@@ -63,14 +63,12 @@ class Quantized(LazyWeight):
         A new tensor for each product would leave gaps between the activations that are kept, which glibc seldom fills.
         """
         size = self.numel() * self.dtype.itemsize
-        if (kernels := kernels_for(torch.empty(0, dtype=self.dtype, device=self.device))) is None:
+        if self.device.type != "cpu":
             return self.read()
         if len(getattr(_scratch, "bytes", ())) < size:
             with torch.inference_mode(False):
                 _scratch.bytes = torch.empty(size, dtype=torch.uint8, device=self.device)
-        values = _scratch.bytes[:size].view(self.dtype)
-        kernels("dequantize", *c_arguments(self.codes), values, len(values))
-        return self._shaped_from(values)
+        return self._shaped_from(_dequantize_into(self.codes, _scratch.bytes[:size].view(self.dtype)))
 
     def _shaped_from(self, flat: Tensor) -> Tensor:
         return flat.view(self.stored_shape).mT if self.transposed else flat.view(self.stored_shape)
@@ -118,10 +116,14 @@ def dequantize(codes: Codes, count: int, dtype: torch.dtype) -> Tensor:
         from etude.kernels.checked import checked_dequantize  # whose trials need this module
 
         return checked_dequantize(codes.data.device)(codes, count, dtype)
-    values = codes.scales.new_empty(count, dtype=dtype)
+    return _dequantize_into(codes, codes.scales.new_empty(count, dtype=dtype))
+
+
+def _dequantize_into(codes: Codes, values: Tensor) -> Tensor:
+    """Returns the first `len(values)` values. The C kernel writes them to `values`, and its twin to a new tensor."""
     if (kernels := kernels_for(values)) is None:
-        return plain.dequantize(codes, count, dtype)
-    kernels("dequantize", *c_arguments(codes), values, count)
+        return plain.dequantize(codes, len(values), values.dtype)
+    kernels("dequantize", *c_arguments(codes), values, len(values))
     return values
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.kernels.cpu.products import matmul, widens
+from etude.kernels.cpu.products import matmul, sum_of_products, widens
 from etude.kernels.lazy import LazyWeight
 from etude.model.adapted import AdaptedLinear
 from etude.model.backend import matmul_dtype, return_freed_memory
@@ -95,7 +95,7 @@ class _LowRankProducts(torch.autograd.Function):
         ctx.make, ctx.count = make, count
         ctx.save_for_backward(reduced, down, *rest)
         parts = zip(weights, ups, reduced.split([up.shape[1] for up in ups], dim=1), strict=True)
-        return tuple(matmul(reduced, up.T, matmul(wide, weight.T)).to(inputs.dtype) for weight, up, reduced in parts)
+        return tuple(sum_of_products([(wide, base.T), (low, up.T)]).to(inputs.dtype) for base, up, low in parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,9 +107,7 @@ class _LowRankProducts(torch.autograd.Function):
         grad_ups = [matmul(layer_reduced.T, grad).T.to(up.dtype) for grad, layer_reduced, up in parts]
         grad_inputs = None
         if ctx.needs_input_grad[2]:
-            grad_inputs = matmul(grad_reduced, down)
-            for grad, weight in zip(wide, weights, strict=True):
-                matmul(grad, weight, grad_inputs)
+            grad_inputs = sum_of_products([(grad_reduced, down), *zip(wide, weights, strict=True)])
         grad_down = matmul(grad_reduced.T, inputs).to(down.dtype)
         unneeded = [None] * (len(rest) - count)
         return (

@@ -15,7 +15,7 @@ from etude.model.toolkit import Map, unchanged
 
 def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
     """Returns the layers as one merged and packed projection. The trainer's tensors are never written to."""
-    parts = [(dense(weight.to(dtype)), bias) for weight, bias in map(plain_weights, layers)]
+    parts = [_merged(layer, dtype) for layer in layers]
     weights = [weight for weight, _ in parts]
     widths = [len(weight) for weight in weights]
     product = PackedLinear(torch.cat(weights) if len(weights) > 1 else weights[0], joined_bias(parts, dtype))
@@ -25,6 +25,17 @@ def fuse(layers: Sequence[Any], dtype: torch.dtype) -> Projection:
         return outputs.split_with_sizes(widths, dim=-1) if len(widths) > 1 else (outputs,)
 
     return project
+
+
+def _merged(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Returns the layer's [outputs, inputs] weight with its adapter merged in, and its bias."""
+    update = layer.low_rank() if isinstance(layer, AdaptedLinear) and layer.base.weight.is_cpu else None
+    if update and layer.base_weight.dtype == dtype == torch.bfloat16:
+        # The product sums in float32 and rounds once, so the weight needs no float32 copy.
+        up, down = update.up.to(dtype), (update.down * update.multiplier).to(dtype)
+        return matmul(up, down, dense(layer.base_weight).clone()), layer.base.bias
+    weight, bias = plain_weights(layer)
+    return dense(weight.to(dtype)), bias
 
 
 def borrow(layers: Sequence[Any], dtype: torch.dtype) -> Projection:

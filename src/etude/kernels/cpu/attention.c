@@ -4,7 +4,7 @@
 
    With P = softmax(scale Q K'):   output = P V      dV = P' grad      dS = P x (grad V' - sum(grad x output))
                                    dQ = scale dS K   dK = scale dS' Q */
-#include "tile.h"
+#include "amx.h"
 
 #define QUERIES PANEL
 
@@ -18,12 +18,35 @@ INLINE count layout_of(const struct pack *p, count kv_head) { return kv_head * p
 
 static void product(const word *a, count a_step, count a_depth_step, count rows, const word *panels, count panel_step,
                     count columns, count depth, float *c, count c_step, count add) {
+#ifdef AMX
+    enum { SLAB = 16 * LANES };
+    word own[SLAB * SIDE] __attribute__((aligned(64))), tail[STEP] __attribute__((aligned(64)));
+    for (count i = 0; i < rows; i += SIDE)
+        for (count k = 0, words = words_in(depth); k < words || !k; k += SLAB) {
+            const count thick = MIN(SLAB, words - k), whole = thick / LANES, tall = MIN(SIDE, rows - i);
+            const struct rows left = a_depth_step == 1 ? take_rows((const stored *)(a + i * a_step + k), 2 * a_step, tall, 2 * thick, own, 0)
+                                                       : take_columns(a + i + k * a_depth_step, a_depth_step, tall, thick, own);
+            for (count j = 0; j < columns; j += PANEL) {
+                const word *panel = panels + j / PANEL * panel_step + k * PANEL;
+                const struct tile t = {.c = c + i * c_step + j, .c_step = c_step, .columns = MIN(PANEL, columns - j), .add = add || k};
+                clear_square();
+                add_to_square(left, panel, whole, (struct fetch){0});
+                if (thick % LANES) { /* what lies past a panel's end may be NaN */
+                    memset(tail, 0, sizeof tail);
+                    memcpy(tail, panel + whole * STEP, thick % LANES * PANEL * sizeof(word));
+                    add_to_square(packed_rows(own + whole * STEP), tail, 1, (struct fetch){0});
+                }
+                store_square(tall, &t);
+            }
+        }
+#else
     for (count j = 0; j < columns; j += PANEL)
         for (count i = 0; i < rows; i += TILE) {
             struct tile t = {a + i * a_step, panels + j / PANEL * panel_step, c + i * c_step + j,
                              a_step, a_depth_step, c_step, words_in(depth), MIN(PANEL, columns - j), add, 0, NULL, 0};
             multiply_tile(MIN(TILE, rows - i), &t);
         }
+#endif
 }
 
 /* Packs each KV head's states into panels: of keys for Q K' with `to_score`, and otherwise of head_dim for P V. */
@@ -109,6 +132,7 @@ void attend(const stored *query, const stored *key, const stored *value, stored 
         float *scores = scratch + omp_get_thread_num() * most * 2 * (longest + wide), *room = scores + most * longest, *out = room + most * longest;
         operand *rows = (operand *)(out + most * wide);
         float shares[most];
+        configure_tiles();
         lay_out(p, key, 1, laid_out), lay_out(p, value, 0, laid_out + layout);
 #pragma omp for collapse(2) schedule(dynamic)
         for (count kv_head = 0; kv_head < num_kv_heads; kv_head++)
@@ -128,6 +152,7 @@ void attend(const stored *query, const stored *key, const stored *value, stored 
                 for (count row = 0; row < v.rows; row++)
                     for (count d = 0, at = place(p, &v, row) * width; d < width; d++) output[at + d] = narrow(out[row * width + d] * shares[row]);
             }
+        release_tiles();
     }
 }
 
@@ -143,6 +168,7 @@ void attend_gradient(const stored *query, const stored *key, const stored *value
         float *weights = scratch + omp_get_thread_num() * most * 3 * (longest + wide), *score_grads = weights + most * longest;
         float *room = score_grads + most * longest, *spare = room + most * longest;
         operand *rows = (operand *)(spare + most * wide), *grads = rows + most * wide;
+        configure_tiles();
         lay_out(p, key, 1, laid_out), lay_out(p, value, 1, laid_out + layout), lay_out(p, key, 0, laid_out + 2 * layout);
 #pragma omp for collapse(2)
         for (count kv_head = 0; kv_head < num_kv_heads; kv_head++)
@@ -167,5 +193,6 @@ void attend_gradient(const stored *query, const stored *key, const stored *value
                     for (count row = 0; row < v.rows; row++)
                         for (count d = 0, at = place(p, &v, row) * width; d < width; d++) grad_query[at + d] = narrow(spare[row * width + d]);
                 }
+        release_tiles();
     }
 }

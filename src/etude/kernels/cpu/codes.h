@@ -1,6 +1,6 @@
 /* Quantised values, as `Codes` in inputs.py describes them. Value i is table[code i] x scales[i / block]. */
 #pragma once
-#include "words.h"
+#include "tile.h"
 
 /* With 4 bits, a byte's first code is its upper half. With no table, a code is a signed byte. */
 struct codes { const uint8_t *data; const float *scales, *table; count bits, block; };
@@ -73,5 +73,22 @@ INLINE void decode_lines(const struct codes q, count first, count step, count li
     for (count line = 0; line < lines; line++, first += step, index += whole) {
         index += first >= (index + 1) * q.block;
         decode(q, first, index, length, to + line * width);
+    }
+}
+
+#define PIECE 256 /* how many quantised values of a column are decoded at a time */
+
+/* Packs a panel of quantised values, whose corner is value `first`. One of the two steps is 1. */
+static inline void pack_codes(const struct codes q, count first, count row_step, count column_step, count depth, count columns, word *panel) {
+    stored piece[PIECE * PANEL] __attribute__((aligned(64)));
+    for (count k = 0; k < depth; k += PIECE, panel += PIECE / PER_WORD * PANEL) {
+        const count thick = MIN(PIECE, depth - k);
+        if (row_step == 1) {
+            decode_lines(q, first + k, column_step, columns, thick, piece, PIECE);
+            pack_panel(piece, 1, PIECE, thick, columns, panel);
+        } else {
+            decode_lines(q, first + k * row_step, row_step, thick, columns, piece, PANEL);
+            pack_panel(piece, PANEL, 1, thick, columns, panel);
+        }
     }
 }

@@ -1,19 +1,50 @@
 /* Decode attention: each row's one new token attends to its prompt and to its reply so far.
    `width` is head_dim, which must be a multiple of 8. */
-#include "common.h"
+#include "words.h"
 
 #define TEAM 8
 #define STRETCH 64
 
-/* Scores a query against `length` keys, eight at a time. It may write up to seven extra scores, all for the last key. */
-static void score(const float *query, const stored *keys, count length, count width, float *scores) {
+/* A head is read a panel at a time, as two vectors, and what is left of it eight values at a time. bfloat16 widens most
+   cheaply into the values at even places and those at odd ones, so a query and an output are held in that order too. */
+#ifdef BFLOAT16
+typedef uint32_t pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+INLINE vector half_of(const stored *panel, int half) {
+    if (half) return (vector)(*(const pairs *)panel & 0xffff0000);
+    return (vector)(*(const pairs *)panel << 16);
+}
+INLINE count held_at(count d, count width) { return d < width / PANEL * PANEL ? d / PANEL * PANEL + d % 2 * LANES + d % PANEL / 2 : d; }
+#else
+INLINE vector half_of(const stored *panel, int half) { return ((const vector *)panel)[half]; }
+INLINE count held_at(count d, count width) { return d; }
+#endif
+
+INLINE eight folded(vector sums) {
+#if LANES == 16
+    return (eight)_mm512_castps512_ps256(sums) + (eight)_mm512_extractf64x4_pd((__m512d)sums, 1);
+#else
+    return sums;
+#endif
+}
+
+/* Scores a query against `length` keys, eight at a time. It may write up to seven extra scores, all for the last key.
+   Meanwhile it prefetches what lies `ahead` values past each key. */
+static void score(const float *query, const stored *keys, count length, count width, float *scores, count ahead) {
     for (count start = 0; start < length; start += 8) {
-        eight sums[8] = {0};
+        vector wide[8] = {0};
+        eight sums[8];
         const stored *key[8];
-        for (int j = 0; j < 8; j++) key[j] = keys + MIN(start + j, length - 1) * width;
-        for (count d = 0; d < width; d += 8)
-#pragma GCC unroll 8
-            for (int j = 0; j < 8; j++) sums[j] += *(const eight *)(query + d) * widen_eight(key[j] + d);
+        count d = 0;
+        _Pragma("GCC unroll 8") for (int j = 0; j < 8; j++) key[j] = keys + MIN(start + j, length - 1) * width;
+        for (; d + PANEL <= width; d += PANEL)
+            _Pragma("GCC unroll 8") for (int j = 0; j < 8; j++) {
+                __builtin_prefetch(key[j] + d + ahead, 0, 2);
+                wide[j] += *(const vector *)(query + d) * half_of(key[j] + d, 0);
+                wide[j] += *(const vector *)(query + d + LANES) * half_of(key[j] + d, 1);
+            }
+        _Pragma("GCC unroll 8") for (int j = 0; j < 8; j++) sums[j] = folded(wide[j]);
+        for (; d < width; d += 8)
+            _Pragma("GCC unroll 8") for (int j = 0; j < 8; j++) sums[j] += *(const eight *)(query + d) * widen_eight(key[j] + d);
         const eight low = paired(paired(sums[0], sums[1]), paired(sums[2], sums[3]));
         const eight high = paired(paired(sums[4], sums[5]), paired(sums[6], sums[7]));
         *(eight *)(scores + start) = __builtin_shuffle(low, high, (lanes){0, 1, 2, 3, 8, 9, 10, 11}) +
@@ -21,18 +52,20 @@ static void score(const float *query, const stored *keys, count length, count wi
     }
 }
 
-INLINE void mix_columns(const int vectors, const float *weights, const stored *values, count length, count width, float *out) {
-    eight sums[8] = {0};
-    for (count j = 0; j < length; j++)
-#pragma GCC unroll 8
-        for (int v = 0; v < vectors; v++) sums[v] += weights[j] * widen_eight(values + j * width + 8 * v);
-    for (int v = 0; v < vectors; v++) ((eight *)out)[v] += sums[v];
+INLINE void mix_panels(const int panels, const float *weights, const stored *values, count length, count width, float *out) {
+    vector sums[8] = {0};
+    for (count j = 0; j < length; j++, values += width)
+        _Pragma("GCC unroll 8") for (int v = 0; v < 2 * panels; v++) sums[v] += weights[j] * half_of(values + v / 2 * PANEL, v % 2);
+    _Pragma("GCC unroll 8") for (int v = 0; v < 2 * panels; v++) ((vector *)out)[v] += sums[v];
 }
 
 static void mix(const float *weights, const stored *values, count length, count width, float *out) {
     count d = 0;
-    for (; d + 64 <= width; d += 64) mix_columns(8, weights, values + d, length, width, out + d);
-    for (; d < width; d += 8) mix_columns(1, weights, values + d, length, width, out + d);
+    for (; d + 4 * PANEL <= width; d += 4 * PANEL) mix_panels(4, weights, values + d, length, width, out + d);
+    for (; d + 2 * PANEL <= width; d += 2 * PANEL) mix_panels(2, weights, values + d, length, width, out + d);
+    for (; d + PANEL <= width; d += PANEL) mix_panels(1, weights, values + d, length, width, out + d);
+    for (; d < width; d += 8)
+        for (count j = 0; j < length; j++) *(eight *)(out + d) += weights[j] * widen_eight(values + j * width + d);
 }
 
 /* A reader is one head of one row. It attends to its prompt from `start` on, and to the last `own` tokens of its reply. */
@@ -47,22 +80,24 @@ struct reader { float *query, *out, *scores; count start, own; const stored *rep
 static void read_together(struct reader *readers, count size, const stored *prompt, count prompt_values, count length,
                           count reply_values, count width, float cap) {
     float totals[size];
-    EACH_STRETCH score(r->query, prompt + from * width, keys, width, r->scores + from);
+    EACH_STRETCH score(r->query, prompt + from * width, keys, width, r->scores + from, r == readers ? STRETCH * width : prompt_values);
     for (struct reader *r = readers; r < readers + size; r++) {
         float *scores = r->scores + r->start;
         const count seen = length - r->start + r->own;
-        score(r->query, r->reply, r->own, width, r->scores + length);
+        /* The last head to read a reply's keys fetches the next reply's, and the others fetch its values. */
+        const count to_next = r + 1 < readers + size ? r[1].reply - r->reply : 0;
+        score(r->query, r->reply, r->own, width, r->scores + length, to_next ? to_next : reply_values);
         for (count j = 0; cap && j < seen; j++) scores[j] = cap * tanhf(scores[j] / cap);
         const float best = largest_of(scores, seen), largest = MAX(r->sink, best);
         float total = exp_of_negative(r->sink - largest);
 #pragma omp simd reduction(+ : total)
         for (count j = 0; j < seen; j++) total += scores[j] = exp_of_negative(scores[j] - largest);
         totals[r - readers] = total;
+        mix(r->scores + length, r->reply + reply_values, r->own, width, r->out);
     }
-    for (struct reader *r = readers; r < readers + size; r++) mix(r->scores + length, r->reply + reply_values, r->own, width, r->out);
     EACH_STRETCH mix(r->scores + from, prompt + prompt_values + from * width, keys, width, r->out);
     for (count i = 0; i < size; i++)
-        for (count d = 0; d < width; d++) readers[i].result[d] = narrow(readers[i].out[d] / totals[i]);
+        for (count d = 0; d < width; d++) readers[i].result[d] = narrow(readers[i].out[held_at(d, width)] / totals[i]);
 }
 
 /* Appends the new keys and values to the KV cache, and writes the attention's output to `outputs` [inputs, heads, width].
@@ -109,7 +144,7 @@ void decode(const stored *queries, count query_step, const stored *keys, count k
                     readers[i] = (struct reader){query, query + width, query + 2 * width, length - (seen - own), own,
                                                  replies + ((row * num_kv_heads + kv_head) * reply_room + offset[row] + 1 - own) * width,
                                                  outputs + (input * heads + head) * width, sinks ? sinks[head] : -INFINITY};
-                    for (count d = 0; d < width; d++) query[d] = widen(queries[input * query_step + head * width + d]) * scale, query[width + d] = 0;
+                    for (count d = 0; d < width; d++) query[held_at(d, width)] = widen(queries[input * query_step + head * width + d]) * scale, query[width + d] = 0;
                 }
                 read_together(readers, size, prompt, prompt_values, length, reply_values, width, cap);
             }

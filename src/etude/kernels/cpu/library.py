@@ -27,9 +27,11 @@ _DEFINES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 class Kernels:
     def __init__(self, file: Path) -> None:
         self._library = ctypes.CDLL(str(file))
-        self.panel, self.per_word, self.deepest = (
-            ctypes.c_int64.in_dll(self._library, name).value for name in ("panel_width", "per_word", "deepest")
+        names = ("panel_width", "per_word", "deepest", "amx_deepest")
+        self.panel, self.per_word, self.deepest, self.amx_deepest = (
+            ctypes.c_int64.in_dll(self._library, name).value for name in names
         )
+        self.uses_amx = self.amx_deepest > 0
         self.operand = torch.bfloat16 if self.per_word == 2 else torch.float32
 
     def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
@@ -76,13 +78,15 @@ def _built(folder: Path, dtype: torch.dtype, threads: Path) -> Kernels:
     cpu = sorted(
         {line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))}
     )
-    recipe = repr((_FLAGS, _DEFINES[dtype], cpu, threads.name, [source.read_bytes() for source in _SOURCES]))
+    # Linux lets a process use AMX only once it has asked, and some kernels and virtual machines refuse.
+    flags = (*_FLAGS, _DEFINES[dtype], *(() if torch.cpu._init_amx() else ("-DWITHOUT_AMX",)))
+    recipe = repr((flags, cpu, threads.name, [source.read_bytes() for source in _SOURCES]))
     file = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
         return Kernels(file)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
         files = [source for source in _SOURCES if source.suffix == ".c"]
-        list(pool.map(partial(_gcc, scratch, *_FLAGS, _DEFINES[dtype], "-c"), files))
+        list(pool.map(partial(_gcc, scratch, *flags, "-c"), files))
         _gcc(scratch, "-shared", *(f"{one.stem}.o" for one in files), threads, "-lm", "-Wl,-z,defs", "-o", "all.so")
         Path(scratch, "all.so").replace(file)
     return Kernels(file)

@@ -1,18 +1,17 @@
 /* Matrix multiplication: C = A B, or C += A B. A holds values of type `operand`, in whole words (see words.h). */
 #include "codes.h"
-#include "tile.h"
 
 #define DEEPEST (LANES == 8 ? 768 : 2048) /* the most words of depth at a time, so that a tile's rows of A stay cached */
 #define CACHED (64 * 1024)                /* how many words of B are kept in the L2 cache */
 #define FEW_ROWS 96
-#define PIECE 256 /* how many quantised values of a column are decoded at a time */
 
 const count panel_width = PANEL, per_word = PER_WORD, deepest = DEEPEST;
 
-void pack(const stored *b, count row_step, count column_step, count depth, count columns, word *panels) {
+/* Each panel has room for `room` values of depth. */
+void pack(const stored *b, count row_step, count column_step, count depth, count columns, word *panels, count room) {
 #pragma omp parallel for
     for (count j = 0; j < columns; j += PANEL)
-        pack_panel(b + j * column_step, row_step, column_step, depth, MIN(PANEL, columns - j), panels + j * words_in(depth));
+        pack_panel(b + j * column_step, row_step, column_step, depth, MIN(PANEL, columns - j), panels + j * words_in(room));
 }
 
 void dequantize(const uint8_t *data, const float *scales, const float *table, count bits, count block, stored *to, count length) {
@@ -20,21 +19,6 @@ void dequantize(const uint8_t *data, const float *scales, const float *table, co
 #pragma omp parallel for if (length > 4 * WORTH_THREADS)
     for (count first = 0; first < length; first += WORTH_THREADS)
         decode(q, first, first / block, MIN(WORTH_THREADS, length - first), to + first);
-}
-
-/* Packs a panel of quantised values, whose corner is value `first`. One of the two steps is 1. */
-static void pack_codes(const struct codes q, count first, count row_step, count column_step, count depth, count columns, word *panel) {
-    stored piece[PIECE * PANEL] __attribute__((aligned(64)));
-    for (count k = 0; k < depth; k += PIECE, panel += PIECE / PER_WORD * PANEL) {
-        const count thick = MIN(PIECE, depth - k);
-        if (row_step == 1) {
-            decode_lines(q, first + k, column_step, columns, thick, piece, PIECE);
-            pack_panel(piece, 1, PIECE, thick, columns, panel);
-        } else {
-            decode_lines(q, first + k * row_step, row_step, thick, columns, piece, PANEL);
-            pack_panel(piece, PANEL, 1, thick, columns, panel);
-        }
-    }
 }
 
 /* With a `row_step` of 0, `b` holds what `pack` wrote. Otherwise panels are packed as they are needed, from `b` or `q`.

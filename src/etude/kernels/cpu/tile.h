@@ -11,13 +11,14 @@ static void pack_panel(const stored *b, count row_step, count column_step, count
     const count whole = depth / PER_WORD, down = PER_WORD * row_step;
     count done = 0;
     if (columns < PANEL) memset(panel, 0, words_in(depth) * PANEL * sizeof(word));
-    if (column_step == 1 && columns == PANEL)
+    if (column_step == 1 && columns % LANES == 0)
         for (; done < whole; done++)
-            _Pragma("omp simd") for (int j = 0; j < PANEL; j++) panel[done * PANEL + j] = word_at(b + done * down + j, row_step);
+            for (int half = 0; half < columns; half += LANES)
+                _Pragma("omp simd") for (int j = half; j < half + LANES; j++) panel[done * PANEL + j] = word_at(b + done * down + j, row_step);
 #if PER_WORD == 2
-    if (row_step == 1 && columns == PANEL)
+    if (row_step == 1 && columns % LANES == 0)
         for (; done + LANES <= whole; done += LANES)
-            for (int j = 0; j < PANEL; j += LANES) transpose(b + done * down + j * column_step, column_step, panel + done * PANEL + j);
+            for (int j = 0; j < columns; j += LANES) transpose(b + done * down + j * column_step, column_step, panel + done * PANEL + j, PANEL);
 #endif
     for (; done < whole; done += 64)
         for (count j = 0; j < columns; j++)

@@ -30,13 +30,13 @@ INLINE vector widen_vector(const stored *values) {
 }
 
 /* Transposes 16 x 16 words, in four rounds of interleaving the first half with the second. */
-INLINE void transpose(const stored *from, count step, word *to) {
+INLINE void transpose(const stored *from, count step, word *to, count to_step) {
     const places low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     vector rows[5][LANES];
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) rows[0][i] = *(const vector *)(from + i * step);
     _Pragma("GCC unroll 4") for (int round = 0; round < 4; round++) _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
         rows[round + 1][i] = __builtin_shuffle(rows[round][i / 2], rows[round][8 + i / 2], low + i % 2 * 8);
-    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) *(vector *)(to + i * PANEL) = rows[4][i];
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) *(vector *)(to + i * to_step) = rows[4][i];
 }
 
 /* These convert a float32 matrix to a matmul's left operand, for a sum along its rows or down its columns. */
