@@ -45,6 +45,7 @@ class Offline(Generic[Settings]):
     def __init__(self, learner: Learner, config: Settings) -> None:
         self.learner, self.config = learner, config
         self.reference = Reference(learner.policy, config.reference) if isinstance(config, WithReference) else None
+        self._held_out: dict[tuple[tuple[int, ...], ...], Tensor] = {}
 
     def scores(self, sums: Tensor, replies: Replies) -> Tensor:
         """Returns how much the model likes each reply. `sums` is [replies]: the sum of each reply's log-probs."""
@@ -64,9 +65,22 @@ class Offline(Generic[Settings]):
         """Returns the log-prob of each reply token, as [tokens]."""
         return self.learner.policy.logprobs(groups, temperature=1.0)
 
-    def advantages(self, groups: Sequence[Group]) -> OfflineBatch:
+    def reference_logprobs(self, batch: Batch, *, held_out: bool) -> Tensor:
+        """Returns the reference's log-probs, as [tokens]. One that never moves reads the held-out rows only once."""
+        assert self.reference is not None
+        key = tuple(trajectory.tokens for group in batch for trajectory in group)
+        if held_out and key in self._held_out:
+            return self._held_out[key]
+        with self.reference.in_place_of_policy():
+            logprobs = self.learner.outputs(batch, self.forward)
+        if held_out and self.reference.is_fixed:
+            self._held_out[key] = logprobs
+        return logprobs
+
+    def advantages(self, groups: Sequence[Group], *, held_out: bool = False) -> OfflineBatch:
         """Runs the reference, if there is one. A reply's label takes the place of an advantage."""
-        return OfflineBatch(groups, self.replies_of(groups), [e.action_count for g in groups for e in g.episodes])
+        lengths = [episode.action_count for group in groups for episode in group.episodes]
+        return OfflineBatch(groups, self.replies_of(groups, held_out=held_out), lengths)
 
     def update(self, advantages: OfflineBatch, step: int) -> UpdateResult:
         with self.learner.tuner.dropping(step):
@@ -77,8 +91,8 @@ class Offline(Generic[Settings]):
         return UpdateResult(result.advantages, {} if norm is None else result.metrics | {"grad_norm": norm})
 
     def assess(self, groups: Sequence[Group]) -> UpdateResult:
-        """Returns the scores and metrics that an update would, without taking one."""
-        return self._result(self.advantages(groups), self.learner.outputs(_batch(groups), self.forward))
+        """Returns the scores and metrics that an update would give on the run's held-out rows, without taking one."""
+        return self._result(self.advantages(groups, held_out=True), self.learner.outputs(_batch(groups), self.forward))
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self.reference and self.reference.state_dict()}
@@ -87,13 +101,12 @@ class Offline(Generic[Settings]):
         if self.reference:
             self.reference.load_state_dict(state["reference"])
 
-    def replies_of(self, groups: Sequence[Group]) -> Replies:
+    def replies_of(self, groups: Sequence[Group], *, held_out: bool) -> Replies:
         episodes = [episode for group in groups for episode in group.episodes]
         known = [(e.action_count, bool(e.reward), e.scores.get("margin", 0.0), 0.0) for e in episodes]
         lengths, good, margins, ref_sums = torch.tensor(known, device=self.learner.policy.backend.device).T
         if self.reference:
-            with self.reference.in_place_of_policy():
-                ref_sums = reply_sums(self.learner.outputs(_batch(groups), self.forward), lengths.long().tolist())
+            ref_sums = reply_sums(self.reference_logprobs(_batch(groups), held_out=held_out), lengths.long().tolist())
         return Replies(lengths.long(), good.bool(), margins, ref_sums)
 
     def _loss(self, batch: OfflineBatch, outputs: Tensor, part: slice) -> Tensor:

@@ -87,18 +87,16 @@ class Kto(Offline[KtoConfig]):
         means = {"accuracy": beaten / len(bad) if len(bad) else bad, "score/chosen": good, "score/rejected": bad}
         return {name: values.mean().item() for name, values in means.items() if len(values)} | {"kl": self._kl}
 
-    def replies_of(self, groups: Sequence[Group]) -> Replies:
-        assert self.reference is not None
+    def replies_of(self, groups: Sequence[Group], *, held_out: bool) -> Replies:
         trajectories = [[episode.trajectories[0] for episode in group.episodes] for group in groups]
         strangers = [
             [self._mismatched(of_group[0], trajectory) for trajectory in trajectories[index - 1]]
             for index, of_group in enumerate(trajectories)
         ]
-        with self.reference.in_place_of_policy():
-            theirs = self.learner.outputs(strangers, self.forward)
+        theirs = self.reference_logprobs(strangers, held_out=held_out)
         total = (self.learner.outputs(strangers, self.forward) - theirs).sum().item()
         self._kl = max(0.0, total / sum(map(len, strangers)))
-        return super().replies_of(groups)
+        return super().replies_of(groups, held_out=held_out)
 
     def _mismatched(self, asking: Trajectory, replying: Trajectory) -> Trajectory:
         prompt = asking.tokens[: asking.actions[0]]

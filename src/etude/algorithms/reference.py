@@ -22,6 +22,10 @@ class Reference:
         self._moves = config
         self._moved = False
 
+    @property
+    def is_fixed(self) -> bool:
+        return self._moves.decay == 1
+
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
         self._swap()
@@ -31,7 +35,7 @@ class Reference:
             self._swap()
 
     def end_step(self, step: int) -> None:
-        if self._moves.decay < 1 and step % self._moves.every == 0:
+        if not self.is_fixed and step % self._moves.every == 0:
             move_towards(self._ref_weights, self._live, self._moves.decay)
             self._moved = True
 
