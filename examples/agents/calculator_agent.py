@@ -16,7 +16,7 @@ TLS = ssl.create_default_context()  # each episode's client would otherwise load
 
 
 def as_input(message):
-    """Converts a message of the task, which begins with a worked example, to the SDK's form."""
+    """Converts a message of the task, such as those of a worked example, to the SDK's form."""
     if message["role"] == "tool":
         return {"type": "function_call_output", "call_id": "example", "output": message["content"]}
     if "tool_calls" in message:
@@ -32,5 +32,6 @@ async def run(task, endpoint):
         agent = Agent("calculator", tools=TOOLS, model=OpenAIChatCompletionsModel(endpoint.model, client))
         # The SDK would otherwise send each episode's trace to OpenAI.
         settings = RunConfig(tracing_disabled=True)
-        result = await Runner.run(agent, [as_input(message) for message in task.prompt], run_config=settings)
+        asked = task.prompt if isinstance(task.prompt, str) else [as_input(message) for message in task.prompt]
+        result = await Runner.run(agent, asked, run_config=settings)
     return result.final_output
