@@ -11,7 +11,8 @@ from itertools import count
 
 import pytest
 
-pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "kill_runs", "several_turns")
+pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "several_turns")
+pytest.register_assert_rewrite("kill_runs", "serve_load")
 
 
 # These share a server or a pair of processes, so each file stays with one worker.

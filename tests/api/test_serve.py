@@ -13,6 +13,7 @@ from queue import SimpleQueue
 import httpx
 import openai
 import pytest
+import serve_load
 import tiny
 import tiny_vision
 import torch
@@ -281,3 +282,10 @@ def test_a_served_model_can_be_a_runs_judge(client, runs):
     }
     with pytest.raises(Exception, match=r"verdict was cut off|gave no score"):  # a random model's verdict arrives
         runs.train({"reward": judge})
+
+
+@pytest.mark.thorough
+def test_clients_that_leave_or_send_nonsense_change_no_other_reply_and_leave_nothing_open(tmp_path):
+    made, held = serve_load.load(tmp_path, clients=16, rounds=2, requests=4)
+    (_, _, files_before), (_, _, files_after) = held
+    assert len(made) == 6 and files_after == files_before

@@ -280,8 +280,9 @@ def test_a_second_ctrl_c_leaves_at_once(runs, held_in_step_3):
     assert "Traceback" not in Path("output").read_text()
 
 
-def test_kills_at_random_moments_change_nothing(tmp_path):
-    outcome = kill_runs.kill_runs(tmp_path, kills=4, seed=0)
+@pytest.mark.parametrize("case", ["plain", pytest.param("generate", marks=pytest.mark.thorough)])
+def test_kills_at_random_moments_change_nothing(case, tmp_path):
+    outcome = kill_runs.kill_runs(tmp_path, kills=4, seed=0, name=case)
     assert outcome["kills"] == 4 and outcome["runs compared"] >= 1
 
 
