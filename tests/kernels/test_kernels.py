@@ -3,6 +3,7 @@
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -44,17 +45,21 @@ def without_avx512(own_products, monkeypatch):
 
 
 @pytest.fixture
-def without_amx(own_products, monkeypatch):
-    if not torch.cpu._is_amx_tile_supported():
-        pytest.skip("this CPU has no AMX, so the widest build is the one without it")
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+def other_amx(own_products, monkeypatch):
+    """Builds without AMX on a CPU that has it, and with emulated AMX on one that lacks it."""
+    if not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("both builds need AVX-512 BF16")
+    if emulated := not torch.cpu._init_amx():
+        header = Path(__file__).with_name("emulated_amx.h")
+        monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-include", str(header)))
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: emulated)
     monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
-    assert not library.kernels_for(torch.zeros(1, dtype=torch.bfloat16)).uses_amx
+    assert library.kernels_for(torch.zeros(1, dtype=torch.bfloat16)).uses_amx == emulated
 
 
 @pytest.fixture(
-    params=["own_products", pytest.param("without_amx", marks=pytest.mark.thorough), "without_avx512"],
-    ids=["widest", "no_amx", "narrow"],
+    params=["own_products", pytest.param("other_amx", marks=pytest.mark.thorough), "without_avx512"],
+    ids=["widest", "other_amx", "narrow"],
 )
 def build(request):
     request.getfixturevalue(request.param)
