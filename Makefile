@@ -36,7 +36,6 @@ lint: .venv/.dev-installed
 bench: install
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/sampling.py $(VLLM)
-	$(BIN)/python benchmarks/to_accuracy.py
 	$(BIN)/python benchmarks/growth.py
 
 bench-gpu:

@@ -1,31 +1,30 @@
-"""Does choosing tasks save time? Adaptive against uniform levels, and row selection against shuffling.
+"""Does choosing or making tasks save time over a fixed set of them?
 
-    python benchmarks/choosing.py OUT_DIR [levels] [rows] [--seeds 0 1 2] [--seconds 240]
+    python benchmarks/choosing.py OUT_DIR [--arms fixed adaptive] [--seeds 2 3 4 5 6] [--seconds 120]
 
-The real model learns to reverse a list of 2 to 11 letters. The two arms of a comparison run at once, on one thread
-each, for the same training time, and are scored on the same held-out lists of every length. Runs that are already in
-OUT_DIR are kept. The output is a Markdown table, and OUT_DIR/choosing.png.
+The real model learns to reverse a list of 2 to 11 letters. Each arm trains for the same time on one thread, and is
+scored on the same held-out lists of every length. Runs that are already in OUT_DIR are kept. The output is a Markdown
+table, and OUT_DIR/choosing.png.
 """
 
 import argparse
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
 from watching import MODEL, etude, watch
 
 from etude import Task
 
-TARGET = 0.3
 LEVELS, ROWS, HELD_OUT = 10, 100, 100
 HERE = Path(__file__).resolve()
 GENERATOR = f"data.generator={{path: '{HERE}:reversing', levels: {LEVELS}}}"
 ARMS = {
-    "levels": {"adaptive": [GENERATOR], "uniform": [GENERATOR, "data.generator.curriculum=uniform"]},
-    "rows": {"selected": ["data.selection=informative"], "shuffled": []},
+    "fixed": ["data.train_files=ROWS"],
+    "selected": ["data.train_files=ROWS", "data.selection=informative"],
+    "adaptive": [GENERATOR],
 }
+Curve = list[tuple[float, float]]
 
 
 def reversing(level: int, rng: random.Random) -> Task:
@@ -63,58 +62,48 @@ def train(run: Path, settings: list[str], seconds: float) -> None:
         )
 
 
-def summarise(lines: list[dict[str, float]], seconds: float) -> str:
-    within = [line for line in lines if line["seconds"] <= seconds]
-    scored = [line for line in within if "val/reward" in line]
-    reached = next((f"{line['seconds']:.0f}" for line in scored if line["val/reward"] >= TARGET), "never")
-    late = fmean(line["groups/informative"] for line in within if line["seconds"] > seconds * 2 / 3)
-    before, after = scored[0]["val/reward"], scored[-1]["val/reward"]
-    return f"{within[-1]['step']} | {before:.2f} | {after:.2f} | {reached} | {late:.2f}"
+def curve_of(run: Path, seconds: float) -> Curve:
+    """Returns the training time and the held-out accuracy at each evaluation within `seconds`."""
+    scored = (line for line in read_metrics(run) if "val/reward" in line and line["seconds"] <= seconds)
+    return [(line["seconds"], line["val/reward"]) for line in scored]
 
 
-def draw(runs: dict[tuple[str, str, int], list[dict[str, float]]], file: Path) -> None:
+def summarise(curve: Curve, fixed: Curve) -> str:
+    reached = next((f"{seconds / fixed[-1][0]:.2f}" for seconds, score in curve if score >= fixed[-1][1]), "never")
+    return f"{curve[-1][1]:.2f} | {reached}"
+
+
+def draw(curves: dict[tuple[str, int], Curve], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    comparisons = list(dict.fromkeys(comparison for comparison, _, _ in runs))
-    figure = Figure(figsize=(4.5 * len(comparisons), 3.2), layout="constrained")
-    for axes, comparison in zip(figure.subplots(1, len(comparisons), squeeze=False)[0], comparisons, strict=True):
-        for colour, arm in zip(("C0", "C1"), ARMS[comparison], strict=True):
-            for index, lines in enumerate(lines for key, lines in runs.items() if key[:2] == (comparison, arm)):
-                points = [(line["seconds"], line["val/reward"]) for line in lines if "val/reward" in line]
-                axes.plot(*zip(*points, strict=True), color=colour, label=None if index else arm)
-        axes.axhline(TARGET, color="grey", linestyle=":")
-        axes.set(title=comparison, xlabel="seconds of training", ylabel="held-out accuracy")
-        axes.legend()
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes, lines = figure.subplots(), {}
+    for (arm, _), curve in curves.items():
+        (lines[arm],) = axes.plot(*zip(*curve, strict=True), color=f"C{list(ARMS).index(arm)}")
+    axes.set(xlabel="seconds of training", ylabel="held-out accuracy")
+    axes.legend(lines.values(), lines)
     figure.savefig(file, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    parser.add_argument("comparisons", nargs="*", default=list(ARMS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="`fixed` is always run")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4, 5, 6])
+    parser.add_argument("--seconds", type=float, default=120)
     asked = parser.parse_args()
     asked.out.mkdir(parents=True, exist_ok=True)
-    held_out, rows = (
-        write_rows(asked.out / "held-out.jsonl", HELD_OUT, 0),
-        write_rows(asked.out / "rows.jsonl", ROWS, 1),
-    )
-    print(
-        f"| Arm | Seed | Steps | Before | After | Seconds to {TARGET} | Informative in the last third |\n{'|---' * 7}|"
-    )
-    runs = {}
-    for comparison in asked.comparisons:
-        files = [f"data.val_files={held_out}", *([f"data.train_files={rows}"] if comparison == "rows" else [])]
-        for seed in asked.seeds:
-            folders = {arm: asked.out / f"{arm}-{seed}" for arm in ARMS[comparison]}
-            with ThreadPoolExecutor() as threads:
-                settings = ([*files, *own, f"run.seed={seed}"] for own in ARMS[comparison].values())
-                list(threads.map(train, folders.values(), settings, [asked.seconds] * 2))
-            for arm, folder in folders.items():
-                runs[comparison, arm, seed] = read_metrics(folder)
-                print(f"| {arm} | {seed} | {summarise(runs[comparison, arm, seed], asked.seconds)} |", flush=True)
-    draw(runs, asked.out / "choosing.png")
+    held_out = write_rows(asked.out / "held-out.jsonl", HELD_OUT, 0)
+    rows = write_rows(asked.out / "rows.jsonl", ROWS, 1)
+    print(f"| Arm | Seed | Final accuracy | Time to the fixed set's final accuracy, as a share of its |\n{'|---' * 4}|")
+    curves = {}
+    for seed in asked.seeds:
+        for arm in dict.fromkeys(["fixed", *asked.arms]):
+            run, own = asked.out / f"{arm}-{seed}", [setting.replace("=ROWS", f"={rows}") for setting in ARMS[arm]]
+            train(run, [*own, f"data.val_files={held_out}", f"run.seed={seed}"], asked.seconds)
+            curves[arm, seed] = curve_of(run, asked.seconds)
+            print(f"| {arm} | {seed} | {summarise(curves[arm, seed], curves['fixed', seed])} |", flush=True)
+    draw(curves, asked.out / "choosing.png")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,20 @@ def no_weights(monkeypatch):
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *_, **__: pytest.fail("weights loaded"))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["recipes"], ["train", "run.stepz=1"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["--version"], ["train", "--help"], ["recipes"], ["train", "run.stepz=1"]]
+)
 def test_help_and_config_mistakes_need_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "etude", *arguments]
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "transformers", "datasets"}
     assert ran.returncode == (2 if "=" in arguments[-1] else 0)
+
+
+def test_the_version_is_the_newest_in_the_changelog(command):
+    newest = re.search(r"(?m)^## (.*)", (Path(__file__).parents[2] / "CHANGELOG.md").read_text())[1]
+    assert command("--version") == (0, f"etude {newest}\n", "")
 
 
 def test_a_printed_recipe_is_a_config(command, tmp_path):

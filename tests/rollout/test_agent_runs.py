@@ -176,11 +176,24 @@ def test_an_unfinished_thought_is_no_move_in_a_built_in_environment():
 def test_the_built_in_tool_and_game():
     assert [calculator(text) for text in ("317 * 52", "1 / 8")] == ["16484", "0.125"]
     game = Guessing()
+    game.rng = random.Random(0)
+    game.start()
     game._hidden = 5
     assert [game.step(reply) for reply in ("4", "I say 6.", "no", "5")] == [
         *(("Higher.", 0, False), ("Lower.", 0, False), ("Say a number.", 0, False), ("Right!", 1, True))
     ]
     assert load_config("guessing").reward[0].path == "env"
+
+
+def test_the_games_advice_finds_every_number_in_three_guesses():
+    game = Guessing(advice=True)
+    game.rng = random.Random(0)
+    for hidden in range(1, 8):
+        said, game._hidden, rewards = game.start(), hidden, []
+        while said != "Right!" and len(rewards) < 3:
+            said, reward, _ = game.step(said.rpartition("The middle is")[2])
+            rewards.append(reward)
+        assert rewards[-1] == 1
 
 
 @pytest.mark.real_model

@@ -38,6 +38,21 @@ Which = Annotated[str | None, typer.Option("--checkpoint", help="last (the defau
 _CHAT_TOKENS, _SERVED_TOKENS = 256, 2048
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("etude", version("etude"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_verb(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(settings: Settings = None) -> None:
     """Train a model. Give the same run.dir again to resume, and a higher run.steps to train further.

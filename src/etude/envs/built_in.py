@@ -22,18 +22,30 @@ def python(code: str) -> str:
 
 
 class Guessing(Env):
-    """Find a hidden number from hints. A win earns 1."""
+    """Find a hidden number from hints of "higher" and "lower". A win earns 1.
 
-    def __init__(self, highest: int = 7) -> None:
-        self._highest = highest
+    With `advice`, each message also gives the middle of the numbers that are left. Without it, a very small model
+    almost never tries the middle, so no reward can teach it to.
+    """
+
+    def __init__(self, highest: int = 7, advice: bool = False) -> None:
+        self._highest, self._advises = highest, advice
 
     def start(self) -> str:
         self._hidden = self.rng.randint(1, self._highest)
-        return f"Guess my number from 1 to {self._highest}. Say only a number."
+        self._least, self._most = 1, self._highest
+        return self._advised(f"Guess my number from 1 to {self._highest}. Say only a number.")
 
     def step(self, reply: str) -> tuple[str, float, bool]:
-        if (guess := re.search(r"[0-9]{1,9}", after_thinking(reply))) is None:
-            return "Say a number.", 0.0, False
-        if int(guess[0]) == self._hidden:
+        if (found := re.search(r"[0-9]{1,9}", after_thinking(reply))) is None:
+            return self._advised("Say a number."), 0.0, False
+        if (guess := int(found[0])) == self._hidden:
             return "Right!", 1.0, True
-        return "Higher." if int(guess[0]) < self._hidden else "Lower.", 0.0, False
+        if guess < self._hidden:
+            hint, self._least = "Higher.", max(self._least, guess + 1)
+        else:
+            hint, self._most = "Lower.", min(self._most, guess - 1)
+        return self._advised(hint), 0.0, False
+
+    def _advised(self, message: str) -> str:
+        return f"{message} The middle is {(self._least + self._most) // 2}." if self._advises else message

@@ -8,5 +8,5 @@ rollout:
   max_new_tokens: 16
 reward: math
 run:
-  steps: 40
-  eval_every: 20
+  steps: 20
+  eval_every: 10
