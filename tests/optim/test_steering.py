@@ -48,6 +48,24 @@ def test_the_rate_falls_at_once_rises_slowly_and_has_bounds():
     assert steered_rates([0.0] * 5)[-1] == 4 and steered_rates([1e9]) == [0.01]
 
 
+@pytest.mark.parametrize(
+    ("gaps", "kl"),
+    [
+        ({"sampler/logprob_gap": 0.07}, 3 * 0.07**2),
+        ({"sampler/logprob_gap": 0.4}, 0.02),
+        ({"sampler/lag": 2, "sampler/logprob_gap": 0.4, "sampler/fresh_logprob_gap": 0.07}, 3 * 0.07**2),
+    ],
+    ids=["rounding", "a sampler that is far off", "lag"],
+)
+def test_the_rate_does_not_dwindle_when_rounding_alone_measures_above_the_target(gaps, kl):
+    """These are a real run's figures: 1% of its entropy is 0.002, and rounding alone measured 0.005."""
+    steering = RateSteering(start=1.0, target=0.01)
+    for _ in range(100):
+        steering.observe(gaps | {"updates/kl": 0.005 + 0.1 * steering.rate**2, "entropy": 0.2}, steering.rate)
+        gaps.pop("sampler/fresh_logprob_gap", None)  # a step whose batch was already whole has none
+    assert 0.005 + 0.1 * steering.rate**2 == pytest.approx(kl, rel=0.01)
+
+
 def test_a_step_that_the_schedule_shrank_or_that_was_not_measured_changes_nothing():
     assert steered_rates([1.0] * 2, used=0.1) == [1, 1] and steered_rates([float("inf")]) == [1]
     assert steered_rates([1.0], used=0.8) == pytest.approx([0.1])

@@ -11,6 +11,8 @@ _NEWEST_SHARE = 0.3
 _FASTEST_RISE = 1.5
 _LOWEST, _HIGHEST = 0.01, 4.0
 """The bounds on the rate, as multiples of the one that the run starts with."""
+_ABOVE_ROUNDING, _MOST_FOR_ROUNDING = 3.0, 0.02
+"""The least KL to aim for is the first of these times the square of the sampler's gap, up to the second."""
 
 
 def movement(before: Tensor, after: Tensor) -> float:
@@ -28,6 +30,9 @@ class RateSteering:
     The KL grows with the square of the rate, so each step gives one measurement of the factor between the two. Their
     plain mean is ruled by the largest ones, so the rate falls at once after a large move, and recovers slowly. It also
     falls as the policy grows sure of itself, when a step's gradient comes from a few groups and is mostly noise.
+
+    In bfloat16, any change of the weights rounds the activations anew, and that alone measures as a KL of about the
+    square of the sampler's gap. No rate reaches a target below that, so the target is kept above it.
     """
 
     def __init__(self, start: float, target: float) -> None:
@@ -36,19 +41,25 @@ class RateSteering:
         """The rate before the schedule changes it."""
         self._sensitivity: float | None = None
         """The running mean of an update's KL, over the entropy and the square of the rate."""
+        self._gap = 0.0
+        """The latest gap between the sampler's log-probs and the trainer's, on tokens that the same weights drew."""
 
     def observe(self, metrics: Mapping[str, float], used: float) -> None:
         """Takes the metrics of a step that was made at the rate `used`."""
+        gap = "sampler/fresh_logprob_gap" if "sampler/lag" in metrics else "sampler/logprob_gap"
+        self._gap = metrics.get(gap, self._gap)
         # A much smaller step, as in a warm-up or after a cut, would be lost in bfloat16's rounding.
         if used < self.rate / 2 or not metrics.get("entropy") or not math.isfinite(metrics.get("updates/kl", math.nan)):
             return
-        measured, before = metrics["updates/kl"] / metrics["entropy"] / used**2, self._sensitivity
+        least = min(_MOST_FOR_ROUNDING, _ABOVE_ROUNDING * self._gap**2)
+        entropy = max(metrics["entropy"], least / self._target)
+        measured, before = metrics["updates/kl"] / entropy / used**2, self._sensitivity
         self._sensitivity = measured if before is None else before + _NEWEST_SHARE * (measured - before)
         wanted = math.sqrt(self._target / self._sensitivity) if self._sensitivity else math.inf
         self.rate = max(_LOWEST * self._start, min(wanted, _FASTEST_RISE * self.rate, _HIGHEST * self._start))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rate": self.rate, "sensitivity": self._sensitivity}
+        return {"rate": self.rate, "sensitivity": self._sensitivity, "gap": self._gap}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rate, self._sensitivity = state["rate"], state["sensitivity"]
+        self.rate, self._sensitivity, self._gap = state["rate"], state["sensitivity"], state["gap"]
