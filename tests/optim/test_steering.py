@@ -48,6 +48,12 @@ def test_the_rate_falls_at_once_rises_slowly_and_has_bounds():
     assert steered_rates([0.0] * 5)[-1] == 4 and steered_rates([1e9]) == [0.01]
 
 
+def test_one_stray_measurement_at_most_halves_the_rate_and_a_lasting_change_is_followed():
+    assert 0.05 < steered_rates([1.0, 1.0, 1e4])[-1] < 0.06
+    assert steered_rates([1.0] + [25.0] * 20)[-1] == pytest.approx(0.02, rel=0.01)
+    assert steered_rates([1e-9, 25.0])[-1] < 1  # however small the first measurement was
+
+
 @pytest.mark.parametrize(
     ("gaps", "kl"),
     [

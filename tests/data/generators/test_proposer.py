@@ -77,13 +77,20 @@ def one_row(runs):
 
 def test_a_variant_inherits_its_answer_only_with_the_same_numbers(proposer, one_row, rolled_out):
     good = "with 3 eggs and 4 more, how many has the cook?"
-    texts = [f"Here it is:\n{good}", STORY, good.replace("4", "5"), f"{good} it is 7", "3, 4?", f"{good}...", "", ""]
+    texts = [f"Here it is:\n{good}", STORY, good.replace("4", "5"), f"it is 7: {good}", "3, 4?", f"{good}...", "", ""]
     source = proposer(saying(texts), changes=one_row, form="variants")
     row, variant = tasks = source.take(2)
     assert (variant.prompt, variant.answer) == (good, "7")
     assert variant.extra == {"answer": 7, "variant_of": row.id, "answer_source": "model-labelled: inherited"}
     (group,) = source.observe(rolled_out(tasks, lambda task: 4)).to_learn_from
     assert [episode.reward for episode in group.episodes] == [0.5, -0.5, *[-1] * 6]
+
+
+def test_a_variant_of_a_question_ends_with_one(proposer, one_row):
+    good = "with 3 eggs and 4 more, how many has the cook?"
+    texts = ["the cook has 3 eggs, with 4 that were given away.", f"{good}\n\nAnswer: seven", *[""] * 6]
+    tasks = proposer(saying(texts), changes=one_row, form="variants", share=1).take(4)
+    assert {task.prompt for task in tasks if task.origin == "proposed"} == {good}
 
 
 def test_a_voted_answer_needs_a_majority(proposer, one_row, rolled_out):

@@ -90,6 +90,8 @@ class Variants:
     def read(self, proposal: Episode, examples: Sequence[Task]) -> Task | None:
         row, text = examples[0], _LEAD_IN.sub("", after_thinking(proposal.reply).strip()).strip()
         old = _question(row)
+        if old.rstrip().endswith("?"):  # a small model often goes on to answer, or writes a statement instead
+            text = text[: text.rfind("?") + 1]
         # An added number is most often the answer, given away.
         keeps_numbers = set(_NUMBER.findall(text)) == set(_NUMBER.findall(old))
         if proposal.stop == "length" or 2 * len(text) < len(old) or (self._inherits and not keeps_numbers):
