@@ -1,9 +1,13 @@
 """Every config, command and link in the manual and the examples still holds."""
 
+import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 
@@ -89,3 +93,33 @@ def test_the_keys_for_people_who_switch_exist():
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda file: file.name)
 def test_each_example_config_loads(file):
     assert load_config(file).data.train_files
+
+
+@pytest.mark.thorough
+def test_the_tutorial_goes_from_its_rows_to_a_served_and_exported_model(runs, command):
+    """Follows the page as it is written, but with a tiny model and two steps."""
+    page = ROOT / "docs/tutorial.md"
+    write_rows, reward = blocks(page, "python")
+    exec(write_rows, {})
+    Path("dates.py").write_text(reward)
+    config = parse_tree(blocks(page, "yaml")[0], page.name)
+    config["model"]["path"], config["run"]["steps"] = str(runs.base["model"]["path"]), 2
+    Path("dates.yaml").write_text(json.dumps(config))
+    shown = re.findall(r"(?m)^etude (.*)", "".join(blocks(page, "")))
+    assert [line.split()[0] for line in shown] == ["check", "train", "eval", "serve", "export"]
+    printed = {}
+    for verb, *arguments in map(shlex.split, shown):
+        if verb != "serve":
+            code, out, errors = command(verb, *arguments)
+            assert code == 0, errors
+            printed[verb] = out + errors
+    assert "kept 600 of 600 rows" in printed["check"] and Path("dates-model/model.safetensors").exists()
+    request = json.loads(re.search(r"-d '(.*)'", page.read_text())[1]) | {"max_tokens": 4}
+    serve = [sys.executable, "-m", "etude", *shlex.split(shown[3]), "--port=0"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            answer = httpx.post(f"{server.stdout.readline().split()[-1]}/chat/completions", json=request, timeout=120)
+        finally:
+            server.terminate()
+    written = config["data"]["system_prompt"] + request["messages"][0]["content"]
+    assert answer.json()["usage"]["prompt_tokens"] > len(written), "the tiny model has a token for each character"
