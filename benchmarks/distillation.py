@@ -19,7 +19,7 @@ def seconds_of(lines: Lines) -> float:
 
 
 def distil(run: Path, teacher: Path, seed: int, steps: int) -> Lines:
-    settings = ["algorithm.kind=distill", f"algorithm.teacher={teacher}", "rollout.group_size=2", f"run.steps={steps}"]
+    settings = ["algorithm=distill", f"algorithm.teacher={teacher}", "rollout.group_size=2", f"run.steps={steps}"]
     common = [f"run.dir={run}", f"run.seed={seed}", f"run.eval_every={steps}"]
     return etude.train(load_config("quickstart", [*settings, *common])).metrics
 

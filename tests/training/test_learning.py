@@ -47,6 +47,7 @@ def test_the_real_model_learns_from_the_quickstart(tmp_path, monkeypatch):
     monkeypatch.setattr(PolicyGradient, "update", measured_update)
     changes = ["run.steps=2", "data.generator.val_size=0", "data.rollout_batch_size=2", "algorithm.kl_coef=0.01"]
     changes += ["rollout.max_new_tokens=80"]  # so that some replies finish, however this CPU rounds
+    changes += ["algorithm.length_penalty=0"]  # so that the advantages follow the rewards alone
     first, second = etude.train(load_config("quickstart", [*changes, f"run.dir={tmp_path}"])).metrics
     assert gains[0] > 0.01
     assert first["kl"] == 0 < second["kl"]

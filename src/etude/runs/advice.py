@@ -40,8 +40,8 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         "the tasks have been solved, and have nothing more to teach. Stop here, or give harder ones": tied and mastered,
         "no group has had unequal rewards, so nothing is being learned. The tasks are all too hard or all too easy, "
         "or the reward cannot tell replies apart": tied and not mastered,
-        "most replies were cut off. If they need more room, raise rollout.max_new_tokens": min(cut_off) > 0.5
-        and not learning_to_finish,
+        "most replies were cut off. If they need more room, raise rollout.max_new_tokens. If they run on after their "
+        "answer, set algorithm.length_penalty=0.2": min(cut_off) > 0.5 and not learning_to_finish,
         "entropy has been near zero: the model always says the same, and has stopped exploring. "
         "Lower optim.lr, or raise algorithm.entropy_coef or algorithm.kl_coef": collapsed and not solved,
         "the gap between the sampler and the trainer has been far above what it started at. The sampler's weights may "
