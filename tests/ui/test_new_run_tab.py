@@ -8,7 +8,7 @@ from browsing import button, error_at, field, fill, open_tab, settle, visit
 from playwright.sync_api import expect
 from tiny_runs import ROWS, write_rows
 
-from etude.config.loading import parse_tree, validate
+from etude.config.loading import load_config, parse_tree, validate
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_the_form_outlasts_a_reload_and_another_starting_point_and_its_secret_is
     stored = form.evaluate("JSON.stringify([localStorage, sessionStorage, location.href])")
     assert "a-typed-secret" not in stored and "${env:" in stored
     form.get_by_label("Start from").select_option("guessing")
-    expect(field(form, "run.steps")).to_have_value("30")
+    expect(field(form, "run.steps")).to_have_value(str(load_config("guessing").run.steps))
     open_tab(form, "Runs")
     open_tab(form, "New run")
     form.locator("#undo").click()

@@ -20,7 +20,8 @@ Slots: TypeAlias = Mapping[str, str]
 GENERATOR = "data.generator.kind"
 _BESIDE_FILES = f"{GENERATOR}@files"
 _TAUGHT_REWARD = "reward@distill"
-"""A distillation needs no reward, so it does not take over the one that the form held."""
+_ABOUT_THE_REWARD = ("reward", "algorithm.advantage", "algorithm.refills", "algorithm.length_penalty")
+"""A distillation needs no reward, so it takes over neither the one that the form held nor what acts through it."""
 _UNUSED = "@unused"
 _ALGORITHMS = sections_in(Config.model_fields["algorithm"].annotation)
 _OFFLINE_KINDS = {kind for one in _ALGORITHMS if issubclass(one, OfflineConfig) for kind in kinds_of(one)}
@@ -74,8 +75,8 @@ def _slot(key: str, owner: str, slots: Slots) -> str:
     is_offline = slots.get("algorithm.kind") in _OFFLINE_KINDS
     if key.startswith(_ONLY_ONLINE if is_offline else _ONLY_OFFLINE) and key != "rollout.tools":
         return key + _UNUSED
-    if key == "reward" and slots.get("algorithm.kind") == "distill":
-        return _TAUGHT_REWARD
+    if key in _ABOUT_THE_REWARD and slots.get("algorithm.kind") == "distill":
+        return f"{key}@distill"
     if key == GENERATOR and (slots.get("data.train_files", "").strip() or _BESIDE_FILES in slots):
         return _BESIDE_FILES
     return f"{key}@{owner}" if key.startswith(("tuner.", "algorithm.")) and not key.endswith(".kind") else key
