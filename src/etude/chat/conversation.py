@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from etude.chat.literal_text import guarded_message
-from etude.chat.prompts import Prompt, PromptRenderer, prefill_of
+from etude.chat.prefill import prefill_of
+from etude.chat.prompts import Prompt, PromptRenderer
 from etude.chat.reply_text import reply_text
 from etude.errors import UnusableRow, UserError
 from etude.system.text import HALF_CHARACTER

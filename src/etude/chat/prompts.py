@@ -15,11 +15,11 @@ from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_mar
 from etude.chat.literal_text import (
     finder,
     guarded_message,
-    unguarded,
     unguarded_messages,
     with_texts_changed,
 )
 from etude.chat.parsing import ReplyParser
+from etude.chat.prefill import prefill_of
 from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
 from etude.chat.text_encoder import TextEncoder
@@ -38,7 +38,6 @@ from etude.types import Message, Task, as_messages
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_OPEN_THOUGHT = re.compile(r"(?:<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\]|<\|channel>thought)\s*\Z")
 # Text of more characters than this for each allowed token cannot fit, so the rest of it is never tokenized.
 _CHARACTERS_PER_TOKEN_BOUND = 256
 
@@ -393,16 +392,3 @@ def _messages_of(task: Task) -> list[Message]:
 def composed(messages: Sequence[Message]) -> list[Message]:
     """Returns the messages in Unicode NFC. macOS writes accents as separate characters, which tokenize differently."""
     return [with_texts_changed(message, partial(unicodedata.normalize, "NFC")) for message in messages]
-
-
-def prefill_of(messages: list[Message], text: str) -> str:
-    """Returns the start of the reply that the prompt `text` already holds."""
-    begun: str = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-    if not text.endswith(begun):  # The template trimmed it.
-        begun = begun.strip()
-    return open_thought(text.removesuffix(begun)) + unguarded(begun)
-
-
-def open_thought(prompt: str) -> str:
-    """Returns the end of a prompt if that opens a thought, and otherwise empty text."""
-    return opened[0] if (opened := _OPEN_THOUGHT.search(prompt[-64:])) else ""

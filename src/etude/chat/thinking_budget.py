@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from etude.chat.prompts import PromptRenderer, open_thought
+from etude.chat.prefill import open_thought
+from etude.chat.prompts import PromptRenderer
 from etude.chat.thoughts import THOUGHT_TAG, split_thoughts
 
 _PROMPT_TAIL = 32

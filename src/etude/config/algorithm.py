@@ -174,6 +174,10 @@ class PresetConfig(_WithAdvantage):
     kind: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax"] = "grpo"
 
 
+THROUGH_THE_REWARD = ("advantage", "refills", "length_penalty")
+"""These settings act through the reward, so a distillation that does not learn from one refuses them."""
+
+
 class DistillConfig(_WithAdvantage):
     kind: Literal["distill"] = "distill"
     """Learns from a teacher's log-probs of the model's own replies, and needs no reward."""
@@ -188,7 +192,7 @@ class DistillConfig(_WithAdvantage):
 
     @model_validator(mode="after")
     def _the_reward_is_learned_from(self) -> Self:
-        idle = [name for name in ("advantage", "refills", "length_penalty") if getattr(self, name)]
+        idle = [name for name in THROUGH_THE_REWARD if getattr(self, name)]
         if not self.reward_coef and (names := idle + ["kl_in"] * (self.kl_in == "reward")):
             raise ValueError(f"{names[0]} acts through the reward, which is not learned from while reward_coef is 0")
         return self

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
-from etude.config.algorithm import OfflineConfig
+from etude.config.algorithm import THROUGH_THE_REWARD, OfflineConfig
 from etude.config.schema import kinds_of, sections_in
 from etude.config.tree import Config
 from etude.errors import UserError
@@ -20,7 +20,7 @@ Slots: TypeAlias = Mapping[str, str]
 GENERATOR = "data.generator.kind"
 _BESIDE_FILES = f"{GENERATOR}@files"
 _TAUGHT_REWARD = "reward@distill"
-_ABOUT_THE_REWARD = ("reward", "algorithm.advantage", "algorithm.refills", "algorithm.length_penalty")
+_ABOUT_THE_REWARD = ("reward", *(f"algorithm.{name}" for name in THROUGH_THE_REWARD))
 """A distillation needs no reward, so it takes over neither the one that the form held nor what acts through it."""
 _UNUSED = "@unused"
 _ALGORITHMS = sections_in(Config.model_fields["algorithm"].annotation)
