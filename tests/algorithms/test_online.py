@@ -212,3 +212,11 @@ def test_each_loss_is_its_formula_on_both_sides_of_every_bound(loss, advantage):
     inputs = LossInputs(old + ratio.log(), old, torch.full((6,), advantage), [6])
     found = POLICY_LOSSES[loss](inputs, PresetConfig(loss=loss, **settings))
     assert_close(found, formula(ratio, inputs.logprobs, advantage))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_each_loss_has_no_gradient_where_the_advantage_is_0(loss):
+    logprobs, old = torch.tensor([-2.7, -2.0, -2.0, -0.9], requires_grad=True), torch.full((4,), -2.0)
+    inputs = LossInputs(logprobs, old, torch.tensor([0.0, 0.0, 1.0, 0.0]), [2, 1, 1])
+    POLICY_LOSSES[loss](inputs, PresetConfig(loss=loss, **PER_TOKEN_LOSSES[loss][0])).sum().backward()
+    assert (logprobs.grad != 0).tolist() == [False, False, True, False]

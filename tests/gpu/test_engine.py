@@ -66,9 +66,9 @@ def test_each_family_equals_the_plain_engine(family, card):
     assert max(len(one.tokens) for one in found) == 10
 
 
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4", "gpt-oss", "lfm2", "phi3", "granite-moe"])
-@pytest.mark.sampled(every=6)
-def test_other_kinds_of_layer_equal_transformers_over_several_turns(family, plain_kernels):
+@pytest.mark.parametrize("family", tiny.FAMILIES_ON_TORCH_OPS)
+@pytest.mark.sampled(every=7)
+def test_each_family_on_torch_ops_equals_transformers_over_several_turns(family, plain_kernels):
     policy = tiny.tuned(family, device="cuda")
     assert_turns_equal_transformers(policy, started(policy, stops=frozenset()), turns=2)
 

@@ -33,7 +33,7 @@ def test_each_family_equals_the_plain_pass(family, tuner, card):
 
 @pytest.mark.parametrize(("family", "tuner"), list(zip(tiny.FAMILIES_ON_TORCH_OPS, cycle(["lora", "full"]))))
 @pytest.mark.sampled(every=5)
-def test_each_later_family_equals_the_plain_pass(family, tuner, plain_kernels):
+def test_each_family_on_torch_ops_equals_the_plain_pass(family, tuner, plain_kernels):
     policy = tiny.tuned(family, tuner, device="cuda", recompute=tuner == "full")
     tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(7, (9, 1, 3))]))
 
@@ -103,7 +103,7 @@ def test_quantised_weights_give_what_a_plain_model_of_the_same_values_does(famil
 
 
 def test_a_long_pass_keeps_only_one_input_a_layer_and_keeps_that_in_main_memory(plain_kernels, monkeypatch):
-    monkeypatch.setattr("etude.model.policy.mlp_rows", lambda device: 8)
+    monkeypatch.setattr("etude.model.policy.mlp_tokens", lambda device: 8)
     policy, groups, kept = tiny.tuned(device="cuda", recompute=True, offload=True), tiny.random_groups(0), []
 
     def watched(**options):

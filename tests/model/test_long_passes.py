@@ -9,7 +9,7 @@ LONG = tiny.random_groups(0, ((5, (40, 33)),))
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("etude.model.policy.mlp_rows", lambda device: 16)
+    monkeypatch.setattr("etude.model.policy.mlp_tokens", lambda device: 16)
     monkeypatch.setattr("etude.model.attention.plain._QUERIES_AT_ONCE", 7)
 
 

@@ -102,7 +102,7 @@ class Block:
         else:
             assert parts.recurrent is not None
             mixed = parts.recurrent(projected, state.recur)
-        if rows is not None and not parts.needs_every_row:
+        if rows is not None and not parts.needs_every_token:
             hidden, mixed, rows = hidden.index_select(0, rows), mixed.index_select(0, rows), None
         hidden = hidden.add(self._after_attention(self._out(unchanged, mixed)[0]), alpha=parts.branch_scale)
         hidden = hidden.add(self._after_mlp(self._feed_forward(hidden, state)), alpha=parts.branch_scale)
@@ -111,7 +111,7 @@ class Block:
         return self._edit(hidden if rows is None else hidden.index_select(0, rows))
 
     def _feed_forward(self, hidden: Tensor, state: PassState) -> Tensor:
-        dense = in_chunks(self._dense_mlp, hidden, state.mlp_rows) if self._mlp else None
+        dense = in_chunks(self._dense_mlp, hidden, state.mlp_tokens) if self._mlp else None
         if self.parts.mixture:
             return self.parts.mixture(self._before_mlp(hidden), state.routing, dense)
         assert dense is not None

@@ -14,7 +14,7 @@ from etude.kernels.cpu.rows import softmax_
 from etude.model.backend import matmul_dtype, return_freed_memory
 from etude.model.decoder import soft_cap
 from etude.model.linear import apply_linear
-from etude.model.recompute import mlp_rows
+from etude.model.recompute import mlp_tokens
 
 _NEGLIGIBLE_LOGPROB = -1e3  # in place of a banned token's, so that 0 x -inf never arises
 
@@ -83,7 +83,7 @@ class _FrozenHead(torch.autograd.Function):
         chunk = hidden.new_empty(min(rows, len(hidden)), len(weight), dtype=dtype)
         logprobs, grads = [], []
         for states, chosen in zip(hidden.to(dtype).split(rows), tokens[:, None].split(rows), strict=True):
-            if hidden.is_cpu and len(hidden) > mlp_rows(hidden.device):
+            if hidden.is_cpu and len(hidden) > mlp_tokens(hidden.device):
                 return_freed_memory()  # or glibc would keep the scratch memory of each of oneDNN's products
             logits = ban(matmul(states, weight.T, out=chunk[: len(states)]), banned)
             picked = logits.gather(1, chosen)[:, 0].float()

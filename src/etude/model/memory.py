@@ -7,7 +7,7 @@ from typing import Any
 from etude.model.backend import Backend, matmul_dtype
 from etude.model.decoder import RECURRENT_LAYER_TYPES
 from etude.model.quantization import quantizable
-from etude.model.recompute import Recompute, mlp_rows
+from etude.model.recompute import Recompute, mlp_tokens
 
 GB = 2**30
 PREFILL_TOKENS = 8192
@@ -24,17 +24,17 @@ class Footprint:
     state: int = 0
     """The bytes of one sequence's recurrent states, whatever its length."""
     mlp: int = 0
-    """What each of a recomputed pass's first `mlp_rows` tokens takes besides."""
-    mlp_rows: int = 0
+    """What each of a recomputed pass's first `mlp_tokens` tokens takes besides."""
+    mlp_tokens: int = 0
     offloaded: int = 0
     """What each token takes in main memory, if activations are moved there."""
 
     def of_a_pass(self, tokens: int) -> int:
-        return tokens * self.activations + min(tokens, self.mlp_rows) * self.mlp
+        return tokens * self.activations + min(tokens, self.mlp_tokens) * self.mlp
 
     def tokens_in(self, room: int) -> int:
         """Returns the most tokens that a pass can have in so many bytes."""
-        return max(room // (self.activations + self.mlp), (room - self.mlp_rows * self.mlp) // self.activations)
+        return max(room // (self.activations + self.mlp), (room - self.mlp_tokens * self.mlp) // self.activations)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def footprint(
     state = recurrent and recurrent * _state_size(text) * FLOAT32
     if not recompute.layers:
         return Footprint(cache, layers * (kept + mlp) + working + working_mlp + head, state)
-    inputs, rows = layers * terms * width * size, mlp_rows(backend.device) if fast and not top_k else 1 << 40
+    inputs, rows = layers * terms * width * size, mlp_tokens(backend.device) if fast and not top_k else 1 << 40
     on_device = kept + working + head + (0 if recompute.offload else inputs)
     return Footprint(cache, on_device, state, mlp + working_mlp, rows, inputs if recompute.offload else 0)
 

@@ -32,7 +32,7 @@ class Mixture:
         self._shared_gate = None if parts.shared_gate is None else toolkit.linear([parts.shared_gate])
 
     def __call__(self, hidden: Tensor, routing: Routing, shared: Tensor | None) -> Tensor:
-        """Takes the normed [rows, width] states, and the output of the shared expert if there is one.
+        """Takes the normed [tokens, width] states, and the output of the shared expert if there is one.
 
         The router's logits are float32, since bfloat16 would tie many of them.
         """

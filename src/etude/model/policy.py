@@ -30,7 +30,7 @@ from etude.model.logprobs import head_logprobs, pick_logprobs
 from etude.model.own_code import decoder_layers, running_own_code
 from etude.model.packing import Pack, pack, packed_length
 from etude.model.quantization import make_plain
-from etude.model.recompute import KEEP_ALL, LONG_PASS, Recompute, mlp_rows
+from etude.model.recompute import KEEP_ALL, LONG_PASS, Recompute, mlp_tokens
 from etude.model.recurrent.trees import TreeRecurrence
 from etude.model.rotary import longest_with_fixed_frequencies
 from etude.model.routing import Routing, RoutingLayout
@@ -228,8 +228,8 @@ class Policy(Model):
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
         """Returns pairs of a state and an action, and what turns a row for each pair into a row for each action."""
         device, recompute = self.backend.device, self._recompute_for(self.cost(groups))
-        packed, rows_at_once = pack(groups, device), mlp_rows(device) if recompute.layers else None
-        state = PassState(TreeRecurrence(packed.trees, device), self._routing(packed, replay), mlp_rows=rows_at_once)
+        packed, rows_at_once = pack(groups, device), mlp_tokens(device) if recompute.layers else None
+        state = PassState(TreeRecurrence(packed.trees, device), self._routing(packed, replay), mlp_tokens=rows_at_once)
         if self.fused:
             given = (self.network, packed, self.lay_out(packed.spans), state, self.ops, self.backend.dtype, self.shards)
             hidden = packed_states(*given, recompute=recompute)

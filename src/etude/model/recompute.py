@@ -18,7 +18,7 @@ LONG_PASS = 2
 """A pass with more than this many micro-batches' worth of rows is always recomputed."""
 
 
-def mlp_rows(device: torch.device) -> int:
+def mlp_tokens(device: torch.device) -> int:
     """Returns how many rows of a recomputed pass go through an MLP at a time. A default micro-batch has no more."""
     return 16384 if device.type == "cuda" else 2048
 
@@ -33,7 +33,7 @@ class Recompute(NamedTuple):
         return partial(self._checkpointed, layer) if self.layers and torch.is_grad_enabled() else layer
 
     def _checkpointed(self, layer: Callable[..., T], *inputs: Any, **options: Any) -> T:
-        if inputs and inputs[0].is_cpu and inputs[0].shape[:-1].numel() > mlp_rows(inputs[0].device):
+        if inputs and inputs[0].is_cpu and inputs[0].shape[:-1].numel() > mlp_tokens(inputs[0].device):
             layer = partial(_after_returning_memory, layer)
         with save_on_cpu(pin_memory=True) if self.offload else nullcontext():
             outputs: T = checkpoint(layer, *inputs, use_reentrant=False, **options)

@@ -41,8 +41,8 @@ class PassState:
     recur: Recur
     routing: Routing = field(default_factory=Routing)
     per_layer_embeddings: Sequence[Tensor] = ()
-    """A [rows, width] input for each layer, in a family that embeds its tokens for every layer."""
+    """A [tokens, width] input for each layer, in a family that embeds its tokens for every layer."""
     shared_keys: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Keys and values that later layers reuse, by the type of layer."""
-    mlp_rows: int | None = None
-    """If set, an MLP takes at most this many rows at a time."""
+    mlp_tokens: int | None = None
+    """If set, an MLP takes at most this many tokens at a time."""

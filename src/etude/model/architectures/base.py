@@ -8,6 +8,8 @@ Every fast family's layer computes the following, where the parts in brackets ar
 
 `mix` is a recurrent layer, or attention([rotate]([head_norms](heads))). `mlp` is down(activation(gate(x)) * up(x)), or
 a mixture of experts, in which that MLP is the shared expert if there is one.
+
+There is no batch dimension. The tokens of all sequences lie end to end, so `hidden` is [tokens, hidden_size].
 """
 
 from collections.abc import Callable, Sequence
@@ -47,7 +49,7 @@ class Norms(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Holds attention's inputs, each [rows, heads x head_dim], before the head norms and the rotation."""
+    """Holds attention's inputs, each [tokens, heads x head_dim], before the head norms and the rotation."""
 
     query: Tensor
     key: Tensor
@@ -85,8 +87,8 @@ class LayerSpec:
     """A module that a tuner has added to the layer to change each position's output, or None."""
 
     @property
-    def needs_every_row(self) -> bool:
-        """Whether rows whose output is not wanted must still be computed after the attention."""
+    def needs_every_token(self) -> bool:
+        """Whether tokens whose output is not wanted must still be computed after the attention."""
         return bool(self.mixture or self.finish)
 
 
@@ -216,7 +218,7 @@ class Architecture:
         )
 
     def rotating_part_first(self, heads: Tensor) -> Tensor:
-        """Reorders [rows, heads, head_dim] queries or keys of which only a share rotates, and flattens the heads.
+        """Reorders [tokens, heads, head_dim] queries or keys of which only a share rotates, and flattens the heads.
 
         The pairs that rotate come to lie half a head apart, as if all did, and the rest are later rotated by 0.
         Queries and keys get the same order, so their products stay the same.

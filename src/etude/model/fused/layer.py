@@ -71,10 +71,10 @@ class FusedLayer:
         parts = self.parts
         residual, normed = self._summed(hidden, residual, self._before_attention)
         mixed = self._mixed(self._qkv(normed), rotary, attend, state)
-        if rows is not None and not parts.needs_every_row:
+        if rows is not None and not parts.needs_every_token:
             (residual, mixed), rows = _only(rows, residual, mixed), None
         residual, normed = self._summed(self._term(self._out(mixed), self._after_attention), residual, self._before_mlp)
-        fed = in_chunks(self._dense_mlp, normed, state.mlp_rows) if self._mlp else None
+        fed = in_chunks(self._dense_mlp, normed, state.mlp_tokens) if self._mlp else None
         fed = parts.mixture(normed, state.routing, fed) if parts.mixture else fed
         assert fed is not None
         terms: tuple[Tensor, ...] = (self._term(fed, self._after_mlp), residual)

@@ -1,4 +1,4 @@
-"""What an operation with a state is, and the runs of rows that it scans."""
+"""What an operation with a state is, and the runs of tokens that it scans."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Segments:
-    """Runs of rows laid end to end, each of which goes on from a given state."""
+    """Runs of tokens laid end to end, each of which goes on from a given state."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device, origins: Sequence[int] | None = None) -> None:
         """`origins` says which of the given states each run starts from. By default, they are in the runs' order."""
