@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (sampled := item.get_closest_marker("sampled")) and next(places[item.function]) % sampled.kwargs["every"]:
             item.add_marker(pytest.mark.thorough)
+        if item.get_closest_marker("real_model") or {"browser", "pair"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.thorough)
         if item.path.name in TOGETHER:
             item.add_marker(pytest.mark.xdist_group(item.path.name))
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))  # or one worker ends long after the others
@@ -65,6 +67,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(cache_home))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could show that a file was not synced, and syncing takes a seventh of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)
         yield
 
 

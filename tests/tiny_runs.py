@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import tiny_reward
 import torch
 
 import etude
@@ -32,11 +33,6 @@ EVERYTHING = {
 }
 
 
-def digits(reply, task):
-    """Easy to learn, and seldom the same for a whole group."""
-    return sum(character.isdigit() for character in reply) / 6
-
-
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
@@ -53,7 +49,7 @@ class Runs:
                 "rollout_batch_size": 2,
             },
             "rollout": {"group_size": 4, "max_new_tokens": 6},
-            "reward": {"path": f"{__file__}:digits", "in_process": True},
+            "reward": {"path": f"{tiny_reward.__file__}:digits", "in_process": True},
             "optim": {"lr": 3e-3},
             "run": {"steps": 3},
         }

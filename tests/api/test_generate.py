@@ -10,8 +10,9 @@ from pathlib import Path
 
 import httpx
 import pytest
-import tiny_runs
-from tiny_runs import ROWS, digits, write_rows
+import tiny_reward
+from tiny_reward import digits
+from tiny_runs import ROWS, write_rows
 
 import etude
 from etude.api.generation import output
@@ -20,7 +21,7 @@ from etude.runs.scores import pass_at
 
 SETTINGS = [
     *("data.train_files=train.jsonl", "data.val_batch_size=3", "rollout.max_new_tokens=6", "model.dtype=float32"),
-    *(f"reward.path={tiny_runs.__file__}:digits", "reward.in_process=true", "--samples=4", "--passing=0.3"),
+    *(f"reward.path={tiny_reward.__file__}:digits", "reward.in_process=true", "--samples=4", "--passing=0.3"),
 ]
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import tiny
-from tiny_runs import digits, write_rows
+from tiny_reward import digits
+from tiny_runs import write_rows
 
 import etude
 from etude.api import evaluation

@@ -6,7 +6,8 @@ import pytest
 import tiny
 import torch
 import transformers
-from tiny_runs import digits, write_rows
+from tiny_reward import digits
+from tiny_runs import write_rows
 
 import etude
 from etude.config.loading import load_config

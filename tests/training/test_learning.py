@@ -4,7 +4,8 @@ from statistics import covariance, fmean
 import pytest
 import tiny
 import torch
-from tiny_runs import digits, saved_steps
+from tiny_reward import digits
+from tiny_runs import saved_steps
 
 import etude
 from etude.algorithms.policy_gradient import PolicyGradient

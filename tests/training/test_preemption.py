@@ -6,7 +6,8 @@ from functools import wraps
 from pkgutil import resolve_name
 
 import pytest
-from tiny_runs import EVERYTHING, digits, record, saved_steps
+from tiny_reward import digits
+from tiny_runs import EVERYTHING, record, saved_steps
 
 from etude.api.launch.session import train_as
 from etude.distributed.ranks import ALONE
