@@ -48,6 +48,7 @@ USES = {
 
 
 @pytest.mark.parametrize(("name", "index"), [(name, index) for name in USES for index in range(len(USES[name]))])
+@pytest.mark.sampled(every=5)
 def test_a_run_takes_the_code_that_a_page_shows(name, index, runs):
     (file := runs.folder / "shown.py").write_text(blocks(ROOT / "docs" / name, "python")[index])
     changes = {key: use if use is True else use.replace("FILE", str(file)) for key, use in USES[name][index].items()}

@@ -87,6 +87,7 @@ ONLINE = {
 
 
 @pytest.mark.parametrize("case", ONLINE)
+@pytest.mark.sampled(every=5)
 def test_a_second_pass_over_a_batch(case, tmp_path):
     """The first moves the weights at random, so that ratios lie on both sides of their clips."""
     ours, theirs = ONLINE[case]

@@ -65,6 +65,7 @@ def plain(folder):
 
 
 @pytest.mark.parametrize(("reward_coef", "micro_batch_tokens", "epochs"), [(0, 1000, 1), (0.5, 15, 1), (0.5, 1000, 2)])
+@pytest.mark.sampled(every=2)
 def test_the_gradient_is_that_of_the_teachers_logprob_less_the_students(reward_coef, micro_batch_tokens, epochs):
     setup, expert = Setup(micro_batch_tokens), tiny.network("qwen3", seed=1)
     settings = distill("any", reward_coef=reward_coef, epochs=epochs)
@@ -116,6 +117,7 @@ def test_the_expected_gradient_is_that_of_the_exact_reverse_kl():
     assert_same_gradient(setup.gradients[0], wanted)
 
 
+@pytest.mark.thorough
 def test_a_folder_teaches_without_a_reward_and_the_student_nears_it(runs, expert, taught, command):
     del runs.base["reward"]
     runs.base |= distill(expert)
@@ -145,6 +147,7 @@ def test_a_quantised_run_shares_its_codes(runs, taught, monkeypatch):
     assert len(teacher) == 14 and teacher == student
 
 
+@pytest.mark.thorough
 def test_a_run_shares_the_bases_weights_and_must_stay_as_it_was(runs, taught, monkeypatch, command):
     first = runs.train({"optim.lr": 0.03, "tuner": {"target_modules": ["q_proj", "up_proj"], "rank": 2}}, "first")
     pairs, share = [], teachers.share_frozen_weights
@@ -216,6 +219,7 @@ def test_a_server_teaches_as_its_model_does_and_its_key_is_not_saved(runs, exper
 @pytest.mark.parametrize(
     ("answer", "cause"), [((200, {"choices": [{}]}), "without prompt_logprobs"), ((400, "too long"), "too long")]
 )
+@pytest.mark.sampled(every=2)
 def test_a_server_that_fails_costs_no_step(answer, cause, runs, server, command):
     config = runs.yaml(distill({"url": server.url, "model": "expert"}) | {"run.steps": 1})
     assert command("train", config)[0] == 0
@@ -274,6 +278,7 @@ def test_a_teacher_sees_the_images(vision_runs, expert):
 
 
 @pytest.mark.parametrize("reward_coef", [0, pytest.param(0.5, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_it_resumes_exactly(reward_coef, runs, expert):
     runs.base |= distill(expert)
     runs.assert_resumes_exactly(distill(expert, reward_coef=reward_coef) | ({} if reward_coef else {"reward": []}))

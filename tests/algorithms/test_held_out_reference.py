@@ -9,7 +9,7 @@ TUNERS = ["lora_ga", "adalora", "lisa", "lora", "vera", "boft", "fourierft", "re
 SMALL = {"lora_ga": {"rank": 4}, "fourierft": {"n_frequency": 50}}
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=12)
 @pytest.mark.parametrize(
     ("kind", "tuner", "decay"), [("kto", "lora", 1), ("dpo", "lora", 0.5), *(("dpo", tuner, 1) for tuner in TUNERS)]
 )

@@ -54,6 +54,7 @@ def before_actions(network, trajectory):
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
 @pytest.mark.parametrize("kind", PRESETS)
+@pytest.mark.sampled(every=5)
 def test_a_presets_advantages_and_gradient(kind, micro_batch_tokens):
     setup, (advantages, weight) = Setup(micro_batch_tokens, kind=kind), PRESETS[kind]
     groups = setup.groups(REWARDS)

@@ -32,7 +32,7 @@ def episodes(folder, step):
     ],
     ids=lambda algorithm: "-".join(map(str, algorithm.values())),
 )
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=10)
 def test_the_reward_rises(algorithm, runs):
     alone = algorithm["kind"] in ("ppo", "reinforce_pp")
     sizes = {"rollout.group_size": 1 if alone else 8, "data.rollout_batch_size": 16 if alone else 2}
@@ -43,6 +43,7 @@ def test_the_reward_rises(algorithm, runs):
 
 
 @pytest.mark.parametrize("kind", OFFLINE)
+@pytest.mark.sampled(every=6)
 def test_held_out_loss_falls_and_accuracy_rises(kind, runs, capsys):
     settings = {"algorithm": kind, "tuner": "full", "run.steps": 30, "data.rollout_batch_size": 4}
     result = runs.train(settings | runs.pairs())
@@ -55,7 +56,7 @@ def test_held_out_loss_falls_and_accuracy_rises(kind, runs, capsys):
 
 @pytest.mark.parametrize("tuner", TUNERS)
 @pytest.mark.parametrize("kind", ["dpo", "reward_model", "ppo"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=11)
 def test_every_tuner_trains(kind, tuner, runs):
     settings = {"tuner": {"kind": tuner} | TUNERS[tuner], "optim.lr": 1e-3, "run.steps": 4, "run.save_every": 2}
     if kind == "ppo":
@@ -72,6 +73,7 @@ def test_every_tuner_trains(kind, tuner, runs):
 
 
 @pytest.mark.parametrize("tuner", ["lora", "vera", "boft"])
+@pytest.mark.sampled(every=3)
 def test_dropout_changes_training_alone_and_is_the_same_when_layers_are_recomputed(tuner, runs):
     def train(name, **changes):
         return runs.train({"algorithm": "dpo", "tuner": tuner, "run.eval_every": 1} | runs.pairs() | changes, name)
@@ -84,6 +86,7 @@ def test_dropout_changes_training_alone_and_is_the_same_when_layers_are_recomput
 
 
 @pytest.mark.parametrize("critic", ["head", "adapter"])
+@pytest.mark.sampled(every=2)
 def test_in_warm_up_only_the_critic_learns(critic, runs):
     def known_from_the_prompt(reply, task):
         return int(task.answer) % 2

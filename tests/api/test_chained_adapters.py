@@ -38,7 +38,7 @@ def chain(runs, start, tuners, **changes):
 
 
 @pytest.mark.parametrize("case", CHAINS)
-@pytest.mark.sampled(every=4)
+@pytest.mark.thorough
 def test_plain_peft_on_the_original_base_gives_the_last_stages_model(case, runs, command):
     family, tuners = CHAINS[case]
     base = tiny.save_model(runs.folder / "base", family)

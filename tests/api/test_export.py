@@ -147,6 +147,7 @@ def test_an_export_is_protected_by_whichever_link_a_run_reached_it(run, runs, co
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL.")
+@pytest.mark.thorough
 def test_the_next_export_clears_what_a_killed_one_left(run, command):
     killed_after_the_weights = (
         "import os, signal, etude.api.export as export, etude.cli\n"
@@ -225,6 +226,7 @@ def test_a_small_update_is_not_rounded_away_by_default(runs, command):
 
 @pytest.mark.parametrize("template", ["auto", "off"])
 @pytest.mark.parametrize("settings", [["system_prompt"], ["format_prompt"], ["system_prompt", "format_prompt"]])
+@pytest.mark.sampled(every=2)
 def test_a_reward_model_scores_from_its_export_as_from_its_run(template, settings, runs, command, write):
     known = {"system_prompt": "be fair", "format_prompt": str(write("q: {{ content | trim }}\na\n", "format.jinja"))}
     changes = {f"data.{key}": known[key] for key in settings} | {"data.chat_template": template}

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from tiny_runs import saved_steps
 
@@ -25,6 +26,7 @@ etude.train(config | {"reward": {"path": failing, "in_process": True}, "run": {}
 """
 
 
+@pytest.mark.thorough
 def test_the_notebook_draws_in_place_saves_when_interrupted_and_frees_each_run(tiny_model, tmp_path, monkeypatch):
     for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))

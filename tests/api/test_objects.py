@@ -204,6 +204,7 @@ def test_the_script_that_was_ported_runs_in_trl(runs, tiny_model, monkeypatch):
     assert names["trainer"].state.global_step == 3 and names["args"].generation_batch_size == 4 * 8
 
 
+@pytest.mark.thorough
 def test_the_manuals_python_runs(runs, tiny_model, capsys):
     text = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (DOCS / "python.md").read_text()))
     exec(text.replace(PUBLISHED, tiny_model).replace('"steps": 20', '"steps": 1'), names := {})

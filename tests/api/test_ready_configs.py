@@ -37,6 +37,7 @@ def save_stand_in(name, folder):
 
 
 @pytest.mark.parametrize("file", READY, ids=lambda file: file.stem)
+@pytest.mark.sampled(every=2)
 def test_it_passes_the_check_for_a_card_of_24_gb(file, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(file)

@@ -213,6 +213,7 @@ def test_a_marker_that_the_model_only_spells_does_not_end_its_thought():
         ("lfm2_2_5", "<|tool_call_start|>[add(a=2)]<|tool_call_end|><|im_end|>"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_a_call_in_the_models_own_form_is_run_and_its_tokens_are_kept(name, written):
     tokenizer, prompts = tokenizer_for(name), []
     turns = [tuple(tokenizer.encode(text, add_special_tokens=False)) for text in (written, "Done.</s>")]

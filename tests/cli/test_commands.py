@@ -20,6 +20,7 @@ def no_weights(monkeypatch):
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["--version"], ["train", "--help"], ["recipes"], ["train", "run.stepz=1"]]
 )
+@pytest.mark.sampled(every=2)
 def test_help_and_config_mistakes_need_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "etude", *arguments]
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -61,6 +62,7 @@ def test_a_printed_recipe_is_a_config(command, tmp_path):
         ("optim.schedule=plateau", "no validation data"),
     ],
 )
+@pytest.mark.sampled(every=5)
 def test_a_mistake_exits_2_before_any_weights_load(verb, setting, cause, command, runs, tiny_model, no_weights):
     Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}\n')
     Path("unanswered.jsonl").write_text('{"prompt": "a"}\n')
@@ -71,6 +73,7 @@ def test_a_mistake_exits_2_before_any_weights_load(verb, setting, cause, command
     assert not Path("runs").exists()
 
 
+@pytest.mark.thorough
 def test_an_unreachable_hub_is_named(runs, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, "-m", "etude", "train", "model.path=nobody/nothing", "data.train_files=train.jsonl"]
@@ -78,6 +81,7 @@ def test_an_unreachable_hub_is_named(runs, monkeypatch):
     assert ran.returncode == 2 and "nobody/nothing" in ran.stderr and "Traceback" not in ran.stderr
 
 
+@pytest.mark.thorough
 def test_a_cached_model_trains_with_no_network_after_one_try_of_the_hub(runs, tiny_model, monkeypatch, dead_hub):
     cached = runs.folder / "hub/models--someone--tiny"
     shutil.copytree(tiny_model, cached / "snapshots" / ("a" * 40))
@@ -128,6 +132,7 @@ def test_check_rows_prints_only_the_kept_rows_in_order(command, runs, no_weights
     ]
 
 
+@pytest.mark.thorough
 def test_a_command_shows_that_it_is_loading_and_still_flushes_what_a_reward_left_open(runs):
     (runs.folder / "noting.py").write_text(
         "import gc\nnotes = open('notes', 'w')\nnotes.write(f'{gc.isenabled()} {gc.get_freeze_count() > 10**5}')\n"

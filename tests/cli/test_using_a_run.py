@@ -72,6 +72,7 @@ def test_eval_of_a_run_gives_its_own_validation_scores_and_their_difference(run,
     assert f"{last:.3f} (" in table and f"{last - first:+.3f} (" in table
 
 
+@pytest.mark.thorough
 def test_eval_of_a_model_gives_pass_at_k_for_each_source(runs, command, tiny_model):
     settings = ["data.val_files=[val.jsonl, train.jsonl]", f"reward={runs.base['reward']['path']}"]
     arguments = [tiny_model, *settings, "rollout.max_new_tokens=6", "--samples", "6", "--passing", "0.3"]
@@ -121,6 +122,7 @@ def test_chat_answers_each_line_as_the_run_did_and_survives_bad_ones(run, comman
 
 @pytest.mark.parametrize("tuner", ["lora", "reft"])
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.sampled(every=2)
 def test_chat_streams_a_token_at_a_time(tuner, fast, runs, command, monkeypatch):
     from etude.api.chat import Chat
 
@@ -135,6 +137,7 @@ def test_chat_streams_a_token_at_a_time(tuner, fast, runs, command, monkeypatch)
 
 @pytest.mark.parametrize("tools", [None, "calculator"])
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.sampled(every=2)
 def test_chat_streams_turns_as_json_and_goes_on_after_a_stop(tools, fast, runs, command, monkeypatch):
     call = ToolCall("calculator", {"expression": "6*7"})
     monkeypatch.setattr("etude.envs.session.find_calls", lambda reply, tools: [call])

@@ -176,6 +176,7 @@ def test_an_adapters_folder_goes_on_training_from_a_dictionary_and_from_a_config
         ({"run.steps": 3}, "write steps within run"),
     ],
 )
+@pytest.mark.thorough
 def test_what_another_trainer_would_take_is_refused_in_a_few_lines(part, message):
     with pytest.raises(UserError, match=message) as caught:
         load_config({"model": {"path": "a/b"}} | part)

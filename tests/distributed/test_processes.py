@@ -53,6 +53,7 @@ def assert_no_rank_is_left(folder):
     assert [one for one in psutil.wait_procs(alive, 30)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.thorough
 def test_a_killed_rank_ends_the_job_and_torchrun_resumes_it_on_two_nodes(runs):
     changes, unbroken = fragile(runs)
     config = runs.yaml(changes | {"run.processes": 2, "run.shard": True})
@@ -89,6 +90,7 @@ def test_a_sharded_run_makes_up_for_a_failed_evaluation(runs):
     assert len(metrics) == 4 and metrics[-1] == pytest.approx(unbroken[-1], rel=2e-3, abs=2e-5)
 
 
+@pytest.mark.thorough
 def test_an_error_that_one_rank_meets_in_a_sharded_pass_is_told(runs):
     leader = os.getpid()
 

@@ -72,7 +72,7 @@ def test_logprobs_equal_a_plain_pass(family, cache_tokens):
 
 @pytest.mark.parametrize("kernels", ["1", "0"], ids=["kernels", "twins"])
 @pytest.mark.parametrize("family", tiny.FAMILIES_ON_TORCH_OPS)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 def test_later_turns_go_on_from_the_cache_and_equal_transformers(family, kernels, monkeypatch):
     monkeypatch.setenv("ETUDE_KERNELS", kernels)
     policy, restore, restored = adapted(family), native.Cache.restore, []

@@ -63,6 +63,7 @@ def assert_interruptions_change_nothing(policy, asked, **settings):
 
 @pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["large_cache", "small_cache"])
 @pytest.mark.parametrize("family", tiny.FAST)
+@pytest.mark.sampled(every=7)
 def test_under_the_same_weights_interruptions_change_no_token(family, cache_tokens, monkeypatch):
     if cache_tokens == 110:
         monkeypatch.setattr(native, "_PREFILL_TOKENS", 10)
@@ -76,6 +77,7 @@ def test_equal_replies_are_resumed_as_one():
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAST)
+@pytest.mark.sampled(every=2)
 def test_replies_about_pictures_keep_their_positions(family, model_of):
     seeing = tiny_vision.VisionSetup(model_of(family))
     prompts = map(seeing.renderer.render, tiny_vision.TASKS)

@@ -49,7 +49,7 @@ WHOLE = ["full", {"kind": "lisa", "activated_layers": 1}, "boft", {"kind": "vera
 
 
 @pytest.mark.parametrize("tuner", ADAPTERS + WHOLE, ids=str)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=9)
 def test_the_server_samples_from_the_policy_as_it_trains_and_after_a_restart(tuner, runs, serve):
     server = serve()
     server.faults = [lambda: None] * 8 + [server.restart]
@@ -59,6 +59,7 @@ def test_the_server_samples_from_the_policy_as_it_trains_and_after_a_restart(tun
     assert not (result.dir / ".sampler").exists()
 
 
+@pytest.mark.thorough
 def test_pictures_go_with_the_prompts_that_have_them(vision_runs, serve):
     server = serve()
     assert max(gaps(vision_runs.train({"data.shuffle": False, "run.steps": 2}))) < 1e-4
@@ -89,6 +90,7 @@ RAW, REPLAYING = {"logprobs_mode": "raw_logprobs"}, {"trace_replay": True}
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_a_cut_does_not_reweight_the_loss(started, rollout, runs, serve):
     vars(serve()).update(started)
     changes = {f"rollout.{key}": value for key, value in rollout.items()} | {"run.steps": 1, "data.val_files": None}
@@ -211,6 +213,7 @@ def test_no_sampling_field_is_left_to_the_server(runs, serve):
     assert server.asked[0].items() >= (neutral | {"frequency_penalty": 0, "temperature": 1, "n": 4}).items()
 
 
+@pytest.mark.thorough
 def test_passing_faults_and_a_dead_server_change_nothing(runs, serve, notes):
     server = serve()
     calm = runs.train(name="calm")
@@ -270,6 +273,7 @@ def test_a_run_is_used_without_its_server(runs, serve, command):
     assert command("eval", folder)[0] == 0 and len(server.asked) == asked
 
 
+@pytest.mark.thorough
 def test_with_lag_the_server_writes_the_next_batches_during_the_update(runs, serve, monkeypatch):
     server, learn, updated = serve(), PolicyGradient.update, threading.Event()
     changes = {"tuner": "full", "optim.lr": 1e-3, "data.val_files": None, "run.steps": 5}
@@ -299,11 +303,13 @@ def test_with_lag_stale_weights_still_stop_the_run(runs, serve):
         runs.train({"run.steps": 9, "rollout.max_lag": 1})
 
 
+@pytest.mark.thorough
 def test_with_lag_a_run_resumes_exactly(runs, serve):
     serve()
     runs.assert_resumes_exactly({"rollout.max_lag": 2, "data.generator": {"kind": "arithmetic", "val_size": 4}})
 
 
+@pytest.mark.thorough
 def test_a_server_takes_over_a_queue_of_half_written_replies(runs, serve):
     changes = {"rollout.max_lag": 2, "rollout.max_new_tokens": 40, "rollout.stop": list("abcde"), "run.steps": 6}
     changes |= {"rollout.engine.max_batch": 4}

@@ -22,6 +22,7 @@ def outcomes(tools, *calls):
     return [(one.text, one.fault) for one in tools.run(calls, 0)]
 
 
+@pytest.mark.thorough
 def test_an_mcp_server_over_stdio(monkeypatch):
     monkeypatch.setenv("OWN", "not for the server")
     server = {"command": ["python", SERVER], "env": {"API_KEY": KEY}}
@@ -69,6 +70,7 @@ def test_a_server_that_fails_to_start_is_quoted():
         ToolSet(RolloutConfig(tools=[{"mcp": {"command": ["python", "-c", "exit('no ' + 'database')"]}}]))
 
 
+@pytest.mark.thorough
 def test_a_run_with_an_mcp_server_keeps_its_key_and_resumes(runs, command, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", KEY)
     monkeypatch.setattr("etude.envs.session.find_calls", lambda reply, tools: [ToolCall("add", {"a": 2})])

@@ -113,6 +113,7 @@ def test_more_calls_than_may_run_at_once_wait_their_turn(toolbox):
     assert results == {tuple(map(str, range(1, 17)))}
 
 
+@pytest.mark.thorough
 def test_what_a_hung_call_started_is_killed_with_it(tmp_path):
     def start_a_sleeper():
         sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])

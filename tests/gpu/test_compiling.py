@@ -23,7 +23,7 @@ OF_MIXTURES = {"_grouped_matmul", "_grouped_outer", "_delta_step", "_dequantize"
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("chip", "size", "dtype"), CASES)
-@pytest.mark.sampled(every=len(CASES))
+@pytest.mark.thorough
 def test_every_kernel_compiles_within_the_shared_memory_and_with_no_atomics(chip, size, dtype, tmp_path_factory):
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.getbasetemp() / "triton")}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(chip), size, dtype]

@@ -59,7 +59,7 @@ def prefilled(monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES_ON_KERNELS)
-@pytest.mark.sampled(every=5)
+@pytest.mark.thorough
 def test_each_family_equals_the_plain_engine(family, card):
     policy = tiny.tuned(family, device="cuda")
     found = assert_equals_plain(started(policy), policy, requests(SamplingParams(10, temperature=1.4)))
@@ -74,6 +74,7 @@ def test_each_family_on_torch_ops_equals_transformers_over_several_turns(family,
 
 
 @pytest.mark.parametrize("tuner", ["lora", pytest.param("full", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_one_graph_steps_experts_and_recurrent_states_under_new_weights(tuner, card):
     """Recording fails if a step waits for the device, and trying a step first must leave the states as they were."""
     policy, [asked] = tiny.tuned("qwen3.5-moe", tuner, device="cuda"), requests(SamplingParams(2), [(4, 1)])
@@ -122,7 +123,7 @@ def test_prefixes_and_replies_of_several_pages_equal_the_plain_engine(card):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.thorough
 def test_one_graph_serves_new_weights_and_a_new_cache(tuner, card):
     """A graph that kept a tensor from before the refresh would draw from the old weights, or fail."""
     policy, asked = tiny.tuned("gemma3", tuner, device="cuda"), requests(SamplingParams(2), [(4, 2)])
@@ -138,6 +139,7 @@ def test_one_graph_serves_new_weights_and_a_new_cache(tuner, card):
     assert len(engine._runner._graphs._graphs) == 1
 
 
+@pytest.mark.thorough
 def test_each_request_has_its_own_cuts_and_limits(card):
     policy = tiny.tuned(device="cuda")
     cuts = [{"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.4}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}, {}]
@@ -160,6 +162,7 @@ def test_a_stop_string_ends_a_reply_in_the_middle_of_a_burst_and_a_watcher_sees_
     assert seen == [free.tokens[:length] for length in range(1, 11)]
 
 
+@pytest.mark.thorough
 def test_a_prompt_is_prefilled_and_stored_once_for_its_group(plain_kernels, prefilled):
     policy, asked = tiny.tuned(device="cuda"), requests(SamplingParams(9), [(200, 6), (70, 5)])
     engine = started(policy, max_batch=4)
@@ -168,6 +171,7 @@ def test_a_prompt_is_prefilled_and_stored_once_for_its_group(plain_kernels, pref
     assert engine._scheduler.pool.touched <= 1 + 4 + 2 + 4
 
 
+@pytest.mark.thorough
 def test_when_pages_run_short_replies_wait_or_are_preempted_and_come_out_the_same(plain_kernels, prefilled):
     policy, asked = tiny.tuned("qwen2", device="cuda"), requests(SamplingParams(70), [(9, 5)])
     engine = started(policy, cache_tokens=5 * 64, stops=frozenset())
@@ -176,6 +180,7 @@ def test_when_pages_run_short_replies_wait_or_are_preempted_and_come_out_the_sam
     assert engine._runner.cache.pages == 7
 
 
+@pytest.mark.thorough
 def test_a_card_with_less_free_than_the_budget_gets_a_smaller_cache(plain_kernels, monkeypatch, notes):
     grow, decode, failures = PagedCache.grow, ModelRunner._decode_step, iter([True])
 
@@ -215,6 +220,7 @@ def test_a_later_turn_prefills_only_what_is_new(plain_kernels, prefilled):
     assert prefilled == [70, 71, 2, 3]
 
 
+@pytest.mark.thorough
 def test_interrupted_replies_go_on_as_they_would_have(plain_kernels, prefilled):
     policy, asked = tiny.tuned("mistral", device="cuda"), requests(SamplingParams(20), [(9, 3)])
     engine = started(policy, max_batch=2, stops=frozenset())
@@ -246,7 +252,7 @@ def test_logits_that_are_not_finite_stop_the_run(card):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.thorough
 def test_graphs_that_read_the_trainers_frozen_weights_follow_the_adapter(family, tuner, kind, card):
     policy, asked = tiny.tuned(family, tuner, device="cuda", quantize=kind), requests(SamplingParams(3), [(4, 2)])
     engine = started(policy, partial(CudaEngine, merge=False), stops=frozenset())

@@ -52,7 +52,7 @@ def policy_of(family, layers):
 
 
 @pytest.mark.parametrize(("family", "most"), [("gemma3", 12), ("llama-biased-scaled", 10), ("qwen3", 10)])
-@pytest.mark.sampled(every=3)
+@pytest.mark.thorough
 def test_a_decoding_step_launches_at_most_12_kernels_a_layer_and_20_besides(family, most, card):
     launches = []
     for layers in (2, 4):
@@ -66,6 +66,7 @@ def test_a_decoding_step_launches_at_most_12_kernels_a_layer_and_20_besides(fami
     assert each == most and launches[0] - 2 * each <= 20
 
 
+@pytest.mark.thorough
 def test_the_host_waits_once_in_eight_tokens(card):
     engine, asked = CudaEngine(Vocabulary(frozenset(), str), 999, 8), [Request((5, 6), (1,), SamplingParams(9))]
     engine.refresh(policy_of("llama", 1))

@@ -19,7 +19,7 @@ def sampled(policy, prompts):
 
 @pytest.mark.parametrize("tuner", [{}, {"kind": "full", "freeze_vit": False, "freeze_aligner": False}], ids=str)
 @pytest.mark.parametrize("family", FAST)
-@pytest.mark.sampled(every=5)
+@pytest.mark.thorough
 def test_samples_logprobs_and_gradients_equal_the_models_own(family, tuner, model_of, plain_kernels):
     seeing, found = VisionSetup(model_of(family), {"tuner": tuner}, device="cuda"), []
     policy, prompts = seeing.policy, list(map(seeing.renderer.render, TASKS))

@@ -24,6 +24,7 @@ RAGGED = replace(RAGGED, experts=5, delta_heads=(2, 6, 12, 40), quantized=True)
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.thorough)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(every=5)
 def test_a_kernel_equals_its_twin_at_sizes_that_fill_no_tile(name, dtype, card):
     assert fault_of(name, TRITON_OPS, Trials(RAGGED, dtype, CUDA), dtype) is None
 
@@ -100,6 +101,7 @@ def test_without_triton_everything_is_plain(monkeypatch, notes):
 
 
 @pytest.mark.parametrize("cap", [None, 30.0])
+@pytest.mark.sampled(every=2)
 def test_no_draw_of_the_start_up_trial_lands_where_rounding_could_decide_it(cap):
     def likeliest_only(logits, batch, cap):
         drawn = Ops().sample(logits, batch, cap)

@@ -62,7 +62,7 @@ def waits_in_passes(card, monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(every=8)
+@pytest.mark.sampled(every=40)
 def test_it_trains_and_resumes_exactly_with_no_wait_in_a_pass(case, gpu_runs, plain_kernels, card, waits_in_passes):
     changes = BRIEF | CASES[case]
     if gpu_runs.config(changes).algorithm.row_format:
@@ -76,6 +76,7 @@ def test_it_trains_and_resumes_exactly_with_no_wait_in_a_pass(case, gpu_runs, pl
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.thorough
 def test_a_whole_run_through_the_kernels_learns_what_the_plain_path_does(gpu_runs, card, monkeypatch):
     """The episodes are the same, and so are the weights and Adam's moments, which hold the gradients."""
     monkeypatch.setattr("etude.model.fused.stack.checked_ops", checked_ops)
@@ -89,6 +90,7 @@ def test_a_whole_run_through_the_kernels_learns_what_the_plain_path_does(gpu_run
         assert card["graphs recorded"] == 1 and card["replays"] > 8
 
 
+@pytest.mark.thorough
 def test_episodes_of_several_turns_are_those_of_the_cpu(gpu_runs, plain_kernels):
     changes = {"run.steps": 2, "rollout.env": f"{worlds_file}:Echo", "rollout.max_turns": 3}
     on_gpu = gpu_runs.train(changes, "gpu")
@@ -96,6 +98,7 @@ def test_episodes_of_several_turns_are_those_of_the_cpu(gpu_runs, plain_kernels)
     assert_same_within_rounding(on_gpu.dir, gpu_runs.train(changes | {"model.device": "cpu"}, "cpu").dir)
 
 
+@pytest.mark.thorough
 def test_eval_and_export_open_a_run_on_the_gpu(gpu_runs, plain_kernels, command):
     folder = gpu_runs.train({"run.steps": 1}).dir
     assert command("eval", folder)[0] == 0 and command("export", folder, folder.parent / "out")[0] == 0

@@ -24,7 +24,7 @@ TUNERS = {
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.parametrize("family", tiny.FAMILIES_ON_KERNELS)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=15)
 def test_each_family_equals_the_plain_pass(family, tuner, card):
     policy = tiny.tuned(family, tuner, device="cuda")
     assert policy.fused
@@ -50,10 +50,12 @@ def test_the_kernels_of_experts_sinks_and_caps_equal_the_plain_pass_with_no_wait
 
 
 @pytest.mark.parametrize("tuner", TUNERS)
+@pytest.mark.sampled(every=5)
 def test_each_tuner_equals_the_plain_pass(tuner, plain_kernels):
     tiny.assert_equals_plain_pass(tiny.tuned("qwen2", TUNERS[tuner], device="cuda"), tiny.random_groups(0))
 
 
+@pytest.mark.thorough
 def test_runs_of_several_tiles_and_recomputed_layers_equal_the_plain_pass(card):
     policy = tiny.tuned("qwen2", device="cuda", recompute=True)
     tiny.assert_equals_plain_pass(policy, tiny.random_groups(0, [(70, (67, 3))]))
@@ -66,6 +68,7 @@ def test_an_activation_that_has_no_kernel_is_the_models_own(plain_kernels):
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.sampled(every=2)
 def test_entropies_bans_and_a_biased_head_equal_the_plain_pass_over_several_chunks(tuner, card):
     network = tiny.network("gemma3", tie_word_embeddings=False).to("cuda")
     network.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, tiny.VOCABULARY).to("cuda"), requires_grad=False)

@@ -98,6 +98,7 @@ def with_gradients(function, *inputs):
     return output, *torch.autograd.grad(output, inputs, weights.to(output.dtype))
 
 
+@pytest.mark.sampled(every=5)
 def test_products_of_any_shape(dtype, threads):
     rng, operand = random.Random(0), library.kernels_for(torch.zeros(1, dtype=dtype)).operand
     for height, depth, width in [
@@ -168,6 +169,7 @@ def test_softmax_is_exact_to_its_precision_bans_wholly_and_keeps_nan(wanted, dty
 
 
 @pytest.mark.parametrize(("heads", "num_kv_heads", "width"), [(9, 3, 64), (2, 2, 16), (7, 1, 48), (3, 1, 6)])
+@pytest.mark.sampled(every=5)
 def test_attention_over_a_pack_and_its_gradient(heads, num_kv_heads, width, dtype, threads):
     trees = [
         Tree(range(37), (range(37, 38), range(38, 54), range(54, 103))),
@@ -220,6 +222,7 @@ def test_without_a_compiler_the_plain_versions_run(compiler, monkeypatch, tmp_pa
     ("family", "tuner"),
     [("llama", "lora"), ("gemma3", "lora"), *(("qwen3", kind) for kind in ("adalora", "boft", "reft", "llama_pro"))],
 )
+@pytest.mark.sampled(every=3)
 def test_frozen_weights_that_are_held_in_bfloat16_change_no_number(family, tuner, runs, monkeypatch, without_avx512):
     tiny.network(family).to(torch.bfloat16).save_pretrained(runs.folder / "model")
     tiny.tokenizer().save_pretrained(runs.folder / "model")

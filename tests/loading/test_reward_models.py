@@ -115,6 +115,7 @@ def share(reply):
     return digits(reply, None)
 
 
+@pytest.mark.thorough
 def test_stages_chain_by_their_run_folders(runs, command):
     rng = random.Random(0)
     replies = [sorted(("".join(rng.choices(tiny.CHARACTERS[:20], k=6)) for _ in "ab"), key=share) for _ in range(400)]

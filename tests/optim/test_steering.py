@@ -99,6 +99,7 @@ def test_a_run_reaches_the_size_that_is_asked_for(runs, tuner):
     assert rates_of(result)[0] == load_config(result.dir).tuner.default_lr != rates_of(result)[-1]
 
 
+@pytest.mark.thorough
 def test_a_steered_run_resumes_exactly_and_its_plateau_still_cuts(runs):
     rates = rates_of(runs.assert_resumes_exactly(STEERED | {"optim.schedule.noise_range": None}))
     assert max(rates) > 1.5 * 3e-4 and rates[-1] < 0.6 * max(rates)

@@ -262,6 +262,7 @@ def test_a_server_that_is_down_is_named(make_grader, group):
         {"url": "http://HOST/v1", "api_key": "KEY"},
     ],
 )
+@pytest.mark.sampled(every=4)
 def test_a_key_in_the_config_reaches_the_judge_and_nothing_else(kwargs, server, runs, notes, leaks, monkeypatch):
     def train(key, steps):
         def answer(question):

@@ -43,6 +43,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("convention", CASES)
+@pytest.mark.sampled(every=2)
 def test_files_written_for_another_trainer_just_run(convention, runs, command, tiny_model, tmp_path):
     row, source = CASES[convention]
     write_rows(tmp_path / "rows.jsonl", [row(*pair) for pair in PAIRS])

@@ -66,6 +66,7 @@ def ended(processes):
 @pytest.mark.parametrize(
     ("mishap", "message"), [("hang", "timed out"), ("crash", "exit code 3"), ("exit", "SystemExit")]
 )
+@pytest.mark.sampled(every=5)
 def test_a_mishap_costs_only_its_episode(entry, mishap, message, write, make_grader, group, rewards_of, caplog):
     grader = make_grader({"path": f"{write(MISHAPS)}:{entry}", "timeout": 0.5 if mishap == "hang" else 60})
     assert rewards_of(grader, group("1", mishap, "2"), group("3", "4")) == [1, None, 2, 3, 4]
@@ -92,6 +93,7 @@ def test_a_reward_that_always_dies_is_not_tried_on_every_episode(tmp_path, make_
 
 
 @pytest.mark.parametrize("parameters", ["completions", "reply, task"])
+@pytest.mark.sampled(every=2)
 def test_a_reward_that_always_hangs_costs_three_deadlines(parameters, write, tmp_path, make_grader, group):
     path = write(f"""
         import time

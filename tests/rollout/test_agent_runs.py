@@ -31,7 +31,7 @@ def calling(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.thorough
 def test_a_model_learns_what_only_a_later_turn_tells(algorithm, runs, command):
     sizes = {"rollout.max_new_tokens": 1, "rollout.group_size": 12, "data.rollout_batch_size": 4}
     result = runs.train(DICTATION | sizes | {"algorithm": algorithm, "run.steps": 30, "optim.lr": 5e-3})
@@ -44,16 +44,19 @@ def test_a_model_learns_what_only_a_later_turn_tells(algorithm, runs, command):
     assert json.loads(command("eval", result.dir, "--json")[1])["reward"]["mean"] == 1
 
 
+@pytest.mark.thorough
 def test_a_run_with_an_environment_resumes_exactly(runs):
     runs.assert_resumes_exactly(DICTATION | {"rollout.max_new_tokens": 1})
 
 
+@pytest.mark.thorough
 def test_a_run_with_tools_that_roll_dice_resumes_exactly(runs, calling):
     settings = calling(lambda reply: [ToolCall("roll")] * (1 + len(reply) % 2) if reply < "m" else [])
     result = runs.assert_resumes_exactly(settings | {"rollout.tools": f"{worlds.__file__}:roll"})
     assert all(line["tools/calls"] > 0 for line in result.metrics[1:])
 
 
+@pytest.mark.thorough
 def test_tools_that_hang_or_crash_are_told_to_the_model_and_counted(runs, calling, notes, command, monkeypatch):
     def how(reply):
         return [ToolCall("misbehave", {"how": {0: "hang", 1: "crash", 2: "raise"}.get(sum(map(ord, reply)) % 8, "ok")})]

@@ -105,6 +105,7 @@ def test_other_calls_become_further_sequences_and_only_sampled_tokens_are_action
     assert "<assistant>an edited reply<end>" in decode(episode.trajectories[2].tokens)
 
 
+@pytest.mark.thorough
 def test_an_agent_that_fails_ends_its_own_episode_alone(tiny_model, notes):
     released, endpoints = threading.Event(), []
 
@@ -176,6 +177,7 @@ def test_a_last_reply_that_is_a_call_is_no_answer(tiny_model, monkeypatch):
         {"algorithm": "remax", "rollout.max_lag": 1},
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_episodes_with_no_sequence_or_with_several_are_trained_beside_each_other(changes, runs):
     calls = iter(range(9999))
 
@@ -210,6 +212,7 @@ def test_agents_that_wait_for_each_other_are_still_served(tiny_model):
     assert "error" not in {episode.stop for episode in rolled_out(tiny_model, 2, agent=agent, turn_timeout=10)}
 
 
+@pytest.mark.thorough
 def test_a_run_with_an_agent_resumes_exactly(runs, write):
     changes = {"rollout.agent": f"{write(TALKING, 'agent.py')}:run", "run.eval_every": 2, "rollout.turn_timeout": 600}
     whole = runs.train(changes | {"run.steps": 4}, "whole")

@@ -82,6 +82,7 @@ def test_a_budget_of_nothing_uses_the_templates_own_switch(thinker):
 
 
 @pytest.mark.parametrize("lag", [0, 2])
+@pytest.mark.thorough
 def test_a_run_with_a_budget_resumes_exactly(lag, runs, thinker):
     changes = {
         "model.path": thinker,

@@ -101,6 +101,7 @@ def assert_each_turn_saw_what_the_template_gives(stage, episodes):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("answering", ["env", "tools"])
+@pytest.mark.sampled(every=5)
 def test_masks_are_exact_and_the_trainer_agrees(template, answering, tmp_path, always_calling):
     always_calling(ToolCall("add", {"a": 1}), ToolCall("nothing"))
     stage = Stage(

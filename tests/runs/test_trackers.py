@@ -66,6 +66,7 @@ def test_a_tracker_that_is_not_installed_is_refused_before_the_run(runs, monkeyp
     assert not (runs.folder / "run").exists()
 
 
+@pytest.mark.thorough
 def test_mlflow_keeps_one_run_over_a_resume_and_leaves_a_scripts_own_alone(runs, monkeypatch, notes, write):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{runs.folder}/mlflow.db")

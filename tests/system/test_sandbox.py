@@ -94,6 +94,7 @@ def test_no_process_can_be_started_or_signalled_and_no_limit_raised():
         ("import itertools\nfor name in itertools.count(): open(str(name), 'wb').write(bytes(1 << 20))", "disk"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_a_program_is_killed_at_a_limit(source, exceeded):
     assert run(source, seconds=1).exceeded == exceeded
 

@@ -29,6 +29,7 @@ def resumed_run(runs, family, changes):
     "family",
     [pytest.param(one, marks=[] if one in ALWAYS else pytest.mark.thorough) for one in tiny.FAMILIES_ON_TORCH_OPS],
 )
+@pytest.mark.sampled(every=2)
 def test_each_family_resumes_exactly_and_exports(family, runs, notes, command):
     run = resumed_run(runs, family, {"algorithm.kl_coef": 0.1})
     assert "plain padded path" not in notes.text
@@ -41,6 +42,7 @@ def test_each_family_resumes_exactly_and_exports(family, runs, notes, command):
 
 
 @pytest.mark.parametrize("changes", [DICTATION, LAG], ids=["turns", "lag"])
+@pytest.mark.sampled(every=2)
 def test_every_token_of_later_turns_and_of_interrupted_replies_is_replayed(changes, runs, monkeypatch):
     forward, replayed = Policy.forward, []
 

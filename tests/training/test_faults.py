@@ -75,6 +75,7 @@ def flip_a_bit(file):
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "tasks.json", "manifest.json"])
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda file: file.write_bytes(b"")])
+@pytest.mark.sampled(every=5)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, damage, runs, notes):
     folder = runs.train({"run.save_every": 1}).dir
     before = record(folder)
@@ -135,6 +136,7 @@ def fail_the_evaluation(runs, changes, step):
 
 
 @pytest.mark.parametrize("changes", [{}, {"rollout.max_lag": 1}], ids=str)
+@pytest.mark.sampled(every=2)
 def test_a_failed_evaluation_is_made_up_for_so_that_plateau_and_the_best_miss_nothing(changes, runs):
     changes = OFTEN | changes
     whole = runs.train(changes, "whole")
@@ -146,6 +148,7 @@ def test_a_failed_evaluation_is_made_up_for_so_that_plateau_and_the_best_miss_no
     assert saved_steps(resumed.dir) == saved_steps(whole.dir)
 
 
+@pytest.mark.thorough
 def test_an_evaluation_that_was_made_up_for_counts_once_however_often_the_run_resumes_there(runs):
     whole = record(runs.train(OFTEN, "whole").dir)
     fail_the_evaluation(runs, OFTEN, 4)
@@ -167,6 +170,7 @@ def test_a_failed_last_evaluation_is_made_up_for_and_its_checkpoint_gets_the_sco
     assert runs.train().metrics == resumed.metrics and "already ended" in notes.text
 
 
+@pytest.mark.thorough
 def test_a_run_outlives_the_reader_of_its_output(runs):
     command = [sys.executable, "-m", "etude", "train", runs.yaml()]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -249,6 +253,7 @@ def signal_group(process, number):
     os.killpg(process.pid, number)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_finishes_the_step_and_saves_while_the_lock_keeps_others_out(runs, held_in_step_3):
     with pytest.raises(etude.UserError, match=f"in use by process {held_in_step_3.pid}"):
         runs.train()
@@ -281,6 +286,7 @@ def test_a_second_ctrl_c_leaves_at_once(runs, held_in_step_3):
 
 
 @pytest.mark.parametrize("case", ["plain", pytest.param("generate", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_kills_at_random_moments_change_nothing(case, tmp_path):
     outcome = kill_runs.kill_runs(tmp_path, kills=4, seed=0, name=case)
     assert outcome["kills"] == 4 and outcome["runs compared"] >= 1

@@ -100,7 +100,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(every=2)
+@pytest.mark.thorough
 def test_resume_is_exact_at_every_step(case, runs):
     result = runs.assert_resumes_exactly(LAG | CASES[case])
     assert any(lag % 1 for lag in column(result, "sampler/lag")) and max(column(result, FRESH_GAP)) < 1e-4
@@ -116,6 +116,7 @@ def test_half_written_replies_about_pictures_resume_exactly(vision_runs):
     assert column(resumed, "grad_norm") == column(unbroken, "grad_norm")
 
 
+@pytest.mark.thorough
 def test_episodes_with_tools_are_played_three_batches_at_a_time_and_resume_exactly(runs, monkeypatch):
     monkeypatch.setattr("etude.envs.session.find_calls", lambda reply, tools: [ToolCall("roll")] * (reply < "m"))
     tools = {"rollout.tools": f"{worlds.__file__}:roll", "rollout.max_turns": 2, "rollout.max_new_tokens": 12}
@@ -130,6 +131,7 @@ def test_an_extended_run_equals_an_unbroken_one(runs):
 
 
 @pytest.mark.parametrize("lags", [(3, 1), (3, 0), (0, 2)], ids=str)
+@pytest.mark.sampled(every=3)
 def test_a_resume_with_another_lag_skips_no_row_and_repeats_none(lags, runs):
     plain = runs.train(LONG_TAILED | {"run.steps": 7}, "plain")
     runs.train(LONG_TAILED | {"rollout.max_lag": lags[0], "run.steps": 1})
@@ -148,6 +150,7 @@ def test_a_resume_with_other_sizes_learns_from_the_queue_as_it_was_begun(runs):
 
 
 @pytest.mark.parametrize(("owner", "name", "call"), [(CpuEngine, "step", 45), (Grader, "grade", 3)])
+@pytest.mark.sampled(every=2)
 def test_a_step_that_fails_is_undone_and_the_one_before_is_saved(owner, name, call, runs, monkeypatch):
     changes = LAG | {"run.steps": 7, "data.val_files": None}
     unbroken, sound, calls = runs.train(changes, "unbroken"), getattr(owner, name), count()

@@ -43,7 +43,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 def test_sigterm_gives_up_a_step_that_has_moved_no_weight(case, runs, monkeypatch):
     target, changes, saved = CASES[case]
     unbroken = runs.train(MOVING | changes, "unbroken").dir

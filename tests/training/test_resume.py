@@ -46,7 +46,7 @@ def test_resume_is_exact_at_every_step_while_every_part_moves(runs):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(every=2)
+@pytest.mark.thorough
 def test_resume_is_exact(case, runs):
     runs.assert_resumes_exactly(CASES[case])
 
@@ -66,14 +66,14 @@ OFFLINE = [
 
 
 @pytest.mark.parametrize("algorithm", ONLINE, ids=lambda algorithm: algorithm["kind"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.thorough
 def test_each_online_algorithm_resumes_exactly(algorithm, runs):
     lines = runs.assert_resumes_exactly({"algorithm": algorithm, "rollout.group_size": 2}).metrics
     assert algorithm["kind"] != "dapo" or any(line["groups/played"] > 2 for line in lines[1:])
 
 
 @pytest.mark.parametrize("algorithm", OFFLINE, ids=lambda algorithm: algorithm["kind"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=6)
 def test_each_offline_algorithm_resumes_exactly_with_dropout(algorithm, runs):
     runs.assert_resumes_exactly({"algorithm": algorithm, "tuner.dropout": 0.2} | runs.pairs())
 
@@ -133,6 +133,7 @@ def test_a_run_used_as_a_template_does_not_give_its_tuners_defaults_to_another(r
         ({"data.train_files": "val.jsonl"}, "data.train_files"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_a_different_run_is_refused_by_name_and_nothing_is_touched(change, named, runs):
     folder = runs.train().dir
     before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}

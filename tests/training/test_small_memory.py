@@ -39,7 +39,7 @@ def trained_network(run):
 
 
 @pytest.mark.parametrize("tuner", TUNERS)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=10)
 def test_a_tuner_samples_what_it_trains_resumes_exactly_and_exports(tuner, runs, command, tmp_path):
     changes = BRIEF | {"model.quantize": "nf4", "tuner": TUNERS[tuner], "algorithm.kl_coef": 0.1}
     run = runs.train(changes | ONE_COPY)
@@ -62,7 +62,7 @@ def test_a_tuner_samples_what_it_trains_resumes_exactly_and_exports(tuner, runs,
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.thorough
 def test_it_resumes_exactly_after_every_step(changes, runs):
     runs.assert_resumes_exactly(changes)
 
@@ -76,6 +76,7 @@ def test_without_merging_the_sampler_copies_no_frozen_weight(family, runs, monke
 
 
 @pytest.mark.parametrize("start", ["run", "adapter"])
+@pytest.mark.sampled(every=2)
 def test_a_later_stage_keeps_what_a_quantised_one_learned_and_stays_small(start, runs, command, tmp_path):
     """Quantising the merged weights again would give back the base's own codes."""
     first = runs.train(BRIEF | {"model.quantize": "nf4"}, "first")

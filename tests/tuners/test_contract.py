@@ -87,6 +87,7 @@ def assert_exports_round_trip(folder, base, wanted, has_adapter, command):
 
 
 @pytest.mark.parametrize("name", TUNERS)
+@pytest.mark.sampled(every=22)
 def test_the_contract(name, trained, tiny_model, command):
     settings, intended, has_adapter = TUNERS[name]
     result, run, before, at_start = trained({"tuner": settings})
@@ -107,14 +108,14 @@ def test_the_contract(name, trained, tiny_model, command):
 
 
 @pytest.mark.parametrize("name", [*KINDS[1:], "pissa", "consreft", "saved modules"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.thorough
 def test_resume_is_exact(name, runs):
     runs.assert_resumes_exactly({"tuner": TUNERS[name][0]})
 
 
 @pytest.mark.parametrize("family", ["gemma3", "llama-biased-scaled", "gpt2"])
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=32)
 def test_the_contract_on_other_architectures(name, family, trained, tmp_path, command):
     settings, _, has_adapter = TUNERS[name]
     model = tiny.save_model(tmp_path / "model", family)
@@ -130,7 +131,7 @@ def test_the_contract_on_other_architectures(name, family, trained, tmp_path, co
 
 @pytest.mark.parametrize("path", ["fast", "plain", "recomputed"])
 @pytest.mark.parametrize("name", [*KINDS, "saved modules"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=13)
 def test_in_bfloat16(name, path, trained, command):
     changes = {"model.dtype": "bfloat16", "model.fast_path": path != "plain", "tuner": TUNERS[name][0], "run.steps": 2}
     result, run, _, _ = trained(changes | {"optim.activation_checkpointing": path == "recomputed"})

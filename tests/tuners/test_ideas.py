@@ -74,7 +74,7 @@ def with_peft(config):
         ({"kind": "llama_pro"}, [{"num_new_blocks": 1}, {"num_groups": 1}]),
     ],
 )
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=11)
 def test_every_setting_has_an_effect(shared, variants):
     outcomes = [Trainer(shared | variant, steps=5).train(5).logprobs() for variant in [{}, *variants]]
     assert torch.pdist(torch.stack(outcomes)).min() > 1e-5

@@ -41,6 +41,7 @@ def save_adapter(base, config, folder="sft"):
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.sampled(every=6)
 def test_an_adapter_goes_on_training_and_is_the_reference(name, runs, tiny_model, command):
     start = logprobs(save_adapter(tiny_model, ADAPTERS[name]()))
     assert (start - logprobs(tiny.network())).abs().mean() > 0.01
@@ -60,6 +61,7 @@ def test_an_adapter_goes_on_training_and_is_the_reference(name, runs, tiny_model
         assert_close(logprobs(model), trained, atol=2e-4, rtol=0)
 
 
+@pytest.mark.thorough
 def test_a_continued_adapter_resumes_exactly_in_bfloat16(runs, tiny_model):
     save_adapter(tiny_model, ADAPTERS["dora with saved modules"]())
     runs.assert_resumes_exactly({"model.adapter": "sft", "tuner": "peft", "model.dtype": "bfloat16"})
@@ -74,6 +76,7 @@ def test_another_tuner_starts_from_the_merged_adapter(runs, tiny_model, command)
 
 
 @pytest.mark.parametrize("tuner", ["lora", "llama_pro"])
+@pytest.mark.thorough
 def test_a_run_folder_is_a_starting_model(tuner, runs):
     first = runs.train({"tuner": tuner}, "first")
     second = runs.train({"model.path": str(first.dir), "optim.lr": 1e-12}, "second")
@@ -101,6 +104,7 @@ def test_a_later_stage_keeps_the_template_that_the_earlier_one_taught(runs, comm
     assert etude.load(second.dir)[1].chat_template.startswith("say ")
 
 
+@pytest.mark.thorough
 def test_a_later_stage_outlives_the_earlier_one_and_follows_a_moved_model(runs, command):
     runs.train({"model.path": tiny.save_model(runs.folder / "base")}, "first")
     second = runs.train({"model.path": "first"}, "second")
@@ -116,6 +120,7 @@ def test_a_later_stage_outlives_the_earlier_one_and_follows_a_moved_model(runs, 
     assert "not those that this run started from" in command("eval", second.dir, "model.path=other")[2]
 
 
+@pytest.mark.thorough
 def test_an_adapter_brings_its_own_template_end_token_and_rate(runs, tiny_model, command):
     save_adapter(tiny_model, ADAPTERS["vera"]())
     tokenizer = tiny.tokenizer()

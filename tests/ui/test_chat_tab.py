@@ -82,6 +82,7 @@ def test_a_reply_streams_and_is_stopped_by_the_button_or_by_the_next_message(cha
     expect(chat.get_by_label("Message")).to_have_value("")
 
 
+@pytest.mark.thorough
 def test_a_conversation_outlasts_other_tabs_a_reload_and_its_checkpoint(chat, folder):
     save_checkpoint(folder, 2, reward=0.1)
     choice(chat, "Checkpoint").select_option("step 2")
@@ -129,6 +130,7 @@ def test_a_conversation_begins_with_the_example_that_the_runs_tasks_share(chat, 
     expect(chat.locator("#shared-messages")).to_contain_text("Two")
 
 
+@pytest.mark.thorough
 def test_a_message_that_fails_is_given_back_with_its_image_and_is_not_heard_later(chat, tmp_path):
     (tmp_path / "text.png").write_text("no image")
     chat.locator("#attach input").set_input_files(tmp_path / "text.png")

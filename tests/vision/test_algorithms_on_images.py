@@ -23,6 +23,7 @@ def pairs(runs, model_of):
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo", "simpo", "orpo", "kto"])
+@pytest.mark.sampled(every=5)
 def test_an_offline_algorithm_learns_from_the_picture(kind, runs, pairs):
     start, *_, end = runs.train(pairs | {"algorithm": kind}).metrics
     assert end["val/loss"] < 0.34 < start["val/loss"]  # none can pass log(2) / 2 without looking
@@ -30,6 +31,7 @@ def test_an_offline_algorithm_learns_from_the_picture(kind, runs, pairs):
 
 
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.thorough
 def test_a_reward_model_that_looks_teaches_ppo_to_look(fast, runs, pairs):
     settings = pairs | {"model.fast_path": fast}
     judge = runs.train(settings | {"algorithm": "reward_model"}, "judge")

@@ -66,7 +66,7 @@ def count_tower_passes(seeing):
 
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("family", FAST + PLAIN)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=42)
 def test_logprobs_gradients_and_samples_equal_a_plain_pass_before_and_after_an_update(family, tuning, model_of):
     seeing = VisionSetup(model_of(family), {"tuner": TUNINGS[tuning]})
     assert seeing.policy.fast == (family in FAST)
@@ -77,6 +77,7 @@ def test_logprobs_gradients_and_samples_equal_a_plain_pass_before_and_after_an_u
 
 
 @pytest.mark.parametrize("family", FAST)
+@pytest.mark.sampled(every=5)
 def test_a_fast_family_on_the_plain_path(family, model_of):
     seeing = VisionSetup(model_of(family), {"model.fast_path": False})
     assert_sampler_agrees(seeing)
@@ -107,6 +108,7 @@ def test_the_same_text_with_another_picture_shares_no_prefix(family, model_of):
 
 @pytest.mark.parametrize("tuning", ["language", "aligner"])
 @pytest.mark.parametrize("family", FAST)
+@pytest.mark.sampled(every=5)
 def test_a_frozen_tower_runs_once_for_each_distinct_picture(family, tuning, model_of):
     seeing = VisionSetup(model_of(family), {"tuner": TUNINGS[tuning]})
     passes = count_tower_passes(seeing)
@@ -116,6 +118,7 @@ def test_a_frozen_tower_runs_once_for_each_distinct_picture(family, tuning, mode
 
 
 @pytest.mark.parametrize("family", PLAIN)
+@pytest.mark.sampled(every=2)
 def test_on_the_plain_path_it_runs_once_for_each_prompts_pictures(family, model_of):
     seeing = VisionSetup(model_of(family))
     passes = count_tower_passes(seeing)
@@ -137,6 +140,7 @@ def test_the_cache_keeps_to_its_bound_and_changes_no_result(model_of):
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "gemma3"])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.sampled(every=2)
 def test_a_placeholder_is_never_sampled_however_likely(family, tuner, model_of):
     seeing = VisionSetup(model_of(family), {"tuner": tuner})
     head, banned = seeing.policy.network.get_output_embeddings(), placeholders(seeing.policy.network)
@@ -154,6 +158,7 @@ def test_a_placeholder_is_never_sampled_however_likely(family, tuner, model_of):
 
 @pytest.mark.parametrize("family", FAST + PLAIN)
 @pytest.mark.parametrize(("part", "named"), [("llm", "text_model|language_model|lm_head"), ("vit", "vis")])
+@pytest.mark.sampled(every=5)
 def test_only_the_parts_that_are_not_frozen_train(family, part, named, model_of):
     frozen = {f"freeze_{name}": name != part for name in ("llm", "vit", "aligner")}
     for kind in ("lora", "full"):

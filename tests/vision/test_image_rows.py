@@ -206,6 +206,7 @@ def test_the_bounds_hold_for_the_model_too(family, bounds, tokens, model_of):
 
 
 @pytest.mark.parametrize("family", FAST)
+@pytest.mark.sampled(every=2)
 def test_any_size_is_spelled_as_the_processor_spells_it(family, model_of):
     seeing, rng = VisionSetup(model_of(family)), random.Random(0)
     for _ in range(60):

@@ -38,6 +38,7 @@ def by_brightness(reply, task):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.sampled(every=2)
 def test_a_model_learns_what_only_the_picture_tells(family, runs, model_of):
     rows = []
     for index in range(8):
@@ -57,11 +58,13 @@ def test_a_model_learns_what_only_the_picture_tells(family, runs, model_of):
 
 
 @pytest.mark.parametrize("tuner", [{}, EVERY_PART], ids=["frozen", "trained"])
+@pytest.mark.thorough
 def test_resume_is_exact(tuner, vision_runs):
     vision_runs.assert_resumes_exactly({"tuner": tuner})
 
 
 @pytest.mark.parametrize("tuner", ["lora_ga", "adalora", "vera", "boft", "fourierft", "reft", "lisa", "llama_pro"])
+@pytest.mark.sampled(every=5)
 def test_each_tuner_trains_a_vision_model(tuner, vision_runs):
     settings = {"kind": tuner} | {"fourierft": {"n_frequency": 50}, "lora_ga": {"rank": 2}}.get(tuner, {})
     settings |= {} if tuner in ("reft", "lisa", "llama_pro") else EVERY_PART
@@ -74,7 +77,7 @@ def test_each_tuner_trains_a_vision_model(tuner, vision_runs):
     "tuner", [{}, EVERY_PART, {"kind": "full", "freeze_aligner": False}, {"kind": "full", **EVERY_PART}]
 )
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=11)
 def test_in_bfloat16(family, tuner, vision_runs, model_of):
     changes = {"model.path": model_of(family), "model.dtype": "bfloat16", "tuner": tuner, "algorithm.kl_coef": 0.01}
     metrics = vision_runs.train(changes | {"run.steps": 2}).metrics[1:]
@@ -171,7 +174,7 @@ def test_eval_and_chat_repeat_the_runs_validation(vision_runs, command, monkeypa
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])
 @torch.no_grad()
-@pytest.mark.sampled(every=3)
+@pytest.mark.thorough
 def test_an_export_computes_what_the_run_did_on_pictures(family, vision_runs, model_of, command):
     with torch.enable_grad():
         folder = vision_runs.train({"model.path": model_of(family), "tuner": EVERY_PART}).dir

@@ -118,6 +118,7 @@ def digits_are_valid(monkeypatch):
     monkeypatch.setattr("etude.data.generators.proposals.Expressions.read", read)
 
 
+@pytest.mark.thorough
 def test_resume_is_exact_while_proposals_are_played_and_trained(runs, digits_are_valid):
     generator = {"kind": "proposer", "max_new_tokens": 1, "val_size": 4, "pool_size": 6}
     metrics = runs.assert_resumes_exactly({"data.generator": generator, "data.solved_at": 0.3}).metrics[1:]
