@@ -11,7 +11,7 @@ from etude.config.reward import path_as_json
 from etude.config.section import Section, default_kind
 from etude.config.teacher import TeacherConfig
 from etude.errors import did_you_mean
-from etude.system.user_code import is_object_placeholder
+from etude.system.user_code import stands_for_python_object
 from etude.types import RowFormat
 
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
@@ -66,7 +66,7 @@ class ReferenceConfig(Section):
 
 
 def _name_or_code(value: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(value, str) and value not in names and ":" not in value and not is_object_placeholder(value):
+    if isinstance(value, str) and value not in names and ":" not in value and not stands_for_python_object(value):
         raise ValueError(f"there is no {value}. {did_you_mean(value, names)} For your own, write file.py:function")
     return value
 

@@ -44,10 +44,10 @@ class AdaptedLinear(nn.Module):
         """Returns the layer's update, if all that the layer now does is to add that to the base."""
         return None
 
-    def unmerged(self, keep: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def unmerged(self, store: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Returns the layer as it is now, for a sampler that has no merged copy. This serves if `low_rank` does not.
 
-        What does not depend on the inputs may be computed once, and must then be passed through `keep`.
+        What does not depend on the inputs may be computed once, and must then be passed through `store`.
         """
         return self
 

@@ -130,7 +130,7 @@ class Decoder:
         dtype: torch.dtype,
         project: Projector = run_each,
         shards: Shards | None = None,
-        keep_stack: Map = unchanged,
+        store_experts: Map = unchanged,
     ) -> None:
         self._network, self._body, self._shards = network, network.get_decoder(), shards or Shards()
         self.family, layers = architecture_of(network), self._body.layers
@@ -140,7 +140,7 @@ class Decoder:
             linear=lambda group: partial(project(group), unchanged),
             norm=_norm,
             embedding=lambda module: lambda tokens: module(tokens).to(dtype),
-            keep_stack=keep_stack,
+            store_experts=store_experts,
         )
         self._block: Callable[[int], Block] = lambda at: Block(
             numbers[at], family.describe(at, layers[at], toolkit), project

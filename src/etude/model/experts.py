@@ -1,4 +1,4 @@
-"""A mixture's experts, whose weights are stacked in one tensor. Rows are sorted by expert, and multiplied in groups.
+"""A mixture's experts, whose weights are stacked in one tensor. Tokens are sorted by expert, and multiplied in groups.
 
 Low-rank updates are never merged while a run lasts, so the sampler needs no copy of the experts.
 """
@@ -36,9 +36,11 @@ def routers_of(network: nn.Module) -> list[nn.Module]:
     return [block[name] for block in blocks if "experts" in block for name in ("gate", "router") if name in block]
 
 
-def unwrapped(module: Any) -> tuple[Any, dict[str, StackUpdate]]:
-    """Returns the model's own module, and the updates that a tuner has given to its weights, by their names."""
-    found: tuple[Any, dict[str, StackUpdate]] = module.unwrapped() if hasattr(module, "unwrapped") else (module, {})
+def split_adapter(module: Any) -> tuple[Any, dict[str, StackUpdate]]:
+    """Returns the transformers module inside a tuner's wrapper, and the LoRA factors of its weights, by name."""
+    found: tuple[Any, dict[str, StackUpdate]] = (
+        module.split_adapter() if hasattr(module, "split_adapter") else (module, {})
+    )
     return found
 
 
@@ -53,16 +55,16 @@ def as_linear(base: Any, stack: Tensor) -> Tensor:
 
 
 class Experts:
-    def __init__(self, module: Any, ops: Ops, keep: Map = unchanged, keep_stack: Map = unchanged) -> None:
-        base, updates = unwrapped(module)
+    def __init__(self, module: Any, ops: Ops, store: Map = unchanged, store_experts: Map = unchanged) -> None:
+        base, updates = split_adapter(module)
         if not has_usual_form(base):
             raise TypeError(f"{type(base).__name__} is not a stack of gated MLPs")
-        self._ops, self._stacks = ops, [as_linear(base, keep_stack(getattr(base, name))) for name in STACKS]
+        self._ops, self._stacks = ops, [as_linear(base, store_experts(getattr(base, name))) for name in STACKS]
         self._updates = [
-            update and update._replace(up=keep(update.up), down=keep(update.down))
+            update and update._replace(up=store(update.up), down=store(update.down))
             for update in map(updates.get, STACKS)
         ]
-        self._biases = [keep(getattr(base, f"{name}_bias")) for name in STACKS] if base.has_bias else None
+        self._biases = [store(getattr(base, f"{name}_bias")) for name in STACKS] if base.has_bias else None
         usual_gate = base._apply_gate.__name__ == "_default_apply_gate" and "SiLU" in type(base.act_fn).__name__
         self._gate: Map = (lambda gate_up: ops.gated(gate_up, False)) if usual_gate else base._apply_gate
 

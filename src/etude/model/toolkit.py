@@ -28,9 +28,13 @@ class Toolkit:
     norm: Callable[[Norm], Map]
     """Returns a function that norms the last dimension."""
     embedding: Callable[[nn.Module], Map]
-    keep: Map = unchanged
-    """Is given every other weight, and returns the tensor to read in its place."""
-    keep_stack: Map = unchanged
+    store: Map = unchanged
+    """Returns the tensor to use in place of a weight that the three functions above do not cover, such as a bias.
+
+    The GPU's sampler copies the weight into a buffer whose address never changes, as a CUDA graph needs.
+    The trainer uses the weight itself.
+    """
+    store_experts: Map = unchanged
     """Does the same for the experts' [experts, ...] weights, which a sampler casts to its precision."""
 
 

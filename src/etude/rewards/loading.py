@@ -10,7 +10,7 @@ from etude.errors import UserError, did_you_mean
 from etude.rewards.calls import RewardSpec, Style
 from etude.rewards.conventions import BATCH_CONVENTIONS, SIGNATURES, Parameters, Reward, detect
 from etude.system.secrets import revealed, scrubbed
-from etude.system.user_code import is_object_placeholder, load_module, load_object, user_traceback
+from etude.system.user_code import load_module, load_object, stands_for_python_object, user_traceback
 
 _ENTRY_NAMES = ("compute_score", "reward")
 _FACTORY_PREFIXES = ("get_", "make_", "build_", "create_")
@@ -37,7 +37,7 @@ def declared_type(function: Callable[..., Any]) -> str | None:
 
 def _load(spec: RewardSpec) -> Reward:
     for value in (spec.source, *spec.kwargs.values()):
-        if is_object_placeholder(value):
+        if stands_for_python_object(value):
             raise UserError(
                 f"{value} was a Python object, which a saved config cannot hold. "
                 "Pass it again from Python, or set reward=file.py:function."

@@ -55,7 +55,7 @@ def named_file(spec: str) -> Path | None:
     return Path(source).expanduser() if source.endswith(".py") else None
 
 
-def is_object_placeholder(setting: object) -> bool:
+def stands_for_python_object(setting: object) -> bool:
     """True if `setting` is the placeholder that a saved config holds in place of a Python object."""
     return isinstance(setting, str) and re.fullmatch(r"<callable .+>|<object \S+>", setting) is not None
 
@@ -82,7 +82,7 @@ def load_setting(key: str, source: object, form: str, built_in: Mapping[str, str
     """
     if not isinstance(source, str):
         return source
-    if is_object_placeholder(source):
+    if stands_for_python_object(source):
         raise UserError(f"{key}: {source} was a Python object. Pass it again, or write {form}.")
     if source not in built_in and ":" not in source:
         raise UserError(f"{key}: write {form}, not {source}. {did_you_mean(source, built_in)}")

@@ -31,8 +31,8 @@ class BoftLinear(AdaptedLinear):
     def forward(self, inputs: Tensor) -> Tensor:
         return self._rotating(self._turns(), inputs)
 
-    def unmerged(self, keep: Map) -> Map:
-        return partial(self._rotating, keep(self._turns()))
+    def unmerged(self, store: Map) -> Map:
+        return partial(self._rotating, store(self._turns()))
 
     def _rotating(self, turns: Tensor, inputs: Tensor) -> Tensor:
         return self.rescaled(apply_linear(self.base, _turned(inputs, turns.to(inputs.dtype))), self.boft_s)

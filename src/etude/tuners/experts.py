@@ -44,7 +44,7 @@ class LoraExperts(nn.Module):
             return super().__getattr__(name)
         return self.merged(name) if name in self.factors else getattr(self.base, name)
 
-    def unwrapped(self) -> tuple[Any, dict[str, StackUpdate]]:
+    def split_adapter(self) -> tuple[Any, dict[str, StackUpdate]]:
         return self.base, {name: factors.update() for name, factors in self.factors.items()}
 
     def forward(self, hidden: Tensor, *routing: Tensor) -> Any:

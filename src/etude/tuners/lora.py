@@ -38,9 +38,9 @@ class LoraLinear(LowRankLinear):
             lengths = _row_lengths(super().merged()[0])
         return self.rescaled(outputs, self.magnitude / lengths)
 
-    def unmerged(self, keep: Map) -> Map:
+    def unmerged(self, store: Map) -> Map:
         assert self.magnitude is not None
-        factors = keep(self.magnitude / _row_lengths(super().merged()[0]))
+        factors = store(self.magnitude / _row_lengths(super().merged()[0]))
         return lambda inputs: self.rescaled(LowRankLinear.forward(self, inputs), factors)
 
     def low_rank(self) -> LowRank | None:

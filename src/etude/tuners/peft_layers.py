@@ -62,7 +62,7 @@ class PeftLinear(AdaptedLinear):
                 setattr(self.base, name, parameter)
 
 
-def _unwrapped(wrapper: Any) -> tuple[Any, dict[str, StackUpdate]]:
+def _split_adapter(wrapper: Any) -> tuple[Any, dict[str, StackUpdate]]:
     """Returns the router or the experts inside PEFT's wrappers, and each wrapper's update."""
     updates = {}
     while hasattr(wrapper, "parameter_name"):
@@ -84,7 +84,9 @@ class _PeftTuner(Tuner):
             if isinstance(module, ModulesToSaveWrapper):
                 self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
             elif isinstance(module, ParamWrapper) and type(module.get_base_layer()) not in LINEAR_TYPES:
-                vars(module)["unwrapped"] = partial(_unwrapped, module)  # which lets the fast path read its factors
+                vars(module)["split_adapter"] = partial(
+                    _split_adapter, module
+                )  # which lets the fast path read its factors
             elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
                 self._theirs[name], self._ours[name] = module, PeftLinear(module)
                 if isinstance(module, FourierFTLayer):  # otherwise it copies its indices to the device in every pass

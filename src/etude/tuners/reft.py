@@ -43,16 +43,16 @@ class Intervention(nn.Module):
     def basis(self) -> Tensor:
         return _orthonormal(self.directions) if self._orthonormal else self.directions
 
-    def prepared(self, keep: Callable[[Tensor], Tensor] = unchanged) -> Callable[[Tensor], Tensor]:
+    def prepared(self, store: Callable[[Tensor], Tensor] = unchanged) -> Callable[[Tensor], Tensor]:
         """Returns the edit, at the current weights, as a function of hidden states [..., width].
 
-        Each tensor that the function reads is first passed through `keep`.
+        Each tensor that the function reads is first passed through `store`.
         """
         basis = self.basis()
         reader = torch.zeros_like(basis) if self.source is None else self.source
         reader = reader - basis if self._replaces else reader
         writer = basis if self.gates is None else basis * self.gates[:, None]
-        reader, shift, writer = map(keep, (reader, self.shift, writer))
+        reader, shift, writer = map(store, (reader, self.shift, writer))
 
         def edit(hidden: Tensor) -> Tensor:
             with torch.autocast(hidden.device.type, enabled=False):

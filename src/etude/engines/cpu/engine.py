@@ -54,7 +54,7 @@ class CpuEngine:
 
         self._head = project([policy.network.get_output_embeddings()])
         stack = partial(readable_stack, dtype=dtype)
-        self._decoder = Decoder(policy.network, dtype, project, keep_stack=stack)
+        self._decoder = Decoder(policy.network, dtype, project, store_experts=stack)
         layers = [block.parts for block in self._decoder.blocks]
         self._specs = [layer.attention.spec for layer in layers if layer.attention]
         self._stateful = [op for layer in layers if layer.recurrent for op in layer.recurrent.stateful]

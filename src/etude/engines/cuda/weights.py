@@ -37,13 +37,13 @@ class SamplerWeights:
         self._order, self._changing = count(), {id(weight) for weight in policy.trainable().values()}
         policy.shards.gather()
         try:
-            tools = fused_toolkit(policy.ops, self._project, self._embedding, self._keep, self._keep_stack)
+            tools = fused_toolkit(policy.ops, self._project, self._embedding, self._store, self._store_experts)
             self.layers = [
                 FusedLayer(family.describe(index, layer, tools), self._project, tools)
                 for index, layer in enumerate(body.layers)
             ]
             final_norm = family.final_norm(body)
-            self.final_norm = final_norm._replace(gain=self._keep(final_norm.gain))
+            self.final_norm = final_norm._replace(gain=self._store(final_norm.gain))
             self.head = self._joined([network.get_output_embeddings()])
             self.embed = Embedder.of(network, tools)
         finally:
@@ -57,10 +57,10 @@ class SamplerWeights:
             self._buffers.append(torch.empty(shape, dtype=dtype, device=self._policy.backend.device))
         return self._buffers[index]
 
-    def _keep(self, weight: Tensor) -> Tensor:
+    def _store(self, weight: Tensor) -> Tensor:
         return weight.detach() if self._stays(weight) else self._buffer(weight.shape, weight.dtype).copy_(weight)
 
-    def _keep_stack(self, stack: Tensor) -> Tensor:
+    def _store_experts(self, stack: Tensor) -> Tensor:
         return stack.detach() if self._stays(stack) else self._buffer(stack.shape, self._dtype).copy_(stack)
 
     def _joined(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
@@ -76,16 +76,16 @@ class SamplerWeights:
                 merged, own_bias = plain_weights(layer)
                 parts.append((rows.copy_(merged), own_bias))
         bias = joined_bias(parts, self._dtype)
-        return weight, None if bias is None else self._keep(bias)
+        return weight, None if bias is None else self._store(bias)
 
     def _project(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
         if self._merge or not self._policy.can_lend(layers):
             weight, bias = self._joined(layers)
             return partial(functional.linear, weight=weight, bias=bias)
         if all(layer.low_rank() for layer in layers if isinstance(layer, AdaptedLinear)):
-            return Projections([layers], self._dtype, self._keep)(layers)
+            return Projections([layers], self._dtype, self._store)(layers)
         each = [
-            layer.unmerged(self._keep) if isinstance(layer, AdaptedLinear) else partial(apply_linear, layer)
+            layer.unmerged(self._store) if isinstance(layer, AdaptedLinear) else partial(apply_linear, layer)
             for layer in layers
         ]
         return lambda inputs: torch.cat([layer(inputs) for layer in each], dim=1)

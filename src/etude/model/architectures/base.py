@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from etude.kernels.inputs import NO_WINDOW, AttentionSpec, Norm
-from etude.model.experts import unwrapped
+from etude.model.experts import split_adapter
 from etude.model.mixture import Mixture, MixtureParts
 from etude.model.recurrent.base import RecurrentMixer
 from etude.model.routing import RoutingLayout
@@ -134,7 +134,7 @@ class Architecture:
         return None
 
     def prepare_qkv(self, layer: Any, toolkit: Toolkit) -> PrepareQkv | None:
-        """Returns what makes attention's inputs of the projections' outputs. None uses those unchanged."""
+        """Returns a function from the projections' outputs to attention's inputs, or None if they are the same."""
         return None
 
     def sinks(self, layer: Any) -> Tensor | None:
@@ -173,7 +173,7 @@ class Architecture:
         return str(self.config.hidden_act)
 
     def per_layer_embeddings(self, body: Any, toolkit: Toolkit) -> PerLayerEmbeddings | None:
-        """Returns what makes `PassState.per_layer_embeddings` of the tokens and their embeddings, if any."""
+        """Returns a function from the tokens and their embeddings to `PassState.per_layer_embeddings`, if any."""
         return None
 
     def finish(self, index: int, layer: Any, toolkit: Toolkit) -> Finish | None:
@@ -192,7 +192,7 @@ class Architecture:
         return AttentionSpec(*sizes, self.window(layer) or NO_WINDOW, self.score_cap())
 
     def routing_layout(self, body: Any) -> RoutingLayout | None:
-        routers = [unwrapped(parts.router)[0] for parts in map(self.mixture, body.layers) if parts]
+        routers = [split_adapter(parts.router)[0] for parts in map(self.mixture, body.layers) if parts]
         return RoutingLayout(len(routers), routers[0].top_k, routers[0].num_experts) if routers else None
 
     def describe(self, index: int, layer: Any, toolkit: Toolkit) -> LayerSpec:
@@ -202,7 +202,7 @@ class Architecture:
             sinks = self.sinks(layer)
             attention = AttentionParts(
                 *(self.attention_spec(layer), self.rotates(layer), self.head_norms(layer)),
-                *(self.prepare_qkv(layer, toolkit), None if sinks is None else toolkit.keep(sinks.float())),
+                *(self.prepare_qkv(layer, toolkit), None if sinks is None else toolkit.store(sinks.float())),
             )
         return LayerSpec(
             attention=attention,

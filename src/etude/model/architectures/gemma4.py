@@ -63,7 +63,7 @@ class Gemma4(Gemma3):
         return make
 
     def finish(self, index: int, layer: Any, toolkit: Toolkit) -> Finish:
-        scale = toolkit.keep(layer.layer_scalar)
+        scale = toolkit.store(layer.layer_scalar)
         if not self.config.hidden_size_per_layer_input:
             return lambda hidden, state: hidden * scale.to(hidden.dtype)
         gate, project = toolkit.linear([layer.per_layer_input_gate]), toolkit.linear([layer.per_layer_projection])

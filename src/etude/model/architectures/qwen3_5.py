@@ -24,7 +24,7 @@ class GatedDeltaNet:
             DeltaRule(index, self._shape, toolkit.ops),
         ]
         self._widths, self._activation = [module.key_dim, module.key_dim, module.value_dim], ACT2FN[module.activation]
-        self._rates, self._bias = toolkit.keep(-module.A_log.float().exp()), toolkit.keep(module.dt_bias)
+        self._rates, self._bias = toolkit.store(-module.A_log.float().exp()), toolkit.store(module.dt_bias)
         self._norm = toolkit.norm(Norm(module.norm.weight, float(module.norm.variance_epsilon)))
 
     def __call__(self, projected: Sequence[Tensor], recur: Recur) -> Tensor:

@@ -26,24 +26,24 @@ def fused_toolkit(
     ops: Ops,
     project: Project,
     embedding: Callable[[nn.Module], Map],
-    keep: Map = unchanged,
-    keep_stack: Map = unchanged,
+    store: Map = unchanged,
+    store_experts: Map = unchanged,
 ) -> Toolkit:
     def linear(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
         joined, widths = project(layers), [layer.out_features for layer in layers]
         return lambda inputs: joined(inputs).split(widths, dim=1)
 
     def norm(given: Norm) -> Map:
-        kept = given._replace(gain=keep(given.gain))
+        kept = given._replace(gain=store(given.gain))
         return lambda states: ops.add_norm(states.flatten(0, -2), None, kept)[1].view(states.shape)
 
-    return Toolkit(ops, linear, norm, embedding, keep, keep_stack)
+    return Toolkit(ops, linear, norm, embedding, store, store_experts)
 
 
 class FusedLayer:
     def __init__(self, parts: LayerSpec, project: Project, toolkit: Toolkit) -> None:
         def kept(norm: Norm) -> Norm:
-            return norm._replace(gain=toolkit.keep(norm.gain))
+            return norm._replace(gain=toolkit.store(norm.gain))
 
         self.parts, self._ops, linears = parts, toolkit.ops, parts.linears
         self._qkv, self._out = map(project, linears[:2])
@@ -53,7 +53,7 @@ class FusedLayer:
         self._before_attention, self._before_mlp, self._after_attention, self._after_mlp = norms
         head_norms = parts.attention and parts.attention.head_norms
         self._head_norms = (kept(head_norms[0]), kept(head_norms[1])) if head_norms else None
-        self._edit = None if parts.output_edit is None else parts.output_edit.prepared(toolkit.keep)
+        self._edit = None if parts.output_edit is None else parts.output_edit.prepared(toolkit.store)
 
     def __call__(
         self,

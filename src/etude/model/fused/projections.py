@@ -27,8 +27,8 @@ class Factors(NamedTuple):
 class Projections:
     """Is made anew for each forward pass. It prepares the adapters of all alike layers in a few launches."""
 
-    def __init__(self, groups: Sequence[Sequence[Any]], dtype: torch.dtype, keep: Map = unchanged) -> None:
-        """Each group is the linear layers that read one input. The prepared factors are passed through `keep`."""
+    def __init__(self, groups: Sequence[Sequence[Any]], dtype: torch.dtype, store: Map = unchanged) -> None:
+        """Each group is the linear layers that read one input. The prepared factors are passed through `store`."""
         self._factors: dict[nn.Module, Factors | None] = {}
         """By a group's first layer. A group is missing if one of its layers must run its own code."""
         alike: dict[Any, dict[nn.Module, list[LowRank | None]]] = defaultdict(dict)
@@ -40,7 +40,7 @@ class Projections:
                     group[0]
                 ] = updates
         for (widths, *_), members in alike.items():
-            joined = (one and Factors(*map(keep, one)) for one in _joined(list(members.values()), widths, dtype))
+            joined = (one and Factors(*map(store, one)) for one in _joined(list(members.values()), widths, dtype))
             self._factors |= zip(members, joined, strict=True)
 
     def __call__(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:

@@ -14,9 +14,9 @@ from etude.model.toolkit import Toolkit
 
 class Convolution:
     def __init__(self, index: int, module: Any, toolkit: Toolkit) -> None:
-        self._taps = toolkit.keep(module.weight[:, 0].T.float().contiguous())
+        self._taps = toolkit.store(module.weight[:, 0].T.float().contiguous())
         """The weights as [taps, channels]. The last tap reads the present token."""
-        self._bias = None if module.bias is None else toolkit.keep(module.bias)
+        self._bias = None if module.bias is None else toolkit.store(module.bias)
         self.key = (index, "convolution")
         self.shape: tuple[int, ...] = (len(self._taps) - 1, module.in_channels)
 

@@ -19,7 +19,7 @@ from etude.data.generators.families.gym import GymFamily
 from etude.errors import UserError
 from etude.system.secrets import revealed
 from etude.system.seeds import derive_seed
-from etude.system.user_code import is_object_placeholder, load_object, name_of, seeded_generators, user_traceback
+from etude.system.user_code import load_object, name_of, seeded_generators, stands_for_python_object, user_traceback
 from etude.types import Task
 
 HELD_OUT = "held-out"
@@ -53,7 +53,7 @@ def family_of(config: Levelled) -> Family:
         gym = GymFamily(config.name)
         family = _seeded(config.name, gym.levels, gym)
     elif isinstance(config, FunctionConfig):
-        if is_object_placeholder(config.path):
+        if stands_for_python_object(config.path):
             raise UserError(
                 "This run's level function was a Python object, which a config cannot hold. "
                 "Give data.generator.path=file.py:name, or to evaluate, data.val_files."
