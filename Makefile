@@ -34,7 +34,7 @@ lint: .venv/.dev-installed
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/step.py --steps 2
 	$(BIN)/python benchmarks/sampling.py $(VLLM)
 	$(BIN)/python benchmarks/growth.py
 

@@ -19,8 +19,10 @@ from etude.chat.prompts import PromptRenderer
 from etude.chat.teacher_prompts import TeacherPrompts
 from etude.config.data import DataConfig
 from etude.config.loading import load_config
+from etude.kernels.quantized import BYTES_PER_VALUE
 from etude.loading import teachers
 from etude.loading.plan import make_plan, plan_for_any_prompt
+from etude.model.quantization import read_weights
 from etude.runs.folder import RunFolder
 from etude.runs.opening import open_run
 from etude.types import Episode, Group, Task, Trajectory
@@ -299,3 +301,27 @@ def test_it_resumes_exactly(reward_coef, runs, expert):
 def test_settings_that_cannot_work_are_refused(overrides, cause):
     with pytest.raises(etude.UserError, match=cause):
         load_config(None, ["model.path=a/b", "data.train_files=a/c", "algorithm=distill", *overrides])
+
+
+def test_a_quantised_teacher_scores_as_its_rounded_weights_do_and_shares_a_quantised_base(runs, expert, taught, notes):
+    runs.train(distill({"path": expert, "quantize": "nf4"}) | {"run.steps": 1, "data.val_files": []})
+    (groups, found), network = taught[0], plain(expert)
+    unrounded = tiny.one_at_a_time(network, trajectories(groups), 1.0)
+    read_weights(network, network.device, "nf4")
+    torch.testing.assert_close(found, tiny.one_at_a_time(network, trajectories(groups), 1.0), atol=1e-4, rtol=1e-4)
+    assert (found - unrounded).abs().max() > 0.01
+
+    base = runs.base["model"]["path"]
+    runs.train(distill({"path": base, "quantize": "nf4"}) | {"run.steps": 1, "model.quantize": "nf4"}, "shared")
+    total = sum(weight.numel() for weight in plain(base).parameters())
+    assert f"shares {total:,} of its {total:,}" in notes.text
+    with pytest.raises(etude.UserError, match="is a run, which is held as it was trained"):
+        runs.train(distill({"path": str(runs.folder / "run"), "quantize": "nf4"}), "refused")
+
+
+def test_the_estimate_of_a_quantised_teacher_leaves_its_embeddings_and_head_whole(runs, expert):
+    sizes = {name: weight.numel() for name, weight in plain(expert).named_parameters()}
+    linear = sum(size for name, size in sizes.items() if "_proj" in name)
+    for kind, each in ((None, 4), ("nf4", BYTES_PER_VALUE["nf4"])):
+        estimate = teachers.teacher_bytes(runs.config(distill({"path": expert, "quantize": kind})), torch.float32)
+        assert estimate == int(linear * each) + 4 * (sum(sizes.values()) - linear)

@@ -137,11 +137,12 @@ class PromptRenderer(TextEncoder):
 
     @cached_property
     def _typed_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """Returns the finders of the tokens that stay text in an assistant's message, and in any other."""
+        """Returns the finders of the tokens that stay text in an assistant's message, and in any other.
+
+        Tokens for images are not among them, since `placed` checks those.
+        """
         tokenizer = self._tokenizer
-        for_images = (*self.image_tokens, MARK) if self._spelling else ()  # `placed` checks these
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        special = [text for text in special if text not in for_images and not THOUGHT_TAG.fullmatch(text)]
+        special = [text for text in self._special_spellings if text not in self._image_spellings]
         boundaries = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
         framing = [text for text in special if text in boundaries or text in self.template.frame]
         return finder(text for text in framing if text not in CALL_MARKERS), finder(special)
@@ -179,15 +180,22 @@ class PromptRenderer(TextEncoder):
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:
         """Returns a `finder` of the special tokens and the marks of images, other than thinking tags."""
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        for_images = [*self.image_tokens, MARK] * bool(self._spelling)
-        return finder(text for text in special + for_images if not THOUGHT_TAG.fullmatch(text))
+        return finder(self._special_spellings + self._image_spellings)
 
     @cached_property
     def added_tokens(self) -> re.Pattern[str]:
         """Returns a `finder` of every added token, whether special or ordinary like the tags around a tool's result."""
         spellings = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
-        return finder(spellings + [*self.image_tokens, MARK] * bool(self._spelling))
+        return finder(spellings + self._image_spellings)
+
+    @property
+    def _special_spellings(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.special and not THOUGHT_TAG.fullmatch(token.content)]
+
+    @property
+    def _image_spellings(self) -> list[str]:
+        return [*self.image_tokens, MARK] if self._spelling else []
 
     def without_format_prompt(self) -> "PromptRenderer":
         """Returns a renderer with no `format_prompt` and no length limit, for prompts that are not the run's tasks."""

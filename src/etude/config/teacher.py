@@ -1,7 +1,7 @@
 """Defines the `algorithm.teacher` settings, which name the model that a distillation learns from."""
 
 import os
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -20,6 +20,8 @@ class TeacherConfig(Section):
     """
     checkpoint: str = "last"
     """Which checkpoint teaches, if `path` is a run: `last`, `best` or a step's number."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Holds the teacher's linear layers in this format, as `model.quantize` does the student's. Not for a run."""
     column: str | None = Field(None, min_length=1)
     """A column that only the teacher is shown, such as a worked solution. `a.b` names a nested field."""
     prompt: str = "Use this to reply, without mentioning it:\n{column}\n\n{prompt}"
@@ -60,6 +62,8 @@ class TeacherConfig(Section):
             raise ValueError("a server needs the teacher's name on it. Set model")
         if self.url and "checkpoint" in changed:
             raise ValueError("checkpoint is for a run, and this teacher is a server. Remove it")
+        if self.url and self.quantize:
+            raise ValueError("quantize is for a model that Etude loads, and this teacher is a server. Remove it")
         if self.path and (idle := [name for name in _FOR_A_SERVER if name in changed]):
             raise ValueError(f"{idle[0]} is for a server, and this teacher has a path. Remove it")
         if "prompt" in changed and not self.column:

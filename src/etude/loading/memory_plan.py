@@ -10,7 +10,6 @@ from typing import Any
 
 from etude.config.algorithm import OnlineConfig, PpoConfig
 from etude.config.tree import Config
-from etude.kernels.quantized import BYTES_PER_VALUE
 from etude.loading.policies import count_tuned, quantized_as
 from etude.loading.teachers import teacher_bytes
 from etude.model.backend import Backend, matmul_dtype
@@ -116,11 +115,8 @@ class MemoryPlan:
     @cached_property
     def quantized(self) -> tuple[str, int, float] | None:
         """The format of the quantised weights, how many of the parameters they are, and the bytes that each takes."""
-        if (found := quantized_as(self.config)) is None:
-            return None
-        count, size = self.count, BYTES_PER_VALUE.get(found.name, found.bytes_per_value)
-        number = count.frozen_in_experts + (0 if found.name == "MXFP4" else count.frozen_in_linears)
-        return (found.name, number, size) if number else None
+        number, size = self.count.quantized(scheme := quantized_as(self.config))
+        return (scheme.name, number, size) if scheme and number else None
 
     @property
     def _on_gpu(self) -> bool:
@@ -164,12 +160,10 @@ class MemoryPlan:
     def _in_float32(self, parameters: int) -> int:
         return parameters * FLOAT32 // (1 if self.count.in_adapters else self._shards)
 
-    @property
+    @cached_property
     def _weights(self) -> int:
-        count, size = self.count, self.backend.dtype.itemsize
-        _, small, small_size = self.quantized or ("", 0, 0.0)
-        frozen = (count.total - count.trainable - small) * size + int(small * small_size)
-        return frozen // self._shards + self._in_float32(count.trainable) + self._teacher
+        frozen = self.count.frozen_bytes(quantized_as(self.config), self.backend.dtype)
+        return frozen // self._shards + self._in_float32(self.count.trainable) + self._teacher
 
     @cached_property
     def _teacher(self) -> int:

@@ -81,17 +81,12 @@ def teacher_bytes(config: Config, dtype: torch.dtype) -> int:
         return 0
     with _about_the_teacher():
         teacher, checkpoint = _open(config, settings)
-        count, scheme = (
-            count_tuned(teacher if checkpoint else replace(teacher, {"tuner": "full"}), dtype),
-            quantized_as(teacher),
-        )
-    trained = count.trainable if checkpoint else 0
+        count = count_tuned(teacher, dtype)
+        frozen = count.frozen_bytes(quantized_as(teacher), dtype)
     if _start_of(config) == _start_of(teacher) and not config.run.shard:
         student = count_tuned(config, dtype)
-        frozen = 0 if student.in_adapters else min(student.trainable, count.total - trained)
-    else:
-        frozen = count.total - trained
-    return int(frozen * (scheme.bytes_per_value if scheme else dtype.itemsize)) + trained * torch.float32.itemsize
+        frozen = 0 if student.in_adapters else min(student.trainable * dtype.itemsize, frozen)
+    return frozen + (count.trainable * torch.float32.itemsize if checkpoint else 0)
 
 
 def load_teacher(plan: "Plan", learner: Learner, ranks: Ranks) -> Teacher | None:
@@ -147,10 +142,13 @@ def _open(student: Config, settings: TeacherConfig) -> tuple[Config, Checkpoint 
     assert settings.path is not None
     if settings.checkpoint != "last" and not is_run(settings.path):
         raise UserError(f"checkpoint is for a run folder, and {settings.path} is not one.")
+    if settings.quantize and is_run(settings.path):
+        raise UserError(f"{settings.path} is a run, which is held as it was trained. Remove quantize, or export it.")
     teacher, checkpoint = open_model_or_run(settings.path, settings.checkpoint if is_run(settings.path) else None, [])
     if teacher.algorithm.kind == "reward_model":
         raise UserError(f"{settings.path} is a reward model, which gives no log-probs. Use it as the reward.")
     changes = {
+        "model.quantize": settings.quantize or teacher.model.quantize,
         "model.fast_path": student.model.fast_path,
         "data.min_pixels": student.data.min_pixels,
         "data.max_pixels": student.data.max_pixels,

@@ -4,8 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from etude.kernels.quantized import BYTES_PER_VALUE
 from etude.model.backend import Backend, matmul_dtype
 from etude.model.decoder import RECURRENT_LAYER_TYPES
+from etude.model.published import Scheme
 from etude.model.quantization import quantizable
 from etude.model.recompute import Recompute, mlp_tokens
 
@@ -50,6 +54,18 @@ class Parameters:
     frozen_in_experts: int
     frozen_in_head: int
     largest_linear: int
+
+    def quantized(self, scheme: Scheme | None) -> tuple[int, float]:
+        """Returns how many of the parameters a format holds, and the bytes that each of them takes."""
+        if scheme is None:
+            return 0, 0.0
+        number = self.frozen_in_experts + (0 if scheme.name == "MXFP4" else self.frozen_in_linears)
+        return number, BYTES_PER_VALUE.get(scheme.name, scheme.bytes_per_value)
+
+    def frozen_bytes(self, scheme: Scheme | None, dtype: torch.dtype) -> int:
+        """Returns the size of the frozen parameters. Those that the format does not hold are in `dtype`."""
+        number, size = self.quantized(scheme)
+        return (self.total - self.trainable - number) * dtype.itemsize + int(number * size)
 
 
 def count_parameters(network: Any, begin_step: Callable[[], None], *, in_adapters: bool) -> Parameters:

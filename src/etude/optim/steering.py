@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.runs.advice import FRESH_GAP
+from etude.runs.advice import agreement_gap
 
 _NEWEST_SHARE = 0.3
 """The newest measurement's weight in the running mean."""
@@ -50,8 +50,8 @@ class RateSteering:
 
     def observe(self, metrics: Mapping[str, float], used: float) -> None:
         """Takes the metrics of a step that was made at the rate `used`."""
-        if (gap := FRESH_GAP if "sampler/lag" in metrics else "sampler/logprob_gap") in metrics:
-            self._rounding = _running_mean(self._rounding, metrics[gap] ** 2)
+        if (gap := agreement_gap(metrics)) is not None:
+            self._rounding = _running_mean(self._rounding, gap**2)
         # A much smaller step, as in a warm-up or after a cut, would be lost in bfloat16's rounding.
         if used < self.rate / 2 or not metrics.get("entropy") or not math.isfinite(metrics.get("updates/kl", math.nan)):
             return

@@ -1,7 +1,7 @@
 """Plain-language warnings based on a run's first and latest metrics, for both the terminal and the web page."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from etude.config.algorithm import DistillConfig, OnlineConfig
 from etude.config.tree import Config
@@ -15,6 +15,14 @@ FRESH_GAP = "sampler/fresh_logprob_gap"
 """With a lag, each step that samples logs this gap, which is measured on tokens that the present weights drew."""
 
 
+def agreement_gap(line: Mapping[str, float]) -> float | None:
+    """Returns a step's gap between sampler and trainer under the same weights, if it measured one.
+
+    With a lag, `sampler/logprob_gap` also holds the policy's normal drift, so the fresh gap is read.
+    """
+    return line.get(FRESH_GAP if "sampler/lag" in line else "sampler/logprob_gap")
+
+
 def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
     """Returns the warnings that the metrics call for. `lines` may leave out the middle of the run."""
     steps = [line for line in lines if line["step"] and "entropy" in line]
@@ -25,10 +33,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
     def values(name: str) -> list[float]:
         return [line.get(name, 0.0) for line in recent]
 
-    cut_off, gap = values("reply/cut_off"), "sampler/logprob_gap"
-    gaps = values(gap)
-    if any("sampler/lag" in line for line in recent):  # with a lag, that gap includes the policy's normal drift
-        gaps = [line[FRESH_GAP] for line in recent if FRESH_GAP in line]
+    cut_off, gaps = values("reply/cut_off"), [gap for gap in map(agreement_gap, recent) if gap is not None]
     may_yet_learn_to_finish = recent[-1]["step"] < 2 * STEPS and min(cut_off) < 0.95
     learning_to_finish = may_yet_learn_to_finish or cut_off[-1] <= first.get("reply/cut_off", 0) - 0.1
     has_teacher = isinstance(config.algorithm, DistillConfig)  # which teaches on ties, and may itself be sure
@@ -46,7 +51,7 @@ def advice(config: Config, lines: Sequence[Metrics]) -> list[str]:
         "Lower optim.lr, or raise algorithm.entropy_coef or algorithm.kl_coef": collapsed and not solved,
         "the gap between the sampler and the trainer has been far above what it started at. The sampler's weights may "
         "be stale, or the updates too large for its precision: try a lower optim.lr": min(gaps, default=0)
-        > max(0.1, 3 * first.get(gap, 0)),
+        > max(0.1, 3 * first.get("sampler/logprob_gap", 0)),
         "no proposal has been valid. Look at them among the episodes: they may need a higher "
         "data.generator.max_new_tokens, or the model's thinking turned off": all(
             line.get("proposer/valid") == 0 for line in recent
