@@ -17,5 +17,5 @@ def train_fused(config, ranks):
     fused = property(lambda policy: policy.fast)
     with patch.object(Policy, "fused", fused), patch("etude.model.fused.stack.checked_ops", plain_ops):
         ending = train_as(config, ranks)
-    assert len(asked) > 1  # by the trial at load, and then by the policy, which has so stayed on the fast path
+    assert len(asked) > 1  # by the check at load, and then by the policy, which has so stayed on the fast path
     return ending

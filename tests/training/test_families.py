@@ -47,7 +47,7 @@ def test_every_token_of_later_turns_and_of_interrupted_replies_is_replayed(chang
     forward, replayed = Policy.forward, []
 
     def noting(policy, groups, *given, replay=False, **more):
-        replayed.extend(path for path in tiny.flat(groups) if replay and path.sampler_logprobs)  # not the trial at load
+        replayed.extend(path for path in tiny.flat(groups) if replay and path.sampler_logprobs)  # not the check at load
         return forward(policy, groups, *given, replay=replay, **more)
 
     monkeypatch.setattr(Policy, "forward", noting)
