@@ -276,6 +276,7 @@ def test_sigterm_saves_the_last_finished_step_without_waiting_for_the_reward(run
     assert "To continue: etude train" in output and "Traceback" not in output
 
 
+@pytest.mark.thorough
 def test_a_second_ctrl_c_leaves_at_once(runs, held_in_step_3):
     signal_group(held_in_step_3, signal.SIGINT)
     wait_for(lambda: "Finishing this step" in Path("output").read_text())
