@@ -188,12 +188,12 @@ class PromptRenderer(TextEncoder):
         spellings = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
         return finder(spellings + self._image_spellings)
 
-    @property
+    @cached_property
     def _special_spellings(self) -> list[str]:
         added = self._tokenizer.added_tokens_decoder.values()
         return [token.content for token in added if token.special and not THOUGHT_TAG.fullmatch(token.content)]
 
-    @property
+    @cached_property
     def _image_spellings(self) -> list[str]:
         return [*self.image_tokens, MARK] if self._spelling else []
 

@@ -84,9 +84,8 @@ class _PeftTuner(Tuner):
             if isinstance(module, ModulesToSaveWrapper):
                 self._theirs[name], self._ours[name] = module, module.modules_to_save[_NAME]
             elif isinstance(module, ParamWrapper) and type(module.get_base_layer()) not in LINEAR_TYPES:
-                vars(module)["split_adapter"] = partial(
-                    _split_adapter, module
-                )  # which lets the fast path read its factors
+                # The fast path reads the adapter's factors through this.
+                vars(module)["split_adapter"] = partial(_split_adapter, module)
             elif isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) in LINEAR_TYPES:
                 self._theirs[name], self._ours[name] = module, PeftLinear(module)
                 if isinstance(module, FourierFTLayer):  # otherwise it copies its indices to the device in every pass
