@@ -58,7 +58,7 @@ class Conversation:
             content = HALF_CHARACTER.sub("\ufffd", message["content"])
             role = message["role"] if self._renderer.shows_later(self._task, message["role"]) else "user"
             self.messages.append({**message, "role": role, "content": content})
-            self._guarded.append(guarded_message(self.messages[-1], self._renderer.added_tokens))
+            self._guarded.append(guarded_message(self.messages[-1], self._renderer.finders.added))
 
     def prepare_turn(self) -> None:
         """Sets `prompt` for the next turn, extending the last trajectory's tokens where the template allows."""

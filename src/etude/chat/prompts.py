@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from etude.chat.format_prompt import FormatPrompt
 from etude.chat.image_marks import MARK, ImageSpelling, as_parts, cut_around_marks, placed
 from etude.chat.literal_text import (
-    finder,
     guarded_message,
     unguarded_messages,
     with_texts_changed,
@@ -23,8 +21,7 @@ from etude.chat.prefill import prefill_of
 from etude.chat.reply_format import ReplyFormat
 from etude.chat.template import ChatTemplate
 from etude.chat.text_encoder import TextEncoder
-from etude.chat.thoughts import THOUGHT_TAG
-from etude.chat.tool_calls import CALL_MARKERS
+from etude.chat.token_finders import TokenFinders
 from etude.chat.tool_format import ToolFormat
 from etude.chat.tool_schemas import Schema, tools_of
 from etude.config.data import CHAT_TEMPLATE_MODES, DataConfig
@@ -132,20 +129,12 @@ class PromptRenderer(TextEncoder):
         """
         if self.is_bare(task):
             return list(messages)
-        by_assistant, by_others = self._typed_tokens
+        by_assistant, by_others = self.finders.typed
         return [guarded_message(m, by_assistant if m["role"] == "assistant" else by_others) for m in messages]
 
     @cached_property
-    def _typed_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """Returns the finders of the tokens that stay text in an assistant's message, and in any other.
-
-        Tokens for images are not among them, since `placed` checks those.
-        """
-        tokenizer = self._tokenizer
-        special = [text for text in self._special_spellings if text not in self._image_spellings]
-        boundaries = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-        framing = [text for text in special if text in boundaries or text in self.template.frame]
-        return finder(text for text in framing if text not in CALL_MARKERS), finder(special)
+    def finders(self) -> TokenFinders:
+        return TokenFinders(self._tokenizer, self.template, (*self.image_tokens, MARK) if self._spelling else ())
 
     def tools(self, task: Task) -> list[Schema]:
         """Returns the JSON schemas of the tools that the task is shown."""
@@ -176,26 +165,6 @@ class PromptRenderer(TextEncoder):
     @property
     def image_tokens(self) -> tuple[str, ...]:
         return self._spelling.reserved if self._spelling else ()
-
-    @cached_property
-    def special_tokens(self) -> re.Pattern[str]:
-        """Returns a `finder` of the special tokens and the marks of images, other than thinking tags."""
-        return finder(self._special_spellings + self._image_spellings)
-
-    @cached_property
-    def added_tokens(self) -> re.Pattern[str]:
-        """Returns a `finder` of every added token, whether special or ordinary like the tags around a tool's result."""
-        spellings = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
-        return finder(spellings + self._image_spellings)
-
-    @cached_property
-    def _special_spellings(self) -> list[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
-        return [token.content for token in added if token.special and not THOUGHT_TAG.fullmatch(token.content)]
-
-    @cached_property
-    def _image_spellings(self) -> list[str]:
-        return [*self.image_tokens, MARK] if self._spelling else []
 
     def without_format_prompt(self) -> "PromptRenderer":
         """Returns a renderer with no `format_prompt` and no length limit, for prompts that are not the run's tasks."""
@@ -342,7 +311,7 @@ class PromptRenderer(TextEncoder):
 
     def _as_text(self, value: Any) -> Any:
         """Guards the texts within a row's value, so that special tokens spelled in them stay text."""
-        return guarded_message({"role": "", "value": value}, self._typed_tokens[1])["value"]
+        return guarded_message({"role": "", "value": value}, self.finders.typed[1])["value"]
 
     def _for_template(self, task: Task, messages: list[Message]) -> list[Message]:
         """Returns the messages with their thoughts and images in the form that the template takes."""

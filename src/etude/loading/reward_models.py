@@ -60,7 +60,7 @@ class _SampledReplies(Transcriber):
     """Reads replies that a policy wrote. Any special token that one spells is text, so that it cannot forge a turn."""
 
     def _turns(self, task: Task, reply: dict[str, Any]) -> list[Message]:
-        spellings = self._renderer.special_tokens
+        spellings = self._renderer.finders.special
         return [{**turn, "content": guard(turn["content"], spellings)} for turn in composed(reply["turns"])]
 
 
