@@ -14,6 +14,7 @@ from etude.loading.policies import count_tuned, quantized_as
 from etude.loading.teachers import teacher_bytes
 from etude.model.backend import Backend, matmul_dtype
 from etude.model.memory import FLOAT32, GB, PREFILL_TOKENS, Estimate, Footprint, Parameters, footprint
+from etude.model.published import Scheme
 from etude.model.recompute import LONG_PASS, Recompute
 
 _LIBRARIES = int(0.8 * GB)
@@ -115,8 +116,12 @@ class MemoryPlan:
     @cached_property
     def quantized(self) -> tuple[str, int, float] | None:
         """The format of the quantised weights, how many of the parameters they are, and the bytes that each takes."""
-        number, size = self.count.quantized(scheme := quantized_as(self.config))
-        return (scheme.name, number, size) if scheme and number else None
+        number, size = self.count.quantized(self._scheme)
+        return (self._scheme.name, number, size) if self._scheme and number else None
+
+    @cached_property
+    def _scheme(self) -> Scheme | None:
+        return quantized_as(self.config)
 
     @property
     def _on_gpu(self) -> bool:
@@ -162,7 +167,7 @@ class MemoryPlan:
 
     @cached_property
     def _weights(self) -> int:
-        frozen = self.count.frozen_bytes(quantized_as(self.config), self.backend.dtype)
+        frozen = self.count.frozen_bytes(self._scheme, self.backend.dtype)
         return frozen // self._shards + self._in_float32(self.count.trainable) + self._teacher
 
     @cached_property

@@ -96,10 +96,11 @@ def load_network(path: str, backend: Backend, quantize: Format | None = None, *,
 
     Weights that were published quantised stay so, unless `keep_quantized` is off.
     """
+    architecture = load_architecture(path)
     with _explaining_memory():
-        if not quantize and not scheme_of(load_architecture(path), path):
-            return _from_pretrained(path, backend, deferred=False).to(backend.device)
-        network = _from_pretrained(path, backend, deferred=True)
+        if not quantize and not scheme_of(architecture, path):
+            return _from_pretrained(path, architecture, backend, deferred=False).to(backend.device)
+        network = _from_pretrained(path, architecture, backend, deferred=True)
         with explained(path, "weights"):
             read_weights(network, backend.device, quantize, keep_quantized=keep_quantized)
         return network.to(backend.device)
@@ -108,16 +109,15 @@ def load_network(path: str, backend: Backend, quantize: Format | None = None, *,
 def open_network(path: str, backend: Backend) -> Any:
     """Returns the frozen model with its large weights left in their files, from which each use reads them."""
     with _explaining_memory():
-        network = _from_pretrained(path, backend, deferred=True)
+        network = _from_pretrained(path, load_architecture(path), backend, deferred=True)
         large = {*quantizable(network), network.get_input_embeddings().weight, network.get_output_embeddings().weight}
         for weight in network.parameters():
             assign(weight, (weight.data if weight in large else dense(weight.data)).to(backend.device))
         return network.to(backend.device)
 
 
-def _from_pretrained(path: str, backend: Backend, *, deferred: bool) -> Any:
+def _from_pretrained(path: str, architecture: Any, backend: Backend, *, deferred: bool) -> Any:
     """Builds the frozen network in main memory. With `deferred`, transformers is given weights that it cannot read."""
-    architecture = load_architecture(path)
     with explained(path, "weights"), without_progress_bars():
         # Kernels from the hub would need the network, and would change the pass that fast paths are compared with.
         options = {"dtype": backend.dtype, "output_loading_info": True, "use_kernels": False}

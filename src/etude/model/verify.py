@@ -20,6 +20,8 @@ from etude.model.vision.parts import placeholder_tokens
 from etude.model.vision.processing import Processing, sample_image
 from etude.types import Trajectory
 
+_FEW_PARAMETERS = 10_000_000
+"""A model of this size leaves too little memory behind to be worth handing back after each layer."""
 # Mean absolute differences in log-prob. Rounding gives about a tenth of these; a wrong layer gives far more.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
@@ -64,8 +66,9 @@ def _holding_routers(network: Any, routed: dict[nn.Module, Any]) -> Iterator[Non
 @contextmanager
 def _returning_memory(network: Any) -> Iterator[None]:
     """A CPU's plain pass makes a passing copy of each weight, and glibc would keep as much memory as all of them."""
+    worth_it = network.device.type == "cpu" and network.num_parameters() > _FEW_PARAMETERS
     with ExitStack() as hooks:
-        for module in (*(decoder_layers(network) or ()), network) if network.device.type == "cpu" else ():
+        for module in (*(decoder_layers(network) or ()), network) if worth_it else ():
             hooks.enter_context(module.register_forward_hook(lambda *_: return_freed_memory()))
         yield
 

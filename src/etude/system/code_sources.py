@@ -173,7 +173,7 @@ def _search_path(*first: Path) -> list[Path]:
 
 
 def _is_users(path: Path) -> bool:
-    return not any(path.resolve().is_relative_to(folder) for folder in _installed_folders())
+    return not any(map(path.resolve().is_relative_to, _installed_folders()))
 
 
 @functools.cache
