@@ -10,14 +10,21 @@ from functools import cache
 from itertools import count
 
 import pytest
+from filelock import FileLock
 
 pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "several_turns")
 pytest.register_assert_rewrite("kill_runs", "serve_load")
 
 
-# These share a server or a pair of processes, so each file stays with one worker.
+# These share a server, a pair of processes or a slow import, so each file stays with one worker.
 TOGETHER = ("test_two_ranks.py", "test_combinations.py", "test_in_a_browser.py", "test_server.py")
-TOGETHER += ("test_new_run_tab.py", "test_runs_tab.py", "test_samples_tab.py", "test_chat_tab.py")
+TOGETHER += (
+    "test_new_run_tab.py",
+    "test_runs_tab.py",
+    "test_samples_tab.py",
+    "test_chat_tab.py",
+    "test_against_trl.py",
+)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take each other's cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -28,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # importing torch and transformers makes many objects, and little garbage
     if not config.getoption("--gpu"):  # Triton reads this when it is imported
         os.environ["TRITON_INTERPRET"] = "1"
         return
@@ -55,16 +63,21 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Prepared rows go to a folder of each worker's own, and kernels to one of the test run's. Models stay put."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """Prepared rows go to a folder of each worker's own, and models stay put.
+
+    The C kernels are named by a hash of their source, so they are kept in pytest's cache. One worker builds them.
+    """
     from huggingface_hub import constants
 
-    cache_home, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
-        for folder in (cache_home / "etude", base.parent / "kernels"):
-            folder.mkdir(exist_ok=True)
-        (cache_home / "etude/kernels").symlink_to(base.parent / "kernels")
+    from etude.kernels.cpu import library
+
+    cache_home = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            (cache_home / "etude").mkdir()
+            (cache_home / "etude/kernels").symlink_to(kernels := pytestconfig.cache.mkdir("kernels"))
+            patch.setattr(library, "_built", FileLock(kernels / "lock")(library._built))
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(cache_home))
         yield
@@ -76,6 +89,22 @@ def no_waiting_for_the_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("os.fsync", lambda descriptor: None)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_model_configs():
+    """At each load, transformers writes the whole config into a log message that is never shown."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.PreTrainedConfig.__repr__", object.__repr__)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_import_path():
+    """Loading a user's file adds its folder to the path, where every later test would search it."""
+    before = sys.path.copy()
+    yield
+    sys.path[:] = before
 
 
 @pytest.fixture(scope="session")

@@ -286,6 +286,12 @@ def test_it_resumes_exactly(reward_coef, runs, expert):
     runs.assert_resumes_exactly(distill(expert, reward_coef=reward_coef) | ({} if reward_coef else {"reward": []}))
 
 
+@pytest.mark.thorough
+def test_it_resumes_exactly_with_a_quantised_teacher(runs, tiny_model):
+    unbroken = runs.assert_resumes_exactly(distill({"path": tiny_model, "quantize": "nf4"}))
+    assert unbroken.metrics[1]["teacher/kl"] != pytest.approx(0, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [

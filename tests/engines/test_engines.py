@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 import tiny
@@ -44,26 +45,30 @@ def requests(sampling, shapes=((9, 5), (1, 3), (14, 1), (3, 6), (9, 2))):
     ]
 
 
+@torch.no_grad()
 def gaps(policy, asked, answers):
-    paths = [
-        tiny.trajectory(r.prompt, sample.tokens) for r, group in zip(asked, answers, strict=True) for sample in group
-    ]
-    plain = tiny.one_at_a_time(policy.network, paths, asked[0].sampling.temperature or 1.0)
-    return (torch.tensor([value for sample in tiny.flat(answers) for value in sample.logprobs]) - plain).abs()
+    """How far each sampled token's log-prob is from a plain pass's. Equal replies share that pass."""
+
+    @cache
+    def plain(request, tokens):
+        path = tiny.trajectory(request.prompt, tokens)
+        return tiny.one_at_a_time(policy.network, [path], request.sampling.temperature or 1.0)
+
+    samples = [(request, sample) for request, group in zip(asked, answers, strict=True) for sample in group]
+    return torch.cat([torch.tensor(one.logprobs) - plain(request, one.tokens) for request, one in samples]).abs()
 
 
 def tokens_of(answers):
     return [sample.tokens for sample in tiny.flat(answers)]
 
 
-@pytest.mark.parametrize("cache_tokens", [10_000, 110], ids=["large_cache", "small_cache"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
-def test_logprobs_equal_a_plain_pass(family, cache_tokens):
+def test_logprobs_equal_a_plain_pass_with_a_large_cache_and_a_small_one(family):
     policy, asked = adapted(family), requests(SamplingParams(16, temperature=1.4))
-    answers = complete(started(policy, cache_tokens=cache_tokens), asked)
-    assert [len(group) for group in answers] == [5, 3, 1, 6, 2]
+    answers = tiny.flat(complete(started(policy, cache_tokens=size), asked) for size in (10_000, 110))
+    assert [len(group) for group in answers] == [5, 3, 1, 6, 2] * 2
     assert len({len(tokens) for tokens in tokens_of(answers)}) > 2
-    assert gaps(policy, asked, answers).max() < 1e-4
+    assert gaps(policy, asked * 2, answers).max() < 1e-4
     for sample in tiny.flat(answers):
         assert not STOPS & set(sample.tokens[:-1])
         assert sample.stop == ("eos" if sample.tokens[-1] in STOPS else "length")

@@ -12,14 +12,15 @@ from etude.errors import RunError
 from etude.optim.micro_batches import micro_batches
 
 
-@pytest.mark.parametrize("budget", [1, 16, 30, 1000])
 @pytest.mark.parametrize(("family", "tuner"), [("llama", "lora"), ("mistral", "full"), ("gpt2", "lora")])
 @pytest.mark.parametrize("weighting", ["token", "reply"])
-def test_the_gradient_is_the_formulas_at_any_micro_batch_size(budget, family, tuner, weighting):
-    setup = Setup(budget, family, tuner, weighting=weighting)
-    wanted = setup.formula(setup.groups(), per_reply=weighting == "reply")
-    setup.learn(setup.groups(), 1)
-    assert_same_gradient(*setup.gradients, wanted)
+def test_the_gradient_is_the_formulas_at_any_micro_batch_size(family, tuner, weighting):
+    setups = [Setup(budget, family, tuner, weighting=weighting) for budget in (1, 16, 30, 1000)]
+    groups = setups[0].groups()
+    wanted = setups[0].formula(groups, per_reply=weighting == "reply")
+    for setup in setups:
+        setup.learn(groups, 1)
+        assert_same_gradient(*setup.gradients, wanted)
 
 
 @pytest.mark.parametrize("place", ["loss", "reward"])

@@ -22,6 +22,17 @@ def make_grader():
 
 
 @pytest.fixture
+def local_grader(make_grader):
+    """Runs every reward in this process, for tests of what the grader does wherever its rewards run."""
+
+    def make(rewards, seed=0, **options):
+        settings = TypeAdapter(Rewards).validate_python(rewards)
+        return make_grader([one.model_copy(update={"in_process": True}) for one in settings], seed, **options)
+
+    return make
+
+
+@pytest.fixture
 def group():
     """Builds a group from replies. Each word is a token, with ids from 100."""
 

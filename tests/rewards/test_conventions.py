@@ -1,4 +1,4 @@
-"""Each convention end to end: a file on disk, a worker process, and the graded groups."""
+"""Each convention, from its function to the graded groups. A reward that is a file runs in a worker process."""
 
 import functools
 import json
@@ -28,8 +28,8 @@ def test_etude(prefix, write, make_grader, group, rewards_of):
     assert rewards_of(grader, group("7", "8", "pass", level=2)) == [2.5, 0.5, None]
 
 
-def test_etude_parts_are_summed_unless_one_is_the_total(make_grader, group):
-    grader = make_grader({"path": lambda reply, task: json.loads(reply), "name": "mine"})
+def test_etude_parts_are_summed_unless_one_is_the_total(local_grader, group):
+    grader = local_grader({"path": lambda reply, task: json.loads(reply), "name": "mine"})
     replies = ['{"right": 1, "tidy": 0.5, "unsure": null}', '{"reward": 3, "right": 1, "note": "text"}']
     assert scores_of(grader, group(*replies)) == [{"mine": 1.5, "right": 1, "tidy": 0.5}, {"mine": 3, "right": 1}]
 
@@ -70,11 +70,11 @@ def test_easyr1_batch_in_a_file_called_math(prefix, write, make_grader, group):
     assert scores_of(grader, group("it must be 7", "8")) == [{"math": 3, "size": 2}, {"math": 0, "size": 1}]
 
 
-def test_verl_batch_manager(make_grader, group, rewards_of):
+def test_verl_batch_manager(local_grader, group, rewards_of):
     def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
         return [{"score": said == gold} for said, gold in zip(solution_strs, ground_truths, strict=True)]
 
-    assert rewards_of(make_grader(compute_score), group("7", "8")) == [1, 0]
+    assert rewards_of(local_grader(compute_score), group("7", "8")) == [1, 0]
 
 
 def test_easyr1_sequential(write, make_grader, group, rewards_of):
@@ -117,24 +117,24 @@ def test_trl(prefix, write, make_grader, group):
     ]
 
 
-def test_trl_gets_strings_for_string_prompts_and_the_rows_own_answer_column(make_grader, group, rewards_of):
+def test_trl_gets_strings_for_string_prompts_and_the_rows_own_answer_column(local_grader, group, rewards_of):
     def same(completions, answer):
         return [completion == one for completion, one in zip(completions, answer, strict=True)]
 
     made = group("7", "So\n#### 7")
     read = replace(made, task=replace(made.task, extra={"answer": "So\n#### 7"}))
-    grader = make_grader(same)
+    grader = local_grader(same)
     assert rewards_of(grader, made) == [1, 0]
     assert rewards_of(grader, read) == [0, 1]
 
 
-def test_trl_reward_that_needs_messages_is_pointed_to_the_setting(make_grader, group, rewards_of):
+def test_trl_reward_that_needs_messages_is_pointed_to_the_setting(local_grader, group, rewards_of):
     def size(completions, **kwargs):
         return [len(completion[0]["content"]) for completion in completions]
 
     with pytest.raises(RunError, match="as_messages"):
-        rewards_of(make_grader(size), group("abc"))
-    assert rewards_of(make_grader({"path": size, "as_messages": True}), group("abc")) == [3]
+        rewards_of(local_grader(size), group("abc"))
+    assert rewards_of(local_grader({"path": size, "as_messages": True}), group("abc")) == [3]
 
 
 def test_trl_factory_is_called_with_the_kwargs(write, make_grader, group, rewards_of):
@@ -163,24 +163,24 @@ def test_swift(prefix, write, make_grader, group, rewards_of):
     assert rewards_of(grader, group("7", "8", prompt=CHAT)) == [3, 1]
 
 
-def test_verl_and_swift_get_their_own_additions_to_a_row(make_grader, group, rewards_of):
+def test_verl_and_swift_get_their_own_additions_to_a_row(local_grader, group, rewards_of):
     def compute_score(solution_str, extra_info):
         return extra_info == {"index": 1, "num_turns": 2, "rollout_reward_scores": {}}
 
     def swift(completions, rollout_infos, prompt_id, request_id):
         return [infos == {} and len(set(prompt_id)) == 1 and len(set(request_id)) == 2 for infos in rollout_infos]
 
-    grader = make_grader([compute_score, {"path": swift, "convention": "swift"}])
+    grader = local_grader([compute_score, {"path": swift, "convention": "swift"}])
     assert rewards_of(grader, group("7", "8", extra_info={"index": 1})) == [2, 2]
 
 
-def test_the_convention_can_be_set(make_grader, group, rewards_of):
+def test_the_convention_can_be_set(local_grader, group, rewards_of):
     def anything(**kwargs):
         return kwargs["solution_str"] == kwargs["ground_truth"]
 
     with pytest.raises(UserError, match="set convention"):
-        make_grader(anything)
-    assert rewards_of(make_grader({"path": anything, "convention": "verl"}), group("7", "8")) == [1, 0]
+        local_grader(anything)
+    assert rewards_of(local_grader({"path": anything, "convention": "verl"}), group("7", "8")) == [1, 0]
 
 
 def test_partials_and_arrays_work(make_grader, group, rewards_of):
@@ -230,9 +230,9 @@ def test_a_file_with_several_rewards_must_say_which(write, make_grader):
         (lambda reply, task: {"a": 1, "b": float("nan")}, "not all finite"),
     ],
 )
-def test_a_call_that_does_not_fit_is_explained(function, message, make_grader, group):
+def test_a_call_that_does_not_fit_is_explained(function, message, local_grader, group):
     with pytest.raises(RunError, match=message):
-        make_grader({"path": function, "in_process": True}).grade([group("7", "8")], 1)
+        local_grader(function).grade([group("7", "8")], 1)
 
 
 def test_the_manual_shows_a_working_file_for_each_convention(write, make_grader, group, rewards_of):

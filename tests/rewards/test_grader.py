@@ -31,8 +31,8 @@ def test_a_list_is_a_weighted_sum_and_each_part_is_logged(make_grader, group):
     }
 
 
-def test_rewards_with_one_name_are_kept_apart(make_grader, group):
-    _, metrics = make_grader([lambda reply, task: 1, lambda reply, task: 2]).grade([group("7")], 1)
+def test_rewards_with_one_name_are_kept_apart(local_grader, group):
+    _, metrics = local_grader([lambda reply, task: 1, lambda reply, task: 2]).grade([group("7")], 1)
     assert metrics == {"reward/errors": 0, "reward/lambda": 1, "reward/lambda_2": 2}
 
 
@@ -45,16 +45,16 @@ def test_errors_are_counted_apart_from_abstentions_and_wrong_answers(make_grader
     assert "conventions.py" not in warning
 
 
-def test_an_error_in_one_part_voids_the_episode_and_an_abstention_does_not(make_grader, group, rewards_of):
-    assert rewards_of(make_grader([as_number, lambda reply, task: 10]), group("1", "pass", "x")) == [11, 10, None]
+def test_an_error_in_one_part_voids_the_episode_and_an_abstention_does_not(local_grader, group, rewards_of):
+    assert rewards_of(local_grader([as_number, lambda reply, task: 10]), group("1", "pass", "x")) == [11, 10, None]
 
 
 def counted(grader, *groups):
     return [episode.counted_reward for graded in grader.grade(groups, 1)[0] for episode in graded.episodes]
 
 
-def test_a_failure_counts_as_the_worst_of_its_batch(make_grader, group):
-    grader = make_grader({"path": as_number, "in_process": True})
+def test_a_failure_counts_as_the_worst_of_its_batch(local_grader, group):
+    grader = local_grader(as_number)
     assert counted(grader, group("1", "x", "pass"), group("-2", "3")) == [1, -2, None, -2, 3]
     assert counted(grader, group("101", "100", "x")) == [101, 100, 100]
     [graded], metrics = grader.grade([group("1", "1", "1", "x")], 1)
@@ -62,63 +62,63 @@ def test_a_failure_counts_as_the_worst_of_its_batch(make_grader, group):
     assert graded.informative and graded.solve_rate() == 0.75
 
 
-def test_a_failure_escapes_no_penalty(make_grader, group):
-    size = {"path": lambda reply, task: len(reply), "weight": -1, "in_process": True}
-    assert counted(make_grader([{"path": as_number, "in_process": True}, size]), group("1", "0", "x" * 9)) == [
+def test_a_failure_escapes_no_penalty(local_grader, group):
+    size = {"path": lambda reply, task: len(reply), "weight": -1}
+    assert counted(local_grader([as_number, size]), group("1", "0", "x" * 9)) == [
         0,
         -1,
         -9,
     ]
-    grader = make_grader({"path": as_number, "weight": -1, "in_process": True})
+    grader = local_grader({"path": as_number, "weight": -1})
     assert counted(grader, group("0", "4", "x")) == [0, -4, -4]
     assert grader.grade([group("0", "4", "x", "4")], 2)[1]["reward/as_number"] == 3
 
 
-def test_an_episode_that_broke_its_environment_is_a_failure(make_grader, group):
+def test_an_episode_that_broke_its_environment_is_a_failure(local_grader, group):
     made = group("1", "0", "1")
     broken = replace(made, episodes=(*made.episodes[:2], replace(made.episodes[2], stop="error")))
-    assert counted(make_grader({"path": as_number, "in_process": True}), broken) == [1, 0, 0]
+    assert counted(local_grader(as_number), broken) == [1, 0, 0]
 
 
-def test_a_score_too_large_to_average_is_an_error(make_grader, group, caplog):
-    [graded], metrics = make_grader({"path": as_number, "in_process": True}).grade([group("1e308", "1e308", *"010")], 1)
+def test_a_score_too_large_to_average_is_an_error(local_grader, group, caplog):
+    [graded], metrics = local_grader(as_number).grade([group("1e308", "1e308", *"010")], 1)
     assert [episode.reward for episode in graded.episodes] == [None, None, 0, 1, 0] and metrics["reward/errors"] == 2
     assert "1e+308, which is not a finite number between" in caplog.text
 
 
-def test_probe_shows_the_gold_answer_that_a_peers_function_gets(make_grader):
+def test_probe_shows_the_gold_answer_that_a_peers_function_gets(local_grader):
     task = Task("?", "72", extra={"answer": "48 + 24\n#### 72"})
     rewards = [lambda completions, answer, **_: [0] * len(answer), lambda solution_str, ground_truth: 0]
-    grader = make_grader([{"path": path, "in_process": True} for path in rewards])
+    grader = local_grader(rewards)
     trl, verl = grader.probe(task)[:2]
     assert trl.endswith(r"gets answer='48 + 24\n#### 72'") and verl.endswith("gets ground_truth='72'")
     assert not grader.reads_task_answer
 
 
-def test_a_first_batch_that_fails_throughout_stops_the_run(make_grader, group):
+def test_a_first_batch_that_fails_throughout_stops_the_run(local_grader, group):
     with pytest.raises(RunError, match=r"(?s)every episode.*Traceback.*'x'"):
-        make_grader(as_number).grade([group("x", "y")], 1)
+        local_grader(as_number).grade([group("x", "y")], 1)
 
 
-def test_a_missing_answer_is_not_a_silent_zero(make_grader, group):
+def test_a_missing_answer_is_not_a_silent_zero(local_grader, group):
     with pytest.raises(RunError, match="answer_key"):
-        make_grader("math").grade([group("7", answer=None)], 1)
+        local_grader("math").grade([group("7", answer=None)], 1)
 
 
-def test_errors_that_persist_stop_the_run_at_the_same_step_after_a_resume(make_grader, group):
-    grader = make_grader(as_number)
+def test_errors_that_persist_stop_the_run_at_the_same_step_after_a_resume(local_grader, group):
+    grader = local_grader(as_number)
     for step, replies in enumerate([("1", "x"), ("x", "x"), ("1", "2"), ("1", "first"), ("y", "y")], start=1):
         grader.grade([group(*replies)], step)
         grader.grade([group("1")], step, validation=True)
-    resumed = make_grader(as_number)
+    resumed = local_grader(as_number)
     resumed.load_state_dict(json.loads(json.dumps(grader.state_dict())))
     for one in (grader, resumed):
         with pytest.raises(RunError, match=r"(?s)3 training batches in a row.*'first'"):
             one.grade([group("z", "z")], 6)
 
 
-def test_a_part_that_never_varies_is_reported_once(make_grader, group, caplog):
-    grader = make_grader(["math", "format", {"path": lambda reply, task: None, "name": "silent"}])
+def test_a_part_that_never_varies_is_reported_once(local_grader, group, caplog):
+    grader = local_grader(["math", "format", {"path": lambda reply, task: None, "name": "silent"}])
     for step in range(1, 8):
         grader.grade([group("7", "8")], step)
     assert [message.split(" never varies")[0] for message in caplog.messages] == [
@@ -149,17 +149,17 @@ def test_the_replies_that_break_a_batch_are_found_and_the_rest_still_compared(ma
     assert rewards_of(make_grader(rank), group("9", "x", "5"), group("1", "2")) == [1, None, 0, 0, 1]
 
 
-def test_a_batch_that_only_fails_whole_is_reported(make_grader, group, rewards_of, caplog):
-    assert rewards_of(make_grader(lambda completions: [0, 1]), group("a", "b"), group("c", "d")) == [0, 1, 0, 1]
+def test_a_batch_that_only_fails_whole_is_reported(local_grader, group, rewards_of, caplog):
+    assert rewards_of(local_grader(lambda completions: [0, 1]), group("a", "b"), group("c", "d")) == [0, 1, 0, 1]
     assert "2 scores for 4 replies" in caplog.text
 
 
-def test_no_groups_is_no_error(make_grader):
-    assert make_grader(["math", lambda completions: 1 / 0]).grade([], 1) == ([], {"reward/errors": 0})
+def test_no_groups_is_no_error(local_grader):
+    assert local_grader(["math", lambda completions: 1 / 0]).grade([], 1) == ([], {"reward/errors": 0})
 
 
-def test_probe_shows_a_gold_and_a_wrong_answer(make_grader):
-    grader = make_grader("math")
+def test_probe_shows_a_gold_and_a_wrong_answer(local_grader):
+    grader = local_grader("math")
     before = grader.state_dict()
     assert grader.probe(Task("?", "18")) == [
         "math: etude convention, weight 1",
@@ -170,23 +170,23 @@ def test_probe_shows_a_gold_and_a_wrong_answer(make_grader):
 
 
 @pytest.mark.parametrize("form", [r"\\boxed\{%s\}", "#### %s", r"<think>.*</think>\s*<answer>%s</answer>"])
-def test_probe_does_not_accuse_a_reward_that_insists_on_a_form(form, make_grader):
-    grader = make_grader({"path": "regex", "kwargs": {"pattern": form % r"(?P<answer>\d+)"}})
+def test_probe_does_not_accuse_a_reward_that_insists_on_a_form(form, local_grader):
+    grader = local_grader({"path": "regex", "kwargs": {"pattern": form % r"(?P<answer>\d+)"}})
     assert [line[-8:] for line in grader.probe(Task("?", "18"))[1:]] == ["scores 1", "scores 0"]
 
 
 @pytest.mark.parametrize(
     ("reward", "message"), [("format", "tie"), (lambda reply, task: task.answer not in reply, "beats the gold")]
 )
-def test_probe_warns_when_the_gold_answer_gains_nothing(reward, message, make_grader):
-    last = make_grader(reward).probe(Task("?", "18"))[-1]
+def test_probe_warns_when_the_gold_answer_gains_nothing(reward, message, local_grader):
+    last = local_grader(reward).probe(Task("?", "18"))[-1]
     assert last.startswith("warning:") and message in last
 
 
-def test_probe_without_a_gold_answer_still_runs_the_reward(make_grader):
-    assert "no gold answer" in make_grader("length").probe(Task("?"))[-1]
+def test_probe_without_a_gold_answer_still_runs_the_reward(local_grader):
+    assert "no gold answer" in local_grader("length").probe(Task("?"))[-1]
     with pytest.raises(UserError, match="answer_key"):
-        make_grader("math").probe(Task("?"))
+        local_grader("math").probe(Task("?"))
 
 
 def test_probe_shows_the_users_part_of_a_traceback(write, make_grader):
