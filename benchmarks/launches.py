@@ -75,7 +75,7 @@ def stand_in_for_kernels() -> None:
             drawn[0] = (3 + uniforms * 999).floor().where(uniforms > 1 / 300, SPECIAL.index("<|im_end|>"))
 
     emulated_cuda.InterpretedFunction.run, emulated_cuda.UNWRITTEN = run, 0
-    stack.checked_ops, policies.why_model_is_not_fast = lambda *given: TRITON_OPS, lambda policy: None
+    stack.checked_ops, policies.why_model_is_not_fast = lambda *given: TRITON_OPS, lambda *given: None
     whole = backend.Backend.logits_per_chunk.func
     backend.Backend.logits_per_chunk = property(lambda self: whole(self) // 16)
 

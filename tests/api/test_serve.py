@@ -19,6 +19,8 @@ import tiny_vision
 import torch
 import transformers
 from chat_families import ADD, renderer_for
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 
 from etude.api.serve import serving
@@ -201,10 +203,10 @@ def test_thoughts_and_calls_are_split_off_in_a_stream_too():
     reply, response = f"<think>\nHm, 1 < 2.\n</think>\n\nI will add.\n{call}", Response("tiny", chat=True)
     partial = [Choice(0, chatting.message_so_far(renderer, reply[:end], [ADD], ())) for end in range(len(reply))]
     final = Choice(0, *chatting.finished_message(renderer, reply, [ADD], Completion(0, 0, (), (), 0, "eos"), ()))
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in filter(None, map(response.chunk, [*partial, final])):
-        state.handle_chunk(openai.types.chat.ChatCompletionChunk(**chunk))
-    for answer in (state.get_final_completion(), openai.types.chat.ChatCompletion(**response.whole([final]))):
+        state.handle_chunk(ChatCompletionChunk(**chunk))
+    for answer in (state.get_final_completion(), ChatCompletion(**response.whole([final]))):
         message = answer.choices[0].message
         assert (message.reasoning_content, message.content) == ("Hm, 1 < 2.", "I will add.")
         assert [(one.function.name, one.function.arguments) for one in message.tool_calls] == [("add", '{"first": 2}')]

@@ -55,11 +55,13 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def judge(server, make_grader):
-    def make(answer, **kwargs):
+def judge(server, make_grader, monkeypatch):
+    monkeypatch.setattr("etude.system.endpoint._FIRST_PAUSE", 0.01)
+
+    def make(answer, in_process=False, **kwargs):
         server.answer = answer
         url = f"http://127.0.0.1:{server.server_port}/v1"
-        return make_grader({"path": "judge", "kwargs": {"url": url, "model": "m", **kwargs}})
+        return make_grader({"path": "judge", "in_process": in_process, "kwargs": {"url": url, "model": "m", **kwargs}})
 
     return make
 
@@ -227,7 +229,7 @@ def test_requests_run_together(judge, group, rewards_of):
 @pytest.mark.parametrize("failure", [(429, "slow down"), (503, "busy"), (200, "<html>"), None])
 def test_a_passing_failure_is_tried_again(failure, judge, group, rewards_of):
     answers = iter([failure, saying("Score: 10")])
-    assert rewards_of(judge(lambda question: next(answers)), group("7")) == [1.0]
+    assert rewards_of(judge(lambda question: next(answers), in_process=True), group("7")) == [1.0]
 
 
 @pytest.mark.parametrize(("status", "tries"), [(500, 2), (401, 1), (302, 1)])
