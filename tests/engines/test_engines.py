@@ -67,7 +67,8 @@ def test_logprobs_equal_a_plain_pass_with_a_large_cache_and_a_small_one(family):
     policy, asked = adapted(family), requests(SamplingParams(16, temperature=1.4))
     answers = tiny.flat(complete(started(policy, cache_tokens=size), asked) for size in (10_000, 110))
     assert [len(group) for group in answers] == [5, 3, 1, 6, 2] * 2
-    assert len({len(tokens) for tokens in tokens_of(answers)}) > 2
+    for of_one_cache in (answers[: len(asked)], answers[len(asked) :]):
+        assert len({len(tokens) for tokens in tokens_of(of_one_cache)}) > 2
     assert gaps(policy, asked * 2, answers).max() < 1e-4
     for sample in tiny.flat(answers):
         assert not STOPS & set(sample.tokens[:-1])
