@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,6 +25,8 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 _Change: TypeAlias = tuple[list[str], Any]
 
 _LISTS = {("reward",), ("data", "train_files"), ("data", "val_files")}
+_parse_once = lru_cache(maxsize=16)(parse_yaml)
+"""A run's config is read each time that the run is opened. What this returns is shared, and must be copied."""
 
 
 def recipes() -> dict[str, Path]:
@@ -61,7 +64,7 @@ def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 
 def parse_tree(text: str, source: str) -> dict[str, Any]:
-    tree = parse_yaml(text, source) or {}
+    tree = _parse_once(text, source) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{source} must hold sections such as `model:` and `data:`, not a list or plain text.")
     return dict(as_tree(tree))  # YAML aliases share objects, and an override must change only one place

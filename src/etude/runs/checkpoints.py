@@ -4,9 +4,11 @@ import hashlib
 import json
 import logging
 import re
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ log = logging.getLogger("etude")
 _NO_MANIFEST = "manifest.json is missing or damaged"
 _PRUNED = re.compile(r"^pruned-\d+-")
 _IN_EVERY_MANIFEST = ("step", "metrics", "origin", "files")
+_COARSEST_FILE_TIME = 2.0
+"""On some file systems, two changes that are fewer seconds apart than this can leave a file the same times."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Checkpoint:
         for name, digest in self.files.items():
             if not (self.path / name).is_file():
                 return f"{name} is missing"
-            if sha256_of(self.path / name) != digest:
+            if _checksum(self.path / name) != digest:
                 return f"{name} does not match its checksum"
         return None
 
@@ -212,6 +216,22 @@ def _manifest(checkpoint: Checkpoint) -> str:
     if checkpoint.before_evaluation:
         manifest["before_evaluation"] = True
     return json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2)
+
+
+def _checksum(file: Path) -> str:
+    """Returns the file's SHA-256, and does not read it again while it is unchanged.
+
+    A run that starts from another opens that one's checkpoint about ten times, and it may be many gigabytes.
+    """
+    stat = file.stat()
+    if time.time() - max(stat.st_mtime, stat.st_ctime) < _COARSEST_FILE_TIME:
+        return sha256_of(file)
+    return _checksum_of_version(file.absolute(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=256)
+def _checksum_of_version(file: Path, version: tuple[int, ...]) -> str:
+    return sha256_of(file)
 
 
 def _seal(manifest: dict[str, Any]) -> str:
