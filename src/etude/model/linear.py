@@ -14,7 +14,8 @@ from etude.model.experts import is_experts
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows: Tensor = _Product.apply(inputs.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+    product = _Product.apply if torch.is_grad_enabled() else _product
+    rows: Tensor = product(inputs.flatten(0, -2), weight)
     outputs = rows.view(*inputs.shape[:-1], len(weight))
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
@@ -66,13 +67,17 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(matmul_dtype(tensor.device, tensor.dtype))
 
 
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    return matmul(_widened(inputs), weight.T).to(inputs.dtype)
+
+
 class _Product(torch.autograd.Function):
     """A matmul that casts again in the backward pass, where autograd would keep a cast copy of each operand."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return matmul(_widened(inputs), weight.T).to(inputs.dtype)
+        return _product(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

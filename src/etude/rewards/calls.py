@@ -98,6 +98,8 @@ class Failure:
 
 
 Outcome = list[Verdict] | Failure
+Report = Callable[[int, Outcome | None], None]
+"""A report is called with a call's index: with None as the call starts, and with its outcome as it ends."""
 
 
 class Runner(Protocol):

@@ -10,8 +10,9 @@ from typing import Any
 
 from etude.errors import UserError, did_you_mean
 from etude.rewards.arguments import easyr1_input, model_keywords, swift_keywords, trl_keywords, verl_keywords
-from etude.rewards.calls import Call, Style, Verdict
+from etude.rewards.calls import Call, Failure, Style, Verdict
 from etude.system.secrets import scrubbed, without_known_secrets
+from etude.system.user_code import user_traceback
 from etude.types import CUT_OFF
 
 SIGNATURES = """\
@@ -112,6 +113,13 @@ class Reward:
                     f"it needs {', '.join(missing)}, which the {convention} convention does not pass. "
                     "Set that under kwargs, or set convention."
                 )
+
+    def failure(self, error: BaseException) -> Failure:
+        """Describes, for the user, an error that a call of this reward raised."""
+        text = str(error) if isinstance(error, UserError) else user_traceback(error)
+        if self.style.convention == "trl" and "string indices must be integers" in text:
+            text += "\nIf it expects messages and the data's prompts are strings, set as_messages: true on the reward."
+        return Failure(text)
 
     @cached_property
     def _positional_count(self) -> int:

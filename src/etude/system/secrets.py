@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from etude.errors import UserError
@@ -199,6 +200,7 @@ def _with_parts_replaced(text: str, replacement: Callable[[str], str]) -> str:
     return text
 
 
+@lru_cache(maxsize=1024)  # each message that is logged asks this of every environment variable
 def _may_name_a_secret(name: str) -> bool:
     return any(pattern.fullmatch(_words(name)) for pattern in (_SECRET_NAME, _DOUBTFUL_NAME))
 
