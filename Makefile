@@ -6,6 +6,9 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
 # `make test` is quicker if Python compiles only what is imported, and keeps it.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+# Tiny models and texts are not worth the threads that would load and tokenize them, and huge pages speed up the heap.
+# `make test-rest` runs with the libraries' defaults.
+FOR_TINY_MODELS := HF_DEACTIVATE_ASYNC_LOAD=1 TOKENIZERS_PARALLELISM=false GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 
 # The targets for a GPU install nothing, so that they need no network. They use .venv if there is one.
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -19,7 +22,7 @@ quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
 
 test: .venv/.dev-installed
-	$(PYTEST) -m "not thorough"
+	$(FOR_TINY_MODELS) $(PYTEST) -m "not thorough"
 
 test-rest: .venv/.dev-installed
 	$(PYTEST) -m thorough

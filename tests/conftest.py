@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import logging
@@ -11,6 +12,8 @@ from itertools import count
 
 import pytest
 from filelock import FileLock
+
+from etude.system import secrets
 
 pytest.register_assert_rewrite("tiny", "tiny_runs", "tiny_updates", "tiny_vision", "several_turns")
 pytest.register_assert_rewrite("kill_runs", "serve_load")
@@ -28,6 +31,7 @@ TOGETHER += (
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers' spinning threads would take each other's cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the tests that ask for more threads
 
 
 def pytest_addoption(parser):
@@ -100,11 +104,12 @@ def short_model_configs():
 
 
 @pytest.fixture(autouse=True)
-def own_import_path():
-    """Loading a user's file adds its folder to the path, where every later test would search it."""
-    before = sys.path.copy()
+def nothing_left_to_later_tests():
+    """Loading a user's file adds its folder to the import path, and a config's secrets are hidden from then on."""
+    path, known = sys.path.copy(), secrets._in_use.copy()
     yield
-    sys.path[:] = before
+    sys.path[:] = path
+    secrets._in_use.intersection_update(known)
 
 
 @pytest.fixture(scope="session")
@@ -114,14 +119,52 @@ def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="session")
+def finished_runs():
+    """Holds the runs that `Runs.finished` has trained."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def built_once(tiny_model):
+    """Gives stand-ins, by name, for the functions that would build the shared model anew for each run."""
+    from etude.loading.policies import count_tuned, load_network
+
+    counts, loaded = {}, cache(load_network)
+
+    def count(config, dtype):
+        if config.model.path != tiny_model or config.tuner.kind != "lora":
+            return count_tuned(config, dtype)
+        if (key := (config.tuner.model_dump_json(), dtype)) not in counts:
+            counts[key] = count_tuned(config, dtype)
+        return counts[key]
+
+    def load(path, backend, quantize, **options):
+        if path != tiny_model or quantize or backend.device.type != "cpu":
+            return load_network(path, backend, quantize, **options)
+        return copy.deepcopy(loaded(path, backend))
+
+    return {"etude.loading.memory_plan.count_tuned": count, "etude.loading.policies.load_network": load}
+
+
 @pytest.fixture
-def runs(tiny_model, tmp_path, monkeypatch):
+def runs(tiny_model, finished_runs, built_once, tmp_path, monkeypatch, request):
     """Tiny runs in this test's folder. They draw no curves, which would take most of their time."""
     from tiny_runs import Runs
 
     monkeypatch.setattr("etude.api.launch.session.draw_curves", lambda lines, file: None)
+    if not request.node.get_closest_marker("thorough"):
+        for name, stand_in in built_once.items():
+            monkeypatch.setattr(name, stand_in)
     monkeypatch.chdir(tmp_path)
-    return Runs(tiny_model, tmp_path)
+    return Runs(tiny_model, tmp_path, finished_runs)
+
+
+@pytest.fixture
+def run_with_an_early_best(runs):
+    """A finished run of three steps, whose best checkpoint is its first."""
+    falling = {"optim.schedule": {"kind": "linear"}, "run.best_metric": "lr", "optim.lr": 0.03}
+    return runs.finished(falling | {"run.eval_every": 1})
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from etude.kernels.lazy import LazyWeight
@@ -47,7 +47,14 @@ state = State()
 
 
 def tensors(*things):
-    return [leaf for leaf in tree_leaves(things) if isinstance(leaf, Tensor)]
+    """Lists the tensors among an operation's arguments or results. `tree_leaves` would take longer than most do."""
+    found = []
+    for thing in things:
+        if isinstance(thing, Tensor):
+            found.append(thing)
+        elif isinstance(thing, (tuple, list, dict)):
+            found += tensors(*(thing.values() if isinstance(thing, dict) else thing))
+    return found
 
 
 def on_device(tensor):

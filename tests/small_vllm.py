@@ -26,6 +26,11 @@ class Refused(Exception):
     pass
 
 
+class Reply:
+    def __init__(self, seed):
+        self.generator, self.tokens, self.logprobs, self.stopped = torch.Generator().manual_seed(seed), [], [], False
+
+
 def processed(raw, settings):
     """Applies the bias, the temperature and the cuts to one row of logits, in vLLM's order."""
     logits = raw.clone()
@@ -70,7 +75,7 @@ class SmallVllm(ThreadingHTTPServer):
         self.images_of_scheduler, self.images_of_worker = set(), set()
 
     def load(self, folder):
-        return network_class(load_architecture(self.model)).from_pretrained(folder, dtype=torch.float32).eval()
+        return network_class(self.architecture).from_pretrained(folder, dtype=torch.float32).eval()
 
     def answer(self, route, body):
         self.routes.append(route)
@@ -113,6 +118,7 @@ class SmallVllm(ThreadingHTTPServer):
             self.base.lm_head = old_head
         self.images_of_worker.clear()
 
+    @torch.inference_mode()
     def sample(self, body):
         if body["model"] != "base" and body["model"] not in self.adapters:
             raise Refused(404, f"The model `{body['model']}` does not exist.")
@@ -125,28 +131,37 @@ class SmallVllm(ThreadingHTTPServer):
             self.expanded(body) if "content_parts" in body else (body.get("prompt") or body["token_ids"], {})
         )
         most = min(settings["max_tokens"], self.max_model_len - len(prompt), self.most_new_tokens)
+        replies = [Reply(settings["seed"] + index) for index in range(settings["n"])]
+        while going := [reply for reply in replies if len(reply.tokens) < most and not reply.stopped]:
+            for batch in [[reply] for reply in going] if pixels else [going]:
+                inputs = torch.tensor([prompt + reply.tokens for reply in batch])
+                for reply, raw in zip(batch, model(input_ids=inputs, **pixels).logits[:, -1], strict=True):
+                    self.extend(reply, raw, settings)
         choices = []
-        for index in range(settings["n"]):
-            generator, tokens, logprobs = torch.Generator().manual_seed(settings["seed"] + index), [], []
-            stopped = False
-            while len(tokens) < most and not stopped:
-                raw = model(input_ids=torch.tensor([prompt + tokens]), **pixels).logits[0, -1].detach()
-                every = processed(raw, settings).log_softmax(-1)
-                if forced := settings["trace_decode_token_ids"]:
-                    token = forced[len(tokens)]
-                elif settings["temperature"]:
-                    token = torch.multinomial(every.exp(), 1, generator=generator)
-                else:
-                    token = every.argmax()
-                tokens.append(int(token))
-                logprobs.append(float((raw.log_softmax(-1) if self.logprobs_mode == "raw_logprobs" else every)[token]))
-                text = self.tokenizer.decode(tokens) if settings["stop"] else ""
-                stopped = tokens[-1] in settings["stop_token_ids"] or any(stop in text for stop in settings["stop"])
-            content = {"content": [{"logprob": one} for one in logprobs]}
-            given = {"token_logprobs": logprobs} if "prompt" in body else content
-            reason = "stop" if stopped else "length"
-            choices.append({"index": index, "token_ids": tokens, "logprobs": given, "finish_reason": reason})
+        for index, reply in enumerate(replies):
+            content = {"content": [{"logprob": one} for one in reply.logprobs]}
+            given = {"token_logprobs": reply.logprobs} if "prompt" in body else content
+            reason = "stop" if reply.stopped else "length"
+            choices.append({"index": index, "token_ids": reply.tokens, "logprobs": given, "finish_reason": reason})
         return {"choices": [choice | {"prompt_token_ids": prompt} for choice in choices], "prompt_token_ids": prompt}
+
+    def extend(self, reply, raw, settings):
+        """Adds a token to the reply, from the model's logits for it."""
+        every = processed(raw, settings).log_softmax(-1)
+        if forced := settings["trace_decode_token_ids"]:
+            token = forced[len(reply.tokens)]
+        elif settings["temperature"]:
+            token = int(torch.multinomial(every.exp(), 1, generator=reply.generator))
+        else:
+            token = int(every.argmax())
+        reply.tokens.append(token)
+        reply.logprobs.append(float((raw.log_softmax(-1) if self.logprobs_mode == "raw_logprobs" else every)[token]))
+        text = self.tokenizer.decode(reply.tokens) if settings["stop"] else ""
+        reply.stopped = token in settings["stop_token_ids"] or any(stop in text for stop in settings["stop"])
+
+    @cached_property
+    def architecture(self):
+        return load_architecture(self.model)
 
     @cached_property
     def tokenizer(self):
@@ -159,7 +174,7 @@ class SmallVllm(ThreadingHTTPServer):
             self.images_of_scheduler.add(url)
             self.images_of_worker.add(url)
         tokenizer = self.tokenizer
-        processor = Processing(self.model, load_architecture(self.model), tokenizer, None, None).processor
+        processor = Processing(self.model, self.architecture, tokenizer, None, None).processor
         images = [
             Image.open(io.BytesIO(base64.b64decode(part["url"].partition(",")[2]))) for part in body["content_parts"]
         ]

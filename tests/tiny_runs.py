@@ -10,8 +10,10 @@ import tiny_reward
 import torch
 
 import etude
+from etude.api.launch import Result
 from etude.config.loading import load_config, replace
 from etude.model.state_files import read_tensors
+from etude.runs.checkpoints import _seal
 from etude.runs.files import by_step
 from etude.runs.folder import RunFolder
 
@@ -39,8 +41,8 @@ def write_rows(path, rows):
 
 
 class Runs:
-    def __init__(self, model, folder):
-        self.folder = folder
+    def __init__(self, model, folder, store=None):
+        self.folder, self._store = folder, store
         self.base = {
             "model": {"path": model, "dtype": "float32", "device": "cpu"},
             "data": {
@@ -67,6 +69,20 @@ class Runs:
     def train(self, changes=None, name="run"):
         return etude.train(self.config(changes, name))
 
+    def finished(self, changes=None, name="run"):
+        """Leaves the run that `train` would, but copies it if another test has already trained it.
+
+        Call this before the test patches anything, and only with the usual rows and a model that tests share.
+        """
+        folder = self.folder / name
+        key = self.config(changes, name).model_dump_json().replace(str(self.folder), "")
+        if key in self._store:
+            _copy_run(*self._store[key], folder)
+        else:
+            self.train(changes, name)
+            self._store[key] = shutil.copytree(folder, self.folder.with_name(f"finished-{len(self._store)}")), folder
+        return Result(folder, saved_steps(folder)[-1], RunFolder(folder).metrics())
+
     def yaml(self, changes=None, name="run"):
         """The config as a file, for the command line."""
         file = self.folder / f"{name}.yaml"
@@ -87,6 +103,17 @@ class Runs:
                 assert record(folder)["state"] == record(unbroken.dir, step)["state"], f"resumed for step {step}"
         assert record(folder) == record(unbroken.dir)
         return unbroken
+
+
+def _copy_run(kept, trained_in, folder):
+    """Copies a run that was trained in another test's folder, and makes its paths those of this test."""
+    shutil.copytree(kept, folder)
+    for file in (folder / "config.yaml", *folder.glob("checkpoints/*/manifest.json")):
+        text = file.read_text().replace(str(trained_in.parent), str(folder.parent))
+        if file.suffix == ".json":
+            manifest = {part: value for part, value in json.loads(text).items() if part != "sha256"}
+            text = json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2)
+        file.write_text(text)
 
 
 def cut_back(run, step):

@@ -30,10 +30,8 @@ def greedy_reply(folder, question):
 
 
 @pytest.fixture
-def run(runs):
-    """Its best checkpoint is its first."""
-    falling = {"optim.schedule": {"kind": "linear"}, "run.best_metric": "lr", "optim.lr": 0.03}
-    return runs.train(falling | {"run.eval_every": 1})
+def run(run_with_an_early_best):
+    return run_with_an_early_best
 
 
 @pytest.mark.parametrize(("choice", "step"), [([], 3), (["--checkpoint", "best"], 1), (["--checkpoint=1"], 1)])

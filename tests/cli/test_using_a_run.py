@@ -20,10 +20,8 @@ from etude.runs.opening import open_run
 
 
 @pytest.fixture
-def run(runs):
-    """Its best checkpoint is its first."""
-    falling = {"optim.schedule": {"kind": "linear"}, "run.best_metric": "lr", "optim.lr": 0.03}
-    return runs.train(falling | {"run.eval_every": 1})
+def run(run_with_an_early_best):
+    return run_with_an_early_best
 
 
 def test_eval_survives_its_checkpoint_being_pruned(run, command, monkeypatch):

@@ -78,7 +78,7 @@ def test_a_run_reads_a_spelled_special_token_as_text(template, runs):
 
 def test_what_cannot_be_a_reward_says_why(runs, tmp_path, tiny_model):
     save_classifier(tmp_path / "toxicity", ["clean", "toxic"])
-    policy = runs.train().dir
+    policy = runs.finished().dir
     for reward, said in {
         "toxicity": r"Name the good one in kwargs\.label\. Choose from: clean, toxic",
         tiny_model: "not a sequence classifier",

@@ -4,6 +4,7 @@ import json
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 
 import openai
 import pytest
@@ -42,8 +43,14 @@ def run(task, endpoint):
 """
 
 
+@cache
+def shared_client():
+    """Making a client reads the system's certificates, which takes longer than a tiny model's reply."""
+    return openai.OpenAI(api_key="none", max_retries=0)
+
+
 def ask(endpoint, *texts, **options):
-    client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, max_retries=0)
+    client = shared_client().with_options(base_url=endpoint.base_url, api_key=endpoint.api_key)
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     return client.chat.completions.create(model=endpoint.model, messages=messages, **options).choices[0].message.content
 

@@ -173,7 +173,7 @@ def test_a_copied_project_reads_its_own_files_and_a_linked_one_the_originals(pro
 
 
 def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, notes):
-    folder = runs.train().dir
+    folder = runs.finished().dir
     assert f"model.path={folder}" in command("train", folder, "run.seed=1")[2]
     assert command("check", folder, "run.dir=other", f"model.path={folder}")[0] == 0
     assert "Only the settings" not in notes.text
@@ -187,7 +187,7 @@ def test_the_way_to_a_new_run_from_this_ones_weights_is_named(runs, command, not
 
 @pytest.mark.parametrize("change", ["run.seed=1", "data.train_files=val.jsonl"])
 def test_check_says_when_a_resume_would_be_refused(change, runs, command):
-    folder = runs.train().dir
+    folder = runs.finished().dir
     assert "would not resume" not in command("check", folder)[2]
     code, _, said = command("check", folder, change)
     assert code == 0 and "would not resume" in said

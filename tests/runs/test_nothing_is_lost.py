@@ -23,7 +23,8 @@ def test_only_one_module_deletes():
         file.name
         for file in Path(etude.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(file.read_bytes()))
-        if isinstance(node, ast.Attribute) and (node.attr in deleting or ast.unparse(node) == "os.remove")
+        if isinstance(node, ast.Attribute)
+        and (node.attr in deleting or (node.attr == "remove" and ast.unparse(node.value) == "os"))
     }
     assert found == {"removal.py"}
 
@@ -53,7 +54,7 @@ def test_a_resume_that_does_not_name_keep_last_keeps_the_runs_own(runs):
 
 
 def test_a_run_whose_checkpoints_are_gone_keeps_its_logs(runs, command):
-    run = runs.train()
+    run = runs.finished()
     shutil.rmtree(run.dir / "checkpoints")
     before = contents(run.dir)
     code, _, error = command("train", runs.yaml())
@@ -63,7 +64,7 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_logs(runs, command):
 
 @pytest.mark.parametrize("given", ["copy", "copy/config.yaml"])
 def test_a_copied_run_trains_in_the_copy(given, runs, command):
-    run = runs.train()
+    run = runs.finished()
     shutil.copytree(run.dir, "copy")
     before = contents(run.dir)
     assert command("train", given, "run.steps=4")[0] == 0

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from tiny_runs import EVERYTHING, record, saved_steps, stopping_after_each_step
 import etude
 from etude.engines.cpu.engine import CpuEngine
 from etude.model import state_files
+from etude.runs import checkpoints
 from etude.runs.checkpoints import Checkpoints
 from etude.runs.files import write_whole
 from etude.runs.folder import RunFolder
@@ -31,7 +33,7 @@ def state(folder):
 
 @pytest.fixture
 def unbroken(runs):
-    return record(runs.train(OFTEN, "unbroken").dir)
+    return record(runs.finished(OFTEN, "unbroken").dir)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
@@ -77,7 +79,7 @@ def flip_a_bit(file):
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda file: file.write_bytes(b"")])
 @pytest.mark.sampled(every=5)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, damage, runs, notes):
-    folder = runs.train({"run.save_every": 1}).dir
+    folder = runs.finished({"run.save_every": 1}).dir
     before = record(folder)
     damage(folder / "checkpoints/step-000003" / name)
     assert record(runs.train({"run.save_every": 1}).dir) == before
@@ -86,11 +88,28 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, damage, runs, n
 
 
 def test_with_every_checkpoint_damaged_the_run_is_not_silently_started_again(runs):
-    folder = runs.train().dir
+    folder = runs.finished().dir
     flip_a_bit(folder / "checkpoints/step-000003/weights.safetensors")
     with pytest.raises(etude.UserError, match="No checkpoint"):
         runs.train()
     assert len(RunFolder(folder).metrics()) == 4
+
+
+@pytest.mark.parametrize("just_written", [False, True])
+def test_a_checkpoint_is_read_once_to_be_verified_unless_it_may_have_changed(just_written, runs, monkeypatch):
+    folder, read = runs.finished().dir / "checkpoints", []
+    weights, sha256_of = folder / "step-000003/weights.safetensors", checkpoints.sha256_of
+    monkeypatch.setattr(checkpoints, "sha256_of", lambda file: read.append(file) or sha256_of(file))
+    monkeypatch.setattr(checkpoints, "_COARSEST_FILE_TIME", 3600 if just_written else 0)
+    choose = partial(Checkpoints(folder, runs.config().run).choose, "3")
+    assert choose() == choose() and read.count(weights) == 1 + just_written
+    before = weights.stat()
+    while weights.stat().st_ctime_ns == before.st_ctime_ns:  # until the file system's clock has moved
+        os.utime(weights)
+    flip_a_bit(weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))  # as a tool that keeps a file's times would
+    with pytest.raises(etude.UserError, match="does not match its checksum"):
+        choose()
 
 
 def test_a_half_written_line_is_repaired(runs, unbroken):
@@ -102,7 +121,7 @@ def test_a_half_written_line_is_repaired(runs, unbroken):
 
 
 def test_ruined_weights_never_displace_a_checkpoint(runs):
-    runs.train()
+    runs.finished()
     with pytest.raises(etude.RunError, match=r"optim\.lr.*not saved\. Checkpoints: 3\."):
         runs.train({"run.steps": 9, "optim.lr": 1e30})
     assert runs.train({"run.steps": 9}).step == 9
@@ -139,7 +158,7 @@ def fail_the_evaluation(runs, changes, step):
 @pytest.mark.sampled(every=2)
 def test_a_failed_evaluation_is_made_up_for_so_that_plateau_and_the_best_miss_nothing(changes, runs):
     changes = OFTEN | changes
-    whole = runs.train(changes, "whole")
+    whole = runs.finished(changes, "unbroken")
     for _ in range(2):
         fail_the_evaluation(runs, changes, 4)
     resumed = runs.train(changes)
@@ -150,7 +169,7 @@ def test_a_failed_evaluation_is_made_up_for_so_that_plateau_and_the_best_miss_no
 
 @pytest.mark.thorough
 def test_an_evaluation_that_was_made_up_for_counts_once_however_often_the_run_resumes_there(runs):
-    whole = record(runs.train(OFTEN, "whole").dir)
+    whole = record(runs.finished(OFTEN, "unbroken").dir)
     fail_the_evaluation(runs, OFTEN, 4)
     with stopping_after_each_step():
         assert runs.train(OFTEN).step == 4
@@ -180,7 +199,7 @@ def test_a_run_outlives_the_reader_of_its_output(runs):
 
 
 def test_a_later_format_is_refused(runs):
-    (runs.train().dir / "status.json").write_text('{"format": 2}')
+    (runs.finished().dir / "status.json").write_text('{"format": 2}')
     with pytest.raises(etude.UserError, match="Upgrade Etude"):
         runs.train()
 

@@ -105,7 +105,7 @@ def test_a_moved_folder_resumes_by_its_name_alone(runs, command, notes):
 
 
 def test_a_finished_run_is_left_as_it_is_and_says_so(runs, notes):
-    first = runs.train()
+    first = runs.finished()
     config = (first.dir / "config.yaml").read_text()
     assert runs.train({"run.steps": 1}).metrics == runs.train({"optim.lr": 0.5}).metrics == first.metrics
     assert (first.dir / "config.yaml").read_text() == config
@@ -135,7 +135,7 @@ def test_a_run_used_as_a_template_does_not_give_its_tuners_defaults_to_another(r
 )
 @pytest.mark.sampled(every=2)
 def test_a_different_run_is_refused_by_name_and_nothing_is_touched(change, named, runs):
-    folder = runs.train().dir
+    folder = runs.finished().dir
     before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     with pytest.raises(etude.UserError, match=named):
         runs.train({"run.steps": 5} | change)
