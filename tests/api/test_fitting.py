@@ -6,7 +6,7 @@ import pytest
 import tiny
 from transformers import AutoConfig
 
-from etude.loading.plan import make_plan
+from etude.loading.plan import make_plan, plan_memory
 from etude.model.memory import GB
 
 SHAPES = {"0.5b": (896, 4864, 24, 14, 2), "8b": (4096, 12288, 36, 32, 8)}
@@ -77,6 +77,18 @@ def test_main_memory_decides_by_its_total_and_not_by_what_is_free(size, changes,
     monkeypatch.setattr("etude.model.backend.Backend.memory", lambda backend: (GB, 24 * GB))
     plan = make_plan(runs.config({"model.path": model(size), "model.dtype": "bfloat16"} | changes))
     assert plan.config.rollout.engine.merge_weights is merges
+
+
+@pytest.mark.parametrize(("tuner", "measured_gb"), [("full", 8.8), ("lora", 4.7)])
+def test_the_estimate_covers_a_sharded_run_in_main_memory(tuner, measured_gb, runs, tmp_path, monkeypatch):
+    """The figures are each process's peak in the step of `benchmarks/growth.py`, with SmolLM2-360M over two shards."""
+    monkeypatch.setattr("etude.model.backend.Backend.memory", lambda backend: (23 * GB, 23 * GB))
+    sizes = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "vocab_size": 49152}
+    heads = {"num_attention_heads": 15, "num_key_value_heads": 5, "tie_word_embeddings": True}
+    AutoConfig.for_model("llama", **sizes, **heads).save_pretrained(tmp_path / "360m")
+    step = {"data.max_prompt_length": 100, "rollout.group_size": 8, "rollout.max_new_tokens": 16}
+    sharded = {"model.path": str(tmp_path / "360m"), "tuner": tuner, "run.processes": 2, "run.shard": True}
+    assert measured_gb < plan_memory(runs.config(step | sharded), None).estimate.peak / GB < 1.3 * measured_gb
 
 
 def test_a_resume_keeps_the_choice_that_was_made_with_less_memory(runs, monkeypatch):

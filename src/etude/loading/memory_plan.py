@@ -104,11 +104,15 @@ class MemoryPlan:
             validation = min(math.ceil(self.validation_tasks / config.run.processes), budgets.max_batch) * self._longest
             cached = min(self.cache_tokens, max(step_tokens * (1 + config.rollout.max_lag), validation))
             sampling = self._beside_the_cache(budgets.merge_weights, budgets.max_batch) + cached * usual.cache
+        if not self._on_gpu:
+            update = int(update * _WITH_GAPS)
+            if self._shards > 1:  # it reuses little of what sampling freed, and a save copies the optimiser's shard
+                update += sampling + self._training_state
         return Estimate(
             weights=self._weights,
             training_state=self._training_state,
             sampling=sampling,
-            update=update if self._on_gpu else int(update * _WITH_GAPS),
+            update=update,
             libraries=0 if self._on_gpu else _LIBRARIES,
             offloaded=self._passes * usual.offloaded * max(tokens, self._longest),
         )
