@@ -69,6 +69,8 @@ def curve_of(run: Path, seconds: float) -> Curve:
 
 
 def summarise(curve: Curve, fixed: Curve) -> str:
+    if len(fixed) < 2:
+        raise SystemExit("The fixed set's run ended before its first evaluation. Give it more --seconds.")
     reached = next((f"{seconds / fixed[-1][0]:.2f}" for seconds, score in curve if score >= fixed[-1][1]), "never")
     return f"{curve[-1][1]:.2f} | {reached}"
 
